@@ -1,0 +1,39 @@
+"""The errors that users catch."""
+
+from collections.abc import Iterable
+from typing import Any
+
+
+class DistributedError(Exception):
+    """Something went wrong among the ranks. `ranks` are those at fault."""
+
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = sorted(ranks)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.ranks)
+
+    def _render_traceback_(self) -> list[str]:
+        return message_only(self)
+
+
+class RankError(DistributedError):
+    """Code on a rank raised an exception."""
+
+
+class MismatchError(DistributedError):
+    """The ranks made calls that cannot match each other."""
+
+
+class RankDiedError(DistributedError):
+    """A rank's process ended, or its host was lost."""
+
+
+class StartError(DistributedError):
+    """The ranks could not be started."""
+
+
+def message_only(error: BaseException) -> list[str]:
+    """What IPython shows in place of a traceback, whose frames would all be ours."""
+    return f"\x1b[31m{type(error).__name__}\x1b[39m: {error}".splitlines()

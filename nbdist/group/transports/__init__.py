@@ -1,0 +1,1 @@
+"""What moves a group's tensors: NCCL, gloo, or the extension."""

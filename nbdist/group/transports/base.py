@@ -1,0 +1,132 @@
+"""What a lasting group asks of a transport."""
+
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch.distributed import Store
+
+from nbdist.group.calls import Call
+
+
+class Aborted(Exception):
+    """The transport was aborted, or a peer has gone. It cannot be used again."""
+
+
+class CallsDiffer(Exception):
+    """A peer made another call than ours. No data has moved."""
+
+    def __init__(self, peer: int) -> None:
+        super().__init__(peer)
+        self.peer = peer
+
+
+class Unavailable(Exception):
+    """This transport cannot be built. Every member raises it, so all can take the next one."""
+
+
+@dataclass(frozen=True)
+class Seat:
+    """This process's place in one generation of a group."""
+
+    store: Store  # Fresh, and this transport's alone. Its waits raise once the group is aborted.
+    rank: int
+    size: int
+    device: torch.device
+    timeout: float | None = None  # Seconds, if the user gave the group a limit.
+    options: Any = None  # The user's `pg_options`.
+
+
+class Pending(Protocol):
+    """A call that a transport has accepted."""
+
+    error: BaseException | None
+    finished_at: float  # By time.perf_counter.
+    source: int  # Who sent it, for a receive.
+
+    def done(self) -> bool:
+        """Whether it has completed or failed. Never blocks; any thread may ask."""
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Return when the caller may use the result, or raise the call's error."""
+
+    def future(self, value: Any) -> torch.Future:
+        """A future that yields `value`, or fails, as the call does."""
+
+
+class Transport(ABC):
+    """Moves one group's tensors of one device type. Building it is collective."""
+
+    name: str
+    # True where `wait` only orders the caller's stream, and calls are not checked before they run.
+    returns_early = False
+
+    @abstractmethod
+    def issue(self, call: Call, blocking: bool) -> Pending | None:
+        """Start a call. A blocking one may be completed here, and then gives None."""
+
+    def issue_batch(self, calls: list[Call]) -> list[Pending]:
+        """Start sends and receives that must make progress together."""
+        return [pending for call in calls if (pending := self.issue(call, False))]
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Make every call, now and later, raise Aborted. Any thread may, and more than once."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """After `abort`: end its threads and free everything. Never waits for a peer."""
+
+
+class Outcome:
+    """A Pending that some thread of this process finishes."""
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self.error: BaseException | None = None
+        self.finished_at = 0.0
+        self.source = -1
+        self._devices = [device] if device is not None and device.type == "cuda" else None
+        self._finished = threading.Event()
+        self._callbacks: list[Callable[[], None]] = []
+
+    def finish(self, error: BaseException | None = None) -> None:
+        self.error = error
+        self.finished_at = time.perf_counter()
+        self._finished.set()
+        self._run_callbacks()
+
+    def done(self) -> bool:
+        return self._finished.is_set()
+
+    def wait(self, timeout: float | None = None) -> None:
+        if not self._finished.wait(timeout):
+            raise TimeoutError
+        if self.error is not None:
+            raise self.error
+
+    def future(self, value: Any) -> torch.Future:
+        trigger: torch.futures.Future[Any] = torch.futures.Future(devices=self._devices)
+
+        # Only an exception raised inside `then` fails a future in a way that C++ can see.
+        def result(_: Any) -> Any:
+            if self.error is not None:
+                raise RuntimeError(f"The collective failed: {self.error!r}")
+            return value
+
+        future = trigger.then(result)
+        self._callbacks.append(lambda: trigger.set_result(None))
+        if self.done():
+            self._run_callbacks()
+        return future
+
+    def _run_callbacks(self) -> None:
+        while True:
+            try:
+                callback = self._callbacks.pop()  # Atomic, so each runs once without a lock.
+            except IndexError:
+                return
+            callback()

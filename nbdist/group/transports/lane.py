@@ -1,0 +1,101 @@
+"""Asynchronous collectives for transports whose own calls block."""
+
+import threading
+from abc import abstractmethod
+from collections import deque
+from queue import SimpleQueue
+
+from nbdist.group.calls import Call
+from nbdist.group.transports.base import Outcome, Pending, Seat, Transport
+
+_RETRY_SECONDS = 0.05
+
+
+class LaneTransport(Transport):
+    """Runs collectives one at a time, in the order issued.
+
+    A blocking call runs on the caller's thread when nothing is queued. The rest run on a progress
+    thread, or on a thread that waits for them and finds the lane free, which saves a hand-over.
+    """
+
+    def __init__(self, seat: Seat) -> None:
+        self.seat = seat
+        self._queue: deque[_Queued] = deque()
+        self._turn = threading.Lock()
+        self._wake: SimpleQueue[bool] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    @abstractmethod
+    def execute(self, call: Call) -> None:
+        """Complete a collective over plain tensors, or raise Aborted, CallsDiffer, TimeoutError."""
+
+    @abstractmethod
+    def post(self, call: Call) -> Pending:
+        """Start a send or receive of any tensor. A send ends only once its receiver has come."""
+
+    def issue(self, call: Call, blocking: bool) -> Pending | None:
+        if call.name in ("send", "recv"):
+            return self.post(call)
+        if blocking and not self._queue and self._turn.acquire(False):
+            try:
+                self.run(call)
+            finally:
+                self._turn.release()
+            return None
+        queued = _Queued(self, call)
+        self._queue.append(queued)
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._drain, name="nbdist-lane", daemon=True)
+            self._thread.start()
+        self._wake.put(True)
+        return queued
+
+    def run(self, call: Call) -> None:
+        if call.is_plain():
+            self.execute(call)
+        else:
+            write_back = call.make_plain()
+            self.execute(call)
+            write_back()
+
+    def close(self) -> None:
+        if self._thread is not None:
+            self._wake.put(False)
+            self._thread.join()
+            self._thread = None
+
+    def _drain(self) -> None:
+        while self._wake.get():
+            self._step(wait_for_turn=True)
+
+    def _step(self, wait_for_turn: bool, unless_started: "_Queued | None" = None) -> bool:
+        if not self._turn.acquire(wait_for_turn):
+            return False
+        error = None
+        try:
+            if not self._queue or (unless_started and unless_started.call is None):
+                return False
+            queued = self._queue.popleft()
+            call, queued.call = queued.call, None
+            try:
+                assert call is not None
+                self.run(call)
+            except BaseException as failure:
+                error = failure
+        finally:
+            self._turn.release()
+        queued.finish(error)  # Outside the turn: a future's callback may make calls of its own.
+        return True
+
+
+class _Queued(Outcome):
+    def __init__(self, lane: LaneTransport, call: Call) -> None:
+        super().__init__(lane.seat.device if call.on_gpu else None)
+        self.call: Call | None = call
+        self._lane = lane
+
+    def wait(self, timeout: float | None = None) -> None:
+        while timeout is None and self.call is not None:
+            if not self._lane._step(wait_for_turn=False, unless_started=self):
+                self._finished.wait(_RETRY_SECONDS)
+        super().wait(timeout)
