@@ -1,0 +1,47 @@
+"""Blocks: the runs of memory that travel beside a pickle, each a NumPy array or a tensor."""
+
+import ctypes
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Block = Any
+
+
+class Spec(NamedTuple):
+    """What a receiver must allocate. `dtype` is torch's, or None for an array of bytes."""
+
+    nbytes: int
+    dtype: Any = None
+    shape: tuple[int, ...] = ()
+    on_gpu: bool = False
+
+
+def allocate(specs: list[Spec], device: Any = None) -> list[Block]:
+    """Empty blocks. Those that were on a GPU go on `device`, or on the CPU if that is None."""
+    if all(spec.dtype is None for spec in specs):
+        return [np.empty(spec.nbytes, np.uint8) for spec in specs]
+    import torch
+
+    cpu = torch.device("cpu")
+    gpu = cpu if device is None else torch.device(device)
+    return [
+        np.empty(nbytes, np.uint8)
+        if dtype is None
+        else torch.empty(shape, dtype=dtype, device=gpu if on_gpu else cpu)
+        for nbytes, dtype, shape, on_gpu in specs
+    ]
+
+
+def in_host_memory(block: Block) -> bool:
+    return isinstance(block, np.ndarray) or block.is_cpu
+
+
+def memory_of(block: Block) -> memoryview:
+    """The bytes of a block in host memory, which the result keeps alive."""
+    if isinstance(block, np.ndarray):
+        return block.data
+    # Tensor.numpy() would leave the storage unable to resize, which FSDP depends on.
+    window: Any = (ctypes.c_ubyte * block.nbytes).from_address(block.data_ptr())
+    window.owner = block
+    return memoryview(window).cast("B")
