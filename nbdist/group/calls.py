@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nbdist.messages import Signature
+from nbdist.messages.reports import Signature
 
 ANY_SOURCE = -1
 BITWISE_OPS = ("band", "bor", "bxor")
@@ -76,16 +76,19 @@ class Call:
                 return False
         return True
 
-    def make_plain(self) -> Callable[[], None]:
-        """Swap in plain copies where needed. The result writes them back to the real outputs."""
-        originals, in_place = self.outputs, self.inputs is self.outputs
-        for tensor in originals:
+    def check_writable(self) -> None:
+        for tensor in self.outputs:
             if not _is_plain(tensor) and _overlaps_itself(tensor):
                 raise ValueError(
                     f"{self.name} cannot write into an expanded tensor (shape "
                     f"{list(tensor.shape)}, strides {list(tensor.stride())}), whose elements "
                     "share memory. Pass tensor.clone()."
                 )
+
+    def make_plain(self) -> Callable[[], None]:
+        """Swap in plain copies where needed. The result writes them back to the real outputs."""
+        self.check_writable()
+        originals, in_place = self.outputs, self.inputs is self.outputs
         copies = self.outputs = [_plain(tensor) for tensor in originals]
         self.inputs = copies if in_place else [_plain(tensor) for tensor in self.inputs]
 

@@ -5,12 +5,16 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, Protocol
 
 import torch
 from torch.distributed import Store
 
 from nbdist.group.calls import Call
+
+# Only the notebook decides who is alive. Longer would overflow a 32-bit count of milliseconds.
+FOREVER = timedelta(days=24)
 
 
 class Aborted(Exception):
@@ -64,6 +68,10 @@ class Transport(ABC):
     name: str
     # True where `wait` only orders the caller's stream, and calls are not checked before they run.
     returns_early = False
+    note = ""  # For `%dist status`: how this differs from what the user would expect.
+
+    def connect(self) -> None:  # noqa: B027
+        """The part of building that may block outside the store, and that `abort` cuts short."""
 
     @abstractmethod
     def issue(self, call: Call, blocking: bool) -> Pending | None:

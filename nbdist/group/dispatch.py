@@ -1,0 +1,239 @@
+"""The road from a call to its transport: check it, record it, run it, explain its failure."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.distributed import Work
+
+from nbdist.errors import DistributedError, MismatchError
+from nbdist.group import torch_internals
+from nbdist.group.calls import Call, describe, digest_of
+from nbdist.group.ledger import Book, Record, current_label
+from nbdist.group.transports.base import Aborted, CallsDiffer, Outcome, Pending, Transport
+
+if TYPE_CHECKING:
+    from nbdist.group.world import World
+
+_REMEMBERED_CALLS = 2048
+
+
+class Released(BaseException):
+    """Ends a cell whose call cannot complete. No Exception, so that a retry loop lets it by."""
+
+
+class Dispatcher:
+    """One group's calls, for one generation."""
+
+    def __init__(self, world: "World", name: str, ranks: Sequence[int]) -> None:
+        self.world = world
+        self.ledger = world.ledger
+        self.book = world.ledger.books[name] = Book(name, ranks)
+        self.rank = ranks.index(world.rank)
+        self.transports: list[Transport] = []  # For CPU tensors, then for CUDA ones.
+        self._described: dict[Any, Any] = {}
+
+    def run(self, call: Call, blocking: bool) -> Work:
+        record = self._admit(call, blocking)
+        try:
+            transport = self.transports[call.on_gpu]
+            record.early = transport.returns_early
+            pending = transport.issue(call, blocking)
+        except (ValueError, TypeError, NotImplementedError):
+            self.ledger.retract(record)
+            raise
+        except BaseException as error:
+            raise self.failure(record, error) from None
+        if pending is None:
+            self.ledger.end(record)
+            if record.detail is not None:
+                record.detail.completed(call)
+            return COMPLETED if blocking else self.completed_work(record, call)
+        work = CallWork(self, record, call)
+        work.attach(pending)
+        if blocking:
+            work.wait()
+        return work
+
+    def completed_work(self, record: Record, call: Call) -> Work:
+        work = CallWork(self, record, call)
+        work.pending = Outcome(self.world.device if call.on_gpu else None)
+        work.pending.finish()
+        return work
+
+    def defer(self, call: Call) -> "CallWork":
+        """Record a send or receive, for `run_deferred` to start with others."""
+        return CallWork(self, self._admit(call, False), call)
+
+    def run_deferred(self, works: list["CallWork"]) -> None:
+        for on_gpu, transport in enumerate(self.transports):
+            batch = [work for work in works if work.call.on_gpu == on_gpu]
+            if not batch:
+                continue
+            try:
+                started = transport.issue_batch([work.call for work in batch])
+            except BaseException as error:
+                raise self.failure(batch[0].record, error) from None
+            for work, pending in zip(batch, started, strict=True):
+                work.record.early = transport.returns_early
+                work.attach(pending)
+
+    def failure(self, record: Record, error: BaseException) -> BaseException:
+        """What to raise for a call that failed. The group is unusable until it is re-formed."""
+        record.error = error
+        record.waited_until = perf_counter()
+        self.book.down = True
+        name = record.signature.label or record.signature.name
+        if not isinstance(error, Aborted | CallsDiffer | Released):
+            record.horizon = 0  # The rank's own failure, so it waits for nobody.
+            if isinstance(error, TimeoutError):
+                return TimeoutError(f"{name} took longer than its group's timeout.")
+            return error
+        self.world.disrupted = True
+        if self.world.take_interrupt():
+            return KeyboardInterrupt()
+        if isinstance(error, CallsDiffer):
+            ranks = self.world.rank, self.book.ranks[error.peer]
+            return MismatchError(
+                f"rank {ranks[0]} called {name} with {record.signature.dtype}"
+                f"{[list(shape) for shape in record.signature.shapes]}, and rank {ranks[1]} made "
+                "a different call. Every rank of a group must make the same calls.",
+                ranks,
+            )
+        if self.world.aborted:
+            return Released(f"{name} was abandoned, because of a fault among the ranks.")
+        return DistributedError(f"{name} cannot complete: {error or 'a peer has gone'}")
+
+    def _admit(self, call: Call, blocking: bool) -> Record:
+        inputs = call.inputs
+        if inputs is call.outputs and len(inputs) == 1:
+            t = inputs[0]
+            tensors: Any = t.dtype, t.shape, t.is_cpu, t.layout
+        else:
+            tensors = tuple([(t.dtype, t.shape, t.is_cpu, t.layout) for t in inputs + call.outputs])
+        key = call.name, call.op, call.root, current_label.get(), len(inputs), tensors
+        described = self._described.get(key) or self._describe(call, key)
+        call.signature, call.digest, call.nbytes, call.on_gpu = described
+        if not blocking:
+            call.check_writable()
+        if self.book.down and self.world.disrupted:
+            raise self.failure(Record(self.book, call, 0), Aborted("an earlier call failed"))
+        record = self.ledger.begin(self.book, call, blocking)
+        if self.book.down:
+            raise self.failure(record, Aborted("an earlier call failed"))
+        record.writes = bool(call.outputs)
+        if self.world.tracer is not None:
+            record.detail = self.world.tracer(call)
+        return record
+
+    def _describe(self, call: Call, key: Any) -> Any:
+        signature, digest, nbytes, on_gpu = describe(call, self.rank, self.book.ranks)
+        if on_gpu and self.world.device.type != "cuda":
+            raise ValueError(
+                f"{call.name} got a CUDA tensor, but the ranks were started on the CPU. Move it "
+                "with .cpu(), or restart with --device cuda."
+            )
+        if current_label.get():
+            signature = signature._replace(label=current_label.get())
+            digest = digest_of(signature)
+        if len(self._described) >= _REMEMBERED_CALLS:
+            self._described.clear()
+        self._described[key] = signature, digest, nbytes, on_gpu
+        return self._described[key]
+
+
+class CallWork(Work):
+    """torch's handle on one of our calls."""
+
+    pending: Pending
+
+    def __init__(self, dispatcher: Dispatcher, record: Record, call: Call) -> None:
+        super().__init__()
+        self.record = record
+        self.call = call
+        self._dispatcher = dispatcher
+        self._results = call.outputs or call.inputs
+
+    def attach(self, pending: Pending) -> None:
+        self.pending = pending
+        self.record.in_backward = torch_internals.in_backward()
+        self._dispatcher.ledger.hand_over(self.record, pending)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        ledger, record = self._dispatcher.ledger, self.record
+        seconds = timeout.total_seconds() or None if timeout is not None else None
+        if seconds is None:
+            ledger.awaits(record)
+        try:
+            self.pending.wait(seconds)
+        except BaseException as error:
+            if isinstance(error, TimeoutError) and self.pending.error is None:
+                raise TimeoutError(
+                    f"{self.call.name} did not complete in {seconds} s. It is still under way."
+                ) from None
+            raise self._failure(error) from None
+        record.waited_until = record.waited_until or perf_counter()
+        ledger.poll(record)
+        if record.detail is not None:
+            record.detail.completed(self.call)
+        return True
+
+    def get_future(self) -> torch.Future:
+        future = self.pending.future(self._results)
+        self._dispatcher.world.note_future(future, self.record)
+        if torch_internals.in_backward():
+            # DDP waits for its futures in C++ as backward ends, where we cannot see it.
+            torch_internals.at_end_of_backward(lambda: self._dispatcher.ledger.awaits(self.record))
+        elif torch_internals.in_joined_ddp():
+            self._dispatcher.ledger.awaits(self.record)
+        return future
+
+    def is_completed(self) -> bool:
+        return self.pending.done()
+
+    def is_success(self) -> bool:
+        return self.pending.error is None
+
+    def exception(self) -> BaseException | None:
+        return self.pending.error
+
+    def result(self) -> list[torch.Tensor]:
+        return self._results
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def source_rank(self) -> int:
+        return self.pending.source
+
+    _source_rank = source_rank
+
+    def _failure(self, error: BaseException) -> BaseException:
+        dispatcher = self._dispatcher
+        if dispatcher.ledger.books.get(dispatcher.book.name) is not dispatcher.book:
+            return DistributedError(
+                f"This {self.call.name} was cancelled when its group was re-formed after a fault, "
+                "or destroyed. Make the call again."
+            )
+        return dispatcher.failure(self.record, error)
+
+
+class AllOf(Work):
+    """Several calls that torch takes for one."""
+
+    def __init__(self, works: Sequence[Work]) -> None:
+        super().__init__()
+        self._works = works
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        for work in self._works:
+            work.wait(timeout)  # type: ignore[arg-type]
+        return True
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+
+COMPLETED = AllOf(())

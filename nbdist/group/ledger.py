@@ -1,0 +1,262 @@
+"""The record of a rank's calls: which it has made, which are open, and which it waits for.
+
+Callers write it on every collective, so that path takes no lock. A reader may therefore see a
+torn state, which is harmless: a verdict needs two readings with the same `progress`.
+"""
+
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from threading import get_ident
+from time import perf_counter
+from types import CodeType
+from typing import Any
+
+from nbdist.frames import is_users, site_of
+from nbdist.group.calls import ANY_SOURCE, Call
+from nbdist.group.transports.base import CallsDiffer, Pending
+from nbdist.messages.reports import Entry, GroupReport, Tally
+
+HISTORY = 4096
+_TAIL = 128
+_CHECKED_TAIL = 4  # A transport that checks calls stops at the first that differs.
+_MASK = 2**63 - 1
+_MULTIPLIER = 1_000_003
+
+current_label: ContextVar[str] = ContextVar("nbdist_label", default="")
+
+
+@contextmanager
+def label(name: str) -> Iterator[None]:
+    """Show the calls made inside under `name`. The outermost label wins."""
+    token = current_label.set(current_label.get() or name)
+    try:
+        yield
+    finally:
+        current_label.reset(token)
+
+
+class Record:
+    """One call. It holds no tensor once closed."""
+
+    seq = 0
+    code: CodeType | None = None
+    line = 0
+    end: float | None = None
+    waited_from: float | None = None
+    waited_until: float | None = None
+    peer: int | None = None
+    tag = 0
+    pending: Pending | None = None
+    error: BaseException | None = None
+    horizon = 0  # Set once awaited: calls with a later ticket were issued behind the wait.
+    early = False  # Its transport returns early.
+    in_backward = False
+    writes = False
+    detail: Any = None  # The tracer's.
+
+    def __init__(self, book: "Book", call: Call, ticket: int) -> None:
+        self.book = book
+        self.ticket = ticket
+        self.signature = call.signature
+        self.digest = call.digest
+        self.nbytes = call.nbytes
+        self.splits = call.splits
+        self.start = perf_counter()
+
+    def entry(self) -> Entry:
+        return Entry(
+            self.book.name,
+            self.seq,
+            self.digest,
+            self.signature,
+            site_of(self.code, self.line) if self.code else None,
+            self.splits,
+            self.peer,
+            self.tag,
+            isinstance(self.error, CallsDiffer),
+            self.in_backward,
+            self.writes,
+        )
+
+
+class Book:
+    """One group's part of the ledger, for one generation."""
+
+    def __init__(self, name: str, ranks: Sequence[int]) -> None:
+        self.name = name
+        self.ranks = ranks
+        self.issued = 0
+        self.awaited = 0
+        self.digest = 0
+        self.down = False
+        self.checked = True
+        self.tail: deque[Record] = deque(maxlen=_TAIL)
+        self.sent: dict[int, tuple[int, int, Record, int]] = {}
+        self.received: dict[int, tuple[int, int, Record, int]] = {}
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.books: dict[str, Book] = {}
+        self.open: dict[int, Record] = {}
+        self.history: deque[Record] = deque(maxlen=HISTORY)
+        self.calls = 0
+        self.bytes_moved = 0
+        self.progress = 0
+        self.callers: set[threading.Thread] = set()
+        self._main = threading.main_thread().ident
+        self._closing = threading.RLock()
+        self._sweep_at = 64
+
+    def begin(self, book: Book, call: Call, blocking: bool) -> Record:
+        self.calls = ticket = self.calls + 1
+        record = Record(book, call, ticket)
+        frame: Any = sys._getframe(3)
+        while frame is not None:
+            code = frame.f_code
+            if is_users(code.co_filename):
+                record.code, record.line = code, frame.f_lineno
+                break
+            frame = frame.f_back
+        if call.name in ("send", "recv"):
+            assert call.root is not None
+            record.peer = None if call.root == ANY_SOURCE else book.ranks[call.root]
+            record.tag = call.tag
+        else:
+            book.digest = record.digest = (book.digest * _MULTIPLIER + call.digest) & _MASK
+            record.seq = book.issued + 1
+            book.tail.append(record)
+            book.issued = record.seq
+        if (get_ident() == self._main or self._acts_for_cell()) and blocking:
+            record.horizon = ticket
+            record.waited_from = record.start
+            book.awaited = record.seq
+        self.open[ticket] = record
+        self.history.append(record)
+        self.bytes_moved += call.nbytes
+        self.progress += 1
+        return record
+
+    def end(self, record: Record) -> None:
+        """Close a collective that completed on the caller's thread."""
+        record.end = record.waited_until = perf_counter()
+        self.open.pop(record.ticket, None)
+        self.progress += 1
+
+    def retract(self, record: Record) -> None:
+        """Forget the newest call, which its transport turned down before any peer saw it."""
+        book = record.book
+        if record.seq:
+            book.issued -= 1
+            book.awaited = min(book.awaited, book.issued)
+            book.tail.pop()
+            book.digest = book.tail[-1].digest if book.tail else 0
+        self.open.pop(record.ticket, None)
+        self.history.pop()
+        self.progress += 1
+
+    def hand_over(self, record: Record, pending: Pending) -> None:
+        record.pending = pending
+        if len(self.open) > self._sweep_at:
+            self.sweep()
+            self._sweep_at = 64 + 2 * len(self.open)
+
+    def awaits(self, record: Record) -> None:
+        """The cell cannot go on until this call completes."""
+        if record.horizon or not (get_ident() == self._main or self._acts_for_cell()):
+            return
+        record.waited_from = perf_counter()
+        record.horizon = self.calls
+        record.book.awaited = max(record.book.awaited, record.seq)
+        self.progress += 1
+
+    def sweep(self) -> None:
+        for record in list(self.open.values()):
+            self.poll(record)
+
+    def poll(self, record: Record) -> None:
+        """Close a call if its transport has completed it. A failed one stays open."""
+        with self._closing:
+            pending = record.pending
+            if pending is None or not pending.done():
+                return
+            record.pending = None
+            if pending.error is not None:
+                record.error = pending.error
+                record.book.down = True
+            else:
+                record.end = pending.finished_at
+                if not record.seq:
+                    self._count_transfer(record, pending)
+                self.open.pop(record.ticket, None)
+            self.progress += 1
+
+    def waiting_for(self) -> Record | None:
+        return next((record for record in list(self.open.values()) if record.horizon), None)
+
+    def reset(self) -> None:
+        self.books.clear()
+        self.open.clear()
+        self.callers.clear()
+        self.progress += 1
+
+    def read(self) -> tuple[dict[str, GroupReport], Record | None]:
+        with self._closing:
+            self.sweep()
+            wait = self.waiting_for()
+            horizon = wait.horizon if wait is not None and wait.early else sys.maxsize
+            opened: dict[str, list[Record]] = {}
+            for record in list(self.open.values()):
+                opened.setdefault(record.book.name, []).append(record)
+            return {
+                book.name: _read_book(book, opened.get(book.name, []), horizon)
+                for book in list(self.books.values())
+            }, wait
+
+    def threads_calling(self) -> bool:
+        return any(thread.is_alive() for thread in list(self.callers))
+
+    def _acts_for_cell(self) -> bool:
+        """Autograd's threads and ours work for the cell. A user's thread goes its own way."""
+        thread = threading.current_thread()
+        if thread.name.startswith(("Dummy-", "nbdist-")):
+            return True
+        self.callers.add(thread)
+        return False
+
+    def _count_transfer(self, record: Record, pending: Pending) -> None:
+        book = record.book
+        if record.peer is None:
+            record.peer = book.ranks[pending.source]
+        tallies = book.sent if record.signature.name == "send" else book.received
+        number, digest, _, awaited = tallies.get(record.peer, (0, 0, record, 0))
+        number += 1
+        digest = (digest + record.digest) & _MASK
+        tallies[record.peer] = number, digest, record, number if record.horizon else awaited
+
+
+def _read_book(book: Book, opened: list[Record], horizon: int) -> GroupReport:
+    issued = book.issued
+    collectives = [record for record in opened if record.seq]
+    tail = list(book.tail)[-_CHECKED_TAIL:] if book.checked else list(book.tail)
+    return GroupReport(
+        ranks=book.ranks,
+        issued=issued,
+        reached=next((r.seq - 1 for r in collectives if r.ticket > horizon), issued),
+        awaited=book.awaited,
+        entries={r.seq: r.entry() for r in (*collectives[:_CHECKED_TAIL], *tail)},
+        transfers=tuple(r.entry() for r in opened if not r.seq and r.ticket <= horizon),
+        sent=_tallies(book.sent),
+        received=_tallies(book.received),
+    )
+
+
+def _tallies(tallies: dict[int, tuple[int, int, Record, int]]) -> dict[int, Tally]:
+    return {
+        peer: Tally(number, digest, last.entry(), awaited)
+        for peer, (number, digest, last, awaited) in tallies.items()
+    }

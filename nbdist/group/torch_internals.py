@@ -1,0 +1,266 @@
+"""Every private name of torch.distributed's that the lasting group touches, and every patch.
+
+torch 2.14's subclassable Backend can replace most of this once older versions are dropped.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup, Store
+from torch.distributed import distributed_c10d as c10d
+
+from nbdist.messages.reports import WORLD, GroupSpec
+
+if TYPE_CHECKING:
+    from nbdist.group.lasting import LastingGroup
+    from nbdist.group.world import World
+
+_registry: Any = c10d._world
+_world: "World | None" = None
+_kernels: Any = None
+
+
+def adopt(world: "World") -> None:
+    """From now on, every group made under this world's default group is a lasting one."""
+    global _world
+    if _world is None:
+        _wrap("_new_process_group_helper", _new_group)
+        _wrap("init_process_group", _init_process_group)
+        _wrap("destroy_process_group", _destroy_process_group)
+        _wrap("batch_isend_irecv", _batch_isend_irecv)
+        _watch_future_waits()
+        if torch.__version__ < "2.14":
+            _reroute_functional_collectives()
+    _world = world
+
+
+def register(group: "LastingGroup", store: Store) -> None:
+    spec = group.spec
+    tag = f"user:{spec.tag}" if spec.tag else f"ptd:{spec.name}"
+    _registry.pg_map[group] = dist.Backend(spec.backend), store
+    _registry.pg_names[group] = spec.name
+    _registry.pg_backend_config[group] = "cpu:gloo," + f"cuda:{spec.backend}"
+    _registry.pg_group_ranks[group] = {rank: index for index, rank in enumerate(spec.ranks)}
+    _registry.pg_to_tag[group] = tag
+    for key in (tag,) if spec.tag else ("", tag):
+        _registry.tags_to_pg.setdefault(key, []).append(group)
+    c10d._register_process_group(spec.name, group)  # type: ignore[arg-type]
+    if spec.name == WORLD:
+        c10d._update_default_pg(group)
+        c10d._backend = spec.backend
+
+
+def unregister(group: "LastingGroup") -> None:
+    for table in ("pg_map", "pg_names", "pg_backend_config", "pg_group_ranks", "pg_to_tag"):
+        getattr(_registry, table).pop(group, None)
+    for groups in _registry.tags_to_pg.values():
+        if group in groups:
+            groups.remove(group)
+    c10d._unregister_process_group(group.spec.name)  # type: ignore[arg-type]
+
+
+def declare_devices(group: ProcessGroup, device: torch.device) -> None:
+    for kind in {"cpu", device.type}:
+        group._register_backend(torch.device(kind), ProcessGroup.BackendType.CUSTOM, None)
+
+
+def group_named(name: str) -> ProcessGroup:
+    return c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def group_count() -> int:
+    return _registry.group_count
+
+
+def set_group_count(count: int) -> None:
+    _registry.group_count = count
+    _registry.pg_coalesce_state.clear()  # An exception leaves a coalescing block open.
+
+
+def stock_group(store: Store, backend: Any, kind: str, device: str) -> Any:
+    """A stock group around a real backend, unknown to torch's registries."""
+    group = ProcessGroup(store, backend.rank(), backend.size())
+    backend_type = getattr(ProcessGroup.BackendType, kind.upper())
+    group._set_default_backend(backend_type)
+    group._register_backend(torch.device(device), backend_type, backend)
+    return group
+
+
+def stock_method(group: Any, name: str) -> Callable[..., Any]:
+    """A stock group's method by its name in torch 2.13."""
+    return getattr(group, name, None) or getattr(group, _NAMES_BEFORE_2_13[name])
+
+
+_NAMES_BEFORE_2_13 = {
+    "all_gather_single": "_allgather_base",
+    "all_gather_single_coalesced": "allgather_into_tensor_coalesced",
+    "reduce_scatter_single": "_reduce_scatter_base",
+    "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
+    "all_to_all_single": "alltoall_base",
+}
+
+
+def gloo_backend(store: Store, rank: int, size: int, device: Any, timeout: timedelta) -> Any:
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._devices, options._timeout, options._threads = [device], timeout, 1
+    return dist.ProcessGroupGloo(store, rank, size, options)  # type: ignore[arg-type]
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    if torch._C._current_autograd_node() is None:  # Already among the final callbacks.
+        callback()
+    else:
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def in_joined_ddp() -> bool:
+    """Whether a rank that has run out of inputs is shadowing the others' backward pass."""
+    frame: Any = sys._getframe(2)
+    for _ in range(4):
+        if frame is None:
+            break
+        if frame.f_code.co_name == "_match_all_reduce_for_bwd_pass":
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _active() -> "World | None":
+    return _world if _world is not None and WORLD in _world.groups else None
+
+
+def _wrap(name: str, replacement: Callable[..., Any]) -> None:
+    """`replacement` takes the world, the original, and the arguments by name."""
+    original = getattr(c10d, name)
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        world = _active()
+        if world is None:
+            return original(*args, **kwargs)
+        return replacement(world, original, **signature.bind(*args, **kwargs).arguments)
+
+    for module in (c10d, dist):
+        if getattr(module, name, None) is original:
+            setattr(module, name, wrapper)
+
+
+def _new_group(world: "World", original: Any, **given: Any) -> tuple[Any, Store | None]:
+    requested, name = str(given["backend"]), given["group_name"]
+    if requested == "fake":
+        return original(**given)
+    ranks: list[int] = list(given["global_ranks_in_group"])
+    tag = given.get("pg_tag") or None
+    if tag and (existing := c10d._find_pg_by_ranks_and_tag(tag, ranks)):
+        return existing, _registry.pg_map[existing][1]
+    if name in _registry.pg_names.values():
+        raise ValueError(f"A group named {name} exists already. Destroy it first.")
+    default = world.groups[WORLD].spec
+    timeout = given.get("timeout")
+    # torch has filled in its default by now, and only the object's identity tells.
+    chosen = timeout is not None and timeout is not c10d._get_default_timeout(given["backend"])
+    spec = GroupSpec(
+        name,
+        _compact(ranks),
+        "gloo" if requested in ("gloo", "cpu:gloo") else default.backend,
+        given.get("group_desc") or "undefined",
+        timeout.total_seconds() if timeout and chosen else default.timeout,
+        tag,
+    )
+    # Groups that only their members create are named by a hash, not by the common count.
+    everyone = name == str(_registry.group_count - 1)
+    group = world.create(spec, given.get("backend_options"), everyone) if ranks else None
+    if group is None:
+        return dist.GroupMember.NON_GROUP_MEMBER, None
+    return group, group.get_group_store()
+
+
+def _compact(ranks: list[int]) -> Sequence[int]:
+    """A range where possible, so that reports do not grow with the number of ranks."""
+    if len(ranks) > 1 and ranks[1] > ranks[0]:
+        stepped = range(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0])
+        if list(stepped) == ranks:
+            return stepped
+    return tuple(ranks)
+
+
+def _init_process_group(world: "World", original: Any, **given: Any) -> None:
+    """A pasted script finds its group ready. `device_id` is dropped: the device is set."""
+    if not world.supervised:
+        return original(**given)
+    for name, actual in (("world_size", world.size), ("rank", world.rank)):
+        if given.get(name, -1) not in (-1, actual):
+            raise ValueError(
+                f"init_process_group was given {name}={given[name]}, but here {name} is {actual}. "
+                "Leave it out, or start the ranks with --backend none."
+            )
+    return None
+
+
+def _destroy_process_group(world: "World", original: Any, **given: Any) -> None:
+    if not (world.supervised and given.get("group") in (None, dist.GroupMember.WORLD)):
+        original(**given)
+
+
+def _batch_isend_irecv(world: "World", original: Any, p2p_op_list: Any) -> Any:
+    """torch batches only its own group class, and unbatched, a ring can deadlock NCCL."""
+    c10d._check_p2p_op_list(p2p_op_list)
+    group = p2p_op_list[0].group or dist.GroupMember.WORLD
+    if group not in world.groups.values():
+        return original(p2p_op_list)
+    group._start_coalescing()
+    try:
+        return original(p2p_op_list)
+    finally:
+        group._end_coalescing()
+
+
+def _watch_future_waits() -> None:
+    original = torch._C.Future.wait
+
+    def wait(future: Any) -> Any:
+        if (world := _active()) and not future.done():
+            world.awaits_future(future)
+        return original(future)
+
+    torch._C.Future.wait = wait  # type: ignore[method-assign,assignment]
+
+
+def _reroute_functional_collectives() -> None:
+    """Before 2.14 these two call the group from C++ by methods that Python cannot override."""
+    global _kernels
+
+    def resolve(group: Any) -> Any:
+        return group_named(group) if isinstance(group, str) else group
+
+    def gather(input: torch.Tensor, size: int, group: Any, *, out: torch.Tensor) -> torch.Tensor:
+        work = stock_method(resolve(group), "all_gather_single")(out, input.contiguous())
+        torch._C._distributed_c10d._register_work(out, work)
+        return out
+
+    def scatter(
+        input: torch.Tensor, op: str, size: int, group: Any, *, out: torch.Tensor
+    ) -> torch.Tensor:
+        options = dist.ReduceScatterOptions()
+        options.reduceOp = getattr(dist.ReduceOp, op.upper())
+        method = stock_method(resolve(group), "reduce_scatter_single")
+        torch._C._distributed_c10d._register_work(out, method(out, input.contiguous(), options))
+        return out
+
+    _kernels = torch.library.Library("_c10d_functional", "IMPL")
+    kernels = {"all_gather_into_tensor_out": gather, "reduce_scatter_tensor_out": scatter}
+    for name, kernel in kernels.items():
+        if hasattr(torch.ops._c10d_functional, name):
+            for key in ("CPU", "CUDA"):
+                _kernels.impl(name, kernel, key)

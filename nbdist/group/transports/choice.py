@@ -1,0 +1,94 @@
+"""Which transport serves a group."""
+
+import json
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch.distributed import PrefixStore, Store
+
+from nbdist.group.transports import native, nccl
+from nbdist.group.transports.base import Seat, Transport, Unavailable
+from nbdist.group.transports.gloo import GlooTransport
+
+if TYPE_CHECKING:
+    from nbdist.group.world import World
+
+
+class Place(NamedTuple):
+    host: str
+    gpu: str | None
+    extension_missing: str | None
+
+
+def exchange_places(store: Store, world: "World") -> list[Place]:
+    on_gpu = world.device.type == "cuda"
+    gpu = str(torch.cuda.get_device_properties(world.device).uuid) if on_gpu else None
+    store.set(str(world.rank), json.dumps(Place(_host(), gpu, native.missing())))
+    keys = [str(rank) for rank in range(world.size)]
+    return [Place(*json.loads(value)) for value in store.multi_get(keys)]
+
+
+def choose(places: Sequence[Place], backend: str, asked: str) -> tuple[str, str | None]:
+    """The transports for CPU and CUDA tensors. `asked` is the name that torch knows it by."""
+    one_host = len({place.host for place in places}) == 1
+    extension = one_host and backend != "gloo" and not any(p.extension_missing for p in places)
+    host = "native" if extension else "gloo"
+    if places[0].gpu is None:
+        return host, None
+    if "gloo" in (backend, asked):
+        return host, "gloo"
+    shared = len({(place.host, place.gpu) for place in places}) < len(places)
+    if backend == "nccl" or not (shared or (backend == "native" and extension)):
+        return host, "nccl"
+    return host, host
+
+
+def open_transports(
+    seat: Seat, places: Sequence[Place], backend: str, asked: str
+) -> Iterator[Transport]:
+    """The transport for CPU tensors, then on a GPU rank the one for CUDA tensors."""
+    one_host = len({place.host for place in places}) == 1
+    for_cpu, for_cuda = choose(places, backend, asked)
+
+    def own(prefix: str) -> Seat:
+        return replace(seat, store=PrefixStore(prefix, seat.store))
+
+    def open_one(name: str, kind: str) -> Transport:
+        if name == "nccl":
+            return nccl.NcclTransport(own(kind))
+        reason = next(filter(None, (place.extension_missing for place in places)), None)
+        if name == "native":
+            try:
+                return (native.open_host if kind == "cpu" else native.open_shared_gpu)(own(kind))
+            except Unavailable as error:
+                reason = str(error)
+        gloo = GlooTransport(own(f"{kind}-gloo"), one_host)
+        if reason and one_host and backend != "gloo":
+            gloo.note = f"gloo stands in for the extension: {reason}"
+        return gloo
+
+    first = open_one(for_cpu, "cpu")
+    yield first
+    if for_cuda is not None:
+        yield first if first.name == for_cuda == "gloo" else open_one(for_cuda, "cuda")
+
+
+def abort_together(transports: Sequence[Transport]) -> None:
+    nccl.abort_together([t for t in transports if isinstance(t, nccl.NcclTransport)])
+    for transport in transports:
+        transport.abort()
+
+
+def _host() -> str:
+    """Containers on one machine are separate hosts: they cannot reach each other's memory."""
+    parts = [socket.gethostname()]
+    with suppress(OSError):
+        parts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
+        parts += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("net", "pid")]
+    return " ".join(parts)

@@ -1,0 +1,53 @@
+"""Gloo's `abort` does nothing, but shutting down a group's own sockets releases its waits."""
+
+import os
+import socket
+import stat
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+
+
+def listening_ports() -> set[int]:
+    """The TCP ports on which this process listens. Compare before and after to find gloo's."""
+    ports = set()
+    for connection in _tcp_sockets():
+        with suppress(OSError):
+            if connection.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                ports.add(connection.getsockname()[1])
+    return ports
+
+
+def cut(own_ports: Collection[int], peer_ports: Collection[int] = ()) -> None:
+    """Shut down the connections to a group's listeners, which nothing else connects to."""
+    for connection in _tcp_sockets():
+        with suppress(OSError):
+            peer = connection.getpeername()[1]  # A listener has none, and is left alone.
+            if connection.getsockname()[1] in own_ports or peer in peer_ports:
+                connection.shutdown(socket.SHUT_RDWR)
+
+
+def _tcp_sockets() -> Iterator[socket.socket]:
+    for name in os.listdir("/dev/fd"):
+        try:
+            if not stat.S_ISSOCK(os.fstat(int(name)).st_mode):
+                continue
+            # Our own copy, so that the number cannot be closed and reused while we look at it.
+            copy = os.dup(int(name))
+        except OSError:
+            continue
+        try:
+            # The flag keeps Python from applying a default timeout to the shared description.
+            kind = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
+            connection = socket.socket(socket.AF_INET, kind, 0, copy)
+        except OSError:
+            os.close(copy)
+            continue
+        with connection:
+            try:
+                is_tcp = isinstance(connection.getsockname(), tuple) and (
+                    connection.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) == socket.SOCK_STREAM
+                )
+            except OSError:
+                is_tcp = False
+            if is_tcp:
+                yield connection

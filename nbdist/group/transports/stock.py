@@ -1,0 +1,74 @@
+"""Starts a call on a stock ProcessGroup. NCCL and gloo share this, so CPU tests cover it."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.distributed_c10d import AllgatherOptions
+
+from nbdist.group.calls import Call
+from nbdist.group.torch_internals import stock_method
+
+
+def launch(group: Any, call: Call) -> dist.Work:
+    """The call's tensors must be plain. Data that is only moved goes as bytes, of any dtype."""
+    view = _real if call.op else as_bytes
+    inputs, outputs = [view(t) for t in call.inputs], [view(t) for t in call.outputs]
+
+    def options(kind: Any) -> Any:
+        made = kind()
+        made.asyncOp = True
+        if call.op:
+            made.reduceOp = call.torch_op
+        if call.root is not None:
+            made.rootRank = call.root
+        return made
+
+    match call.name:
+        case "all_reduce" if len(inputs) == 1:
+            return group.allreduce(inputs, options(dist.AllreduceOptions))
+        case "all_reduce":
+            return group.allreduce_coalesced(inputs, options(dist.AllreduceCoalescedOptions))
+        case "broadcast":
+            return group.broadcast(inputs, options(dist.BroadcastOptions))
+        case "reduce":
+            return group.reduce(inputs, options(dist.ReduceOptions))
+        case "all_gather":
+            return group.allgather([outputs], inputs, options(AllgatherOptions))
+        case "gather":
+            return group.gather([outputs] if outputs else [], inputs, options(dist.GatherOptions))
+        case "scatter":
+            return group.scatter(outputs, [inputs] if inputs else [], options(dist.ScatterOptions))
+        case "reduce_scatter":
+            return group.reduce_scatter(outputs, [inputs], options(dist.ReduceScatterOptions))
+        case "all_gather_single" | "reduce_scatter_single":
+            made = options(dist.ReduceScatterOptions if call.op else AllgatherOptions)
+            if len(inputs) == 1:
+                return stock_method(group, call.name)(outputs[0], inputs[0], made)
+            return stock_method(group, f"{call.name}_coalesced")(outputs, inputs, made)
+        case "all_to_all":
+            return group.alltoall(outputs, inputs, options(dist.AllToAllOptions))
+        case "all_to_all_single":
+            assert call.splits is not None
+            width = call.inputs[0].element_size()
+            sent, received = ([count * width for count in side] for side in call.splits)
+            exchange = stock_method(group, call.name)
+            return exchange(outputs[0], inputs[0], received, sent, options(dist.AllToAllOptions))
+        case "send":
+            return group.send(inputs, call.root, call.tag)
+        case "recv":
+            return group.recv(outputs, call.root, call.tag)
+    raise NotImplementedError(call.name)
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    # as_strided, since a tensor of one element or none counts as contiguous with any stride.
+    return tensor.data.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _real(tensor: Tensor) -> Tensor:
+    if tensor.is_sparse:
+        return tensor
+    data = tensor.data
+    return (torch.view_as_real(data) if data.is_complex() else data).view(-1)

@@ -1,0 +1,214 @@
+"""This process's groups, and their life cycle: create, abort, re-form."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch.distributed import PrefixStore, Store
+
+from nbdist.group import torch_internals
+from nbdist.group.calls import Call, digest_of
+from nbdist.group.dispatch import Dispatcher, Released
+from nbdist.group.lasting import LastingGroup
+from nbdist.group.ledger import Ledger, Record, label
+from nbdist.group.transports import choice
+from nbdist.group.transports.base import Aborted, Seat, Transport
+from nbdist.messages.reports import WORLD, GroupSpec, Signature
+
+_SETTLE_POLL_SECONDS = 0.0005
+
+
+class World:
+    def __init__(
+        self,
+        store: Store,
+        rank: int,
+        size: int,
+        backend: str,
+        device: torch.device,
+        supervised: bool = False,
+    ) -> None:
+        self.store = store
+        self.rank = rank
+        self.size = size
+        self.backend = backend
+        self.device = device
+        self.supervised = supervised  # A notebook watches, and keeps the default group alive.
+        self.ledger = Ledger()
+        self.groups: dict[str, LastingGroup] = {}
+        self.generation = 0
+        self.disrupted = False  # A call has failed here through no fault of this rank's.
+        self.tracer: Callable[[Call], Any] | None = None
+        self.take_interrupt: Callable[[], bool] = lambda: False
+        self._aborted_through = -1
+        self._aborting = threading.RLock()
+        self._woken = threading.Event()
+        self._places: list[choice.Place] = []
+        self._futures: deque[tuple[int, Record]] = deque(maxlen=256)
+        torch_internals.adopt(self)
+
+    @property
+    def aborted(self) -> bool:
+        return self._aborted_through >= self.generation
+
+    @property
+    def damaged(self) -> bool:
+        return self.aborted or any(book.down for book in list(self.ledger.books.values()))
+
+    def transports(self) -> list[Transport]:
+        found = [t for group in list(self.groups.values()) for t in group.dispatcher.transports]
+        return list(dict.fromkeys(found))
+
+    def form(self, generation: int, specs: Sequence[GroupSpec], group_count: int) -> None:
+        """Be a member of exactly these groups, on new transports. All ranks call this together."""
+        self.abort(self.generation)
+        for transport in self.transports():
+            transport.close()
+        wanted = {spec.name for spec in specs}
+        for group in list(self.groups.values()):
+            group.dispatcher.transports = []
+            if group.spec.name not in wanted:
+                torch_internals.unregister(group)
+                del self.groups[group.spec.name]
+        with self._aborting:
+            self.ledger.reset()
+            self._futures.clear()
+            self._woken.clear()
+            self.generation = generation
+            self.disrupted = False
+        torch_internals.set_group_count(group_count)
+        # First the part that cannot fail, so that a fault below leaves no group half known.
+        mine = [self._enrol(spec) for spec in specs if self.rank in spec.ranks]
+        self._places = choice.exchange_places(self._store("places"), self)
+        for group in mine:
+            self._connect(group, f"formed/{group.spec.name}")
+
+    def create(self, spec: GroupSpec, options: Any, everyone: bool) -> LastingGroup | None:
+        """torch's `new_group`. `everyone` is whether all ranks must call it, or only members."""
+        world = self.groups[WORLD]
+        name = f"new_group({list(spec.ranks)})"
+        if everyone:
+            with label(name):
+                world.dispatcher.run(Call("barrier", [], []), True)
+        if self.rank not in spec.ranks:
+            return None
+        group = self._enrol(spec)
+        group.options = options
+        # Recorded as the new group's first call, so that an absent member is diagnosed.
+        call = Call("barrier", [], [])
+        call.signature, call.nbytes = Signature("barrier", label=name), 0
+        call.digest = digest_of(call.signature)
+        record = self.ledger.begin(group.dispatcher.book, call, True)
+        try:
+            # A name that only members chose comes back after its group is destroyed.
+            visit = (self._store("visits").add(spec.name, 1) - 1) // len(spec.ranks)
+            self._connect(group, f"created/{spec.name}/{visit}")
+        except BaseException as error:
+            raise group.dispatcher.failure(record, Aborted() if self.aborted else error) from None
+        self.ledger.end(record)
+        return group
+
+    def forget(self, group: LastingGroup) -> None:
+        """torch's `destroy_process_group`: let its calls complete, then free its transports."""
+        if self.groups.get(group.spec.name) is not group:
+            return
+        book = group.dispatcher.book
+        self.settle(lambda record: record.book is book and bool(record.seq))
+        with self._aborting:
+            del self.groups[group.spec.name]
+            self.ledger.books.pop(book.name, None)
+        group.abort()
+        for transport in dict.fromkeys(group.dispatcher.transports):
+            transport.close()
+        for record in list(self.ledger.open.values()):
+            if record.book is book:
+                self.ledger.open.pop(record.ticket, None)
+
+    def settle(self, wanted: Callable[[Record], bool] = lambda record: record.horizon > 0) -> None:
+        """Wait for open calls: by default those that returned early though they were awaited."""
+        for record in list(self.ledger.open.values()):
+            if not wanted(record):
+                continue
+            self.ledger.awaits(record)
+            while record.pending is not None and not self.aborted:
+                self.ledger.poll(record)
+                if record.pending is not None:
+                    self._woken.wait(_SETTLE_POLL_SECONDS)
+            if record.end is None:
+                self.disrupted = True
+                return
+
+    def abort(self, generation: int) -> None:
+        """Release every wait of that generation, now and later. Any thread may call this."""
+        with self._aborting:
+            self._aborted_through = max(self._aborted_through, generation)
+            if not self.aborted:
+                return
+            for book in list(self.ledger.books.values()):
+                book.down = True
+            choice.abort_together(self.transports())
+            self._woken.set()
+
+    def note_future(self, future: torch.Future, record: Record) -> None:
+        self._futures.append((id(future), record))
+
+    def awaits_future(self, future: torch.Future) -> None:
+        """A future made by `then` is not one of ours, and stands for the oldest that is open."""
+        opened = [(key, record) for key, record in list(self._futures) if record.pending]
+        exact = [record for key, record in opened if key == id(future)]
+        unfinished = (r for _, r in opened if (pending := r.pending) and not pending.done())
+        if record := exact[-1] if exact else next(unfinished, None):
+            self.ledger.awaits(record)
+
+    def _enrol(self, spec: GroupSpec) -> LastingGroup:
+        group = self.groups.get(spec.name)
+        if group is None:
+            store = PrefixStore(f"user/{spec.name}/", self.store)
+            group = LastingGroup(spec, self.rank, store, self.device)
+            torch_internals.register(group, store)
+        with self._aborting:
+            group.dispatcher = Dispatcher(self, spec.name, spec.ranks)
+            group.dispatcher.book.down = self.aborted
+            self.groups[spec.name] = group
+        return group
+
+    def _connect(self, group: LastingGroup, prefix: str) -> None:
+        spec, dispatcher = group.spec, group.dispatcher
+        store = self._store(prefix)
+        seat = Seat(store, group.rank(), group.size(), self.device, spec.timeout, group.options)
+        places = [self._places[rank] for rank in spec.ranks] if self._places else []
+        with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
+            for transport in choice.open_transports(seat, places, self.backend, spec.backend):
+                with self._aborting:
+                    dispatcher.transports.append(transport)
+                    if self.aborted:
+                        transport.abort()
+                        raise Released("The group was abandoned while it formed.")
+                if dispatcher.transports.count(transport) == 1:
+                    transport.connect()
+                dispatcher.book.checked &= not transport.returns_early
+
+    def _store(self, prefix: str) -> Store:
+        return PrefixStore(f"generation{self.generation}/{prefix}/", self.store)
+
+
+def join(
+    store: Store,
+    rank: int,
+    size: int,
+    backend: str = "auto",
+    device: torch.device | None = None,
+    timeout: timedelta | None = None,
+) -> World:
+    """Make torch's default group a lasting one, in a process that no notebook watches."""
+    device = device or torch.device("cpu")
+    visit = (store.add("nbdist/visits", 1) - 1) // size  # A script may join more than once.
+    world = World(PrefixStore(f"nbdist/{visit}", store), rank, size, backend, device)
+    name = "nccl" if device.type == "cuda" and backend != "gloo" else "gloo"
+    seconds = timeout.total_seconds() if timeout else None
+    world.form(1, [GroupSpec(WORLD, range(size), name, "default_pg", seconds)], 1)
+    return world

@@ -1,0 +1,150 @@
+"""What a rank says about itself. Ranks here are global."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+WORLD = "0"  # torch's name for the default group.
+
+# `released`: it was in a call that could not complete, through no exception of its own.
+Ending = Literal["ok", "raised", "released", "interrupted"]
+
+_CELL_FILE = re.compile(r"<distributed cell (\d+)>")
+
+
+def cell_file(number: int) -> str:
+    return f"<distributed cell {number}>"
+
+
+def cell_number(file: str) -> int | None:
+    match = _CELL_FILE.fullmatch(file)
+    return int(match[1]) if match else None
+
+
+class Site(NamedTuple):
+    """A line of code."""
+
+    file: str
+    line: int
+    function: str = ""
+    source: str = ""
+
+
+class Signature(NamedTuple):
+    """The parts of a call on which its ranks must agree."""
+
+    name: str
+    dtype: str = ""
+    shapes: tuple[tuple[int, ...], ...] = ()
+    op: str = ""
+    root: int | None = None
+    on_gpu: bool = False
+    label: str = ""  # What the user called, where that is not `name`: "broadcast_object".
+
+
+class Entry(NamedTuple):
+    """One call in a rank's ledger."""
+
+    group: str
+    seq: int  # Counts the group's collectives from 1. Sends and receives have 0.
+    digest: int  # Covers every collective up to this one; a send or receive alone.
+    signature: Signature
+    site: Site | None = None
+    splits: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # Sent, received.
+    peer: int | None = None  # None for a receive from any source.
+    tag: int = 0
+    refused: bool = False  # The transport found that the peer's call differs.
+    in_backward: bool = False
+    writes: bool = False  # It was under way, and has tensors to write.
+
+
+class Tally(NamedTuple):
+    """The completed sends to one peer, or receives from one."""
+
+    number: int = 0
+    digest: int = 0
+    last: Entry | None = None
+    awaited: int = 0  # `number` as of the last one that the rank waited for.
+
+
+@dataclass(frozen=True)
+class GroupSpec:
+    """All that a rank needs to join a group."""
+
+    name: str
+    ranks: Sequence[int]
+    backend: str
+    description: str = "undefined"
+    timeout: float | None = None
+    tag: str | None = None
+
+
+@dataclass(frozen=True)
+class GroupReport:
+    """A rank's ledger for one group."""
+
+    ranks: Sequence[int]
+    issued: int = 0
+    reached: int = 0  # Less than `issued` while calls stand behind the rank's wait in its stream.
+    awaited: int = 0  # The last collective that the rank waited for.
+    entries: Mapping[int, Entry] = field(default_factory=dict)  # Recent and open, by `seq`.
+    transfers: tuple[Entry, ...] = ()  # Open sends and receives that a peer can match.
+    sent: Mapping[int, Tally] = field(default_factory=dict)
+    received: Mapping[int, Tally] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Usage:
+    calls: int = 0
+    bytes_moved: int = 0
+    memory: int = 0
+    gpu_memory: int | None = None
+    gpu_utilization: int | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    rank: int
+    serial: int = 0  # Orders one process's reports, which travel by two routes.
+    task: int = 0
+    ending: Ending | None = None  # None while the task runs.
+    probe: int = 0  # The last probe that it has seen.
+    progress: int = 0  # Changes whenever the ledger does.
+    groups: Mapping[str, GroupReport] = field(default_factory=dict)
+    wait: Entry | None = None
+    waited: float = 0.0  # Seconds in `wait` so far.
+    threads_calling: bool = False  # A user's thread makes calls, so more may come at any time.
+    damaged: bool = False  # A transport has failed or been aborted.
+    site: Site | None = None
+    elapsed: float = 0.0
+    usage: Usage = Usage()
+
+
+class Span(NamedTuple):
+    """One call on the timeline. Times are seconds since the epoch, by the notebook's clock."""
+
+    group: str
+    seq: int
+    signature: Signature
+    site: Site | None
+    nbytes: int
+    start: float
+    end: float | None  # None if it never completed.
+    blocked: tuple[float, float] | None  # When the rank stood waiting for it.
+    peer: int | None = None
+    tag: int = 0
+    before: str | None = None  # Small tensors' values, with --trace.
+    after: str | None = None
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One rank's calls in a cell."""
+
+    rank: int
+    start: float
+    end: float
+    spans: Sequence[Span]
+    groups: Mapping[str, Sequence[int]]
+    dropped: int = 0  # Earlier calls, for which there was no room.
