@@ -1,5 +1,6 @@
 """This process's groups, and their life cycle: create, abort, re-form."""
 
+import atexit
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -65,9 +66,7 @@ class World:
 
     def form(self, generation: int, specs: Sequence[GroupSpec], group_count: int) -> None:
         """Be a member of exactly these groups, on new transports. All ranks call this together."""
-        self.abort(self.generation)
-        for transport in self.transports():
-            transport.close()
+        self.close()
         wanted = {spec.name for spec in specs}
         for group in list(self.groups.values()):
             group.dispatcher.transports = []
@@ -153,6 +152,11 @@ class World:
             choice.abort_together(self.transports())
             self._woken.set()
 
+    def close(self) -> None:
+        self.abort(self.generation)
+        for transport in self.transports():
+            transport.close()
+
     def note_future(self, future: torch.Future, record: Record) -> None:
         self._futures.append((id(future), record))
 
@@ -211,4 +215,6 @@ def join(
     name = "nccl" if device.type == "cuda" and backend != "gloo" else "gloo"
     seconds = timeout.total_seconds() if timeout else None
     world.form(1, [GroupSpec(WORLD, range(size), name, "default_pg", seconds)], 1)
+    # A thread that wakes from a transport while Python is finalising would abort the process.
+    atexit.register(world.close)
     return world

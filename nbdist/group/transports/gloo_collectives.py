@@ -1,5 +1,6 @@
 """Every collective, dtype and op in terms of those that gloo has."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -47,6 +48,23 @@ def run(group: Any, call: Call, rank: int, size: int) -> None:
             _all_to_all(group, inputs, outputs)
         case _:
             stock.launch(group, call).wait()
+
+
+def stage(call: Call) -> Callable[[], None]:
+    """Swap a call's CUDA tensors for CPU copies. The result copies the outputs back."""
+    if not call.on_gpu:
+        return lambda: None
+    originals, in_place = call.outputs, call.inputs is call.outputs
+    copies = call.outputs = [tensor.detach().cpu() for tensor in originals]
+    call.inputs = copies if in_place else [tensor.detach().cpu() for tensor in call.inputs]
+
+    def copy_back() -> None:
+        for original, copy in zip(originals, copies, strict=True):
+            with torch.no_grad():
+                (original if original.is_sparse else original.data).copy_(copy)
+            torch.cuda.current_stream(original.device).synchronize()
+
+    return copy_back
 
 
 def _all_reduce(group: Any, call: Call, tensor: Tensor, size: int) -> None:
