@@ -3,10 +3,14 @@
 import threading
 from abc import abstractmethod
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 
+import torch
+
 from nbdist.group.calls import Call
-from nbdist.group.transports.base import Outcome, Pending, Seat, Transport
+from nbdist.group.transports.base import Aborted, Outcome, Pending, Seat, Transport
 
 _RETRY_SECONDS = 0.05
 
@@ -24,6 +28,8 @@ class LaneTransport(Transport):
         self._turn = threading.Lock()
         self._wake: SimpleQueue[bool] = SimpleQueue()
         self._thread: threading.Thread | None = None
+        self._closed = False
+        self._queueing = threading.RLock()
 
     @abstractmethod
     def execute(self, call: Call) -> None:
@@ -43,11 +49,14 @@ class LaneTransport(Transport):
                 self._turn.release()
             return None
         queued = _Queued(self, call)
-        self._queue.append(queued)
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._drain, name="nbdist-lane", daemon=True)
-            self._thread.start()
-        self._wake.put(True)
+        with self._queueing:
+            if self._closed:
+                raise Aborted("The transport was closed.")
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._drain, name="nbdist-lane", daemon=True)
+                self._thread.start()
+            self._queue.append(queued)
+            self._wake.put(True)
         return queued
 
     def run(self, call: Call) -> None:
@@ -56,46 +65,57 @@ class LaneTransport(Transport):
         else:
             write_back = call.make_plain()
             self.execute(call)
-            write_back()
+            with torch.inference_mode():  # In which any tensor may be written, on any thread.
+                write_back()
+
+    def defer(self, call: Call) -> Callable[[], None]:
+        """Called on the caller's thread. The result runs the call later, on any thread."""
+        return partial(self.run, call)
 
     def close(self) -> None:
-        if self._thread is not None:
+        with self._queueing:
+            self._closed = True
+            thread, self._thread = self._thread, None
+        if thread is not None:
             self._wake.put(False)
-            self._thread.join()
-            self._thread = None
+            if thread is not threading.current_thread():
+                thread.join()
 
     def _drain(self) -> None:
         while self._wake.get():
-            self._step(wait_for_turn=True)
+            while self._queue:
+                self._step(wait_for_turn=True)
 
     def _step(self, wait_for_turn: bool, unless_started: "_Queued | None" = None) -> bool:
         if not self._turn.acquire(wait_for_turn):
             return False
         error = None
         try:
-            if not self._queue or (unless_started and unless_started.call is None):
+            if not self._queue or (unless_started and unless_started.job is None):
                 return False
             queued = self._queue.popleft()
-            call, queued.call = queued.call, None
             try:
-                assert call is not None
-                self.run(call)
+                job, queued.job = queued.job, None
+                assert job is not None
+                job()
             except BaseException as failure:
                 error = failure
         finally:
             self._turn.release()
         queued.finish(error)  # Outside the turn: a future's callback may make calls of its own.
+        if unless_started and error is not None and not isinstance(error, Exception):
+            raise error  # An interrupt is for the waiter, whichever call it was running.
         return True
 
 
 class _Queued(Outcome):
     def __init__(self, lane: LaneTransport, call: Call) -> None:
         super().__init__(lane.seat.device if call.on_gpu else None)
-        self.call: Call | None = call
+        self.job: Callable[[], None] | None = lane.defer(call)
         self._lane = lane
 
     def wait(self, timeout: float | None = None) -> None:
-        while timeout is None and self.call is not None:
+        while timeout is None and self.job is not None:
             if not self._lane._step(wait_for_turn=False, unless_started=self):
                 self._finished.wait(_RETRY_SECONDS)
         super().wait(timeout)

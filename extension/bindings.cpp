@@ -1,0 +1,295 @@
+// The Python module nbdist._native. nbdist/_native.pyi describes it.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <map>
+
+#include "cuda/gpu_device.h"
+#include "cuda/gpu_memory.h"
+#include "host/group.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace nbdist {
+namespace {
+
+// Tensors are read through Python, so that one build serves every version of torch.
+struct TensorNames {
+  nb::handle data_ptr = PyUnicode_InternFromString("data_ptr");
+  nb::handle nbytes = PyUnicode_InternFromString("nbytes");
+  nb::handle is_contiguous = PyUnicode_InternFromString("is_contiguous");
+  nb::handle get_device = PyUnicode_InternFromString("get_device");
+};
+
+const TensorNames& names() {
+  static const TensorNames interned;
+  return interned;
+}
+
+Span span_of(nb::handle tensor) {
+  const auto address = nb::cast<uintptr_t>(tensor.attr(names().data_ptr)());
+  const auto bytes = nb::cast<size_t>(tensor.attr(names().nbytes));
+  if (bytes && !address) {
+    throw std::invalid_argument(
+        "This tensor has no memory of its own. Pass a plain tensor, such as a DTensor's "
+        "to_local().");
+  }
+  return {reinterpret_cast<Byte*>(address), bytes};
+}
+
+Spans spans_of(nb::handle tensors) {
+  Spans spans;
+  for (nb::handle tensor : tensors) spans.push_back(span_of(tensor));
+  return spans;
+}
+
+void run_signal_handlers() {
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+// Each call holds the group, so closing it from another thread never unmaps memory in use.
+class Handle {
+ public:
+  Handle(const Board& board, std::shared_ptr<Memory> memory, Stream mail_stream)
+      : group_(std::make_shared<Group>(board, memory ? memory : std::make_shared<HostMemory>(board),
+                                       mail_stream)) {}
+
+  Handle(const Handle&) = delete;
+
+  void run(std::string_view name, uint64_t digest, nb::handle inputs, nb::handle outputs,
+           std::optional<int> root, std::vector<Reduction> reductions, Stream stream,
+           std::optional<double> timeout) {
+    Call call{name, digest, spans_of(inputs), {}, root.value_or(0), std::move(reductions)};
+    call.outputs = inputs.is(outputs) ? call.inputs : spans_of(outputs);
+    execute(call, stream, timeout);
+  }
+
+  void all_to_all_single(uint64_t digest, nb::handle input, nb::handle output,
+                         const std::vector<size_t>& sends, const std::vector<size_t>& receives,
+                         size_t element_bytes, Stream stream, std::optional<double> timeout) {
+    const auto cut = [&](Span whole, const std::vector<size_t>& counts) {
+      Spans spans;
+      for (const size_t count : counts) {
+        const size_t bytes = count * element_bytes;
+        if (bytes > whole.bytes) throw std::invalid_argument("The splits exceed the tensor.");
+        spans.push_back({whole.data, bytes});
+        whole = {whole.data + bytes, whole.bytes - bytes};
+      }
+      return spans;
+    };
+    execute(
+        {"all_to_all", digest, cut(span_of(input), sends), cut(span_of(output), receives), 0, {}},
+        stream, timeout);
+  }
+
+  void post(uint64_t id, bool is_send, int peer, int64_t tag, uint64_t digest, nb::handle tensor) {
+    const Letter letter{id, is_send, peer, tag, digest, span_of(tensor)};
+    held()->post(letter);
+  }
+
+  auto collect(std::optional<uint64_t> awaited, std::optional<double> timeout) {
+    const std::shared_ptr<Group> group = held();
+    const nb::gil_scoped_release released;
+    std::vector<std::tuple<uint64_t, int, bool>> receipts;
+    for (const Receipt& each :
+         group->collect(awaited, {timeout, awaited ? run_signal_handlers : nullptr})) {
+      receipts.emplace_back(each.id, each.peer, each.refused);
+    }
+    return receipts;
+  }
+
+  void abort() {
+    if (group_ && !group_->in_forked_child()) group_->abort();
+  }
+
+  void close() {
+    abort();
+    // In a child, the parent's threads may have been in the middle of changing it.
+    if (group_ && group_->in_forked_child()) new std::shared_ptr<Group>(std::move(group_));
+    group_.reset();
+  }
+
+  ~Handle() { close(); }
+
+ private:
+  std::shared_ptr<Group> held() const {
+    if (!group_) throw Aborted("The transport was closed.");
+    if (group_->in_forked_child()) throw Aborted("A forked child cannot use its parent's group.");
+    return group_;
+  }
+
+  void execute(const Call& call, Stream stream, std::optional<double> timeout) {
+    const std::shared_ptr<Group> group = held();
+    const nb::gil_scoped_release released;
+    group->run(call, stream, {timeout, run_signal_handlers});
+  }
+
+  std::shared_ptr<Group> group_;
+};
+
+Runtime& runtime_of(int gpu) {
+  static std::map<int, std::shared_ptr<Runtime>> runtimes;  // Guarded by the GIL.
+  if (!runtimes[gpu]) runtimes[gpu] = cuda_runtime(gpu);
+  return *runtimes[gpu];
+}
+
+void copy_bucket(nb::handle tensors, nb::handle bucket, bool to_bucket, Stream stream,
+                 Runtime* emulated) {
+  const int gpu = nb::cast<int>(bucket.attr(names().get_device)());
+  const auto checked_span = [&](nb::handle tensor) {
+    if (!nb::cast<bool>(tensor.attr(names().is_contiguous)()) ||
+        nb::cast<int>(tensor.attr(names().get_device)()) != gpu) {
+      throw std::invalid_argument("Packing needs contiguous tensors, all on the bucket's device.");
+    }
+    return span_of(tensor);
+  };
+  const Span flat = checked_span(bucket);
+  Spans spans;
+  size_t total = 0;
+  for (nb::handle tensor : tensors) total += spans.emplace_back(checked_span(tensor)).bytes;
+  if (total > flat.bytes) {
+    throw std::invalid_argument("The tensors take " + std::to_string(total) +
+                                " bytes, but the bucket has " + std::to_string(flat.bytes) + ".");
+  }
+  std::unique_ptr<Device> device = std::make_unique<CpuDevice>();
+  if (emulated || gpu >= 0)
+    device = std::make_unique<GpuDevice>(emulated ? *emulated : runtime_of(gpu), stream);
+  const nb::gil_scoped_release released;
+  to_bucket ? device->pack(spans, flat.data) : device->unpack(flat.data, spans);
+  if (emulated) device->finish();
+}
+
+void translate(const std::exception_ptr& thrown, void*) {
+  const auto raise = [](const char* name, auto argument) {
+    const nb::object type = nb::module_::import_("nbdist.group.transports.base").attr(name);
+    PyErr_SetObject(type.ptr(), type(argument).ptr());
+  };
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const CallsDiffer& error) {
+    raise("CallsDiffer", error.peer);
+  } catch (const Aborted& error) {
+    raise("Aborted", error.what());
+  } catch (const TimedOut& error) {
+    PyErr_SetString(PyExc_TimeoutError, error.what());
+  }
+}
+
+void bind_arithmetic(nb::module_& module) {
+  nb::enum_<Dtype>(module, "Dtype")
+      .value("float16", Dtype::float16)
+      .value("bfloat16", Dtype::bfloat16)
+      .value("float32", Dtype::float32)
+      .value("float64", Dtype::float64)
+      .value("int8", Dtype::int8)
+      .value("int16", Dtype::int16)
+      .value("int32", Dtype::int32)
+      .value("int64", Dtype::int64)
+      .value("uint8", Dtype::uint8)
+      .value("uint16", Dtype::uint16)
+      .value("uint32", Dtype::uint32)
+      .value("uint64", Dtype::uint64);
+  nb::enum_<Op>(module, "Op")
+      .value("sum", Op::sum)
+      .value("product", Op::product)
+      .value("min", Op::min)
+      .value("max", Op::max)
+      .value("avg", Op::avg)
+      .value("band", Op::band)
+      .value("bor", Op::bor)
+      .value("bxor", Op::bxor);
+  nb::class_<Reduction>(module, "Reduction").def(nb::init<Dtype, Op>());
+}
+
+void bind_group(nb::module_& module) {
+  nb::class_<Plan>(module, "Plan")
+      .def(nb::init<int, size_t, bool, bool>(), "ranks"_a, "slot_bytes"_a, "on_gpu"_a, "crowded"_a)
+      .def("segment_bytes", &Plan::segment_bytes);
+  nb::class_<Board>(module, "Board")
+      .def_static(
+          "create",
+          [](Plan plan) { return Board(std::make_shared<Segment>(plan.segment_bytes()), plan, 0); })
+      .def_static("join",
+                  [](const std::string& address, Plan plan, int rank) {
+                    return Board(std::make_shared<Segment>(address), plan, rank);
+                  })
+      .def("address", [](const Board& board) { return board.segment().address(); })
+      .def("stop_offering", [](const Board& board) { board.segment().stop_offering(); });
+  nb::class_<Handle>(module, "Group")
+      .def("__init__",
+           [](Handle* self, const Board& board) { new (self) Handle(board, nullptr, 0); })
+      .def(nb::init<const Board&, std::shared_ptr<GpuMemory>, Stream>())
+      .def("run", &Handle::run, "name"_a, "digest"_a, "inputs"_a, "outputs"_a, "root"_a.none(),
+           "reductions"_a, "stream"_a, "timeout"_a.none())
+      .def("all_to_all_single", &Handle::all_to_all_single, "digest"_a, "input"_a, "output"_a,
+           "sends"_a, "receives"_a, "element_bytes"_a, "stream"_a, "timeout"_a.none())
+      .def("post", &Handle::post)
+      .def("collect", &Handle::collect, "awaited"_a.none(), "timeout"_a.none())
+      .def("abort", &Handle::abort)
+      .def("close", &Handle::close);
+}
+
+void bind_cuda(nb::module_& module) {
+  nb::class_<Runtime>(module, "Runtime");
+  module.def("built_with_cuda", built_with_cuda);
+  module.def("cuda_runtime", cuda_runtime);
+  module.def("emulated_runtime", emulated_runtime);
+  module.def("cuda_problem", [](int gpu) -> std::string {
+    try {
+      runtime_of(gpu);
+      return "";
+    } catch (const std::runtime_error& error) {
+      return error.what();
+    }
+  });
+  nb::class_<GpuMemory>(module, "GpuMemory")
+      .def_static("allocate",
+                  [](const Board& board, std::shared_ptr<Runtime> runtime) {
+                    return std::make_shared<GpuMemory>(board, std::move(runtime));
+                  })
+      .def("handle",
+           [](const GpuMemory& memory) {
+             const std::string handle = memory.handle();
+             return nb::bytes(handle.data(), handle.size());
+           })
+      .def("connect", [](GpuMemory& memory, const std::vector<nb::bytes>& handles) {
+        std::vector<std::string> copies;
+        for (const nb::bytes& handle : handles) copies.emplace_back(handle.c_str(), handle.size());
+        memory.connect(copies);
+      });
+}
+
+void bind_packing(nb::module_& module) {
+  module.def(
+      "pack",
+      [](nb::handle tensors, nb::handle bucket, Stream stream, Runtime* emulated) {
+        copy_bucket(tensors, bucket, true, stream, emulated);
+      },
+      "tensors"_a, "bucket"_a, "stream"_a, "emulated"_a = nb::none());
+  module.def(
+      "unpack",
+      [](nb::handle bucket, nb::handle tensors, Stream stream, Runtime* emulated) {
+        copy_bucket(tensors, bucket, false, stream, emulated);
+      },
+      "bucket"_a, "tensors"_a, "stream"_a, "emulated"_a = nb::none());
+}
+
+}  // namespace
+}  // namespace nbdist
+
+NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false);  // A group lasts as long as its process.
+  nb::register_exception_translator(nbdist::translate);
+  nbdist::bind_arithmetic(module);
+  nbdist::bind_cuda(module);
+  nbdist::bind_group(module);
+  nbdist::bind_packing(module);
+}

@@ -1,0 +1,38 @@
+# Sets NBDIST_HAS_NVCC and, unless the user has (CUDAARCHS), the architectures to build for.
+set(NBDIST_HAS_NVCC OFF)
+if(NOT NBDIST_CUDA)
+  return()
+endif()
+
+if(NOT DEFINED ENV{CUDACXX} AND NOT CMAKE_CUDA_COMPILER)
+  find_program(nvcc nvcc PATHS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda PATH_SUFFIXES bin)
+  if(nvcc)
+    set(ENV{CUDACXX} ${nvcc})
+  endif()
+endif()
+check_language(CUDA)  # Also rejects an nvcc that does not accept this C++ compiler.
+if(NOT CMAKE_CUDA_COMPILER)
+  message(WARNING "No working nvcc was found: ranks that share a GPU will stage through the host.")
+  return()
+endif()
+
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-arch OUTPUT_VARIABLE known)
+  # Turing to Blackwell. Code for x.0 runs on every x.y, and the last one's PTX on later GPUs.
+  foreach(architecture 75 80 90 100 110 120)
+    if(known MATCHES "compute_${architecture}\n")
+      list(APPEND CMAKE_CUDA_ARCHITECTURES ${architecture}-real)
+      set(newest ${architecture})
+    endif()
+  endforeach()
+  if(newest)
+    list(APPEND CMAKE_CUDA_ARCHITECTURES ${newest}-virtual)
+  endif()
+endif()
+
+enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 11.7)
+  message(WARNING "The kernels need nvcc 11.7: ranks that share a GPU will stage through the host.")
+  return()
+endif()
+set(NBDIST_HAS_NVCC ON)

@@ -1,0 +1,83 @@
+#include "cuda/gpu_memory.h"
+
+#include <list>
+#include <mutex>
+
+#include "cuda/gpu_device.h"
+
+namespace nbdist {
+namespace {
+
+// CUDA forbids freeing a buffer that another process still has open, and closing must not wait for
+// anyone. So a buffer stays here until a later opening or closing finds that its readers are gone.
+class Retired {
+ public:
+  static Retired& all() {
+    static Retired* const retired = new Retired;  // Never destroyed: at exit CUDA may be gone.
+    return *retired;
+  }
+
+  void add(const Board& board, std::unique_ptr<GpuBuffer> buffer) {
+    const std::lock_guard lock(mutex_);
+    entries_.push_back({board, std::move(buffer)});
+  }
+
+  void free_unused() {
+    const std::lock_guard lock(mutex_);
+    entries_.remove_if([](const Entry& entry) {
+      return entry.board.in_forked_child() || !has_readers(entry.board);
+    });
+  }
+
+ private:
+  struct Entry {
+    Board board;
+    std::unique_ptr<GpuBuffer> buffer;
+  };
+
+  static bool has_readers(const Board& board) {
+    for (int rank = 0; rank < board.size(); ++rank) {
+      const Member& member = board.member(rank);
+      if (member.reading.load(std::memory_order_acquire) && !member.process.has_ended())
+        return true;
+    }
+    return false;
+  }
+
+  std::mutex mutex_;
+  std::list<Entry> entries_;
+};
+
+}  // namespace
+
+GpuMemory::GpuMemory(Board board, std::shared_ptr<Runtime> runtime)
+    : board_(std::move(board)), runtime_(std::move(runtime)), buffers_(board_.size()) {
+  if (board_.size() > kMostGpuRanks) {
+    throw std::runtime_error("CUDA IPC takes up to " + std::to_string(kMostGpuRanks) + " ranks");
+  }
+  Retired::all().free_unused();
+  buffers_[board_.rank()] = runtime_->allocate(board_.plan().buffer_bytes());
+  board_.member(board_.rank()).reading.store(true, std::memory_order_release);
+}
+
+GpuMemory::~GpuMemory() {
+  if (board_.in_forked_child()) return;
+  std::unique_ptr<GpuBuffer> own = std::move(buffers_[board_.rank()]);
+  buffers_.clear();
+  board_.member(board_.rank()).reading.store(false, std::memory_order_release);
+  Retired::all().add(board_, std::move(own));
+  Retired::all().free_unused();
+}
+
+void GpuMemory::connect(const std::vector<std::string>& handles) {
+  for (int rank = 0; rank < board_.size(); ++rank) {
+    if (rank != board_.rank()) buffers_[rank] = runtime_->open(handles.at(rank));
+  }
+  Retired::all().free_unused();  // By now the others have left the group that this one replaces.
+}
+
+std::unique_ptr<Device> GpuMemory::device(Stream stream) const {
+  return std::make_unique<GpuDevice>(*runtime_, stream);
+}
+
+}  // namespace nbdist

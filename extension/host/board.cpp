@@ -1,0 +1,46 @@
+#include "host/board.h"
+
+namespace nbdist {
+namespace {
+
+constexpr size_t kPage = 4096;
+
+static_assert(std::atomic<uint64_t>::is_always_lock_free, "Locks would be private to a process.");
+
+size_t control_bytes(size_t ranks) {
+  return round_up(sizeof(Bell) + ranks * sizeof(Member) + ranks * ranks * sizeof(Pipe), kPage);
+}
+
+}  // namespace
+
+size_t Plan::segment_bytes() const {
+  if (ranks < 1 || ranks > kMostRanks) {
+    throw std::runtime_error("it takes 1 to " + std::to_string(kMostRanks) + " ranks, not " +
+                             std::to_string(ranks));
+  }
+  if (slot_bytes % kLine || slot_bytes < ranks * Pipe::kChunks * kLine) {
+    throw std::runtime_error("slots of " + std::to_string(slot_bytes) + " bytes do not suit " +
+                             std::to_string(ranks) + " ranks");
+  }
+  return control_bytes(ranks) + (on_gpu ? 0 : ranks * buffer_bytes());
+}
+
+Board::Board(std::shared_ptr<Segment> segment, Plan plan, int rank)
+    : segment_(std::move(segment)), plan_(plan), rank_(rank) {
+  if (segment_->size() != plan.segment_bytes() || rank < 0 || rank >= plan.ranks) {
+    throw std::runtime_error("the shared memory was made for another group");
+  }
+  members_ = reinterpret_cast<Member*>(segment_->data() + sizeof(Bell));
+  pipes_ = reinterpret_cast<Pipe*>(members_ + size());
+  member(rank).process = Process::self();
+}
+
+std::vector<Byte*> Board::host_buffers() const {
+  std::vector<Byte*> buffers;
+  for (int rank = 0; rank < size(); ++rank) {
+    buffers.push_back(segment_->data() + control_bytes(size()) + rank * plan_.buffer_bytes());
+  }
+  return buffers;
+}
+
+}  // namespace nbdist

@@ -1,0 +1,91 @@
+// Everything that a group's members tell each other, and where in their segment it lies.
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "host/segment.h"
+#include "host/waiting.h"
+
+namespace nbdist {
+
+constexpr int kMostRanks = 256;
+constexpr size_t kLine = 64;
+
+// The same on every member.
+struct Plan {
+  int ranks;
+  size_t slot_bytes;  // A member's buffer is two slots for collectives and one for sends.
+  bool on_gpu;        // If so, the buffers are not in the segment.
+  bool crowded;       // More ranks than cores.
+
+  size_t buffer_bytes() const { return 3 * slot_bytes; }
+  size_t segment_bytes() const;
+};
+
+// Each has one writer, and a pair of cache lines to itself, since CPUs fetch them in pairs.
+struct alignas(2 * kLine) Counter {
+  uint64_t read() const { return value.load(std::memory_order_seq_cst); }
+  void publish(uint64_t next) { value.store(next, std::memory_order_seq_cst); }
+
+  std::atomic<uint64_t> value;
+};
+
+// What a member says of its call, in the call's first round.
+struct alignas(2 * kLine) Heading {
+  uint64_t digest;
+  uint64_t longest;  // The most bytes that it sends to anyone.
+  struct {
+    uint64_t sends, expects;
+  } with[kMostRanks];  // All-to-all only.
+};
+
+struct Member {
+  Process process;
+  std::atomic<bool> reading;  // It may have the others' GPU buffers open.
+  Counter rounds;
+  Bell mail;
+  Heading headings[2];
+};
+
+struct Note {
+  enum Kind : uint64_t { offer, accept, refuse } kind;
+  uint64_t send;  // The sender's number for it.
+  int64_t tag;
+  uint64_t digest;
+  uint64_t bytes;
+};
+
+// One direction between two members: a ring of notes, and the counters of a ring of data chunks.
+struct Pipe {
+  static constexpr uint64_t kNotes = 16, kChunks = 2;
+
+  Counter notes_written, notes_read, chunks_written, chunks_read;
+  Note notes[kNotes];
+};
+
+class Board {
+ public:
+  // Takes the seat of `rank`. Nobody may wait on the board until every member has done so.
+  Board(std::shared_ptr<Segment> segment, Plan plan, int rank);
+
+  const Plan& plan() const { return plan_; }
+  int rank() const { return rank_; }
+  int size() const { return plan_.ranks; }
+  Segment& segment() const { return *segment_; }
+  bool in_forked_child() const { return segment_->in_forked_child(); }
+
+  Bell& round_bell() const { return *reinterpret_cast<Bell*>(segment_->data()); }
+  Member& member(int rank) const { return members_[rank]; }
+  Pipe& pipe(int from, int to) const { return pipes_[from * size() + to]; }
+  std::vector<Byte*> host_buffers() const;
+
+ private:
+  std::shared_ptr<Segment> segment_;
+  Plan plan_;
+  int rank_;
+  Member* members_;
+  Pipe* pipes_;
+};
+
+}  // namespace nbdist

@@ -1,0 +1,77 @@
+#include "host/cpu_device.h"
+
+#include <cstring>
+
+namespace nbdist {
+namespace {
+
+constexpr size_t kBlock = 512;  // Elements whose running totals stay in the first-level cache.
+
+void copy(Byte* to, const Byte* from, size_t bytes) {
+  if (to != from && bytes) std::memmove(to, from, bytes);
+}
+
+template <class R>
+NBDIST_ANYWHERE void reduce_loop(const Sources& from, Byte* to, size_t bytes) {
+  using T = typename R::Element;
+  const int ranks = static_cast<int>(from.size());
+  const size_t count = bytes / sizeof(T);
+  const auto source = [&](int rank) { return reinterpret_cast<const T*>(from[rank]); };
+  T* const result = reinterpret_cast<T*>(to);
+
+  if (ranks == 2) {
+    const T *first = source(0), *second = source(1);
+#pragma omp simd  // `result` may equal a source, which would otherwise rule out vectors.
+    for (size_t i = 0; i < count; ++i)
+      result[i] = R::finish(R::add(R::start(first[i]), second[i]), 2);
+    return;
+  }
+  typename R::Total totals[kBlock];
+  for (size_t at = 0; at < count; at += kBlock) {
+    const size_t length = std::min(kBlock, count - at);
+    const T* first = source(0) + at;
+    for (size_t i = 0; i < length; ++i) totals[i] = R::start(first[i]);
+    for (int rank = 1; rank < ranks; ++rank) {
+      const T* next = source(rank) + at;
+      for (size_t i = 0; i < length; ++i) totals[i] = R::add(totals[i], next[i]);
+    }
+    for (size_t i = 0; i < length; ++i) result[at + i] = R::finish(totals[i], ranks);
+  }
+}
+
+#ifdef __x86_64__
+template <class R>
+__attribute__((target("avx2"))) void reduce_avx2(const Sources& from, Byte* to, size_t bytes) {
+  reduce_loop<R>(from, to, bytes);
+}
+#endif
+
+template <class R>
+void reduce_fastest(const Sources& from, Byte* to, size_t bytes) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) return reduce_avx2<R>(from, to, bytes);
+#endif
+  reduce_loop<R>(from, to, bytes);
+}
+
+}  // namespace
+
+void CpuDevice::pack(const Spans& from, Byte* to) {
+  for (const Span& span : from) {
+    copy(to, span.data, span.bytes);
+    to += span.bytes;
+  }
+}
+
+void CpuDevice::unpack(const Byte* from, const Spans& to) {
+  for (const Span& span : to) {
+    copy(span.data, from, span.bytes);
+    from += span.bytes;
+  }
+}
+
+void CpuDevice::reduce(const Sources& from, Byte* to, size_t bytes, Reduction how) {
+  visit(how, [&](auto reducer) { reduce_fastest<decltype(reducer)>(from, to, bytes); });
+}
+
+}  // namespace nbdist

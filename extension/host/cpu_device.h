@@ -1,0 +1,16 @@
+#pragma once
+
+#include "core/device.h"
+
+namespace nbdist {
+
+class CpuDevice final : public Device {
+ public:
+  void pack(const Spans& from, Byte* to) override;
+  void unpack(const Byte* from, const Spans& to) override;
+  void reduce(const Sources& from, Byte* to, size_t bytes, Reduction how) override;
+  bool idle() override { return true; }
+  void finish() override {}
+};
+
+}  // namespace nbdist

@@ -1,0 +1,72 @@
+#include "host/rounds.h"
+
+namespace nbdist {
+
+Rounds::Rounds(const Board& board, const Memory& memory, Device& device, Wait& wait,
+               uint64_t digest)
+    : board_(board),
+      memory_(memory),
+      device_(device),
+      wait_(wait),
+      done_(board.member(board.rank()).rounds.read()) {
+  heading(rank(), done_).digest = digest;
+  announce_longest(0);
+}
+
+void Rounds::announce_splits(const std::vector<Chain>& sends, const std::vector<Chain>& receives) {
+  for (int peer = 0; peer < size(); ++peer) {
+    heading(rank(), done_).with[peer] = {sends[peer].size(), receives[peer].size()};
+  }
+  has_splits_ = true;
+}
+
+void Rounds::exchange() {
+  device_.finish();  // Our writes have landed, and our reads of the last round are over.
+  if (compared_) wait_.check();
+  meet();
+  if (!compared_) compare_headings();
+  compared_ = true;
+}
+
+void Rounds::meet() {
+  board_.member(rank()).rounds.publish(++done_);
+  int arrived = 0;
+  const auto all_arrived = [&] {
+    while (arrived < size() && has_arrived(arrived)) ++arrived;
+    return arrived == size();
+  };
+  // Only the last to come rings, so that a sleeper wakes once in a round.
+  if (all_arrived()) return board_.round_bell().ring();
+  wait_.until(board_.round_bell(), all_arrived, [&]() -> std::optional<int> {
+    for (int peer = arrived; peer < size(); ++peer) {
+      // In this order: one that arrives and then exits has done its part.
+      if (!has_arrived(peer) && board_.member(peer).process.has_ended() && !has_arrived(peer)) {
+        return peer;
+      }
+    }
+    return std::nullopt;
+  });
+}
+
+void Rounds::compare_headings() {
+  const uint64_t digest = heading(rank(), done_ - 1).digest;
+  for (int peer = 0; peer < size(); ++peer) {
+    const Heading& theirs = heading(peer, done_ - 1);
+    if (theirs.digest != digest) throw CallsDiffer(peer);
+    longest_ = std::max<size_t>(longest_, theirs.longest);
+  }
+  if (!has_splits_) return;
+  // Every pair, and ours first, so that a member at fault names the one it disagrees with.
+  for (int step = 0; step < size(); ++step) {
+    const int one = (rank() + step) % size();
+    for (int other = 0; other < size(); ++other) {
+      if (!splits_match(one, other) || !splits_match(other, one)) throw CallsDiffer(other);
+    }
+  }
+}
+
+bool Rounds::splits_match(int from, int to) const {
+  return heading(from, done_ - 1).with[to].sends == heading(to, done_ - 1).with[from].expects;
+}
+
+}  // namespace nbdist

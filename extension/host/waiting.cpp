@@ -1,0 +1,84 @@
+#include "host/waiting.h"
+
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <climits>
+#include <string>
+#include <thread>
+
+namespace nbdist {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Clock::duration kTick = 50ms;    // Between looks at signals, the time limit and peers.
+constexpr Clock::duration kSpin = 20us;    // Keep the core, if every rank has one.
+constexpr Clock::duration kYield = 300us;  // Offer it to others, and after this, sleep.
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+void Bell::wake() {
+  rings_.fetch_add(1, std::memory_order_seq_cst);
+  syscall(SYS_futex, &rings_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
+void Bell::sleep(uint32_t rings, Clock::duration longest) {
+  const timespec limit{0, static_cast<long>(std::chrono::nanoseconds(longest).count())};
+  syscall(SYS_futex, &rings_, FUTEX_WAIT, rings, &limit, nullptr, 0);
+}
+
+Wait::Wait(const std::atomic<bool>& aborted, Patience patience, bool crowded)
+    : aborted_(aborted), patience_(patience), crowded_(crowded), began_(Clock::now()) {
+  const std::chrono::duration<double> first(std::clamp(patience.seconds.value_or(1), 0.0, 1.0));
+  next_tick_ = began_ + std::min(kTick, std::chrono::duration_cast<Clock::duration>(first));
+}
+
+void Wait::throw_if_aborted() const {
+  if (aborted_.load(std::memory_order_seq_cst)) throw Aborted("The transport was aborted.");
+}
+
+bool Wait::check() {
+  throw_if_aborted();
+  const auto now = Clock::now();
+  if (now < next_tick_) return false;
+  next_tick_ = now + kTick;
+  if (patience_.on_tick) patience_.on_tick();
+  const double waited = std::chrono::duration<double>(now - began_).count();
+  if (patience_.seconds && waited >= *patience_.seconds) throw TimedOut("The time limit passed.");
+  return true;
+}
+
+void Wait::nap() { std::this_thread::sleep_for(50us); }
+
+bool Wait::spin(Clock::time_point began) const {
+  const auto spent = Clock::now() - began;
+  if (spent >= kYield) return false;
+  if (crowded_ || spent >= kSpin) {
+    sched_yield();
+  } else {
+    relax();
+  }
+  return true;
+}
+
+Clock::duration Wait::until_tick() const {
+  return std::max(next_tick_ - Clock::now(), Clock::duration::zero());
+}
+
+void Wait::throw_dead(int peer) {
+  throw Aborted("The process of this group's rank " + std::to_string(peer) + " has ended.");
+}
+
+}  // namespace nbdist

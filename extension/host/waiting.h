@@ -1,0 +1,101 @@
+// The one way that anything here waits: spin briefly, then sleep, and always be ready to give up.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <stdexcept>
+
+namespace nbdist {
+
+struct Aborted : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+struct TimedOut : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+using Clock = std::chrono::steady_clock;
+
+// Wakes sleepers in any process. What they wait for must be stored, and loaded, as seq_cst: then
+// either the sleeper sees the change, or the ringer sees the sleeper.
+class alignas(128) Bell {
+ public:
+  void ring() {
+    if (sleepers_.load(std::memory_order_seq_cst)) wake();
+  }
+
+  template <class Ready>
+  bool sleep_unless(Ready& ready, Clock::duration longest) {
+    const Sleeper sleeper(sleepers_);
+    const uint32_t rings = rings_.load(std::memory_order_seq_cst);
+    if (ready()) return true;
+    sleep(rings, longest);
+    return false;
+  }
+
+ private:
+  struct Sleeper {
+    explicit Sleeper(std::atomic<uint32_t>& counter) : count(counter) { ++count; }
+    ~Sleeper() { --count; }
+    std::atomic<uint32_t>& count;
+  };
+
+  void wake();
+  void sleep(uint32_t rings, Clock::duration longest);
+
+  std::atomic<uint32_t> rings_;
+  std::atomic<uint32_t> sleepers_;
+};
+
+struct Patience {
+  std::optional<double> seconds;
+  void (*on_tick)() = nullptr;  // Runs signal handlers. What it throws ends the wait.
+};
+
+// All the waiting of one call.
+class Wait {
+ public:
+  Wait(const std::atomic<bool>& aborted, Patience patience, bool crowded);
+
+  void throw_if_aborted() const;
+  // Throws if the call should end. True once per tick, when peers are worth a look.
+  bool check();
+
+  // `dead_peer` gives a rank that is needed and has died, if there is one.
+  template <class Ready, class DeadPeer>
+  void until(Bell& bell, Ready ready, DeadPeer dead_peer, bool spin_first = true) {
+    if (ready()) return;
+    for (const auto began = Clock::now(); spin_first && spin(began);) {
+      if (ready()) return;
+    }
+    auto ready_or_throw = [&] {
+      throw_if_aborted();
+      return ready();
+    };
+    while (!bell.sleep_unless(ready_or_throw, until_tick()) && !ready()) {
+      const std::optional<int> peer = check() ? dead_peer() : std::nullopt;
+      if (!peer) continue;
+      if (ready()) return;  // It did its part just before it left.
+      throw_dead(*peer);
+    }
+  }
+
+  // For what rings no bell.
+  static void nap();
+
+ private:
+  bool spin(Clock::time_point began) const;
+  Clock::duration until_tick() const;
+  [[noreturn]] static void throw_dead(int peer);
+
+  const std::atomic<bool>& aborted_;
+  const Patience patience_;
+  const bool crowded_;
+  const Clock::time_point began_;
+  Clock::time_point next_tick_;
+};
+
+}  // namespace nbdist

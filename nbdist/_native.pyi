@@ -1,0 +1,84 @@
+"""The compiled extension: see extension/bindings.cpp. Streams are CUDA's raw handles."""
+
+from collections.abc import Sequence
+from enum import Enum
+from typing import overload
+
+from torch import Tensor
+
+Dtype = Enum(
+    "Dtype", "float16 bfloat16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64"
+)
+Op = Enum("Op", "sum product min max avg band bor bxor")
+
+class Reduction:
+    def __init__(self, dtype: Dtype, op: Op, /) -> None: ...
+
+class Plan:
+    def __init__(self, ranks: int, slot_bytes: int, on_gpu: bool, crowded: bool) -> None: ...
+    def segment_bytes(self) -> int: ...
+
+class Board:
+    @staticmethod
+    def create(plan: Plan, /) -> Board: ...
+    @staticmethod
+    def join(address: str, plan: Plan, rank: int, /) -> Board: ...
+    def address(self) -> str: ...
+    def stop_offering(self) -> None: ...
+
+class Runtime: ...
+
+class GpuMemory:
+    @staticmethod
+    def allocate(board: Board, runtime: Runtime, /) -> GpuMemory: ...
+    def handle(self) -> bytes: ...
+    def connect(self, handles: Sequence[bytes], /) -> None: ...
+
+class Group:
+    @overload
+    def __init__(self, board: Board, /) -> None: ...
+    @overload
+    def __init__(self, board: Board, memory: GpuMemory, mail_stream: int, /) -> None: ...
+    def run(
+        self,
+        name: str,
+        digest: int,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        root: int | None,
+        reductions: Sequence[Reduction],
+        stream: int,
+        timeout: float | None,
+    ) -> None: ...
+    def all_to_all_single(
+        self,
+        digest: int,
+        input: Tensor,
+        output: Tensor,
+        sends: Sequence[int],
+        receives: Sequence[int],
+        element_bytes: int,
+        stream: int,
+        timeout: float | None,
+    ) -> None: ...
+    def post(
+        self, number: int, is_send: bool, peer: int, tag: int, digest: int, tensor: Tensor, /
+    ) -> None: ...
+    def collect(self, awaited: int | None, timeout: float | None) -> list[tuple[int, int, bool]]:
+        """Finished transfers, each as (number, peer, whether the two calls differed)."""
+
+    def abort(self) -> None: ...
+    def close(self) -> None: ...
+
+def built_with_cuda() -> bool: ...
+def cuda_problem(gpu: int, /) -> str:
+    """Why the kernels cannot run on that GPU, or "" if they can."""
+
+def cuda_runtime(gpu: int, /) -> Runtime: ...
+def emulated_runtime() -> Runtime: ...
+def pack(
+    tensors: list[Tensor], bucket: Tensor, stream: int, emulated: Runtime | None = None
+) -> None: ...
+def unpack(
+    bucket: Tensor, tensors: list[Tensor], stream: int, emulated: Runtime | None = None
+) -> None: ...

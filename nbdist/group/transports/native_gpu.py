@@ -1,0 +1,112 @@
+"""CUDA tensors among ranks that share a GPU.
+
+A call starts after the work that its caller had queued on the current stream. It completes only
+when the GPU has finished with it, so its result is ready for any stream.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from nbdist import _native
+from nbdist.group.calls import Call
+from nbdist.group.transports.base import Seat
+from nbdist.group.transports.native_host import HostTransport
+
+
+class _StreamOrdered(HostTransport):
+    def __init__(self, seat: Seat, group: Callable[[int], _native.Group], note: str = "") -> None:
+        # torch.cpu has the same names, with streams that do nothing.
+        self._streams: Any = torch.get_device_module(seat.device)
+        with torch.accelerator.device_index(seat.device.index):
+            self._lane_stream = self._streams.Stream(priority=-1)
+            self._mail_stream = self._streams.Stream(priority=-1)
+        super().__init__(seat, group(_handle(self._mail_stream)), note)
+
+    def defer(self, call: Call) -> Callable[[], None]:
+        inputs_ready = self._current_stream().record_event()
+
+        def run() -> None:
+            with self._completing_on(self._lane_stream):
+                self._lane_stream.wait_event(inputs_ready)
+                self.run(call)
+
+        return run
+
+    def _prepare_transfer(self, call: Call) -> Callable[[], None] | None:
+        write_back = self._swap_tensors(call)
+        self._mail_stream.wait_stream(self._current_stream())
+        if write_back is None or not call.outputs:
+            return None
+
+        def complete() -> None:
+            with self._completing_on(self._mail_stream):
+                write_back()
+
+        return complete
+
+    def _swap_tensors(self, call: Call) -> Callable[[], None] | None:
+        return super()._prepare_transfer(call)
+
+    def _current_stream(self) -> Any:
+        return self._streams.current_stream(self.seat.device)
+
+    @contextmanager
+    def _completing_on(self, stream: Any) -> Iterator[None]:
+        # The device first: a new thread starts on GPU 0, and must not leave a context there.
+        with torch.accelerator.device_index(self.seat.device.index), self._streams.stream(stream):
+            yield
+            done = self._streams.Event()
+            done.record(stream)
+            done.synchronize()
+
+
+class IpcTransport(_StreamOrdered):
+    """The data stays on the GPU, in buffers that the ranks open from each other."""
+
+    def __init__(self, seat: Seat, board: _native.Board, memory: _native.GpuMemory) -> None:
+        super().__init__(seat, lambda mail_stream: _native.Group(board, memory, mail_stream))
+
+    def _stream(self) -> int:
+        return _handle(self._current_stream())
+
+
+class StagedTransport(_StreamOrdered):
+    """The data goes through the host, where the kernels or CUDA IPC are not to be had."""
+
+    def __init__(self, seat: Seat, board: _native.Board, note: str) -> None:
+        super().__init__(seat, lambda _: _native.Group(board), note)
+
+    def run(self, call: Call) -> None:
+        write_back = self._swap_tensors(call)
+        self.execute(call)
+        write_back()
+
+    def _swap_tensors(self, call: Call) -> Callable[[], None]:
+        call.check_writable()
+        originals, in_place = call.outputs, call.inputs is call.outputs
+        call.inputs = [_on_host(tensor) for tensor in call.inputs]
+        call.outputs = copies = (
+            call.inputs
+            if in_place
+            else [torch.empty(t.shape, dtype=t.dtype, device="cpu") for t in originals]
+        )
+
+        def write_back() -> None:
+            for original, copy in zip(originals, copies, strict=True):
+                with torch.inference_mode(original.is_inference()), torch.no_grad():
+                    (original if original.is_sparse else original.data).copy_(copy)
+
+        return write_back
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_sparse:
+        return tensor.detach().to("cpu", copy=True)
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+
+
+def _handle(stream: Any) -> int:
+    return getattr(stream, "cuda_stream", 0)

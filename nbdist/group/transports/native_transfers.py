@@ -1,0 +1,116 @@
+"""Sends and receives through the extension, which matches them and moves their data."""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable
+
+import torch
+
+from nbdist import _native
+from nbdist.group.calls import Call
+from nbdist.group.transports.base import Aborted, CallsDiffer, Outcome, Seat
+
+
+class Transfers:
+    """A thread keeps transfers moving. So does any thread that waits, which saves a hand-over."""
+
+    def __init__(self, seat: Seat, group: _native.Group) -> None:
+        self.seat = seat
+        self._group = group
+        self._numbers = itertools.count()
+        self._open: dict[int, _Transfer] = {}
+        self._thread: threading.Thread | None = None
+        self._posting = threading.RLock()
+
+    def post(self, call: Call, write_back: Callable[[], None] | None) -> Outcome:
+        assert call.root is not None
+        (tensor,) = call.inputs + call.outputs
+        transfer = _Transfer(self, next(self._numbers), call, write_back)
+        with self._posting:
+            # First, since this is what keeps the tensor alive while the extension has its address.
+            self._open[transfer.number] = transfer
+            try:
+                sends = call.name == "send"
+                self._group.post(transfer.number, sends, call.root, call.tag, call.digest, tensor)
+            except (Aborted, ValueError):
+                del self._open[transfer.number]
+                raise
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, name="nbdist-mail", daemon=True)
+                self._thread.start()
+        return transfer
+
+    def close(self) -> None:
+        with self._posting:
+            thread = self._thread
+        if thread is not None and thread is not threading.current_thread():
+            thread.join()
+
+    def drive(self, transfer: "_Transfer", timeout: float | None) -> None:
+        """Move data until some thread has taken this transfer's result from the extension."""
+        limit = self.seat.timeout if timeout is None else timeout
+        began = time.monotonic()
+        try:
+            while not transfer.done():
+                left = None if limit is None else began + limit - time.monotonic()
+                if not self._collect(transfer.number, left):
+                    return
+        except TimeoutError as error:
+            if timeout is not None:
+                raise
+            # The group's own limit is final. Only an abort takes the tensor back.
+            transfer.failure = error
+            self._group.abort()
+            self._collect(transfer.number, None)
+
+    def _serve(self) -> None:
+        while self._collect(None, None):
+            pass
+
+    def _collect(self, awaited: int | None, timeout: float | None) -> bool:
+        try:
+            receipts = self._group.collect(awaited, timeout)
+        except (Aborted, RuntimeError) as error:
+            self._group.abort()
+            with self._posting:
+                failed = [self._open.pop(number, None) for number in list(self._open)]
+            for transfer in filter(None, failed):
+                transfer.finish(transfer.failure or type(error)(*error.args))
+            return False
+        for number, peer, refused in receipts:
+            if transfer := self._open.pop(number, None):
+                transfer.conclude(peer, refused)
+        return bool(receipts)
+
+
+class _Transfer(Outcome):
+    def __init__(
+        self, transfers: Transfers, number: int, call: Call, write_back: Callable[[], None] | None
+    ) -> None:
+        super().__init__(transfers.seat.device if call.on_gpu else None)
+        self.number = number
+        self.failure: BaseException | None = None
+        self._transfers = transfers
+        self._call = call
+        self._write_back = write_back
+
+    def wait(self, timeout: float | None = None) -> None:
+        self._transfers.drive(self, timeout)
+        super().wait()
+
+    def conclude(self, peer: int, refused: bool) -> None:
+        if self._call.name == "recv":
+            self.source = peer
+        if refused:
+            return self.finish(CallsDiffer(peer))
+        try:
+            if self._write_back is not None:
+                with torch.inference_mode():
+                    self._write_back()
+        except Exception as error:
+            return self.finish(error)
+        except BaseException:  # An interrupt, on a thread that may be waiting for another.
+            self.finish(Aborted("It was interrupted."))
+            raise
+        return self.finish()
