@@ -39,9 +39,11 @@ def in_host_memory(block: Block) -> bool:
 
 def memory_of(block: Block) -> memoryview:
     """The bytes of a block in host memory, which the result keeps alive."""
-    if isinstance(block, np.ndarray):
+    if isinstance(block, np.ndarray) and block.flags.writeable:
         return block.data
-    # Tensor.numpy() would leave the storage unable to resize, which FSDP depends on.
-    window: Any = (ctypes.c_ubyte * block.nbytes).from_address(block.data_ptr())
+    # Tensor.numpy() would leave the storage unable to resize, which FSDP depends on. And torch
+    # warns of a read-only buffer, even one that it will only send.
+    address = block.ctypes.data if isinstance(block, np.ndarray) else block.data_ptr()
+    window: Any = (ctypes.c_ubyte * block.nbytes).from_address(address)
     window.owner = block
     return memoryview(window).cast("B")

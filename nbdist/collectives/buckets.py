@@ -1,0 +1,73 @@
+"""Moving many contiguous tensors in few calls, with little memory beyond their own."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from nbdist.codec.storages import bytes_of
+from nbdist.collectives.team import Move, Team
+from nbdist.group import packing
+
+# From this size on, a call of its own costs less than two more copies.
+_ALONE_BYTES = 256 * 1024
+_PIECE_BYTES = 16 * 2**20
+_LARGEST_BUCKET_BYTES = 8 * 2**20
+
+
+def fill(sizes: Sequence[int], kinds: Sequence[object], limit: int) -> Iterator[list[int]]:
+    """Indexes in buckets, each of one kind, and of at most `limit` bytes unless it holds one."""
+    buckets: dict[object, tuple[list[int], int]] = {}
+    for index, (size, kind) in enumerate(zip(sizes, kinds, strict=True)):
+        if not size:
+            continue
+        members, used = buckets.get(kind) or ([], 0)
+        if members and used + size > limit:
+            yield members
+            members, used = [], 0
+        members.append(index)
+        buckets[kind] = members, used + size
+    for members, _ in buckets.values():
+        yield members
+
+
+def transfer(
+    team: Team,
+    move: Move,
+    sending: bool,
+    tensors: Sequence[Tensor],
+    on_gpu: Sequence[bool],
+    *,
+    limit: int | None = None,
+    kinds: Sequence[object] | None = None,
+) -> None:
+    """Send `tensors`, or fill them. `on_gpu` says where each is on the sender."""
+    sizes = [tensor.nbytes for tensor in tensors]
+    if limit is None:
+        limit = min(max(sum(sizes) // 32, _ALONE_BYTES), _LARGEST_BUCKET_BYTES)
+        kinds = [index if size >= _ALONE_BYTES else None for index, size in enumerate(sizes)]
+    for members in fill(sizes, list(zip(on_gpu, kinds or on_gpu, strict=True)), limit):
+        first, carrier = tensors[members[0]], team.carrier(on_gpu[members[0]])
+        if len(members) == 1:
+            _move_bytes(move, sending, bytes_of(first), carrier)
+            continue
+        parts = [tensors[index] for index in members]
+        bucket = first.new_empty(sum(sizes[index] for index in members), dtype=torch.uint8)
+        if sending:
+            packing.pack(parts, bucket)
+        _move_bytes(move, sending, bucket, carrier)
+        if not sending:
+            packing.unpack(bucket, parts)
+
+
+def _move_bytes(move: Move, sending: bool, data: Tensor, carrier: torch.device) -> None:
+    # Both sides must cut alike, though only one of them may need to stage.
+    for piece in data.split(_PIECE_BYTES) if len(data) > _PIECE_BYTES else (data,):
+        if piece.device == carrier:
+            move(piece)
+        elif sending:
+            move(piece.to(carrier))
+        else:
+            staged = torch.empty_like(piece, device=carrier)
+            move(staged)
+            piece.copy_(staged)

@@ -1,0 +1,231 @@
+"""Collectives of one tensor per rank."""
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from nbdist.collectives import checks, compiled
+from nbdist.collectives.team import Team
+
+Group = dist.ProcessGroup | None
+
+
+class ReduceOp(enum.StrEnum):
+    """How to combine the ranks' tensors. The strings, and torch's `ReduceOp`, do as well."""
+
+    SUM = "sum"
+    MAX = "max"
+    MIN = "min"
+    PROD = "prod"
+    AVG = "avg"
+
+
+_TORCH_OPS = {
+    "sum": dist.ReduceOp.SUM,
+    "max": dist.ReduceOp.MAX,
+    "min": dist.ReduceOp.MIN,
+    "prod": dist.ReduceOp.PRODUCT,
+    "avg": dist.ReduceOp.AVG,
+}
+
+
+def broadcast(tensor: Tensor, src: int = 0, group: Group = None) -> Tensor:
+    """Overwrite `tensor` with the source's, and return it.
+
+    >>> nbdist.broadcast(torch.full((2,), nbdist.get_rank() + 7))
+    tensor([7, 7])
+    """
+    if is_compiling():
+        return compiled.in_place("broadcast", tensor, group, root=src)
+    team = Team(group)
+    src = team.root("src", src)
+    _run(team, tensor, team.rank != src, lambda data: team.broadcast_from(src)(_portable(data)))
+    return tensor
+
+
+def all_reduce(tensor: Tensor, op: ReduceOp | str = "sum", group: Group = None) -> Tensor:
+    """Overwrite `tensor` with the reduction of all the ranks', and return it.
+
+    >>> nbdist.all_reduce(torch.tensor([1, 2, 3]), op="max")
+    tensor([1, 2, 3])
+    """
+    if is_compiling():
+        return compiled.in_place("all_reduce", tensor, group, op=_name_of(op))
+    team = Team(group)
+    how = _reduction(op, tensor)
+    _run(team, tensor, True, lambda data: dist.all_reduce(_real(data), how, team.group))
+    return tensor
+
+
+def reduce(tensor: Tensor, dst: int = 0, op: ReduceOp | str = "sum", group: Group = None) -> Tensor:
+    """Overwrite `tensor` with the reduction on `dst`, leave it alone elsewhere, and return it.
+
+    >>> nbdist.reduce(torch.tensor([2.0]), dst=0, op=nbdist.ReduceOp.AVG)
+    tensor([2.])
+    """
+    if is_compiling():
+        return compiled.in_place("reduce", tensor, group, root=dst, op=_name_of(op))
+    team = Team(group)
+    dst = team.root("dst", dst)
+    how = _reduction(op, tensor)
+
+    def call(data: Tensor) -> None:
+        # Gloo uses the other ranks' tensors as scratch space.
+        dist.reduce(_real(data if team.rank == dst else data.clone()), dst, how, team.group)
+
+    _run(team, tensor, team.rank == dst, call)
+    return tensor
+
+
+def scatter(
+    tensor: Tensor, tensor_list: Sequence[Tensor] | None = None, src: int = 0, group: Group = None
+) -> Tensor:
+    """Overwrite `tensor` with this rank's item of the source's list, and return it.
+
+    >>> pieces = [torch.tensor([n]) for n in range(nbdist.get_world_size())]
+    >>> nbdist.scatter(torch.tensor([-1]), pieces).item() == nbdist.get_rank()
+    True
+    """
+    if is_compiling():
+        return compiled.in_place("scatter", tensor, group, root=src, others=tensor_list)
+    team = Team(group)
+    src = team.root("src", src)
+    checks.tensor("tensor", tensor)
+    pieces = []
+    if team.rank == src:
+        for index, item in enumerate(checks.one_per_rank("tensor_list", tensor_list, team.size)):
+            pieces.append(checks.tensor(f"tensor_list[{index}]", item).detach())
+            if item.shape != tensor.shape or item.dtype != tensor.dtype:
+                raise ValueError(
+                    f"tensor_list[{index}] is {item.dtype} of shape {list(item.shape)}. It must "
+                    f"be like tensor: {tensor.dtype} of shape {list(tensor.shape)}."
+                )
+
+    def call(data: Tensor) -> None:
+        ready = [_portable(_plain(piece, data.device)) for piece in pieces]
+        dist.scatter(_portable(data), ready or None, src, team.group)
+
+    _run(team, tensor, True, call)
+    if team.size == 1:
+        tensor.detach().copy_(pieces[0])
+    return tensor
+
+
+def all_gather(tensor: Tensor, group: Group = None) -> list[Tensor]:
+    """Every rank's tensor, in rank order. They must have one shape and dtype.
+
+    >>> nbdist.all_gather(torch.tensor([nbdist.get_rank()]))[0]
+    tensor([0])
+    """
+    if is_compiling():
+        return compiled.all_gather(tensor, group)
+    team = Team(group)
+    tensor = checks.tensor("tensor", tensor).detach()
+    data = _plain(tensor, team.carrier(tensor.is_cuda) if team.others else tensor.device)
+    if team.size == 1:
+        return [data.clone()]
+    pieces = [data.new_empty(data.shape) for _ in team.ranks]
+    dist.all_gather([_portable(piece) for piece in pieces], _portable(data), team.group)
+    return [piece.to(tensor.device) for piece in pieces]
+
+
+def barrier(group: Group = None) -> None:
+    """Wait until every rank has come here.
+
+    >>> nbdist.barrier()
+    """
+    if is_compiling():
+        compiled.barrier(group)
+    elif (team := Team(group)).size > 1:
+        dist.barrier(team.group)
+
+
+def reduce_tensor(tensor: Tensor, average: bool = False, group: Group = None) -> Tensor:
+    """The sum or the mean over the ranks, as a new tensor outside autograd.
+
+    >>> nbdist.reduce_tensor(torch.tensor([3]), average=True)
+    tensor([3.])
+    """
+    if not is_compiling():
+        tensor = checks.tensor("tensor", tensor)
+    fractional = tensor.is_floating_point() or tensor.is_complex()
+    dtype = tensor.dtype
+    if dtype == torch.bool or (average and not fractional):
+        dtype = torch.int64
+    elif average and tensor.element_size() < 4:
+        dtype = torch.float32  # The sum may overflow where the mean does not.
+    total = all_reduce(tensor.detach().to(dtype, copy=True), "sum", group)
+    if not average:
+        return total
+    mean = total / compiled.size_of(group)
+    return mean.to(tensor.dtype) if fractional else mean
+
+
+def _name_of(op: Any) -> str:
+    if isinstance(op, ReduceOp):
+        return op.value
+    if isinstance(op, str):
+        name = "prod" if op.lower() == "product" else op.lower()
+        if name in _TORCH_OPS:
+            return name
+    elif isinstance(op, dist.ReduceOp | dist.ReduceOp.RedOpType):
+        for name, torch_op in _TORCH_OPS.items():
+            if op == torch_op:
+                return name
+    raise ValueError(f"op is {op!r}. It must be one of sum, max, min, prod and avg.")
+
+
+def _reduction(op: Any, tensor: Tensor) -> Any:
+    name = _name_of(op)
+    checks.reducible("tensor", checks.tensor("tensor", tensor))
+    if tensor.is_complex():
+        if name not in ("sum", "avg"):
+            raise ValueError(f"op is {name}. For {tensor.dtype} it must be sum or avg.")
+    elif name == "avg" and not tensor.is_floating_point():
+        raise ValueError(
+            f"op is avg, whose result {tensor.dtype} cannot hold. Use sum, max, min or prod, or "
+            "nbdist.reduce_tensor(tensor, average=True)."
+        )
+    elif tensor.dtype == torch.bool:
+        # Gloo adds booleans as bytes.
+        name = {"sum": "max", "prod": "min"}.get(name, name)
+    return _TORCH_OPS[name]
+
+
+def _run(team: Team, tensor: Tensor, writes: bool, call: Callable[[Tensor], Any]) -> None:
+    """Give `call` the tensor in a form that any group takes, and bring back what it wrote."""
+    target = checks.tensor("tensor", tensor)
+    if target.requires_grad:
+        target = target.detach()
+    if writes and not target.is_contiguous():
+        steps = zip(target.shape, target.stride(), strict=True)
+        if any(length > 1 and stride == 0 for length, stride in steps):
+            raise ValueError(
+                f"Cannot write into an expanded tensor (shape {list(target.shape)}, strides "
+                f"{list(target.stride())}), whose elements share memory. Pass tensor.clone()."
+            )
+    if team.size > 1:
+        data = _plain(target, team.carrier(target.is_cuda))
+        call(data)
+        if writes and data is not target:
+            target.copy_(data)
+
+
+def _plain(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.resolve_conj().resolve_neg().contiguous().to(device)
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _portable(tensor: Tensor) -> Tensor:
+    """The same memory, as a dtype that every backend can move."""
+    if tensor.dtype in checks.REDUCIBLE:
+        return _real(tensor)
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
