@@ -2,11 +2,11 @@ cmake_minimum_required(VERSION 3.24)
 project(nbdist LANGUAGES NONE)
 
 option(NBDIST_CUDA "Build the CUDA transport and kernels, if nvcc is found" ON)
-option(NBDIST_STRICT "Fail on a warning, and where the extension would be left out" OFF)
+option(NBDIST_REQUIRED "Fail where the extension would be left out" OFF)
 set(NBDIST_SANITIZE "" CACHE STRING "Build only the stress test, with these sanitizers")
 
 macro(leave_out reason)
-  if(NBDIST_STRICT)
+  if(NBDIST_REQUIRED)
     message(FATAL_ERROR "The extension cannot be built: ${reason}.")
   endif()
   message(WARNING "nbdist will use gloo in place of its extension: ${reason}.")
@@ -41,7 +41,7 @@ find_package(Threads REQUIRED)
 target_link_libraries(protocol PUBLIC Threads::Threads)
 # Buffers are read as many types, and every rank must round alike.
 target_compile_options(protocol PRIVATE
-  -fno-strict-aliasing -ffp-contract=off -fopenmp-simd -Wall -Wextra $<$<BOOL:${NBDIST_STRICT}>:-Werror>)
+  -fno-strict-aliasing -ffp-contract=off -fopenmp-simd -Wall -Wextra)
 
 if(NBDIST_SANITIZE)
   target_compile_options(protocol PUBLIC -O1 -g1 -fsanitize=${NBDIST_SANITIZE} -fno-sanitize-recover=all)
@@ -66,7 +66,7 @@ include(cuda/find_nvcc.cmake)
 if(NBDIST_HAS_NVCC)
   add_library(gpu STATIC cuda/runtime.cu)
   set_target_properties(gpu PROPERTIES CUDA_RUNTIME_LIBRARY Static)
-  target_compile_options(gpu PRIVATE --threads=0 --fmad=false $<$<BOOL:${NBDIST_STRICT}>:--Werror=all-warnings>)
+  target_compile_options(gpu PRIVATE --threads=0 --fmad=false)
   target_link_libraries(gpu PRIVATE protocol ${CMAKE_DL_LIBS})
   target_link_libraries(_native PRIVATE gpu)
   # Our CUDA runtime must never be mistaken for torch's, which may be another version.

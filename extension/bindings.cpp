@@ -121,8 +121,8 @@ class Handle {
 
  private:
   std::shared_ptr<Group> held() const {
-    if (!group_) throw Aborted("The transport was closed.");
-    if (group_->in_forked_child()) throw Aborted("A forked child cannot use its parent's group.");
+    if (!group_) throw Aborted("the transport was closed");
+    if (group_->in_forked_child()) throw Aborted("a forked child cannot use its parent's group");
     return group_;
   }
 

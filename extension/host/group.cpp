@@ -27,7 +27,7 @@ void Group::run(const Call& call, Stream stream, Patience patience) {
 }
 
 void Group::post(const Letter& letter) {
-  Wait(aborted_, {}, false).throw_if_aborted();
+  aborted_.throw_if_set();
   mailbox_.post(letter);
 }
 
@@ -42,7 +42,7 @@ std::vector<Receipt> Group::collect(std::optional<uint64_t> awaited, Patience pa
 }
 
 void Group::abort() {
-  aborted_.store(true, std::memory_order_seq_cst);
+  aborted_.set();
   board_.round_bell().ring();
   board_.member(board_.rank()).mail.ring();
   mailbox_.quiesce();

@@ -27,7 +27,7 @@ class Group {
   const Board board_;
   const std::shared_ptr<Memory> memory_;
   Mailbox mailbox_;
-  std::atomic<bool> aborted_{false};
+  AbortFlag aborted_;
 };
 
 }  // namespace nbdist

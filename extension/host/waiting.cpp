@@ -39,14 +39,17 @@ void Bell::sleep(uint32_t rings, Clock::duration longest) {
   syscall(SYS_futex, &rings_, FUTEX_WAIT, rings, &limit, nullptr, 0);
 }
 
-Wait::Wait(const std::atomic<bool>& aborted, Patience patience, bool crowded)
+void AbortFlag::throw_if_set() const {
+  const int state = state_.load(std::memory_order_seq_cst);
+  if (state == kClear) return;
+  if (state == kAsked) throw Aborted("the transport was aborted");
+  throw Aborted("the process of this group's rank " + std::to_string(state) + " has ended");
+}
+
+Wait::Wait(AbortFlag& aborted, Patience patience, bool crowded)
     : aborted_(aborted), patience_(patience), crowded_(crowded), began_(Clock::now()) {
   const std::chrono::duration<double> first(std::clamp(patience.seconds.value_or(1), 0.0, 1.0));
   next_tick_ = began_ + std::min(kTick, std::chrono::duration_cast<Clock::duration>(first));
-}
-
-void Wait::throw_if_aborted() const {
-  if (aborted_.load(std::memory_order_seq_cst)) throw Aborted("The transport was aborted.");
 }
 
 bool Wait::check() {
@@ -75,10 +78,6 @@ bool Wait::spin(Clock::time_point began) const {
 
 Clock::duration Wait::until_tick() const {
   return std::max(next_tick_ - Clock::now(), Clock::duration::zero());
-}
-
-void Wait::throw_dead(int peer) {
-  throw Aborted("The process of this group's rank " + std::to_string(peer) + " has ended.");
 }
 
 }  // namespace nbdist

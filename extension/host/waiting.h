@@ -50,6 +50,20 @@ class alignas(128) Bell {
   std::atomic<uint32_t> sleepers_;
 };
 
+// Once set, it stays so, and every wait that it ends gives the first cause.
+class AbortFlag {
+ public:
+  void set(std::optional<int> dead_peer = std::nullopt) {
+    int expected = kClear;
+    state_.compare_exchange_strong(expected, dead_peer.value_or(kAsked), std::memory_order_seq_cst);
+  }
+  void throw_if_set() const;
+
+ private:
+  static constexpr int kClear = -2, kAsked = -1;
+  std::atomic<int> state_{kClear};
+};
+
 struct Patience {
   std::optional<double> seconds;
   void (*on_tick)() = nullptr;  // Runs signal handlers. What it throws ends the wait.
@@ -58,9 +72,9 @@ struct Patience {
 // All the waiting of one call.
 class Wait {
  public:
-  Wait(const std::atomic<bool>& aborted, Patience patience, bool crowded);
+  Wait(AbortFlag& aborted, Patience patience, bool crowded);
 
-  void throw_if_aborted() const;
+  void throw_if_aborted() const { aborted_.throw_if_set(); }
   // Throws if the call should end. True once per tick, when peers are worth a look.
   bool check();
 
@@ -79,7 +93,7 @@ class Wait {
       const std::optional<int> peer = check() ? dead_peer() : std::nullopt;
       if (!peer) continue;
       if (ready()) return;  // It did its part just before it left.
-      throw_dead(*peer);
+      aborted_.set(peer);
     }
   }
 
@@ -89,9 +103,8 @@ class Wait {
  private:
   bool spin(Clock::time_point began) const;
   Clock::duration until_tick() const;
-  [[noreturn]] static void throw_dead(int peer);
 
-  const std::atomic<bool>& aborted_;
+  AbortFlag& aborted_;
   const Patience patience_;
   const bool crowded_;
   const Clock::time_point began_;

@@ -51,7 +51,7 @@ class LaneTransport(Transport):
         queued = _Queued(self, call)
         with self._queueing:
             if self._closed:
-                raise Aborted("The transport was closed.")
+                raise Aborted("the transport was closed")
             if self._thread is None:
                 self._thread = threading.Thread(target=self._drain, name="nbdist-lane", daemon=True)
                 self._thread.start()

@@ -20,7 +20,8 @@ class _StreamOrdered(HostTransport):
     def __init__(self, seat: Seat, group: Callable[[int], _native.Group], note: str = "") -> None:
         # torch.cpu has the same names, with streams that do nothing.
         self._streams: Any = torch.get_device_module(seat.device)
-        with torch.accelerator.device_index(seat.device.index):
+        self._gpu = seat.device if seat.device.type == "cuda" else -1
+        with torch.cuda.device(self._gpu):
             self._lane_stream = self._streams.Stream(priority=-1)
             self._mail_stream = self._streams.Stream(priority=-1)
         super().__init__(seat, group(_handle(self._mail_stream)), note)
@@ -56,7 +57,7 @@ class _StreamOrdered(HostTransport):
     @contextmanager
     def _completing_on(self, stream: Any) -> Iterator[None]:
         # The device first: a new thread starts on GPU 0, and must not leave a context there.
-        with torch.accelerator.device_index(self.seat.device.index), self._streams.stream(stream):
+        with torch.cuda.device(self._gpu), self._streams.stream(stream):
             yield
             done = self._streams.Event()
             done.record(stream)

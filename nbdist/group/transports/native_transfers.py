@@ -111,6 +111,6 @@ class _Transfer(Outcome):
         except Exception as error:
             return self.finish(error)
         except BaseException:  # An interrupt, on a thread that may be waiting for another.
-            self.finish(Aborted("It was interrupted."))
+            self.finish(Aborted("it was interrupted"))
             raise
         return self.finish()

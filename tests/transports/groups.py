@@ -1,0 +1,56 @@
+"""Puts each transport under a real group, on running ranks."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from nbdist.group.transports.base import Seat
+from nbdist.group.transports.gloo import GlooTransport
+from tests.transports.threads import OPENERS
+
+MOST_RANKS = 5
+ON_CPU = ["native", "small-buffers", "emulated-gpu", "staged", "gloo"]
+ON_GPU = ["cuda-ipc", "cuda-staged", "cuda-gloo", "cuda-nccl"]
+needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+EVERY_KIND = [*ON_CPU, *(pytest.param(kind, marks=needs_gpu) for kind in ON_GPU)]
+
+
+def start_on_gpus(ranks, size, backend):
+    env = {"NCCL_MULTI_RANK_GPU_ENABLE": "1"} if size > torch.cuda.device_count() else {}
+    return ranks(size, backend=backend, device="cuda", env=env)
+
+
+def run_over(ranks, kind, size, function, *args):
+    """Gives what `function(group, device, *args)` returns on each member of a new group."""
+    if kind in ON_CPU:
+        cluster = ranks(MOST_RANKS)
+    else:
+        cluster = start_on_gpus(ranks, MOST_RANKS, "nccl" if kind == "cuda-nccl" else "native")
+    return cluster.call(_on_rank, kind, size, function, args)[-size:]
+
+
+def _on_rank(kind, size, function, args):
+    # The last ranks, so that a rank in the group is not the same number as in the world.
+    group = dist.new_group(range(MOST_RANKS - size, MOST_RANKS))
+    if group is dist.GroupMember.NON_GROUP_MEMBER:
+        return None
+    on_gpu = kind in ON_GPU
+    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    if kind != "cuda-nccl":
+        store = dist.PrefixStore("table", group.get_group_store())
+        transports = group.dispatcher.transports
+        replaced = transports[on_gpu]
+        transports[on_gpu] = _open(kind, Seat(store, group.rank(), size, device))
+        replaced.abort()
+        replaced.close()
+    result = function(group, device, *args)
+    dist.destroy_process_group(group)
+    return result
+
+
+def _open(kind, seat):
+    kind = kind.removeprefix("cuda-")
+    transport = GlooTransport(seat, one_host=True) if kind == "gloo" else OPENERS[kind](seat)
+    transport.connect()
+    assert ("staged" in transport.note) == (kind == "staged"), transport.note
+    return transport
