@@ -17,6 +17,9 @@ class Device {
  public:
   virtual ~Device() = default;
 
+  // A hint: the call unpacks this much, into memory that it has not just read.
+  virtual void expect_fresh_output(size_t) {}
+
   virtual void pack(const Spans& from, Byte* to) = 0;
   virtual void unpack(const Byte* from, const Spans& to) = 0;
   // Combines the sources in their order. `to` may be one of them.

@@ -3,24 +3,23 @@
 namespace nbdist {
 namespace {
 
-constexpr size_t kCachedBytes = 128 << 10;  // Per round, so that the slots stay in cache.
-constexpr size_t kSmallBytes = 32 << 10;    // Up to here, a round saved beats arithmetic shared.
-
-// Where members take turns on a core or a GPU, a round costs more than a cache miss.
-size_t round_bytes(const Rounds& rounds) {
-  const Plan& plan = rounds.plan();
-  return plan.crowded || plan.on_gpu ? plan.slot_bytes : std::min(plan.slot_bytes, kCachedBytes);
-}
+constexpr size_t kSmallBytes = 32 << 10;  // Up to here, a round saved beats arithmetic shared.
 
 // The size of each rank's part of an outbox.
 size_t part_bytes(const Rounds& rounds) {
-  return std::min(round_bytes(rounds), round_down(rounds.plan().slot_bytes / rounds.size(), kLine));
+  return round_down(rounds.plan().slot_bytes / rounds.size(), kLine);
 }
 
 size_t longest_of(const std::vector<Chain>& chains) {
   size_t longest = 0;
   for (const Chain& chain : chains) longest = std::max(longest, chain.size());
   return longest;
+}
+
+size_t total_of(const std::vector<Chain>& chains) {
+  size_t total = 0;
+  for (const Chain& chain : chains) total += chain.size();
+  return total;
 }
 
 Sources inboxes(const Rounds& rounds, size_t offset) {
@@ -44,7 +43,7 @@ void reduce_into(Rounds& rounds, const Sources& from, const Spans& to, size_t by
 }
 
 void everyone_reduces_all(Rounds& rounds, const Chain& input, const Chain& output, Reduction how) {
-  const size_t step = round_bytes(rounds);
+  const size_t step = rounds.plan().slot_bytes;
   size_t at = 0;
   do {
     const Spans own = input.slice(at, step);
@@ -91,8 +90,9 @@ void fill_parts(Rounds& rounds, const std::vector<Chain>& inputs, size_t at, siz
 }  // namespace
 
 void share(Rounds& rounds, const Chain& input, const std::vector<Chain>& outputs) {
-  const size_t step = round_bytes(rounds);
+  const size_t step = rounds.plan().slot_bytes;
   rounds.announce_longest(input.size());
+  rounds.device().expect_fresh_output(total_of(outputs));
   size_t at = 0;
   do {
     const Spans own = input.slice(at, step);
@@ -111,6 +111,7 @@ void route(Rounds& rounds, const std::vector<Chain>& inputs, const std::vector<C
   const int rank = rounds.rank();
   const size_t part = part_bytes(rounds);
   rounds.announce_longest(longest_of(inputs));
+  device.expect_fresh_output(total_of(outputs));
   size_t at = 0;
   do {
     fill_parts(rounds, inputs, at, part);

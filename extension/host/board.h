@@ -44,6 +44,7 @@ struct Member {
   Process process;
   std::atomic<bool> reading;  // It may have the others' GPU buffers open.
   Counter rounds;
+  Counter core;  // Where it ran last.
   Bell mail;
   Heading headings[2];
 };

@@ -2,13 +2,39 @@
 
 #include <cstring>
 
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
+
 namespace nbdist {
 namespace {
 
 constexpr size_t kBlock = 512;  // Elements whose running totals stay in the first-level cache.
+constexpr size_t kUncachedBytes = 8 << 20;  // An output this large would only flush the caches.
 
 void copy(Byte* to, const Byte* from, size_t bytes) {
   if (to != from && bytes) std::memmove(to, from, bytes);
+}
+
+// Writes without first reading what it overwrites, as an ordinary store would.
+void copy_past_cache(Byte* to, const Byte* from, size_t bytes) {
+#ifdef __x86_64__
+  constexpr size_t kLine = 64, kShortest = 4096;
+  if (bytes >= kShortest && (to + bytes <= from || from + bytes <= to)) {
+    const size_t head = (0 - reinterpret_cast<uintptr_t>(to)) % kLine;
+    const size_t tail = head + round_down(bytes - head, kLine);
+    copy(to, from, head);
+    for (size_t line = head; line < tail; line += kLine) {
+      for (size_t at = line; at < line + kLine; at += sizeof(__m128i)) {
+        const __m128i value = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at));
+        _mm_stream_si128(reinterpret_cast<__m128i*>(to + at), value);
+      }
+    }
+    _mm_sfence();
+    return copy(to + tail, from + tail, bytes - tail);
+  }
+#endif
+  copy(to, from, bytes);
 }
 
 template <class R>
@@ -56,6 +82,8 @@ void reduce_fastest(const Sources& from, Byte* to, size_t bytes) {
 
 }  // namespace
 
+void CpuDevice::expect_fresh_output(size_t bytes) { bypass_cache_ = bytes >= kUncachedBytes; }
+
 void CpuDevice::pack(const Spans& from, Byte* to) {
   for (const Span& span : from) {
     copy(to, span.data, span.bytes);
@@ -65,7 +93,7 @@ void CpuDevice::pack(const Spans& from, Byte* to) {
 
 void CpuDevice::unpack(const Byte* from, const Spans& to) {
   for (const Span& span : to) {
-    copy(span.data, from, span.bytes);
+    (bypass_cache_ ? copy_past_cache : copy)(span.data, from, span.bytes);
     from += span.bytes;
   }
 }

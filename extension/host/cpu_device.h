@@ -6,11 +6,15 @@ namespace nbdist {
 
 class CpuDevice final : public Device {
  public:
+  void expect_fresh_output(size_t bytes) override;
   void pack(const Spans& from, Byte* to) override;
   void unpack(const Byte* from, const Spans& to) override;
   void reduce(const Sources& from, Byte* to, size_t bytes, Reduction how) override;
   bool idle() override { return true; }
   void finish() override {}
+
+ private:
+  bool bypass_cache_ = false;
 };
 
 }  // namespace nbdist

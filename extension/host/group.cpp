@@ -8,7 +8,7 @@ Group::Group(Board board, std::shared_ptr<Memory> memory, Stream mail_stream)
       mailbox_(board_, *memory_, mail_stream) {}
 
 void Group::run(const Call& call, Stream stream, Patience patience) {
-  Wait wait(aborted_, patience, board_.plan().crowded);
+  Wait wait(aborted_, patience);
   wait.throw_if_aborted();
   const std::unique_ptr<Device> device = memory_->device(stream);
   try {
@@ -32,7 +32,7 @@ void Group::post(const Letter& letter) {
 }
 
 std::vector<Receipt> Group::collect(std::optional<uint64_t> awaited, Patience patience) {
-  Wait wait(aborted_, patience, board_.plan().crowded);
+  Wait wait(aborted_, patience);
   try {
     return mailbox_.collect(wait, awaited);
   } catch (const Aborted&) {

@@ -49,7 +49,8 @@ std::vector<Receipt> Mailbox::collect(Wait& wait, std::optional<uint64_t> awaite
   };
   while (!over) {
     wait.check();
-    wait.until(bell, moved, [&] { return dead_peer(); }, awaited || flowing);
+    wait.until(
+        bell, moved, [&] { return dead_peer(); }, awaited || flowing ? Spin::yielding : Spin::none);
   }
   if (!awaited || collected.size() != 1 || collected[0].id != *awaited) {
     bell.ring();  // Another thread may be asleep over one of these.

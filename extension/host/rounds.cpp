@@ -1,5 +1,7 @@
 #include "host/rounds.h"
 
+#include <sched.h>
+
 namespace nbdist {
 
 Rounds::Rounds(const Board& board, const Memory& memory, Device& device, Wait& wait,
@@ -29,7 +31,10 @@ void Rounds::exchange() {
 }
 
 void Rounds::meet() {
-  board_.member(rank()).rounds.publish(++done_);
+  Member& self = board_.member(rank());
+  const uint64_t core = sched_getcpu();
+  if (self.core.read() != core) self.core.publish(core);
+  self.rounds.publish(++done_);
   int arrived = 0;
   const auto all_arrived = [&] {
     while (arrived < size() && has_arrived(arrived)) ++arrived;
@@ -37,15 +42,24 @@ void Rounds::meet() {
   };
   // Only the last to come rings, so that a sleeper wakes once in a round.
   if (all_arrived()) return board_.round_bell().ring();
-  wait_.until(board_.round_bell(), all_arrived, [&]() -> std::optional<int> {
-    for (int peer = arrived; peer < size(); ++peer) {
-      // In this order: one that arrives and then exits has done its part.
-      if (!has_arrived(peer) && board_.member(peer).process.has_ended() && !has_arrived(peer)) {
-        return peer;
-      }
+  wait_.until(
+      board_.round_bell(), all_arrived, [&] { return dead_peer(); }, spin_for(arrived, core));
+}
+
+Spin Rounds::spin_for(int peer, uint64_t core) const {
+  if (plan().crowded) return Spin::yielding;
+  // Spinning would keep a peer off the core we share, while a wake-up moves us to an idle one.
+  return board_.member(peer).core.read() == core ? Spin::none : Spin::busy;
+}
+
+std::optional<int> Rounds::dead_peer() const {
+  for (int peer = 0; peer < size(); ++peer) {
+    // Asked twice: one that arrives and then exits has done its part.
+    if (!has_arrived(peer) && board_.member(peer).process.has_ended() && !has_arrived(peer)) {
+      return peer;
     }
-    return std::nullopt;
-  });
+  }
+  return std::nullopt;
 }
 
 void Rounds::compare_headings() {

@@ -45,6 +45,8 @@ class Rounds {
   }
   bool has_arrived(int peer) const { return board_.member(peer).rounds.read() >= done_; }
   void meet();
+  Spin spin_for(int peer, uint64_t core) const;
+  std::optional<int> dead_peer() const;
   void compare_headings();
   bool splits_match(int from, int to) const;
 

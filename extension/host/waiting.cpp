@@ -16,7 +16,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Clock::duration kTick = 50ms;    // Between looks at signals, the time limit and peers.
-constexpr Clock::duration kSpin = 20us;    // Keep the core, if every rank has one.
+constexpr Clock::duration kSpin = 20us;    // Keep the core.
 constexpr Clock::duration kYield = 300us;  // Offer it to others, and after this, sleep.
 
 void relax() {
@@ -46,8 +46,8 @@ void AbortFlag::throw_if_set() const {
   throw Aborted("the process of this group's rank " + std::to_string(state) + " has ended");
 }
 
-Wait::Wait(AbortFlag& aborted, Patience patience, bool crowded)
-    : aborted_(aborted), patience_(patience), crowded_(crowded), began_(Clock::now()) {
+Wait::Wait(AbortFlag& aborted, Patience patience)
+    : aborted_(aborted), patience_(patience), began_(Clock::now()) {
   const std::chrono::duration<double> first(std::clamp(patience.seconds.value_or(1), 0.0, 1.0));
   next_tick_ = began_ + std::min(kTick, std::chrono::duration_cast<Clock::duration>(first));
 }
@@ -65,10 +65,10 @@ bool Wait::check() {
 
 void Wait::nap() { std::this_thread::sleep_for(50us); }
 
-bool Wait::spin(Clock::time_point began) const {
+bool Wait::spin(Spin how, Clock::time_point began) {
   const auto spent = Clock::now() - began;
-  if (spent >= kYield) return false;
-  if (crowded_ || spent >= kSpin) {
+  if (how == Spin::none || spent >= kYield) return false;
+  if (how == Spin::yielding || spent >= kSpin) {
     sched_yield();
   } else {
     relax();

@@ -69,10 +69,13 @@ struct Patience {
   void (*on_tick)() = nullptr;  // Runs signal handlers. What it throws ends the wait.
 };
 
+// What to do for a moment before sleeping.
+enum class Spin { none, yielding, busy };
+
 // All the waiting of one call.
 class Wait {
  public:
-  Wait(AbortFlag& aborted, Patience patience, bool crowded);
+  Wait(AbortFlag& aborted, Patience patience);
 
   void throw_if_aborted() const { aborted_.throw_if_set(); }
   // Throws if the call should end. True once per tick, when peers are worth a look.
@@ -80,9 +83,9 @@ class Wait {
 
   // `dead_peer` gives a rank that is needed and has died, if there is one.
   template <class Ready, class DeadPeer>
-  void until(Bell& bell, Ready ready, DeadPeer dead_peer, bool spin_first = true) {
+  void until(Bell& bell, Ready ready, DeadPeer dead_peer, Spin how) {
     if (ready()) return;
-    for (const auto began = Clock::now(); spin_first && spin(began);) {
+    for (const auto began = Clock::now(); spin(how, began);) {
       if (ready()) return;
     }
     auto ready_or_throw = [&] {
@@ -101,12 +104,11 @@ class Wait {
   static void nap();
 
  private:
-  bool spin(Clock::time_point began) const;
+  static bool spin(Spin how, Clock::time_point began);
   Clock::duration until_tick() const;
 
   AbortFlag& aborted_;
   const Patience patience_;
-  const bool crowded_;
   const Clock::time_point began_;
   Clock::time_point next_tick_;
 };

@@ -22,7 +22,7 @@ def boundaries(kind, size):
     if kind in ("small-buffers", "emulated-gpu"):
         slot, others = SMALL_SLOT, [3 * SMALL_SLOT, 32 * KIB]
     elif kind in ("native", "cuda-ipc"):
-        slot, others = (1024 if kind == "native" else 8192) * KIB, [128 * KIB]
+        slot, others = (1024 if kind == "native" else 8192) * KIB, [32 * KIB]
     else:
         return [64 * KIB]
     part = slot // size // 64 * 64
@@ -46,6 +46,14 @@ def test_sizes_around_the_buffer_boundaries(ranks, kind, size):
 
     counts = sorted(edge // 4 + step for edge in boundaries(kind, size) for step in (-1, 0, 1))
     assert all(run_over(ranks, kind, size, body, counts))
+
+
+def test_outputs_too_large_for_the_cache(ranks):
+    def body(group, device):
+        moves = [table.broadcast, table.all_gather_single, table.all_to_all_single_uneven]
+        return table.run(group, device, moves, [2**23 + 3], dtype=torch.uint8)
+
+    assert run_over(ranks, "native", 2, body) == [4, 4]
 
 
 @pytest.mark.parametrize("size", [2, 3])
