@@ -1,11 +1,17 @@
 """Blocks: the runs of memory that travel beside a pickle, each a NumPy array or a tensor."""
 
 import ctypes
+import mmap
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 
 Block = Any
+
+_HUGE_PAGE_BYTES = 2 * 2**20
+_MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 14, 23
+_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 class Spec(NamedTuple):
@@ -25,12 +31,32 @@ def allocate(specs: list[Spec], device: Any = None) -> list[Block]:
 
     cpu = torch.device("cpu")
     gpu = cpu if device is None else torch.device(device)
-    return [
+    blocks: list[Block] = [
         np.empty(nbytes, np.uint8)
         if dtype is None
         else torch.empty(shape, dtype=dtype, device=gpu if on_gpu else cpu)
         for nbytes, dtype, shape, on_gpu in specs
     ]
+    for spec, block in zip(specs, blocks, strict=True):
+        # NumPy does this for its own.
+        if spec.nbytes >= _HUGE_PAGE_BYTES and spec.dtype is not None and block.is_cpu:
+            _advise(block.data_ptr(), spec.nbytes, _MADV_HUGEPAGE)
+    return blocks
+
+
+def fault_in(memory: memoryview) -> None:
+    """Get fresh pages all at once. One by one, they cost more than the copy that fills them."""
+    if len(memory) >= _HUGE_PAGE_BYTES:
+        _advise(
+            ctypes.addressof(ctypes.c_char.from_buffer(memory)), len(memory), _MADV_POPULATE_WRITE
+        )
+
+
+def _advise(address: int, nbytes: int, advice: int) -> None:
+    """Only a hint, so a kernel that does not know it may refuse."""
+    if _libc is not None:
+        start = address - address % mmap.PAGESIZE
+        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + nbytes - start), advice)
 
 
 def in_host_memory(block: Block) -> bool:

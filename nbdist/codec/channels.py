@@ -1,10 +1,15 @@
 """The two ways that a parcel's bytes travel: ZeroMQ frames, and memory shared on one host."""
 
+import functools
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
+
+from nbdist.codec.blocks import fault_in
+
+Job = Callable[[], None]
 
 _OWN_FRAME_BYTES = 64 * 1024
 
@@ -29,7 +34,9 @@ class FrameReader:
         self._frames = iter(frames)
         self._rest = memoryview(b"")
 
-    def read_into(self, target: memoryview) -> None:
+    def claim(self, target: memoryview) -> Job:
+        """Take the next bytes. The job puts them in `target`, at any time and on any thread."""
+        copies = []
         while target:
             if not self._rest:
                 frame = next(self._frames, None)
@@ -37,8 +44,15 @@ class FrameReader:
                     raise EOFError("The parcel's frames ended before its data did.")
                 self._rest = memoryview(frame).cast("B")
             count = min(len(target), len(self._rest))
-            target[:count] = self._rest[:count]
+            copies.append((target[:count], self._rest[:count]))
             target, self._rest = target[count:], self._rest[count:]
+        return functools.partial(self._copy, copies)
+
+    @staticmethod
+    def _copy(copies: list[tuple[memoryview, memoryview]]) -> None:
+        for target, source in copies:
+            fault_in(target)
+            target[:] = source
 
     def close(self) -> None:
         self._rest = memoryview(b"")
@@ -77,16 +91,23 @@ class SegmentReader:
         try:
             if os.stat(path).st_ino != address.inode:
                 raise FileNotFoundError(path)
-            self._file = open(path, "rb", buffering=0)  # noqa: SIM115
+            self._descriptor = os.open(path, os.O_RDONLY)
         except FileNotFoundError:
             raise FileNotFoundError(gone) from None
+        self._position = 0
 
-    def read_into(self, target: memoryview) -> None:
+    def claim(self, target: memoryview) -> Job:
+        job = functools.partial(self._read, target, self._position)
+        self._position += len(target)
+        return job
+
+    def _read(self, target: memoryview, position: int) -> None:
+        fault_in(target)
         while target:
-            count = self._file.readinto(target)
+            count = os.preadv(self._descriptor, [target], position)
             if not count:
                 raise EOFError("The parcel's shared memory ended before its data did.")
-            target = target[count:]
+            target, position = target[count:], position + count
 
     def close(self) -> None:
-        self._file.close()
+        os.close(self._descriptor)

@@ -4,13 +4,21 @@ import contextlib
 import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
 from nbdist.codec.blocks import Block, allocate, in_host_memory, memory_of
-from nbdist.codec.channels import Address, FrameReader, FrameWriter, SegmentReader, SegmentWriter
+from nbdist.codec.channels import (
+    Address,
+    FrameReader,
+    FrameWriter,
+    Job,
+    SegmentReader,
+    SegmentWriter,
+)
 from nbdist.codec.pickling import decode, encode, shards_in
 
 Progress = Callable[[int, int], None]
@@ -18,6 +26,8 @@ Progress = Callable[[int, int], None]
 
 SHARE_FROM_BYTES = 256 * 1024
 _PIECE_BYTES = 16 * 2**20
+_THREAD_FROM_BYTES = 2**20
+_READERS = 4
 
 
 @dataclass(frozen=True)
@@ -108,10 +118,10 @@ def unpack(
     reader = SegmentReader(parcel.address) if parcel.address else FrameReader(frames)
     with contextlib.closing(reader):
         head = [np.empty(size, np.uint8) for size in (parcel.manifest_bytes, parcel.skeleton_bytes)]
-        _read(head, reader.read_into, meter)
+        _read(head, reader.claim, meter)
         manifest = pickle.loads(head[0].data)
         blocks = allocate(manifest.specs, device)
-        _read(blocks, reader.read_into, meter)
+        _read(blocks, reader.claim, meter)
     return decode(head[1], manifest, blocks, namespace=namespace, name=parcel.name)
 
 
@@ -165,12 +175,23 @@ def _write(blocks: list[Block], write: Callable[[memoryview], None], meter: _Met
         meter.add(len(piece))
 
 
-def _read(blocks: list[Block], read_into: Callable[[memoryview], None], meter: _Meter) -> None:
-    for piece in _pieces(blocks):
-        if isinstance(piece, memoryview):
-            read_into(piece)
-        else:
-            staged = piece.new_empty(len(piece), device="cpu")
-            read_into(memory_of(staged))
-            piece.copy_(staged)
-        meter.add(len(piece))
+def _read(blocks: list[Block], claim: Callable[[memoryview], Job], meter: _Meter) -> None:
+    threads = ThreadPoolExecutor(min(os.cpu_count() or 1, _READERS), "nbdist-unpack")
+    try:
+        running = []
+        for piece in _pieces(blocks):
+            if not isinstance(piece, memoryview):
+                staged = piece.new_empty(len(piece), device="cpu")
+                claim(memory_of(staged))()
+                piece.copy_(staged)
+            elif len(piece) < _THREAD_FROM_BYTES:
+                claim(piece)()
+            else:
+                running.append((threads.submit(claim(piece)), len(piece)))
+                continue
+            meter.add(len(piece))
+        for job, count in running:
+            job.result()
+            meter.add(count)
+    finally:
+        threads.shutdown(cancel_futures=True)

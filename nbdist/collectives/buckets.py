@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from nbdist.codec.blocks import fault_in, memory_of
 from nbdist.codec.storages import bytes_of
 from nbdist.collectives.team import Move, Team
 from nbdist.group import packing
@@ -63,6 +64,8 @@ def transfer(
 def _move_bytes(move: Move, sending: bool, data: Tensor, carrier: torch.device) -> None:
     # Both sides must cut alike, though only one of them may need to stage.
     for piece in data.split(_PIECE_BYTES) if len(data) > _PIECE_BYTES else (data,):
+        if piece.is_cpu and not sending:
+            fault_in(memory_of(piece))
         if piece.device == carrier:
             move(piece)
         elif sending:

@@ -1,7 +1,8 @@
 """The tensor collectives inside torch.compile: one operator that makes the eager call.
 
-The operator has an ordered effect, so the compiler neither drops it on a rank that ignores its
-result, nor moves it past another. Compiled and eager ranks can therefore meet in one collective.
+Each call claims to write to one token, so the compiler neither drops it on a rank that ignores its
+result, nor moves it past another. (Inductor reorders operators that only declare an ordered
+effect.) Compiled and eager ranks can therefore meet in one collective.
 """
 
 from collections.abc import Sequence
@@ -11,16 +12,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._library.effects import EffectType
-from torch.distributed.distributed_c10d import _resolve_process_group
+
+from nbdist.group.torch_internals import group_named
+
+with torch.inference_mode(False):
+    _token = torch.zeros(1, device="cpu")
 
 
-@torch.library.custom_op("nbdist::collective", mutates_args=())
+@torch.library.custom_op("nbdist::collective", mutates_args=("token",))
 def _collective(
-    name: str, tensors: list[Tensor], root: int, op: str, group_name: str, size: int
+    token: Tensor, name: str, tensors: list[Tensor], root: int, op: str, group_name: str, size: int
 ) -> Tensor:
     eager = getattr(import_module("nbdist.collectives.tensors"), name)
-    group = _resolve_process_group(group_name) if group_name else None  # type: ignore[arg-type]
+    group = group_named(group_name) if group_name else None
     if name == "all_gather":
         return torch.stack(eager(tensors[0], group))
     result = tensors[0].clone(memory_format=torch.contiguous_format)
@@ -37,13 +41,10 @@ def _collective(
 
 @_collective.register_fake
 def _result_shape(
-    name: str, tensors: list[Tensor], root: int, op: str, group_name: str, size: int
+    token: Tensor, name: str, tensors: list[Tensor], root: int, op: str, group_name: str, size: int
 ) -> Tensor:
     shape = tensors[0].shape
     return tensors[0].new_empty((size, *shape) if name == "all_gather" else shape)
-
-
-_collective.register_effect(EffectType.ORDERED)
 
 
 def size_of(group: Any) -> int:
@@ -58,7 +59,7 @@ def _call(name: str, tensors: Sequence[Tensor], group: Any, root: int = 0, op: s
             raise TypeError(f"{name} got {type(tensor).__name__}. It takes a torch.Tensor.")
     inputs = [tensor.detach() for tensor in tensors]
     group_name = "" if group is None else group.group_name
-    return _collective(name, inputs, root, op, group_name, size_of(group))
+    return _collective(_token, name, inputs, root, op, group_name, size_of(group))
 
 
 def in_place(
