@@ -80,20 +80,31 @@ class LaneTransport(Transport):
             self._wake.put(False)
             if thread is not threading.current_thread():
                 thread.join()
+        while queued := self._take():
+            queued.job = None
+            queued.finish(Aborted("the transport was closed"))
+
+    def _take(self) -> "_Queued | None":
+        try:
+            return self._queue.popleft()
+        except IndexError:
+            return None
 
     def _drain(self) -> None:
         while self._wake.get():
-            while self._queue:
-                self._step(wait_for_turn=True)
+            # Never for ever: an interrupt can end a caller between taking its turn and using it.
+            while self._queue and not self._closed:
+                self._step(_RETRY_SECONDS)
 
-    def _step(self, wait_for_turn: bool, unless_started: "_Queued | None" = None) -> bool:
-        if not self._turn.acquire(wait_for_turn):
+    def _step(self, patience: float, unless_started: "_Queued | None" = None) -> bool:
+        if not self._turn.acquire(timeout=patience):
             return False
         error = None
         try:
-            if not self._queue or (unless_started and unless_started.job is None):
+            if unless_started and unless_started.job is None:
                 return False
-            queued = self._queue.popleft()
+            if (queued := self._take()) is None:
+                return False
             try:
                 job, queued.job = queued.job, None
                 assert job is not None
@@ -116,6 +127,6 @@ class _Queued(Outcome):
 
     def wait(self, timeout: float | None = None) -> None:
         while timeout is None and self.job is not None:
-            if not self._lane._step(wait_for_turn=False, unless_started=self):
+            if not self._lane._step(patience=0, unless_started=self):
                 self._finished.wait(_RETRY_SECONDS)
         super().wait(timeout)

@@ -60,12 +60,15 @@ def open_shared_gpu(
         memory = _native.GpuMemory.allocate(board, runtime or _native.cuda_runtime(gpu))
         return memory, memory.handle().hex()
 
+    def connect() -> tuple[None, None]:
+        memory.connect([bytes.fromhex(handle) for handle in handles])
+        return None, None
+
     gpu = seat.device.index or 0
     try:
         board, _ = _share_board(seat, "ipc", (slot_bytes,), on_gpu=True)
         memory, handles = _together(seat, "ipc/allocate", allocate)
-        opened = [bytes.fromhex(handle) for handle in handles]
-        _together(seat, "ipc/connect", lambda: (memory.connect(opened), None))
+        _together(seat, "ipc/connect", connect)
     except Unavailable as error:
         why = f"GPU data is staged through the host: {error}"
         board, note = _share_board(seat, "host", HOST_SLOT_BYTES, on_gpu=False)

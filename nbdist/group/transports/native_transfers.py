@@ -74,9 +74,10 @@ class Transfers:
         except (Aborted, RuntimeError) as error:
             self._group.abort()
             with self._posting:
-                failed = [self._open.pop(number, None) for number in list(self._open)]
-            for transfer in filter(None, failed):
-                transfer.finish(transfer.failure or type(error)(*error.args))
+                numbers = list(self._open)
+            for number in numbers:
+                if transfer := self._open.pop(number, None):
+                    transfer.finish(transfer.failure or type(error)(*error.args))
             return False
         for number, peer, refused in receipts:
             if transfer := self._open.pop(number, None):

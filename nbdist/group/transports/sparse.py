@@ -39,7 +39,7 @@ def all_reduce(call: Call, seat: Seat, execute: Callable[[Call], None]) -> None:
         indices = gather_rows(own.indices().T, counts).T
         values = gather_rows(own.values(), counts)
         return torch.sparse_coo_tensor(
-            indices, values, own.shape, check_invariants=False
+            indices, values, own.shape, device=own.device, check_invariants=False
         ).coalesce()
 
     with torch.no_grad():
