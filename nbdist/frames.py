@@ -9,7 +9,7 @@ from types import CodeType, FrameType
 from nbdist.messages.reports import Site
 
 OURS = os.path.dirname(__file__) + os.sep
-_LIBRARIES = (OURS, sysconfig.get_path("stdlib") + os.sep, "<frozen ", "<eval_with_key>")
+_LIBRARIES = (OURS, sysconfig.get_path("stdlib") + os.sep, "<frozen ", "<eval_", "<string>")
 
 
 @lru_cache(maxsize=4096)

@@ -158,7 +158,6 @@ class CallWork(Work):
 
     def attach(self, pending: Pending) -> None:
         self.pending = pending
-        self.record.in_backward = torch_internals.in_backward()
         self._dispatcher.ledger.hand_over(self.record, pending)
 
     def wait(self, timeout: timedelta | None = None) -> bool:

@@ -133,6 +133,11 @@ class LastingGroup(ProcessGroup):
         self.dispatcher.run_deferred(batch)
         return AllOf(batch)
 
+    def drop_batch(self) -> None:
+        """An exception leaves a coalescing block open."""
+        self._batch = None
+        torch_internals.close_coalescing(self)
+
     def shutdown(self) -> None:
         self.dispatcher.world.forget(self)
 

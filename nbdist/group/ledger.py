@@ -23,6 +23,8 @@ from nbdist.messages.reports import Entry, GroupReport, Tally
 HISTORY = 4096
 _TAIL = 128
 _CHECKED_TAIL = 4  # A transport that checks calls stops at the first that differs.
+_MODEL_PASSES = ("backward", "_wrapped_call_impl")
+_RETIRED_BOOKS = 32
 _MASK = 2**63 - 1
 _MULTIPLIER = 1_000_003
 
@@ -54,7 +56,7 @@ class Record:
     error: BaseException | None = None
     horizon = 0  # Set once awaited: calls with a later ticket were issued behind the wait.
     early = False  # Its transport returns early.
-    in_backward = False
+    via: CodeType | None = None  # The library function that the user's line called.
     writes = False
     detail: Any = None  # The tracer's.
 
@@ -67,6 +69,9 @@ class Record:
         self.splits = call.splits
         self.start = perf_counter()
 
+    def by_model(self) -> bool:
+        return self.via is not None and self.via.co_name in _MODEL_PASSES
+
     def entry(self) -> Entry:
         return Entry(
             self.book.name,
@@ -78,7 +83,8 @@ class Record:
             self.peer,
             self.tag,
             isinstance(self.error, CallsDiffer),
-            self.in_backward,
+            self.by_model(),
+            not self.early,
             self.writes,
         )
 
@@ -93,6 +99,7 @@ class Book:
         self.awaited = 0
         self.digest = 0
         self.down = False
+        self.retired = False
         self.checked = True
         self.tail: deque[Record] = deque(maxlen=_TAIL)
         self.sent: dict[int, tuple[int, int, Record, int]] = {}
@@ -116,12 +123,13 @@ class Ledger:
         self.calls = ticket = self.calls + 1
         record = Record(book, call, ticket)
         frame: Any = sys._getframe(3)
+        via = None
         while frame is not None:
             code = frame.f_code
             if is_users(code.co_filename):
-                record.code, record.line = code, frame.f_lineno
+                record.code, record.line, record.via = code, frame.f_lineno, via
                 break
-            frame = frame.f_back
+            via, frame = code, frame.f_back
         if call.name in ("send", "recv"):
             assert call.root is not None
             record.peer = None if call.root == ANY_SOURCE else book.ranks[call.root]
@@ -197,6 +205,15 @@ class Ledger:
 
     def waiting_for(self) -> Record | None:
         return next((record for record in list(self.open.values()) if record.horizon), None)
+
+    def retire(self, book: Book) -> None:
+        """Keep a destroyed group's book a while: peers may still be completing its last call."""
+        book.retired = True
+        for record in list(self.open.values()):
+            if record.book is book:
+                self.open.pop(record.ticket, None)
+        for old in [book for book in self.books.values() if book.retired][:-_RETIRED_BOOKS]:
+            del self.books[old.name]
 
     def reset(self) -> None:
         self.books.clear()

@@ -80,7 +80,19 @@ def group_count() -> int:
 
 def set_group_count(count: int) -> None:
     _registry.group_count = count
-    _registry.pg_coalesce_state.clear()  # An exception leaves a coalescing block open.
+
+
+def close_coalescing(group: ProcessGroup) -> None:
+    _registry.pg_coalesce_state.pop(group, None)
+
+
+def around_stock_groups(decorate: Callable[[Any], Any]) -> None:
+    c10d._new_process_group_helper = decorate(c10d._new_process_group_helper)
+
+
+def abort_stock_nccl() -> None:
+    if any("nccl" in str(config) for config in list(_registry.pg_backend_config.values())):
+        c10d._abort_process_group()
 
 
 def stock_group(store: Store, backend: Any, kind: str, device: str) -> Any:

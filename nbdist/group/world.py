@@ -58,7 +58,8 @@ class World:
 
     @property
     def damaged(self) -> bool:
-        return self.aborted or any(book.down for book in list(self.ledger.books.values()))
+        books = list(self.ledger.books.values())
+        return self.aborted or any(book.down and not book.retired for book in books)
 
     def transports(self) -> list[Transport]:
         found = [t for group in list(self.groups.values()) for t in group.dispatcher.transports]
@@ -119,13 +120,10 @@ class World:
         self.settle(lambda record: record.book is book and bool(record.seq))
         with self._aborting:
             del self.groups[group.spec.name]
-            self.ledger.books.pop(book.name, None)
+            self.ledger.retire(book)
         group.abort()
         for transport in dict.fromkeys(group.dispatcher.transports):
             transport.close()
-        for record in list(self.ledger.open.values()):
-            if record.book is book:
-                self.ledger.open.pop(record.ticket, None)
 
     def settle(self, wanted: Callable[[Record], bool] = lambda record: record.horizon > 0) -> None:
         """Wait for open calls: by default those that returned early though they were awaited."""

@@ -6,6 +6,8 @@ from typing import Any
 
 from nbdist.messages.reports import Site
 
+ORPHAN_SECONDS = 60  # Remote ranks end by themselves once the notebook has been silent this long.
+
 # Between the notebook and a rank's reporter.
 
 
@@ -69,8 +71,6 @@ class AgentConfig:
     urls: Sequence[str]  # The notebook's addresses, of which one must be reachable.
     key: str
     name: str
-    directory: str
-    path: Sequence[str] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     controller_ip: str | None = None  # Run the controller here, listening on this address.
     controller_ports: Sequence[int] = ()

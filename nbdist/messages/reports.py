@@ -55,7 +55,8 @@ class Entry(NamedTuple):
     peer: int | None = None  # None for a receive from any source.
     tag: int = 0
     refused: bool = False  # The transport found that the peer's call differs.
-    in_backward: bool = False
+    by_model: bool = False  # Made by a model's forward or backward pass, not by the user's line.
+    checked: bool = True  # Its transport compares calls before it moves data.
     writes: bool = False  # It was under way, and has tensors to write.
 
 
@@ -117,6 +118,7 @@ class Report:
     threads_calling: bool = False  # A user's thread makes calls, so more may come at any time.
     damaged: bool = False  # A transport has failed or been aborted.
     site: Site | None = None
+    in_distributed: bool = False  # Its innermost frame is torch.distributed's.
     elapsed: float = 0.0
     usage: Usage = Usage()
 

@@ -56,7 +56,7 @@ class Look:
 @dataclass(frozen=True)
 class Pull:
     name: str
-    senders: Sequence[int]  # The rest only take part in gathering shards.
+    send: bool  # Otherwise the rank only takes part in gathering shards.
 
 
 @dataclass(frozen=True)
@@ -82,13 +82,15 @@ class FetchTrace:
 class Survey:
     """Answered with Standing."""
 
+    failed_task: int
+
 
 @dataclass(frozen=True)
 class Standing:
     groups: Sequence[GroupSpec]
     group_count: int
-    calls_disturbed: bool  # The failed task left calls open, or may have left them out of step.
-    models_disturbed: bool
+    made_calls: bool  # In the task that failed.
+    mid_step: bool  # A model was left in the middle of a training step.
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,8 @@ class Formed:
 @dataclass(frozen=True)
 class RepairModels:
     """Answered with a list of Model."""
+
+    drop_gradients: bool
 
 
 @dataclass(frozen=True)

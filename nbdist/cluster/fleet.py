@@ -1,0 +1,217 @@
+"""The processes behind a cluster: starting them, replacing them, and ending them."""
+
+import itertools
+import os
+import site
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from nbdist.cluster import launchers, placement, ranksets
+from nbdist.cluster.monitor import Inbox, Member, Monitor
+from nbdist.cluster.observer import Observer
+from nbdist.cluster.options import Options
+from nbdist.cluster.stop_button import StopButton, plain
+from nbdist.cluster.switchboard import Switchboard
+from nbdist.errors import StartError
+from nbdist.messages import control, tasks
+from nbdist.messages.reports import Report
+
+if TYPE_CHECKING:
+    from nbdist.cluster.ipyparallel_internals import EngineClient
+
+_PING_SECONDS = 0.01
+
+
+class Fleet:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.generation = 0
+        self.monitor = Monitor()
+        self.launcher = launchers.for_options(options)
+        self.on_comm: Callable[[str, dict[str, Any]], None] = lambda engine, message: None
+        self.client: EngineClient | None = None
+        self.switchboard = Switchboard(self.launcher.listen_on, self.monitor.receive)
+        self._tasks = itertools.count(1)
+        self._surroundings = _surroundings()
+        self._told: dict[str, tuple[str | None, list[str]]] = {}
+
+    @property
+    def members(self) -> list[Member]:
+        return self.monitor.members
+
+    def failure(self) -> str | None:
+        """Why nothing more can be run, if that is so."""
+        return self.monitor.broken or self.launcher.failure()
+
+    def same_hosts(self, options: Options) -> bool:
+        """Whether the agents that run now have what these options would be given."""
+        if options.launcher == self.options.launcher == "local":
+            return options.env == self.options.env
+        return options == self.options
+
+    def suits(self, options: Options) -> bool:
+        """Whether ranks forked from what runs now would be as good as a cold start's."""
+        return (
+            self.launcher.can_replace
+            and self.failure() is None
+            and self.same_hosts(options)
+            and _surroundings() == self._surroundings
+        )
+
+    def launch(self, stop: StopButton, observer: Observer) -> None:
+        monitor = self.monitor
+        self.launcher.launch(self.switchboard.port, self.switchboard.key)
+        observer.notice("Starting the controller…")
+        from nbdist.cluster.ipyparallel_internals import EngineClient  # While the agent starts.
+
+        self._until(lambda: monitor.controller, "starting the controller", stop, observer)
+        assert monitor.controller is not None
+        self.client = EngineClient(
+            monitor.controller.client, monitor.receive, lambda *comm: self.on_comm(*comm)
+        )
+        self._until(lambda: self.launcher.offers(monitor.hosts), "importing torch", stop, observer)
+
+    def place(self, options: Options) -> list[placement.Place]:
+        threads_chosen = "OMP_NUM_THREADS" in {*os.environ, *options.env}
+        offers = self.launcher.offers(self.monitor.hosts)
+        assert offers is not None
+        return placement.place(offers, options, threads_chosen)
+
+    def spawn(
+        self, places: Sequence[placement.Place], stop: StopButton, observer: Observer
+    ) -> None:
+        """Give each place a new process. Returns when all take tasks, or one has ended."""
+        assert self.client is not None and self.monitor.controller is not None
+        fresh = {
+            p.rank: Member(p, f"rank{p.rank}-{uuid.uuid4().hex}", Report(p.rank)) for p in places
+        }
+        for old in self.members:
+            if old.rank in fresh:
+                self._retire(old)
+        self.monitor.seat(list(({m.rank: m for m in self.members} | fresh).values()))
+        for member in fresh.values():
+            place = member.place
+            order = control.Spawn(
+                member.engine,
+                place.rank,
+                len(self.members),
+                place.local_rank,
+                place.device,
+                self.options.backend,
+                place.threads,
+                place.env,
+                self.monitor.controller.engine,
+                self.launcher.beside_notebook(place.agent),
+            )
+            self.switchboard.send(place.agent, order)
+        self.connect(stop, observer)
+
+    def connect(self, stop: StopButton, observer: Observer) -> None:
+        pinged = 0.0
+
+        def connected() -> bool:
+            nonlocal pinged
+            waiting = [m for m in self.members if not m.connected]
+            # ZeroMQ drops what is sent before a route is complete, and says nothing when it is.
+            if self.client and time.monotonic() - pinged > _PING_SECONDS:
+                pinged = time.monotonic()
+                self.client.submit([m.engine for m in waiting if m.pid], tasks.Ping())
+            return not waiting or any(member.exit for member in waiting)
+
+        def stage() -> str:
+            ready = sum(member.connected for member in self.members)
+            return f"starting the ranks ({ready} of {len(self.members)} ready)"
+
+        self._until(connected, stage, stop, observer)
+
+    def kill(self, ranks: Iterable[int], stop: StopButton, observer: Observer) -> None:
+        doomed = [self.members[rank] for rank in ranks]
+        for member in doomed:
+            self.switchboard.send(member.place.agent, control.Kill(member.engine))
+        self._until(lambda: all(m.exit for m in doomed), "ending the old ranks", stop, observer)
+
+    def clear(self, stop: StopButton, observer: Observer) -> None:
+        self.kill(range(len(self.members)), stop, observer)
+        for member in self.members:
+            self._retire(member)
+        self.monitor.seat([])
+        self.switchboard.empty_store()
+
+    def submit(
+        self, work: dict[int, Any], frames: Sequence[Any] = (), observer: Observer | None = None
+    ) -> Inbox:
+        assert self.client is not None
+        inbox = self.monitor.inbox = Inbox(next(self._tasks))
+        if observer is not None:
+            self.monitor.observe(inbox.task, observer)
+        directory, path = _directory(), [str(entry) for entry in sys.path]
+        for rank, own in work.items():
+            member = self.members[rank]
+            member.submitted = inbox.task
+            # Only changes, so that a rank's own `cd` lasts until the notebook makes one.
+            told_directory, told_path = self._told.get(member.engine, (None, []))
+            self._told[member.engine] = directory, path
+            task = tasks.Task(
+                inbox.task,
+                own,
+                None if directory == told_directory else directory,
+                None if path == told_path else path,
+            )
+            self.client.submit([member.engine], task, frames)
+        return inbox
+
+    def tell(self, message: Any, ranks: Iterable[int] | None = None) -> None:
+        for rank in range(len(self.members)) if ranks is None else ranks:
+            self.switchboard.send(self.members[rank].engine, message)
+
+    def close(self) -> None:
+        for agent in list(self.monitor.agents_heard_at):
+            self.switchboard.send(agent, control.Shutdown())
+        try:
+            self.launcher.stop()
+        finally:
+            client, self.client = self.client, None
+            if client is not None:
+                client.shut()
+            self.switchboard.close()
+
+    def _retire(self, member: Member) -> None:
+        self._told.pop(member.engine, None)
+        if self.client is not None:
+            self.client.unregister(member.engine)
+
+    def _until(
+        self,
+        done: Callable[[], object],
+        stage: str | Callable[[], str],
+        stop: StopButton,
+        observer: Observer,
+    ) -> None:
+        while not done():
+            text = stage if isinstance(stage, str) else stage()
+            if failure := self.failure():
+                raise StartError(f"The ranks could not be started. {failure}")
+            if stop.newly_pressed():
+                late = [member.rank for member in self.members if not member.connected]
+                who = f": {ranksets.named(late, 'was', 'were')} not ready yet" if late else ""
+                raise plain(KeyboardInterrupt(f"Stopped while {text}{who}."))
+            observer.notice(f"{text[0].upper()}{text[1:]}…")
+            observer.tick()
+            self.monitor.wait(_PING_SECONDS)
+
+
+def _directory() -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
+
+
+def _surroundings() -> object:
+    """Changes when the environment does, or when a package is installed or removed."""
+    folders = [*site.getsitepackages(), site.getusersitepackages()]
+    changed = [os.stat(folder).st_mtime_ns for folder in folders if os.path.isdir(folder)]
+    return dict(os.environ), changed

@@ -1,0 +1,123 @@
+"""The latest word from every process. Other threads write it, and it never blocks them."""
+
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbdist.cluster.observer import Observer
+from nbdist.cluster.placement import Place
+from nbdist.messages import control, tasks
+from nbdist.messages.reports import Report
+
+_SILENCE_SECONDS = 2.0
+_CELLS_KEPT_FOR_LATE_OUTPUT = 20
+
+
+@dataclass
+class Member:
+    """The process that holds a rank. A replacement is a new Member."""
+
+    place: Place
+    engine: str
+    report: Report
+    pid: int | None = None
+    connected: bool = False
+    formed: tasks.Formed | None = None
+    exit: control.Exited | None = None
+    submitted: int = 0
+    heard_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def rank(self) -> int:
+        return self.place.rank
+
+    @property
+    def busy(self) -> bool:
+        return self.exit is None and (self.report.task < self.submitted or not self.report.ending)
+
+    @property
+    def silence(self) -> float:
+        return time.monotonic() - self.heard_at
+
+    @property
+    def responsive(self) -> bool:
+        return self.silence < _SILENCE_SECONDS
+
+
+@dataclass
+class Inbox:
+    """What has come of one task."""
+
+    task: int
+    finished: dict[int, tasks.Finished] = field(default_factory=dict)
+    frames: dict[int, list[Any]] = field(default_factory=dict)
+    prompts: deque[tuple[int, tasks.Prompt]] = field(default_factory=deque)
+
+
+class Monitor:
+    def __init__(self) -> None:
+        self.members: list[Member] = []
+        self.hosts: dict[str, control.HostReady] = {}
+        self.agents_heard_at: dict[str, float] = {}
+        self.controller: control.ControllerReady | None = None
+        self.broken: str | None = None
+        self.inbox: Inbox | None = None
+        self.changed = threading.Event()
+        self._by_engine: dict[str, Member] = {}
+        self._observers: dict[int, Observer] = {}
+
+    def seat(self, members: list[Member]) -> None:
+        self.members = members
+        self._by_engine = {member.engine: member for member in members}
+
+    def observe(self, task: int, observer: Observer) -> None:
+        recent = list(self._observers.items())[-_CELLS_KEPT_FOR_LATE_OUTPUT:]
+        self._observers = dict(recent) | {task: observer}
+
+    def wait(self, seconds: float) -> None:
+        self.changed.wait(seconds)
+        self.changed.clear()
+
+    def receive(self, sender: str, message: Any, frames: list[Any] | None = None) -> None:
+        if member := self._by_engine.get(sender):
+            self._from_rank(member, message, frames or [])
+        else:
+            self._from_agent(sender, message)
+        self.changed.set()
+
+    def _from_rank(self, member: Member, message: Any, frames: list[Any]) -> None:
+        member.heard_at, inbox = time.monotonic(), self.inbox
+        match message:
+            case Report() if message.serial > member.report.serial:
+                member.report = message
+            case control.Hello(pid):
+                member.pid = pid
+            case tasks.Pong():
+                member.connected = True
+            case tasks.Finished(report):
+                self._from_rank(member, report, [])
+                if inbox is not None and inbox.task == report.task:
+                    inbox.frames[member.rank] = frames
+                    inbox.finished[member.rank] = message
+            case tasks.Prompt(task) if inbox is not None and inbox.task == task:
+                inbox.prompts.append((member.rank, message))
+            case tasks.Printed() | tasks.Displayed() | tasks.Cleared():
+                if observer := self._observers.get(message.task):
+                    observer.output(member.rank, message)
+
+    def _from_agent(self, agent: str, message: Any) -> None:
+        match message:
+            case control.Heartbeat():
+                self.agents_heard_at[agent] = time.monotonic()
+            case control.HostReady():
+                self.hosts[agent] = message
+            case control.ControllerReady():
+                self.controller = message
+            case control.Exited(engine) if member := self._by_engine.get(engine):
+                member.exit = message
+            case control.ControllerExited(log):
+                self.broken = self.broken or f"The ipyparallel controller has died. {log}"
+            case control.HostFailed(log):
+                self.broken = self.broken or f"The process that starts ranks has died.\n{log}"

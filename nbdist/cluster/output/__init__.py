@@ -1,0 +1,1 @@
+"""Turns what the ranks print and display into what is shown."""

@@ -1,0 +1,61 @@
+"""The data behind the ranks' key-value store."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+_GENERATION = re.compile(r"generation(\d+)/")
+
+
+class Store:
+    """Used by one thread only."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, bytes] = {}
+        self._waiting: dict[str, list[Callable[[], None]]] = {}
+
+    def serve(self, what: str, args: Sequence[Any], reply: Callable[[Any], None]) -> None:
+        if what == "get":
+            self._get(args[0], 0, reply)
+        else:
+            reply(getattr(self, f"_{what}")(*args))
+
+    def forget_before(self, generation: int) -> None:
+        for table in (self._values, self._waiting):
+            for key in list(table):
+                if (match := _GENERATION.match(key)) and int(match[1]) < generation:
+                    del table[key]
+
+    def _get(self, keys: Sequence[str], start: int, reply: Callable[[Any], None]) -> None:
+        for index in range(start, len(keys)):
+            if keys[index] not in self._values:
+                resume = self._waiting.setdefault(keys[index], [])
+                return resume.append(lambda: self._get(keys, index, reply))  # noqa: B023
+        return reply([self._values.get(key, b"") for key in keys])
+
+    def _set(self, key: str, value: bytes) -> None:
+        self._values[key] = value
+        for resume in self._waiting.pop(key, ()):
+            resume()
+
+    def _add(self, key: str, amount: int) -> int:
+        try:
+            total = int(self._values.get(key, b"0")) + amount
+        except ValueError:
+            total = amount
+        self._set(key, str(total).encode())
+        return total
+
+    def _check(self, keys: Sequence[str]) -> bool:
+        return all(key in self._values for key in keys)
+
+    def _compare_set(self, key: str, expected: bytes, desired: bytes) -> bytes:
+        if self._values.get(key, b"") == expected:
+            self._set(key, desired)
+        return self._values.get(key, expected)
+
+    def _delete(self, key: str) -> bool:
+        return self._values.pop(key, None) is not None
+
+    def _count(self) -> int:
+        return len(self._values)

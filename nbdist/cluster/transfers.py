@@ -1,0 +1,144 @@
+"""The notebook's side of push, pull and call."""
+
+import keyword
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from nbdist.cluster import ranksets, wording
+from nbdist.cluster.observer import Observer
+from nbdist.cluster.ranksets import BadOption
+from nbdist.cluster.session import Session
+from nbdist.cluster.supervision import Outcome
+from nbdist.errors import RankError
+from nbdist.messages import tasks
+
+_LARGE_BYTES = 64 * 2**20
+_BAR_WIDTH = 24
+_TIDY_SECONDS = 5.0
+
+
+def push(
+    session: Session, variables: Mapping[str, Any], ranks: Sequence[int], observer: Observer
+) -> None:
+    from nbdist.codec import parcel
+
+    if not isinstance(variables, Mapping):
+        raise TypeError(
+            f'push takes a dict such as {{"name": value}}, not {type(variables).__name__}.'
+        )
+    _check_names(list(variables))
+    progress = _bar(f"Sending {', '.join(variables)}", observer)
+    shared = _beside_notebook(session, ranks)
+    with (
+        session.exclusively(),
+        parcel.pack(dict(variables), shared=shared, progress=progress, name="") as packed,
+    ):
+        try:
+            session.perform(
+                dict.fromkeys(ranks, tasks.Push(packed.parcel)), observer, packed.frames
+            )
+        except BaseException:
+            _tidy(session, ranks)
+            raise
+        session.perform(dict.fromkeys(ranks, tasks.Commit(keep=True)), observer)
+    observer.notice("")
+
+
+def pull(
+    session: Session,
+    names: Sequence[str],
+    rank: int | None,
+    observer: Observer,
+    namespace: dict[str, Any] | None = None,
+) -> dict[str, Any]:
+    _check_names(names)
+    asked = ranksets.parse(None if rank is None else [rank], session.size, "--rank")
+    values = {}
+    with session.exclusively():
+        for name, sharded in zip(names, _look(session, names, asked, observer), strict=True):
+            senders = asked[:1] if sharded else asked
+            takers = range(session.size) if sharded else senders
+            if sharded:
+                _look(session, [name], takers, observer)
+            outcome = session.perform({r: tasks.Pull(name, r in senders) for r in takers}, observer)
+            found = _collect(session, outcome, senders, f"Fetching {name}", observer, namespace)
+            values[name] = found if rank is None and not sharded else found[0]
+    return values
+
+
+def call(session: Session, request: tuple, ranks: Sequence[int], observer: Observer) -> list[Any]:
+    from nbdist.codec import parcel
+
+    shared = _beside_notebook(session, ranks)
+    with session.exclusively():
+        with parcel.pack(request, shared=shared, name="the call") as packed:
+            work = dict.fromkeys(ranks, tasks.CallFunction(packed.parcel))
+            outcome = session.perform(work, observer, packed.frames)
+        return _collect(session, outcome, ranks, "Fetching the results", observer, None)
+
+
+def _check_names(names: Sequence[str]) -> None:
+    for name in names:
+        if not (isinstance(name, str) and name.isidentifier()) or keyword.iskeyword(name):
+            raise BadOption(f"{name!r} is not a variable's name. Assign it to one, and give that.")
+
+
+def _beside_notebook(session: Session, ranks: Sequence[int]) -> bool:
+    fleet = session.fleet
+    return all(fleet.launcher.beside_notebook(fleet.members[r].place.agent) for r in ranks)
+
+
+def _look(
+    session: Session, names: Sequence[str], ranks: Sequence[int], observer: Observer
+) -> list[bool]:
+    """Whether each name is sharded."""
+    answers = session.perform(dict.fromkeys(ranks, tasks.Look(names)), observer).finished
+    for index, name in enumerate(names):
+        if lacking := [rank for rank in ranks if answers[rank].value[index] is None]:
+            having = [rank for rank in ranks if rank not in lacking]
+            remedy = f"Pull it with --rank {having[0]}." if having else "Check the spelling."
+            raise RankError(
+                f"`{name}` is not defined on {ranksets.named(lacking)}. {remedy}", lacking
+            )
+    return [any(answers[rank].value[index] for rank in ranks) for index in range(len(names))]
+
+
+def _collect(
+    session: Session,
+    outcome: Outcome,
+    ranks: Sequence[int],
+    doing: str,
+    observer: Observer,
+    namespace: dict[str, Any] | None,
+) -> list[Any]:
+    from nbdist.codec import parcel
+
+    parcels = {rank: outcome.finished[rank].value for rank in ranks}
+    try:
+        return [
+            parcel.unpack(
+                own,
+                outcome.frames.pop(rank),
+                progress=_bar(f"{doing} from rank {rank}", observer),
+                namespace=namespace,
+            )
+            for rank, own in parcels.items()
+        ]
+    finally:
+        observer.notice("")
+        if lenders := [rank for rank, own in parcels.items() if own.address is not None]:
+            _tidy(session, lenders)
+
+
+def _tidy(session: Session, ranks: Sequence[int]) -> None:
+    session.query(dict.fromkeys(ranks, tasks.Commit(keep=False)), _TIDY_SECONDS)
+
+
+def _bar(doing: str, observer: Observer) -> Callable[[int, int], None]:
+    def show(done: int, total: int) -> None:
+        if total >= _LARGE_BYTES:
+            bar = ("█" * (_BAR_WIDTH * done // total)).ljust(_BAR_WIDTH, "░")
+            observer.notice(f"{doing} {bar} {wording.size(done)} of {wording.size(total)}")
+            observer.tick()
+
+    return show

@@ -1,0 +1,46 @@
+"""Turns a freshly forked process into a rank."""
+
+import ctypes
+import importlib
+import multiprocessing
+import os
+import random
+import signal
+import sys
+from pathlib import Path
+
+import numpy
+import torch
+
+from nbdist.engine import ipyparallel_internals
+from nbdist.engine.rank import Rank
+from nbdist.messages.control import Spawn
+
+_PR_SET_PDEATHSIG = 1
+
+
+def preload() -> None:
+    """In the fork server: import what every rank will, so that it is done once and shared."""
+    ipyparallel_internals.preload()
+    for name in ("nbdist.codec.parcel", "nbdist.codec.tensors", "nbdist.collectives.objects"):
+        importlib.import_module(name)
+
+
+def run(order: Spawn, url: str, key: str, folder: Path) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    os.environ.update(order.env)
+    if order.threads is not None:
+        os.environ["OMP_NUM_THREADS"] = str(order.threads)
+        torch.set_num_threads(order.threads)
+    # Every rank has inherited the same random state.
+    random.seed()
+    numpy.random.seed()
+    torch.seed()
+    # DataLoader workers leave sockets there, and nobody tidies up after a SIGKILL but the agent.
+    multiprocessing.current_process()._config["tempdir"] = str(folder)  # type: ignore[attr-defined]
+    device = torch.device(order.device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    rank = Rank(order, device, url, key, folder / f"{order.engine}.log")
+    ipyparallel_internals.run_engine(order, folder, rank)

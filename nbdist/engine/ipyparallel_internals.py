@@ -1,0 +1,107 @@
+"""The engine: every private name of ipyparallel's and ipykernel's that a rank touches."""
+
+import importlib
+import json
+import pickle
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import ipyparallel.engine.app
+from ipyparallel.engine.app import IPEngine
+from ipyparallel.engine.kernel import IPythonParallelKernel
+from traitlets.config import Config
+
+from nbdist.engine.shell import RankShell
+from nbdist.messages.control import Spawn
+from nbdist.messages.tasks import MESSAGE_TYPE
+
+if TYPE_CHECKING:
+    from nbdist.engine.rank import Rank
+
+_DISPLAYS = ("display_data", "update_display_data", "execute_result", "clear_output")
+
+
+def preload() -> None:
+    # A kernel imports debugpy if it can, which is slow, and no front end could reach it here.
+    sys.modules["debugpy"] = None  # type: ignore[assignment]
+    try:
+        importlib.import_module("ipykernel.debugger")
+    finally:
+        del sys.modules["debugpy"]
+    for name in (
+        "IPython.core.completerlib",
+        "IPython.extensions.storemagic",
+        "IPython.lib.pretty",
+    ):
+        importlib.import_module(name)
+
+
+def run_engine(order: Spawn, folder: Path, rank: "Rank") -> None:
+    """Serve tasks until this process is killed."""
+
+    class Kernel(IPythonParallelKernel):
+        def __init__(self, **traits: Any) -> None:
+            super().__init__(shell_class=RankShell, **traits)
+            self.shell_handlers[MESSAGE_TYPE] = self._perform
+            self._send = self.session.send
+            self.session.send = self._divert
+
+        def start(self) -> Any:
+            rank.attach(self.shell, self._publish)
+            return super().start()
+
+        async def _perform(self, stream: Any, ident: Any, request: dict[str, Any]) -> None:
+            message, *frames = request.pop("buffers")  # The kernel keeps its last request.
+            self.shell.set_parent(request)
+            await rank.perform(pickle.loads(message), frames)
+
+        def _publish(self, message: Any, frames: Any = ()) -> None:
+            buffers = [pickle.dumps(message), *frames]
+            self._send(self.iopub_socket, MESSAGE_TYPE, {}, ident=b"nbdist", buffers=buffers)
+
+        def _divert(self, stream: Any, message: Any, content: Any = None, **rest: Any) -> Any:
+            """Displays join the prints, so that they keep their order and their cell."""
+            whole = isinstance(message, dict)
+            kind = message["header"]["msg_type"] if whole else message
+            if kind in _DISPLAYS:
+                return rank.output.display(kind, message["content"] if whole else content)
+            if kind == "comm_msg" and rank.output.widgets.intercept(content):
+                return None
+            return self._send(stream, message, content, **rest)
+
+        def _publish_status(self, *args: Any, **kwargs: Any) -> None:
+            """Finished says the same, and these would double the messages of an empty cell."""
+
+        def pre_handler_hook(self) -> None:
+            """Leaves SIGINT to our own handler."""
+
+        def post_handler_hook(self) -> None:
+            pass
+
+    class Engine(IPEngine):
+        def init_signal(self) -> None:
+            pass
+
+        def redirect_output(self, iopub_socket: Any) -> None:
+            """The rank's own Output does that."""
+
+        def init_crash_handler(self) -> None:
+            pass
+
+    ipyparallel.engine.app.Kernel = Kernel
+    config = Config()
+    config.HistoryManager.enabled = False
+    config.Session.session = order.engine
+    engine = Engine.instance(
+        config=config,
+        connection_info_env=json.dumps(dict(order.connection)),
+        enable_nanny=False,
+        max_heartbeat_misses=0,
+        timeout=3600,
+    )
+    # A profile of its own, so that the user's start-up files do not run on every rank.
+    profile = folder / f"profile{order.rank}"
+    profile.mkdir(exist_ok=True)
+    engine.initialize([f"--profile-dir={profile}", f"--ipython-dir={folder}", "--log-level=ERROR"])
+    engine.start()

@@ -1,0 +1,185 @@
+"""Collects what a rank prints and displays, in order, each piece marked with its cell."""
+
+import codecs
+import ctypes
+import io
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from nbdist.engine.output_widgets import OutputWidgets
+from nbdist.messages.tasks import Cleared, Displayed, Printed
+
+_BATCH_SECONDS = 0.01
+_BUSY_POLL_SECONDS, _IDLE_POLL_SECONDS = 0.03, 0.5
+_BURST_SECONDS = 0.0002
+_MOST_QUEUED = 50_000
+_LINE_BUFFERED = 1
+
+_cell: ContextVar[int] = ContextVar("nbdist_cell", default=0)
+
+
+class Output:
+    """C code and child processes write to a file, not a pipe, which could fill and block them."""
+
+    def __init__(self, log: Path, take_interrupt: Callable[[], bool]) -> None:
+        self.widgets = OutputWidgets()
+        self.busy = False
+        self._take_interrupt = take_interrupt
+        self._task = 0
+        self._queue: deque[tuple[int, Any]] = deque()
+        self._sending = threading.RLock()
+        self._wake = threading.Event()
+        self._written_at = 0.0
+        self._forked = False
+        self._log = os.open(log, os.O_RDONLY)
+        self._offset = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def capture(self, publish: Callable[[Any], None]) -> None:
+        self._publish = publish
+        self._offset = os.fstat(self._log).st_size
+        sys.stdout, sys.stderr = _Stream(self, 1), _Stream(self, 2)
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_forked", True))
+        _line_buffer_c_output()
+        threading.Thread(target=self._pump, name="nbdist-output", daemon=True).start()
+        self._tie_threads_to_their_cell()
+
+    def begin(self, task: int) -> None:
+        self._read_log()
+        self._task, self.busy = task, True
+        _cell.set(task)
+        self._wake.set()
+
+    def write(self, text: str, fd: int) -> None:
+        if self._forked:
+            os.write(fd, text.encode(errors="replace"))
+            return
+        if self._take_interrupt():
+            raise KeyboardInterrupt
+        if self.widgets.capturing and self.widgets.write(text, fd):
+            return
+        now = perf_counter()
+        if now - self._written_at > _BURST_SECONDS:
+            self._read_log()
+        self._written_at = now
+        self._queue.append((_cell.get() or self._task, text))
+        if not self._wake.is_set():
+            self._wake.set()
+        elif len(self._queue) > _MOST_QUEUED:
+            self.flush()
+
+    def display(self, kind: str, content: dict[str, Any]) -> None:
+        if self._forked or (self.widgets.capturing and self.widgets.display(kind, content)):
+            return
+        task = _cell.get() or self._task
+        message: Cleared | Displayed
+        if kind == "clear_output":
+            message = Cleared(task, content["wait"])
+        else:
+            name = content.get("transient", {}).get("display_id")
+            update = kind == "update_display_data"
+            message = Displayed(task, content["data"], content["metadata"], name, update)
+        self.send(message)
+
+    def send(self, message: Any) -> None:
+        with self._sending:
+            self.flush()
+            self._publish(message)
+
+    def flush(self) -> None:
+        with self._sending:
+            self._read_log()
+            taken = [self._queue.popleft() for _ in range(len(self._queue))]
+            for task, writes in groupby(taken, itemgetter(0)):
+                self._publish(Printed(task, _prints([text for _, text in writes])))
+
+    def _pump(self) -> None:
+        while True:
+            if self._wake.wait(_BUSY_POLL_SECONDS if self.busy else _IDLE_POLL_SECONDS):
+                time.sleep(_BATCH_SECONDS)
+                self._wake.clear()
+            self.flush()
+
+    def _read_log(self) -> None:
+        with self._sending:
+            size = os.fstat(self._log).st_size
+            if size < self._offset:  # Opening /dev/stdout for writing empties the file.
+                self._offset = 0
+            if size > self._offset:
+                data = os.pread(self._log, size - self._offset, self._offset)
+                self._offset += len(data)
+                lines = self._decoder.decode(data).splitlines(keepends=True)
+                self._queue.extend((self._task, line) for line in lines)
+
+    def _tie_threads_to_their_cell(self) -> None:
+        start = threading.Thread.start
+
+        def start_in_cell(thread: threading.Thread) -> None:
+            task, run = _cell.get(), thread.run
+
+            def run_in_cell() -> None:
+                del thread.run  # A cycle, which would keep the thread's arguments alive.
+                _cell.set(task)
+                run()
+
+            if not thread.name.startswith("nbdist-") and thread.ident is None:
+                thread.run = run_in_cell  # type: ignore[method-assign]
+            start(thread)
+
+        threading.Thread.start = start_in_cell  # type: ignore[method-assign,assignment]
+
+
+def _prints(writes: list[str]) -> list[str]:
+    """Join writes up to each that ends a line."""
+    prints, unfinished = [], ""
+    for text in writes:
+        if text[-1] == "\n":
+            prints.append(unfinished + text)
+            unfinished = ""
+        else:
+            unfinished += text
+    return [*prints, unfinished] if unfinished else prints
+
+
+def _line_buffer_c_output() -> None:
+    with suppress(ValueError, OSError):
+        libc = ctypes.CDLL(None)
+        stdout = ctypes.c_void_p.in_dll(libc, "stdout" if sys.platform == "linux" else "__stdoutp")
+        libc.setvbuf(stdout, None, _LINE_BUFFERED, 0)
+
+
+class _Stream(io.TextIOBase):
+    encoding = "utf-8"
+    errors = "replace"
+
+    def __init__(self, output: Output, fd: int) -> None:
+        self._output = output
+        self._fd = fd
+        self.buffer = open(fd, "wb", buffering=0, closefd=False)  # noqa: SIM115
+
+    def write(self, text: str) -> int:
+        if not isinstance(text, str):
+            raise TypeError(f"write() argument must be str, not {type(text).__name__}")
+        if text:
+            self._output.write(str.__str__(text), self._fd)
+        return len(text)
+
+    def fileno(self) -> int:
+        return self._fd
+
+    def writable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        """Later cells still need it."""

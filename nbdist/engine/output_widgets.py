@@ -1,0 +1,50 @@
+"""`with ipywidgets.Output():` on a rank, and so `interact`.
+
+A browser captures by the id of the request that it sent, and a rank's requests are ours. So the
+capturing is done here instead.
+"""
+
+import sys
+from typing import Any
+
+
+class OutputWidgets:
+    def __init__(self) -> None:
+        self.capturing: list[Any] = []
+        self._clear_first = False
+
+    def intercept(self, content: dict[str, Any]) -> bool:
+        """Whether this comm message only turns capturing on or off, which it then does."""
+        state = content.get("data", {}).get("state")
+        module = sys.modules.get("ipywidgets.widgets.widget")
+        if module is None or not isinstance(state, dict) or list(state) != ["msg_id"]:
+            return False
+        widget = module._instances.get(content["comm_id"])
+        if state["msg_id"] and widget is not None:
+            self.capturing.append(widget)
+        elif widget in self.capturing:
+            self.capturing.remove(widget)
+        return True
+
+    def write(self, text: str, fd: int) -> bool:
+        name = "stdout" if fd == 1 else "stderr"
+        return self._add({"output_type": "stream", "name": name, "text": text})
+
+    def display(self, kind: str, content: dict[str, Any]) -> bool:
+        if kind == "clear_output":
+            self._clear_first = content["wait"]
+            if not content["wait"]:
+                self.capturing[-1].outputs = ()
+            return True
+        shown = {"data": content["data"], "metadata": content["metadata"]}
+        return kind != "update_display_data" and self._add({"output_type": "display_data", **shown})
+
+    def _add(self, output: dict[str, Any]) -> bool:
+        widget = self.capturing[-1]
+        earlier = () if self._clear_first else widget.outputs
+        self._clear_first = False
+        if earlier and "text" in output and earlier[-1].get("name") == output["name"]:
+            output["text"] = earlier[-1]["text"] + output["text"]
+            earlier = earlier[:-1]
+        widget.outputs = (*earlier, output)
+        return True

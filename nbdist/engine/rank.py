@@ -1,0 +1,192 @@
+"""One rank: it performs the notebook's tasks, and can say at any moment how it stands."""
+
+import itertools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import nbdist
+from nbdist.engine import prompts, tracebacks
+from nbdist.engine.interrupts import Interrupts
+from nbdist.engine.output import Output
+from nbdist.engine.recovery import Recovery
+from nbdist.engine.reporter import Reporter
+from nbdist.engine.shell import RankShell
+from nbdist.engine.store import NotebookStore
+from nbdist.engine.tracing import Tracer
+from nbdist.engine.usage import Gauge
+from nbdist.engine.variables import Variables
+from nbdist.frames import site_of, users_frame
+from nbdist.group.world import World
+from nbdist.messages import tasks
+from nbdist.messages.control import Spawn
+from nbdist.messages.reports import Ending, Report
+
+_USERS_WORK = (tasks.RunCell, tasks.CallFunction, tasks.Push, tasks.Pull, tasks.PostMortem)
+
+
+class Rank:
+    def __init__(self, order: Spawn, device: torch.device, url: str, key: str, log: Path) -> None:
+        self.order = order
+        self.device = device
+        self.task = 0
+        self.ending: Ending | None = "ok"
+        self.interrupts = Interrupts()
+        self.output = Output(log, self.interrupts.take)
+        self.reporter = Reporter(self, url, key)
+        self.world: World | None = None
+        self._tracer: Tracer | None = None
+        if order.backend != "none":
+            store = NotebookStore(self.reporter.ask)
+            self.world = World(store, order.rank, order.size, order.backend, device, True)
+            self.world.take_interrupt = self.interrupts.take
+            self._tracer = Tracer(self.world)
+        self._recovery = Recovery(self.world)
+        self._gauge = Gauge(device)
+        self._serials = itertools.count(1)
+        self._reporting = threading.Lock()
+        self._began = self._ended = 0.0
+        self._last_error: BaseException | None = None
+        self._path: list[str] = []
+
+    def attach(self, shell: RankShell, publish: Callable[..., None]) -> None:
+        self._shell, self._publish = shell, publish
+        self._variables = Variables(shell.user_ns, self.device, self.order.beside_notebook)
+        shell.prepare()
+        shell.user_ns.update(
+            rank=self.order.rank,
+            world_size=self.order.size,
+            local_rank=self.order.local_rank,
+            device=self.device,
+            torch=torch,
+            dist=torch.distributed,
+            nbdist=nbdist,
+        )
+        sys.argv = [""]
+        self.interrupts.install()
+        self.output.capture(publish)
+        prompts.install(self)
+        self.reporter.start()
+
+    def abort(self, generation: int) -> None:
+        self._recovery.abort(generation)
+
+    async def perform(self, task: tasks.Task | tasks.Ping, frames: list[Any]) -> None:
+        if isinstance(task, tasks.Ping):
+            return self._publish(tasks.Pong())
+        users = isinstance(task.work, _USERS_WORK)
+        self._begin(task, users)
+        value, error = None, None
+        try:
+            if users:
+                value = await self.interrupts.allow(task.id, lambda: self._do(task.work, frames))
+                if self.world is not None:
+                    self.world.settle()
+            else:
+                value = await self._do(task.work, frames)
+        except BaseException as raised:
+            error = raised
+        if os.getpid() != self._gauge.pid:  # The cell forked, and this is the child.
+            os._exit(0 if error is None else 1)
+        return self._finish(task, users, value, error)
+
+    def report(self) -> Report:
+        on_main = threading.current_thread() is threading.main_thread()
+        with self._reporting:
+            state: dict[str, Any] = {}
+            calls = bytes_moved = 0
+            if (world := self.world) is not None:
+                ledger = world.ledger
+                calls, bytes_moved = ledger.calls, ledger.bytes_moved
+                state["groups"], wait = ledger.read()
+                if wait is not None:
+                    waited = time.perf_counter() - (wait.waited_from or wait.start)
+                    state.update(wait=wait.entry(), waited=waited)
+                state.update(progress=ledger.progress, threads_calling=ledger.threads_calling())
+            if self.ending is None:
+                innermost = sys._current_frames()[threading.main_thread().ident or 0]
+                state["in_distributed"] = "torch/distributed" in innermost.f_code.co_filename
+                frame = users_frame(innermost)
+                state["site"] = site_of(frame.f_code, frame.f_lineno) if frame else None
+            return Report(
+                rank=self.order.rank,
+                serial=next(self._serials),
+                task=self.task,
+                ending=self.ending,
+                probe=self.reporter.probe,
+                damaged=self._recovery.damaged,
+                elapsed=(self._ended or time.monotonic()) - self._began,
+                usage=self._gauge.read(calls, bytes_moved, refresh=not on_main),
+                **state,
+            )
+
+    def _begin(self, task: tasks.Task, users: bool) -> None:
+        with self._reporting:
+            self.task, self.ending = task.id, None
+            if users:
+                self._began, self._ended = time.monotonic(), 0.0
+        self._recovery.begin(task.id, users)
+        self.interrupts.delivered = False
+        if task.directory is not None:
+            with suppress(OSError):  # Another host may not have it.
+                os.chdir(task.directory)
+        if task.path is not None:
+            own = [entry for entry in sys.path if entry not in (*task.path, *self._path)]
+            self._path = list(task.path)
+            sys.path[:] = self._path + own
+        if users:
+            self.output.begin(task.id)
+            self.reporter.wake()
+
+    async def _do(self, work: Any, frames: list[Any]) -> Any:
+        match work:
+            case tasks.RunCell():
+                return await self._run_cell(work)
+            case tasks.Assist():
+                return self._shell.assist(work)
+            case tasks.PostMortem():
+                assert self._last_error is not None
+                return prompts.post_mortem(self._last_error)
+            case tasks.FetchTrace():
+                return self._tracer and self._tracer.trace(lambda: self.reporter.ask("clock"))
+            case tasks.Survey() | tasks.Form() | tasks.RepairModels():
+                return self._recovery.do(work, self._shell.user_ns)
+        return self._variables.do(work, frames)
+
+    async def _run_cell(self, cell: tasks.RunCell) -> None:
+        self._last_error = None  # Its frames may hold the very tensors that filled the GPU.
+        if self._tracer is None:
+            return await self._shell.run(cell)
+        self._tracer.begin(cell.trace)
+        try:
+            return await self._shell.run(cell)
+        finally:
+            self._tracer.end()
+
+    def _finish(
+        self, task: tasks.Task, users: bool, value: Any, error: BaseException | None
+    ) -> None:
+        ending: Ending = "ok" if error is None else "raised"
+        if self.interrupts.delivered and error is not None:
+            ending = "interrupted"
+        elif self._recovery.was_released(error):
+            ending = "released"
+        failure = where = None
+        if error is not None:
+            failure, where = tracebacks.failure(error), tracebacks.innermost_users_line(error)
+            if isinstance(task.work, tasks.RunCell | tasks.CallFunction):
+                self._last_error = error
+        self.output.flush()
+        self.output.busy = False
+        with self._reporting:
+            self.ending = ending
+            self._ended = time.monotonic() if users else self._ended
+        finished = tasks.Finished(self.report(), value, failure, where)
+        self._publish(finished, self._variables.take_frames())

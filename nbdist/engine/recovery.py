@@ -1,0 +1,94 @@
+"""A rank's part in healing, which the notebook leads."""
+
+import time
+from typing import Any
+
+from nbdist.engine import models
+from nbdist.engine.unmanaged import UnmanagedGroups
+from nbdist.group import torch_internals
+from nbdist.group.world import World
+from nbdist.messages import tasks
+from nbdist.messages.reports import WORLD
+
+_DRAIN_SECONDS, _DRAIN_POLL_SECONDS = 0.3, 0.002
+
+
+class Recovery:
+    def __init__(self, world: World | None) -> None:
+        self._world = world
+        self._unmanaged = UnmanagedGroups() if world is None else None
+        self._task = self._calls_before = 0
+        self._exposed = False
+        models.watch_for_models()
+
+    @property
+    def damaged(self) -> bool:
+        return (
+            self._unmanaged.aborted
+            if self._unmanaged
+            else bool(self._world and self._world.damaged)
+        )
+
+    def begin(self, task: int, users: bool) -> None:
+        if self._world is not None:
+            self._world.disrupted = False
+            if users:
+                self._task, self._calls_before = task, self._world.ledger.calls
+                if not self._world.ledger.open:
+                    self._world.ledger.callers.clear()
+
+    def abort(self, generation: int) -> None:
+        if self._world is not None:
+            self._world.abort(generation)
+        elif self._unmanaged is not None:
+            self._unmanaged.abort()
+
+    def was_released(self, error: BaseException | None) -> bool:
+        world = self._world
+        if world is None:
+            return error is not None and (self.damaged or "gloo/transport" in str(error))
+        # A failed future raises in torch's code, so that the group never sees the exception.
+        world.ledger.sweep()
+        wait = world.ledger.waiting_for()
+        failed = wait is not None and wait.error is not None and wait.ticket > self._calls_before
+        return world.disrupted or failed
+
+    def do(self, work: Any, namespace: dict[str, Any]) -> Any:
+        if isinstance(work, tasks.Survey):
+            return self._survey(work.failed_task)
+        if isinstance(work, tasks.Form):
+            return self._form(work)
+        exposed, self._exposed = self._exposed, False
+        return models.repair(namespace, work.drop_gradients, exposed)
+
+    def _survey(self, failed_task: int) -> tasks.Standing:
+        world = self._world
+        if world is None:
+            return tasks.Standing([], 0, False, False)
+        ledger = world.ledger
+        # Healthy calls may still be under way on a GPU, and aborting those would spoil tensors.
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        ledger.sweep()
+        while ledger.waiting_for() and not world.damaged and time.monotonic() < deadline:
+            time.sleep(_DRAIN_POLL_SECONDS)
+            ledger.sweep()
+        for group in world.groups.values():
+            group.drop_batch()
+        return tasks.Standing(
+            groups=[group.spec for group in world.groups.values()],
+            group_count=torch_internals.group_count(),
+            made_calls=self._task == failed_task and ledger.calls > self._calls_before,
+            mid_step=models.any_mid_step() or any(r.by_model() for r in list(ledger.open.values())),
+        )
+
+    def _form(self, order: tasks.Form) -> tasks.Formed:
+        world = self._world
+        if world is None:
+            assert self._unmanaged is not None
+            self._unmanaged.discard()
+            return tasks.Formed("none")
+        self._exposed |= any(r.early and r.horizon for r in list(world.ledger.open.values()))
+        world.form(order.generation, order.groups, order.group_count)
+        transports = world.groups[WORLD].dispatcher.transports
+        notes = dict.fromkeys(transport.note for transport in transports if transport.note)
+        return tasks.Formed(transports[-1].name, "; ".join(notes))

@@ -1,0 +1,119 @@
+"""The thread that keeps a rank in touch while its main thread is busy."""
+
+import itertools
+import os
+import pickle
+import sys
+import threading
+import time
+import traceback
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, Any
+
+import zmq
+
+from nbdist import link
+from nbdist.frames import site_of
+from nbdist.group.dispatch import Released
+from nbdist.messages.control import Abort, Answer, Ask, Hello, Interrupt, Probe, Reply, Stack
+
+if TYPE_CHECKING:
+    from nbdist.engine.rank import Rank
+
+_BUSY_SECONDS, _IDLE_SECONDS = 0.1, 0.5
+_NUDGE_SECONDS = 0.005
+_CHECK_SECONDS = 0.02
+
+
+class Reporter:
+    def __init__(self, rank: "Rank", url: str, key: str) -> None:
+        self.probe = 0
+        self.answers: SimpleQueue[Answer] = SimpleQueue()
+        self._rank = rank
+        self._outbox = link.Outbox()
+        self._tickets = itertools.count()
+        self._asked: dict[int, SimpleQueue[Any]] = {}
+        self._socket = link.connect(url, key, rank.order.engine)
+
+    def start(self) -> None:
+        threading.Thread(target=self._serve, name="nbdist-reporter", daemon=True).start()
+
+    def wake(self) -> None:
+        """A task has begun, so reports are due more often."""
+        self._outbox.put(None)
+
+    def ask(self, what: str, *args: Any, seconds: float | None = None) -> Any:
+        """Put a question to the notebook. An abort or an interrupt ends the wait."""
+        ticket, deadline = next(self._tickets), time.monotonic() + (seconds or float("inf"))
+        replies = self._asked[ticket] = SimpleQueue()
+        self._outbox.put(Ask(ticket, what, args))
+        try:
+            while time.monotonic() < deadline:
+                try:
+                    return replies.get(timeout=_CHECK_SECONDS)
+                except Empty:
+                    if what == "get" and self._rank.world and self._rank.world.aborted:
+                        self._rank.world.disrupted = True
+                        raise Released("A wait for the store was abandoned.") from None
+                    if self._rank.interrupts.take():
+                        raise KeyboardInterrupt from None
+            raise TimeoutError
+        finally:
+            del self._asked[ticket]
+
+    def _serve(self) -> None:
+        try:
+            self._loop()
+        except BaseException:  # Without its reporter a rank would only hang, so it dies aloud.
+            os.write(2, traceback.format_exc().encode())
+            os._exit(1)
+
+    def _loop(self) -> None:
+        poller = zmq.Poller()
+        poller.register(self._socket, zmq.POLLIN)
+        poller.register(self._outbox.fd, zmq.POLLIN)
+        link.send(self._socket, Hello(os.getpid()))
+        reported = 0.0
+        while True:
+            period = _BUSY_SECONDS if self._rank.ending is None else _IDLE_SECONDS
+            # On the clock's beat, so that all ranks' reports show the same moment.
+            now = time.time()
+            if now // period != reported // period:
+                reported = now
+                link.send(self._socket, self._rank.report())
+            wait = _NUDGE_SECONDS if self._rank.interrupts.nudge() else period - now % period
+            if self._outbox.fd in dict(poller.poll(int(wait * 1000) + 1)):
+                for message in filter(None, self._outbox.take()):
+                    link.send(self._socket, message)
+            for (frame,) in link.arrivals(self._socket):
+                self._obey(pickle.loads(frame))
+
+    def _obey(self, message: Any) -> None:
+        match message:
+            case Probe(number):
+                self.probe = number
+                link.send(self._socket, self._rank.report())
+            case Abort(generation):
+                self._rank.abort(generation)
+            case Interrupt(task):
+                self._rank.interrupts.request(task)
+            case Answer():
+                self.answers.put(message)
+            case Reply(ticket, value) if replies := self._asked.get(ticket):
+                replies.put(value)
+            case Ask(ticket, "stack"):
+                link.send(self._socket, Reply(ticket, _stack()))
+
+
+def _stack() -> Stack:
+    frames = sys._current_frames()
+    return Stack(
+        {
+            "main" if thread is threading.main_thread() else thread.name: [
+                site_of(frame.f_code, line)
+                for frame, line in traceback.walk_stack(frames[thread.ident])
+            ][::-1]
+            for thread in threading.enumerate()
+            if thread.ident in frames
+        }
+    )

@@ -1,0 +1,74 @@
+"""IPython on a rank: as in a plain cell, but errors go to the notebook and the rank never exits."""
+
+import sys
+import warnings
+from typing import Any
+
+from ipykernel.zmqshell import ZMQInteractiveShell
+from IPython.core import page
+from IPython.core.completer import provisionalcompleter, rectify_completions
+from IPython.utils.tokenutil import token_at_cursor
+
+from nbdist.messages.reports import cell_file
+from nbdist.messages.tasks import Assist, RunCell
+
+
+class RankShell(ZMQInteractiveShell):
+    _shown: BaseException | None = None
+
+    def prepare(self) -> None:
+        self.set_hook("show_in_pager", page.as_hook(page.display_page), 50)
+        self.Completer.use_jedi = False  # Its first answer takes seconds.
+        warnings.filterwarnings("ignore", "To exit: use")
+
+    async def run(self, cell: RunCell) -> None:
+        """Raises what the cell raised."""
+        self._shown = None
+        code = self.transform_cell(cell.code)
+        # Keep the line numbers that the user sees, which count the magic's own line.
+        blank = cell.code[: len(cell.code) - len(cell.code.lstrip())].count("\n")
+        code = "\n" * (cell.first_line - 1 + blank) + code
+        self.compile.get_code_name = lambda *_: self._name_once(cell.number)  # type: ignore
+        result = None
+        try:
+            result = await self.run_cell_async(cell.code, store_history=True, transformed_cell=code)
+        finally:
+            self.events.trigger("post_execute")
+            self.events.trigger("post_run_cell", result)
+            self.payload_manager.clear_payload()
+        # Magics such as %time show an exception and swallow it.
+        error = result.error_before_exec or result.error_in_exec or self._shown
+        self._shown = self.last_execution_result = None
+        if error is not None:
+            raise error
+
+    def assist(self, request: Assist) -> Any:
+        if request.detail is not None:
+            try:
+                name = token_at_cursor(request.code, request.cursor)
+                return self.object_inspect_mime(name, detail_level=request.detail)
+            except KeyError:
+                return None
+        with provisionalcompleter():
+            found = self.Completer.completions(request.code, request.cursor)
+            return [
+                (c.start, c.end, c.text, c.type) for c in rectify_completions(request.code, found)
+            ]
+
+    def showtraceback(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
+        self._shown = (exc_tuple or sys.exc_info())[1]
+
+    def showsyntaxerror(self, *args: Any, **kwargs: Any) -> None:
+        self.showtraceback()
+
+    showindentationerror = showsyntaxerror
+
+    def ask_exit(self) -> None:
+        raise SystemExit
+
+    def _format_exception_for_storage(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {}  # IPython's takes a tenth of a second, for a history that nobody reads.
+
+    def _name_once(self, number: int) -> str:
+        del self.compile.get_code_name  # Code that the cell itself compiles gets other names.
+        return cell_file(number)

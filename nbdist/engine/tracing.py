@@ -1,0 +1,135 @@
+"""A cell's calls for the timeline. The ledger always keeps times; --trace adds the rest."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbdist.frames import site_of
+from nbdist.group.calls import Call
+from nbdist.group.ledger import HISTORY, Record, current_label
+from nbdist.group.world import World
+from nbdist.messages.reports import Span, Trace
+
+TRACED_HISTORY = 250_000
+_MOST_VALUES = 32
+_MOST_CALLS_WITH_VALUES = 200
+_CLOCK_SAMPLES = 5
+
+
+class Tracer:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._start = self._end = 0.0
+        self._first_call = self._last_call = 0
+        self._origin: Any = None
+        self._records: list[Record] = []
+
+    def begin(self, detailed: bool) -> None:
+        ledger = self._world.ledger
+        ledger.history = deque(maxlen=TRACED_HISTORY if detailed else HISTORY)
+        self._first_call, self._origin = ledger.calls, None
+        if detailed and self._world.device.type == "cuda":
+            self._origin = _event()
+            self._origin.synchronize()
+        self._world.tracer = self._detail if detailed else None
+        self._start = time.perf_counter()
+
+    def end(self) -> None:
+        self._end = time.perf_counter()
+        self._world.tracer = None
+        self._records = list(self._world.ledger.history)
+        self._last_call = self._world.ledger.calls
+
+    def trace(self, notebook_time: Callable[[], float]) -> Trace:
+        shift = _clock_shift(notebook_time)
+        self._world.ledger.sweep()
+        spans = [self._span(record, shift) for record in self._records]
+        groups = {record.book.name: record.book.ranks for record in self._records}
+        dropped = self._last_call - self._first_call - len(spans)
+        start, end = self._start + shift, self._end + shift
+        full = len(spans) in (HISTORY, TRACED_HISTORY)
+        return Trace(self._world.rank, start, end, spans, groups, dropped if full else 0)
+
+    def _detail(self, call: Call) -> "_Detail | None":
+        early = self._world.ledger.calls - self._first_call <= _MOST_CALLS_WITH_VALUES
+        with_values = early and not current_label.get()  # A labelled call moves only bytes.
+        return _Detail(call, with_values) if with_values or call.on_gpu else None
+
+    def _span(self, record: Record, shift: float) -> Span:
+        start, end, detail = record.start, record.end, record.detail
+        blocked = None
+        if record.waited_from is not None:
+            blocked = record.waited_from, record.waited_until or end or self._end
+        if detail is not None and len(detail.events) == 2 and detail.events[1].query():
+            start, end = (self._start + self._origin.elapsed_time(e) / 1000 for e in detail.events)
+            blocked = (start, end) if record.waited_from == record.start else blocked
+        return Span(
+            record.book.name,
+            record.seq,
+            record.signature,
+            site_of(record.code, record.line) if record.code else None,
+            record.nbytes,
+            start + shift,
+            None if end is None else end + shift,
+            blocked and (blocked[0] + shift, blocked[1] + shift),
+            record.peer,
+            record.tag,
+            _text(detail.before) if detail else None,
+            _text(detail.after) if detail else None,
+        )
+
+
+class _Detail:
+    """Copies and events only: reading them would synchronise, so that waits for the timeline."""
+
+    def __init__(self, call: Call, with_values: bool) -> None:
+        self._completed = False
+        self.before = _snapshot(call.inputs) if with_values else []
+        self.after: list[Tensor] = []
+        self._outputs = call.outputs if with_values and _is_small(call.outputs) else []
+        self.events = [_event()] if call.on_gpu else []
+
+    def completed(self, call: Call) -> None:
+        if not self._completed:
+            self._completed = True
+            self.after, self._outputs = _snapshot(self._outputs), []
+            if self.events:
+                self.events.append(_event())
+
+
+def _event() -> Any:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
+
+
+def _is_small(tensors: list[Tensor]) -> bool:
+    return sum(t.numel() for t in tensors) <= _MOST_VALUES and not any(t.is_sparse for t in tensors)
+
+
+def _snapshot(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor.detach().clone() for tensor in tensors] if _is_small(tensors) else []
+
+
+def _text(tensors: list[Tensor]) -> str | None:
+    def show(value: Any) -> str:
+        if isinstance(value, list):
+            return f"[{', '.join(map(show, value))}]"
+        return f"{value:.4g}" if isinstance(value, float | complex) else str(value)
+
+    return " ".join(show(tensor.tolist()) for tensor in tensors) or None
+
+
+def _clock_shift(notebook_time: Callable[[], float]) -> float:
+    """From this process's perf_counter to the notebook's clock, by the quickest round trip."""
+    samples = []
+    for _ in range(_CLOCK_SAMPLES):
+        sent = time.perf_counter()
+        theirs = notebook_time()
+        back = time.perf_counter()
+        samples.append((back - sent, theirs - (sent + back) / 2))
+    return min(samples)[1]

@@ -1,0 +1,55 @@
+"""A rank's side of push, pull and call."""
+
+from typing import Any
+
+import torch
+
+from nbdist.codec import parcel
+from nbdist.messages import tasks
+
+
+class Variables:
+    def __init__(self, namespace: dict[str, Any], device: torch.device, shared: bool) -> None:
+        self._namespace = namespace
+        self._device = device
+        self._shared = shared
+        self._held: dict[str, Any] = {}
+        self._lent: parcel.Packed | None = None
+
+    def do(self, work: Any, frames: list[Any]) -> Any:
+        self._reclaim()
+        held, self._held = self._held, {}
+        names = self._namespace
+        match work:
+            case tasks.Push():
+                self._held = parcel.unpack(
+                    work.parcel, frames, device=self._device, namespace=names
+                )
+            case tasks.Commit(keep=True):
+                names.update(held)
+            case tasks.CallFunction():
+                function, args, kwargs = parcel.unpack(work.parcel, frames, device=self._device)
+                return self._lend(function(*args, **kwargs), "the result")
+            case tasks.Look():
+                return [parcel.is_sharded(names[n]) if n in names else None for n in work.names]
+            case tasks.Pull(name, send=True):
+                return self._lend(names[name], name)
+            case tasks.Pull(name):
+                parcel.gather_only(names[name])
+        return None
+
+    def take_frames(self) -> list[Any]:
+        if self._lent is None:
+            return []
+        frames, self._lent.frames = self._lent.frames, []
+        return frames
+
+    def _lend(self, value: Any, name: str) -> Any:
+        """Shared memory must stay until the notebook has read it."""
+        self._lent = parcel.pack(value, shared=self._shared, whole=True, name=name)
+        return self._lent.parcel
+
+    def _reclaim(self) -> None:
+        if self._lent is not None:
+            self._lent.close()
+            self._lent = None

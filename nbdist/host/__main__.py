@@ -1,0 +1,3 @@
+from nbdist.host.agent import main
+
+main()

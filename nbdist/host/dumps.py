@@ -1,0 +1,47 @@
+"""Stacks written by faulthandler, which needs neither the GIL nor a healthy process."""
+
+import faulthandler
+import os
+import re
+import signal
+from pathlib import Path
+
+from nbdist.messages.control import Stack
+from nbdist.messages.reports import Site
+
+# Frameworks take the two user signals for checkpointing.
+SIGNAL = signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
+
+_THREAD = re.compile(r"^(Current thread|Thread|Stack) .*:$", re.MULTILINE)
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_FATAL = "Fatal Python error"
+
+
+def enable(file: Path) -> None:
+    signal.signal(SIGNAL, signal.SIG_IGN)
+    fd = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    faulthandler.enable(fd)
+    faulthandler.register(SIGNAL, fd)
+
+
+def stack_in(file: Path) -> Stack | None:
+    return _parse(_read(file))
+
+
+def crash_in(file: Path) -> Stack | None:
+    return _parse(_read(file).partition(_FATAL)[2])
+
+
+def _read(file: Path) -> str:
+    return file.read_text(errors="replace") if file.exists() else ""
+
+
+def _parse(dump: str) -> Stack | None:
+    threads = [
+        [Site(file, int(line), function) for file, line, function in _FRAME.findall(text)][::-1]
+        for text in _THREAD.split(dump)[2::2]
+    ]
+    if not threads:
+        return None
+    main = threads.pop()  # The oldest thread is written last.
+    return Stack({"main": main} | {f"thread {n}": frames for n, frames in enumerate(threads, 1)})

@@ -1,0 +1,153 @@
+"""The magics' command lines. Their help and completion come from here too."""
+
+import argparse
+import shlex
+from functools import cache
+from itertools import takewhile
+from typing import Any, NoReturn
+
+from IPython.core.error import UsageError
+
+from nbdist.cluster.options import BACKENDS, DEVICES, LAUNCHERS
+
+START_OPTIONS = ("n", "device", "gpus", "backend", "env", "launcher", "hosts", "launcher_args")
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(add_help=False, allow_abbrev=False, **settings)
+        self.commands: dict[str, Parser] = {}
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}\n{self.format_usage().strip()}")
+
+    def choices_after(self, word: str) -> list[str]:
+        """What may follow `word` on a line."""
+        for action in self._actions:
+            if word in action.option_strings and action.nargs != 0:
+                return list(action.choices or ())
+        words = [w for a in self._actions for w in a.option_strings or a.choices or ()]
+        return sorted(words)
+
+
+class _Joined(argparse.Action):
+    """So that `0 1` and `[0, 1]` are one value."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
+        setattr(namespace, self.dest, " ".join(values))
+
+
+def parse_cell(line: str) -> argparse.Namespace:
+    return _parse(cell_parser(), _words(line))
+
+
+def parse_dist(line: str) -> argparse.Namespace:
+    parser = dist_parser()
+    command, *words = _words(line) or ["status"]
+    if command not in parser.commands:
+        raise UsageError(f"%dist has no command {command!r}. Use {', '.join(parser.commands)}.")
+    arguments = _parse(parser.commands[command], words)
+    arguments.command = command
+    if "names" in arguments:
+        arguments.names = " ".join(arguments.names).replace(",", " ").split()
+    return arguments
+
+
+def help_text() -> str:
+    commands = dist_parser().commands
+    lines = [f"  {name:<9} {parser.description}" for name, parser in commands.items()]
+    detailed = [p.format_help() for p in commands.values() if p._actions]
+    return "\n".join(["Manage the ranks that run %%distributed cells.", "", *lines, "", *detailed])
+
+
+@cache
+def cell_parser() -> Parser:
+    parser = Parser(
+        prog="%%distributed",
+        description="Run this cell on the ranks, starting them if none run. There you have rank, "
+        "world_size, local_rank, device, torch, dist and nbdist.",
+    )
+    _ranks(parser, "only these ranks, as in 0,2-3")
+    parser.add_argument("-n", type=_count, help="how many ranks to start, if none run")
+    parser.add_argument("--local", action="store_true", help="run it in the notebook too")
+    parser.add_argument("--timeout", type=float, metavar="S", help="interrupt after S seconds")
+    parser.add_argument(
+        "--output",
+        nargs="+",
+        action=_Joined,
+        default="merged",
+        metavar="WHOSE",
+        help="merged (the default), all, or some ranks",
+    )
+    parser.add_argument("--trace", action="store_true", help="draw the cell's collectives")
+    return parser
+
+
+@cache
+def dist_parser() -> Parser:
+    root = Parser(prog="%dist")
+
+    def command(name: str, description: str) -> Parser:
+        root.commands[name] = Parser(prog=f"%dist {name}", description=description)
+        return root.commands[name]
+
+    _start_options(command("start", "Start one rank per GPU, or two CPU ranks."))
+    command("stop", "End the ranks.")
+    restart = command("restart", "Get fresh ranks, without their variables.")
+    _start_options(restart)
+    _ranks(restart, "replace only these, and keep the others")
+    command("status", "Show the dashboard.")
+    command("stacks", "Show every rank's Python stack.")
+    timeline = command("timeline", "Draw the last cell's collectives.")
+    timeline.add_argument("--save", metavar="FILE", help="write a Chrome trace, for Perfetto")
+    push = command("push", "Copy the notebook's variables to the ranks.")
+    push.add_argument("names", nargs="+", metavar="NAME")
+    _ranks(push, "only to these ranks")
+    pull = command("pull", "Copy variables to the notebook, each as a list by rank.")
+    pull.add_argument("names", nargs="+", metavar="NAME")
+    pull.add_argument("--rank", type=int, metavar="R", help="only this rank's value, not in a list")
+    debug = command("debug", "Open the debugger where a rank raised.")
+    debug.add_argument("rank", type=int, nargs="?", metavar="RANK", help="the lowest, if left out")
+    auto = command("auto", "Run plain cells on the ranks. %%local keeps one in the notebook.")
+    auto.add_argument("mode", choices=("on", "off"))
+    command("doctor", "Check this machine and the running ranks.")
+    return root
+
+
+def _start_options(parser: Parser) -> None:
+    add = parser.add_argument
+    add("-n", type=_count, help="how many ranks")
+    add("--device", choices=DEVICES)
+    add("--gpus", metavar="0,2", help="which GPUs to use")
+    add("--backend", choices=BACKENDS, help="none leaves init_process_group to you")
+    add("--env", action="append", metavar="KEY=VALUE", help="set a variable on the ranks")
+    add("--launcher", choices=LAUNCHERS)
+    add("--hosts", metavar="a:2,b:2", help="each host and its number of ranks")
+    add("--launcher-arg", action="append", dest="launcher_args", metavar="ARG", help="pass it on")
+
+
+def _ranks(parser: Parser, help: str) -> None:
+    parser.add_argument("-r", "--ranks", nargs="+", action=_Joined, metavar="R", help=help)
+
+
+def _count(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, such as 2") from None
+
+
+def _words(line: str) -> list[str]:
+    lexer = shlex.shlex(line, posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    try:
+        return list(takewhile(lambda word: not word.startswith("#"), lexer))
+    except ValueError as error:
+        raise UsageError(f"{error} in: {line}") from None
+
+
+def _parse(parser: Parser, words: list[str]) -> argparse.Namespace:
+    # argparse would take the value in `--launcher-arg --time=10` for a flag of ours.
+    remaining = iter(words)
+    joined = [f"{w}={next(remaining, '')}" if w == "--launcher-arg" else w for w in remaining]
+    return parser.parse_args(joined)

@@ -1,0 +1,89 @@
+"""Tab completion and Shift-Tab help: for the magics' lines, and for names on the ranks."""
+
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any
+
+from IPython.core.error import UsageError
+
+from nbdist.cluster import api, ranksets
+from nbdist.messages.tasks import Assist
+from nbdist.notebook import arguments
+from nbdist.notebook.auto import AutoMode, goes_to_ranks
+
+_MAGIC_LINE = re.compile(r"\s*%%distributed\b(.*)\n")
+
+
+def install(shell: Any, auto: AutoMode) -> None:
+    shell.set_hook("complete_command", _complete_dist, str_key="%dist")
+    shell.set_hook("complete_command", _complete_flags, re_key=r"^\s*%%distributed\b")
+    kernel = getattr(shell, "kernel", None)
+    if kernel is None:
+        return
+
+    def complete(code: str, cursor: int | None) -> dict[str, Any] | None:
+        found, shift = _ask_a_rank(auto, code, cursor, None)
+        if not found:
+            return None
+        start, end = found[0][0] + shift, found[0][1] + shift
+        types = [{"start": start, "end": end, "text": c[2], "type": c[3] or ""} for c in found]
+        return {
+            "status": "ok",
+            "matches": [completion[2] for completion in found],
+            "cursor_start": start,
+            "cursor_end": end,
+            "metadata": {"_jupyter_types_experimental": types},
+        }
+
+    def describe(code: str, cursor: int, detail: int = 0, *_: Any) -> dict[str, Any] | None:
+        found, _shift = _ask_a_rank(auto, code, cursor, detail)
+        return found and {"status": "ok", "found": True, "data": found, "metadata": {}}
+
+    kernel.do_complete = _first_answer(complete, kernel.do_complete)
+    kernel.do_inspect = _first_answer(describe, kernel.do_inspect)
+
+
+def _first_answer(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
+    async def answer(*args: Any) -> Any:
+        reply = ours(*args) or theirs(*args)
+        return await reply if inspect.isawaitable(reply) else reply
+
+    return answer
+
+
+def _ask_a_rank(
+    auto: AutoMode, code: str, cursor: int | None, detail: int | None
+) -> tuple[Any, int]:
+    """The answer, and where in the cell the code that it is about begins."""
+    session, magic = api.session(), _MAGIC_LINE.match(code)
+    cursor = len(code) if cursor is None else cursor
+    shift = magic.end() if magic else 0
+    if session is None or cursor < shift or not (magic or (auto.on and goes_to_ranks(code))):
+        return None, 0
+    try:
+        ranks = ranksets.parse(
+            arguments.parse_cell(magic[1]).ranks if magic else None, session.size
+        )
+    except (UsageError, ranksets.BadOption):
+        ranks = list(range(session.size))
+    return session.assist(Assist(code[shift:], cursor - shift, detail), ranks), shift
+
+
+def _complete_dist(shell: Any, event: Any) -> list[str]:
+    commands = arguments.dist_parser().commands
+    words = event.text_until_cursor.split(" ")
+    typed = [word for word in words[:-1] if word]
+    if len(typed) < 2 or typed[1] not in commands:
+        return list(commands)
+    names = [name for name in shell.user_ns if name[:1] != "_"] if typed[1] == "push" else []
+    return commands[typed[1]].choices_after(typed[-1]) + names
+
+
+def _complete_flags(shell: Any, event: Any) -> list[str]:
+    previous = event.text_until_cursor.split(" ")[-2:][0]
+    return (
+        ["merged", "all"]
+        if previous == "--output"
+        else arguments.cell_parser().choices_after(previous)
+    )

@@ -1,0 +1,1 @@
+"""What a cell shows: output, the dashboard and the timeline."""

@@ -1,0 +1,119 @@
+"""What appears under a cell while the ranks work, and stays when they have finished."""
+
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from nbdist.cluster import ranksets
+from nbdist.cluster.observer import Observer, Output
+from nbdist.cluster.output import merge
+from nbdist.cluster.output.console import Console, ask_user
+from nbdist.cluster.output.page import Page
+from nbdist.cluster.session import Session
+from nbdist.notebook.display import slots
+from nbdist.notebook.display.dashboard import Strip
+from nbdist.notebook.display.slots import Block, Slots
+
+_HOLD_SECONDS = 0.02  # For the other ranks to print the same.
+_REDRAW_SECONDS = 0.04
+_NOTICE_SECONDS = 0.2  # Progress that is over sooner is not worth a flicker.
+_ROWS_PER_BLOCK = 50  # A new line then resends only the last block.
+
+
+def observer(
+    shell: Any, session: Session | None, shown: list[int] | None, merged: bool
+) -> Observer:
+    if getattr(shell, "kernel", None) is None:
+        return Console(shown, merged)
+    return CellView(shell, session, shown, merged)
+
+
+class CellView(Observer):
+    """With a `session`, a cell that takes a while also gets a strip of the ranks' states."""
+
+    def __init__(
+        self, shell: Any, session: Session | None, shown: list[int] | None, merged: bool
+    ) -> None:
+        self._shell = shell
+        self._new_page = lambda: Page(shown, merged)
+        self._page, self._slots = self._new_page(), Slots(shell)
+        self._strip = Strip(session) if session is not None else None
+        self._strip_block: Block | None = None
+        self._lock = threading.RLock()
+        self._remarks: list[str] = []
+        self._notice = ""
+        self._due: float | None = None
+        self._began = time.monotonic()
+        self._not_before = 0.0
+        self._closed = False
+
+    def output(self, rank: int, message: Output) -> None:
+        with self._lock:
+            self._page.add(rank, message)
+            self._changed(_HOLD_SECONDS)
+            if self._closed and self._slots.can_afford_more:
+                self._draw()
+
+    def notice(self, text: str) -> None:
+        with self._lock:
+            if text != self._notice:
+                self._notice = text
+                self._changed(self._began + _NOTICE_SECONDS - time.monotonic())
+
+    def remark(self, text: str) -> None:
+        with self._lock:
+            self._remarks.append(text)
+            self._changed(0)
+
+    def ask(self, prompt: str, password: bool) -> str | None:
+        # The browser puts the prompt below all outputs, so what follows needs new ones.
+        with self._lock:
+            self._notice, self._strip_block = "", None
+            self._draw(final=True)
+            self._page, self._slots, self._remarks = self._new_page(), Slots(self._shell), []
+        return ask_user(prompt, password)
+
+    def tick(self) -> None:
+        with self._lock:
+            if self._strip is not None and (block := self._strip.block()) != self._strip_block:
+                self._strip_block = block
+                self._changed(0)
+            due = self._due is not None and time.monotonic() >= max(self._due, self._not_before)
+            if due and self._slots.can_afford_more:
+                self._draw()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed, self._notice, self._strip_block = True, "", None
+            self._draw(final=True)
+            if self._strip is not None:
+                self._strip.close()
+
+    def _changed(self, delay: float) -> None:
+        due = time.monotonic() + delay
+        self._due = due if self._due is None else min(due, self._due)
+
+    def _draw(self, final: bool = False) -> None:
+        began = time.monotonic()
+        blocks = list(_blocks(self._page.rows(final)))
+        blocks += [slots.text(text) for text in (*self._remarks, self._notice) if text]
+        self._slots.show(blocks + [self._strip_block] if self._strip_block else blocks)
+        now = time.monotonic()
+        self._due, self._not_before = None, now + max(_REDRAW_SECONDS, 4 * (now - began))
+
+
+def _blocks(rows: Sequence[merge.Row]) -> Iterator[Block]:
+    lines: list[str] = []
+    for ranks, item in rows:
+        if isinstance(item, str) or item.is_text:
+            lines.append(merge.labelled(ranks, item if isinstance(item, str) else item.text))
+            if len(lines) == _ROWS_PER_BLOCK:
+                yield slots.text("\n".join(lines))
+                lines = []
+        else:
+            yield slots.text("\n".join([*lines, f"[{ranksets.label(ranks)}]"]))
+            yield Block(item.data, item.metadata)
+            lines = []
+    if lines:
+        yield slots.text("\n".join(lines))

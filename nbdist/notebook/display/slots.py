@@ -1,0 +1,67 @@
+"""A cell's outputs as a list that can be rewritten in place."""
+
+import threading
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+_BURST_BYTES = 300_000
+_BYTES_PER_SECOND = 4000
+_MESSAGE_BYTES = 500
+
+
+class Block(NamedTuple):
+    data: Mapping[str, Any]
+    metadata: Mapping[str, Any] = {}
+
+
+def text(content: str) -> Block:
+    return Block({"text/plain": content})
+
+
+EMPTY = Block({})
+
+
+class Slots:
+    """It keeps its cell's request, so that even a late change lands under that cell."""
+
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._request = shell.kernel.get_parent()
+        self._thread = threading.current_thread()
+        self._name = uuid.uuid4().hex
+        self._shown: list[Block] = []
+        self._allowance = float(_BURST_BYTES)
+        self._counted_at = time.monotonic()
+
+    @property
+    def can_afford_more(self) -> bool:
+        """Text is rationed, so that a flood cannot swamp the browser by rewriting its tail."""
+        now = time.monotonic()
+        earned = (now - self._counted_at) * _BYTES_PER_SECOND
+        self._allowance, self._counted_at = min(_BURST_BYTES, self._allowance + earned), now
+        return self._allowance > 0
+
+    def show(self, blocks: Sequence[Block]) -> None:
+        padded = [*blocks, *[EMPTY] * (len(self._shown) - len(blocks))]
+        for index, block in enumerate(padded):
+            update = index < len(self._shown)
+            if not update or block != self._shown[index]:
+                self._publish(block, f"{self._name}-{index}", update)
+        self._shown = padded
+
+    def _publish(self, block: Block, display_id: str, update: bool) -> None:
+        if block.data.keys() <= {"text/plain"}:
+            size = len(block.data.get("text/plain", "").encode(errors="replace"))
+            self._allowance -= _MESSAGE_BYTES + size
+        content = {
+            "data": dict(block.data),
+            "metadata": dict(block.metadata),
+            "transient": {"display_id": display_id},
+        }
+        if threading.current_thread() is self._thread:  # The usual way, which %%capture sees.
+            self._shell.display_pub.publish(**content, update=update)
+        else:
+            kernel, kind = self._shell.kernel, "update_display_data" if update else "display_data"
+            kernel.session.send(kernel.iopub_socket, kind, content, parent=self._request)

@@ -1,0 +1,218 @@
+"""`%%distributed`, `%dist` and `%%local`."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
+
+from nbdist.cluster import api, ranksets, transfers
+from nbdist.cluster.observer import Observer
+from nbdist.cluster.options import Options, read
+from nbdist.cluster.ranksets import BadOption
+from nbdist.cluster.session import Session
+from nbdist.messages import tasks
+from nbdist.notebook import arguments, assistance, widget_relay
+from nbdist.notebook.auto import AutoMode
+from nbdist.notebook.display import cell, dashboard, timeline
+
+_HINT_SECONDS = 0.5
+
+
+def register(shell: Any) -> None:
+    earlier = shell.magics_manager.registry.get(DistributedMagics.__name__)
+    if earlier is not None:  # %reload_ext: the hooks are in place already.
+        return
+    magics = DistributedMagics(shell)
+    shell.register_magics(magics)
+    shell.events.register("post_run_cell", magics.suggest_pull)
+    assistance.install(shell, magics.auto)
+
+
+@magics_class
+class DistributedMagics(Magics):
+    shell: Any
+
+    def __init__(self, shell: Any) -> None:
+        super().__init__(shell)
+        self.auto = AutoMode(shell)
+
+    @cell_magic
+    def distributed(self, line: str, code: str) -> None:
+        given = arguments.parse_cell(line)
+        with _usage_errors():
+            session = api.session()
+            if session is None:
+                session = self._launch(Options(n=given.n))
+            elif given.n not in (None, session.size):
+                raise BadOption(
+                    f"-n {given.n}, but {session.size} ranks are running. Leave it out, or give up "
+                    f"their variables with `%dist restart -n {given.n}`."
+                )
+            ranks = ranksets.parse(given.ranks, session.size, "--ranks")
+            shown = None
+            if given.output not in ("merged", "all"):
+                shown = ranksets.parse(
+                    given.output, session.size, "--output (merged, all or ranks)"
+                )
+            ran_before = session.last_cell
+            try:
+                with self._observer(session, shown, given.output != "all") as observer:
+                    session.run_cell(
+                        code,
+                        ranks,
+                        observer,
+                        timeout=given.timeout,
+                        trace=given.trace,
+                        number=self.auto.cell_number,
+                        first_line=self.auto.first_line,
+                        notebook_names=self.shell.user_ns,
+                    )
+            finally:
+                if given.trace and session.running and session.last_cell != ran_before:
+                    timeline.show(session.traces(), session.last_cell)
+        if given.local:
+            self._run_here(code)
+
+    distributed.__doc__ = arguments.cell_parser().format_help()
+
+    @cell_magic
+    def local(self, line: str, code: str) -> None:
+        """Run this cell in the notebook, even after `%dist auto on`."""
+        if line.partition("#")[0].strip():
+            raise UsageError(f"%%local takes no arguments, but got {line!r}.")
+        self._run_here(code)
+
+    @line_magic
+    def dist(self, line: str) -> None:
+        given = arguments.parse_dist(line)
+        with _usage_errors():
+            getattr(self, f"_{given.command}")(given)
+
+    dist.__doc__ = arguments.help_text()
+
+    def suggest_pull(self, result: Any) -> None:
+        error, session = getattr(result, "error_in_exec", None), api.session()
+        if isinstance(error, NameError) and error.name and session is not None:
+            look = dict.fromkeys(range(session.size), tasks.Look([error.name]))
+            answers = session.query(look, _HINT_SECONDS)
+            if having := [
+                rank for rank, found in answers.items() if found and found[0] is not None
+            ]:
+                only = "" if len(having) == session.size else f" --rank {having[0]}"
+                print(
+                    f"`{error.name}` exists only on {ranksets.named(having)}. "
+                    f"Fetch it with `%dist pull {error.name}{only}`.",
+                    file=sys.stderr,
+                )
+
+    def _start(self, given: Namespace) -> None:
+        dashboard.show(self._launch(Options(**_options(given))))
+
+    def _stop(self, given: Namespace) -> None:
+        if session := api.session():
+            session.stop()
+        self.auto.on = False
+        print("The ranks have stopped." if session else "No ranks are running.")
+
+    def _restart(self, given: Namespace) -> None:
+        if api.session() is None and given.ranks is None:
+            return self._start(given)
+        session = _running()
+        with self._observer() as observer:
+            session.restart(given.ranks, _options(given), observer)
+        return dashboard.show(session)
+
+    def _status(self, given: Namespace) -> None:
+        if session := api.session():
+            dashboard.show(session)
+        else:
+            print("No ranks are running. Start them with `%dist start`.")
+
+    def _stacks(self, given: Namespace) -> None:
+        print(_running().stacks())
+
+    def _timeline(self, given: Namespace) -> None:
+        session = _running()
+        traces = session.traces()
+        if not traces:
+            raise BadOption("There is no cell to draw. Run a %%distributed cell first.")
+        if given.save is None:
+            timeline.show(traces, session.last_cell)
+        else:
+            timeline.save(traces, given.save)
+
+    def _push(self, given: Namespace) -> None:
+        session, names = _running(), self.shell.user_ns
+        if missing := [name for name in given.names if name not in names]:
+            raise BadOption(f"The notebook has no variable {' or '.join(map(repr, missing))}.")
+        ranks = ranksets.parse(given.ranks, session.size, "--ranks")
+        with self._observer() as observer:
+            transfers.push(session, {name: names[name] for name in given.names}, ranks, observer)
+
+    def _pull(self, given: Namespace) -> None:
+        names = self.shell.user_ns
+        with self._observer() as observer:
+            names.update(transfers.pull(_running(), given.names, given.rank, observer, names))
+
+    def _debug(self, given: Namespace) -> None:
+        session = _running()
+        if not session.raised:
+            raise BadOption(
+                "No rank raised in the last distributed cell, so there is none to debug."
+            )
+        rank = session.raised[0] if given.rank is None else given.rank
+        if rank not in session.raised:
+            raise BadOption(f"rank {rank} did not raise. Debug {ranksets.named(session.raised)}.")
+        with self._observer() as observer:
+            session.perform({rank: tasks.PostMortem()}, observer)
+
+    def _auto(self, given: Namespace) -> None:
+        self.auto.on = given.mode == "on"
+        where = "on the ranks. %%local keeps one here" if self.auto.on else "in the notebook"
+        print(f"Plain cells now run {where}.")
+
+    def _doctor(self, given: Namespace) -> None:
+        from nbdist.cluster import doctor
+
+        print(doctor.examine(api.session()))
+
+    def _launch(self, options: Options) -> Session:
+        with self._observer() as observer:
+            return api.ensure(options, observer)
+
+    def _observer(
+        self, session: Session | None = None, shown: list[int] | None = None, merged: bool = True
+    ) -> Observer:
+        if session is not None:
+            widget_relay.connect(self.shell, session)
+        return cell.observer(self.shell, session, shown, merged)
+
+    def _run_here(self, code: str) -> None:
+        """Not `run_cell`, which would show an error and let this cell succeed."""
+        shell = self.shell
+        source = shell.transform_cell(code)
+        name = shell.compile.cache(source, self.auto.cell_number, raw_code=code)
+        exec(compile(source, name, "exec"), shell.user_global_ns, shell.user_ns)
+
+
+def _running() -> Session:
+    session = api.session()
+    if session is None:
+        raise BadOption("No ranks are running. Start them with `%dist start`.")
+    return session
+
+
+def _options(given: Namespace) -> dict[str, Any]:
+    return read(**{name: getattr(given, name) for name in arguments.START_OPTIONS})
+
+
+@contextmanager
+def _usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except BadOption as error:
+        raise UsageError(str(error)) from None

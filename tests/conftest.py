@@ -1,0 +1,91 @@
+"""Fixtures that start real ranks and real kernels, and check that nothing is left behind."""
+
+import os
+import sys
+from pathlib import Path
+
+import cloudpickle
+import pytest
+from hypothesis import HealthCheck, settings
+
+import nbdist
+from nbdist.cluster.cluster import Cluster
+from nbdist.cluster.observer import Observer
+from nbdist.cluster.options import Options, read
+from nbdist.cluster.session import Session
+from tests import leaks
+from tests.kernel import Kernel
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # Tools such as torchrun, mpiexec and jupyter, whether or not the environment is activated.
+    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+
+def pytest_collection_modifyitems(items):
+    for module in {item.module for item in items if getattr(item, "module", None)}:
+        if module.__name__.rpartition(".")[2].startswith("test_"):
+            cloudpickle.register_pickle_by_value(module)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """In CI everything but a GPU is installed, so any other skip hides a problem."""
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"Skipped in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def nothing_left_behind():
+    yield
+    leaks.assert_all_end(leaks.descendants(os.getpid()))
+
+
+@pytest.fixture(scope="session")
+def ranks(nothing_left_behind):
+    """`ranks(n, backend)` gives a cluster. It is kept while tests ask for the same one.
+
+    One fork server serves them all, so another size or backend costs a fraction of a second.
+    """
+    session = None
+
+    def get(n=2, backend="native", device="cpu", fresh=False, **rest):
+        nonlocal session
+        options = Options(n, device, backend=backend, **read(**rest))
+        if session is None or not session.running:
+            session = Session(options, Observer())
+        elif fresh or options != session.options or {s.state for s in session.status()} != {"idle"}:
+            session.restart(None, vars(options), Observer())
+        return Cluster(session)
+
+    # pytest changes this for every test, which would look like a new environment each time.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("_pytest.runner._update_current_test_var", lambda *args: None)
+        yield get
+    if session is not None:
+        session.stop()
+
+
+@pytest.fixture(autouse=True)
+def no_current_cluster():
+    yield
+    if "nbdist.cluster.api" in sys.modules and (cluster := nbdist.current()):
+        cluster.stop()
+
+
+@pytest.fixture(scope="module")
+def notebook(tmp_path_factory):
+    """A Jupyter kernel with nbdist loaded, shared by a module's tests, in a folder of its own."""
+    with Kernel(tmp_path_factory.mktemp("notebook")) as kernel:
+        yield kernel
