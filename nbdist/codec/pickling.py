@@ -23,10 +23,7 @@ class Manifest:
     places: list[Any]
 
     def to_bytes(self) -> bytes:
-        # Most blocks are like many others, and equal specs made one object are pickled once.
-        unique: dict[Spec, Spec] = {}
-        specs = [unique.setdefault(spec, spec) for spec in self.specs]
-        return pickle.dumps(Manifest(specs, self.places), protocol=5)
+        return pickle.dumps(self, protocol=5)
 
 
 @dataclass(frozen=True)
@@ -49,6 +46,7 @@ def encode(obj: Any, *, whole: bool = False, name: str = "obj") -> Encoded:
             f"Cannot send {path}: {type(error).__name__}: {error}. Leave that part out, or "
             "create it where it is needed."
         ) from error
+    pickler.memo = {}
     blocks: list[Block] = pickler.arrays
     specs = [Spec(block.nbytes) for block in blocks]
     places: list[Any] = []
@@ -58,10 +56,11 @@ def encode(obj: Any, *, whole: bool = False, name: str = "obj") -> Encoded:
         for index in pickler.shards:
             pickler.tensors[index] = sharded.gather(pickler.tensors[index]).cpu()
         places = storages.lay_out(pickler.tensors, blocks)
-        specs += [
-            Spec(block.nbytes, block.dtype, tuple(block.shape), block.is_cuda and not whole)
-            for block in blocks[len(specs) :]
-        ]
+        # Most blocks are like many others. Equal specs, made one object, are pickled once.
+        unique: dict[Spec, Spec] = {}
+        for block in blocks[len(specs) :]:
+            spec = Spec(block.nbytes, block.dtype, tuple(block.shape), block.is_cuda and not whole)
+            specs.append(unique.setdefault(spec, spec))
     return Encoded(file.getbuffer(), Manifest(specs, places), blocks, bool(pickler.shards))
 
 

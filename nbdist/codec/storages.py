@@ -27,17 +27,19 @@ Place = int | View
 
 def lay_out(tensors: list[Tensor], blocks: list[Tensor]) -> list[Place]:
     """Append a contiguous block for each storage, and say where each tensor is in them."""
-    sharing: dict[object, list[int]] = {}
+    firsts: dict[int, int] = {}
+    sharing: dict[int, list[int]] = {}
     for index, tensor in enumerate(tensors):
-        key = tensor.untyped_storage().data_ptr() if tensor.numel() else ("empty", index)
-        sharing.setdefault(key, []).append(index)
+        storage = tensor.data_ptr() - _start(tensor) if tensor.numel() else -1 - index
+        if (first := firsts.setdefault(storage, index)) != index:
+            sharing.setdefault(first, [first]).append(index)
     places: list[Place] = [0] * len(tensors)
-    for indexes in sharing.values():
-        first = tensors[indexes[0]]
-        if len(indexes) == 1 and first.is_contiguous():
-            places[indexes[0]] = len(blocks)
-            blocks.append(first)
+    for first in firsts.values():
+        if first not in sharing and tensors[first].is_contiguous():
+            places[first] = len(blocks)
+            blocks.append(tensors[first])
             continue
+        indexes = sharing.get(first, [first])
         block, views = _cut({index: tensors[index].detach() for index in indexes}, len(blocks))
         blocks.append(block)
         for index, view in views.items():

@@ -1,6 +1,6 @@
 """Moving many contiguous tensors in few calls, with little memory beyond their own."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -11,12 +11,12 @@ from nbdist.collectives.team import Move, Team
 from nbdist.group import packing
 
 # From this size on, a call of its own costs less than two more copies.
-_ALONE_BYTES = 256 * 1024
+_ALONE_BYTES = 128 * 1024
 _PIECE_BYTES = 16 * 2**20
 _LARGEST_BUCKET_BYTES = 8 * 2**20
 
 
-def fill(sizes: Sequence[int], kinds: Sequence[object], limit: int) -> Iterator[list[int]]:
+def fill(sizes: Iterable[int], kinds: Iterable[object], limit: int) -> Iterator[list[int]]:
     """Indexes in buckets, each of one kind, and of at most `limit` bytes unless it holds one."""
     buckets: dict[object, tuple[list[int], int]] = {}
     for index, (size, kind) in enumerate(zip(sizes, kinds, strict=True)):
@@ -40,25 +40,26 @@ def transfer(
     on_gpu: Sequence[bool],
     *,
     limit: int | None = None,
-    kinds: Sequence[object] | None = None,
+    kinds: Iterable[object] | None = None,
 ) -> None:
     """Send `tensors`, or fill them. `on_gpu` says where each is on the sender."""
-    sizes = [tensor.nbytes for tensor in tensors]
     if limit is None:
-        limit = min(max(sum(sizes) // 32, _ALONE_BYTES), _LARGEST_BUCKET_BYTES)
-        kinds = [index if size >= _ALONE_BYTES else None for index, size in enumerate(sizes)]
-    for members in fill(sizes, list(zip(on_gpu, kinds or on_gpu, strict=True)), limit):
+        limit = min(max(sum(t.nbytes for t in tensors) // 32, _ALONE_BYTES), _LARGEST_BUCKET_BYTES)
+        kinds = (index if t.nbytes >= _ALONE_BYTES else None for index, t in enumerate(tensors))
+    sizes = (tensor.nbytes for tensor in tensors)
+    for members in fill(sizes, zip(on_gpu, kinds or on_gpu, strict=True), limit):
         first, carrier = tensors[members[0]], team.carrier(on_gpu[members[0]])
         if len(members) == 1:
             _move_bytes(move, sending, bytes_of(first), carrier)
             continue
         parts = [tensors[index] for index in members]
-        bucket = first.new_empty(sum(sizes[index] for index in members), dtype=torch.uint8)
+        bucket = first.new_empty(sum(part.nbytes for part in parts), dtype=torch.uint8)
         if sending:
             packing.pack(parts, bucket)
         _move_bytes(move, sending, bucket, carrier)
         if not sending:
             packing.unpack(bucket, parts)
+        del bucket  # Before the next is allocated.
 
 
 def _move_bytes(move: Move, sending: bool, data: Tensor, carrier: torch.device) -> None:

@@ -1,0 +1,78 @@
+"""The `nbdist` command."""
+
+import argparse
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+from nbdist import __version__
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="nbdist")
+    parser.add_argument("--version", action="version", version=f"nbdist {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    export = commands.add_parser("export", help="write a notebook as a script")
+    export.add_argument("notebook", type=Path)
+    export.add_argument(
+        "-o", "--output", type=Path, help="the script, or - to print it (default: NOTEBOOK.py)"
+    )
+    export.add_argument("-f", "--force", action="store_true", help="overwrite the script")
+    export.add_argument(
+        "--strict", action="store_true", help="write nothing, and fail, unless all is translated"
+    )
+    commands.add_parser("doctor", help="check this machine")
+    options = parser.parse_args(arguments)
+    if options.command == "doctor":
+        return import_module("nbdist.cluster.doctor").main()
+    from nbdist.notebook.export.reading import ExportError
+
+    try:
+        _export(options.notebook, options.output, options.force, options.strict)
+    except ExportError as error:
+        print(f"nbdist export: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _export(notebook: Path, output: Path | None, force: bool, strict: bool) -> None:
+    from nbdist.notebook.export.reading import ExportError, read_cells
+    from nbdist.notebook.export.script import write_script
+
+    cells = read_cells(notebook)
+    output = output or notebook.with_suffix(".py")
+    printing = str(output) == "-"
+    if not printing and output.exists():
+        if output.samefile(notebook):
+            raise ExportError(f"{output} is the notebook itself. Give another name with -o.")
+        if not force:
+            raise ExportError(f"{output} exists. Add --force to overwrite it.")
+    script = write_script(cells, notebook.name, "SCRIPT" if printing else output.name)
+    for problem in script.problems:
+        print(problem, file=sys.stderr)
+    if strict and script.problems:
+        raise ExportError("Not everything could be translated, so nothing was written.")
+    data = script.text.encode(errors="backslashreplace")
+    if printing:
+        sys.stdout.buffer.write(data)
+        return
+    try:
+        _write_whole(output.resolve(), data)
+    except OSError as error:
+        raise ExportError(f"Cannot write {output}: {error.strerror}.") from None
+    print(f"Wrote {output}", file=sys.stderr)
+
+
+def _write_whole(path: Path, data: bytes) -> None:
+    """A failed write leaves the old script as it was."""
+    if not path.is_file():
+        path.write_bytes(data)
+        return
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        draft.write_bytes(data)
+        draft.chmod(path.stat().st_mode)
+        os.replace(draft, path)

@@ -1,0 +1,53 @@
+"""Reading a notebook's cells, however its editor saved them."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+
+class ExportError(Exception):
+    """The notebook cannot be read, or the script cannot be written."""
+
+
+@dataclass(frozen=True)
+class Cell:
+    """`number` counts every cell from the top, from 1."""
+
+    number: int
+    kind: str
+    source: str
+
+
+def read_cells(path: Path) -> list[Cell]:
+    # Not through nbformat, which rejects the extra fields and missing ids of some editors.
+    try:
+        # Given bytes, json detects UTF-16 and a byte-order mark.
+        document = json.loads(path.read_bytes(), strict=False)
+    except OSError as error:
+        raise ExportError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise ExportError(
+            f"{path} is not a notebook in JSON and UTF-8 ({error}). Save it again as .ipynb."
+        ) from None
+    match document:
+        case {"metadata": {"kernelspec": {"language": str(language)}}} if language and (
+            "python" not in language.lower()
+        ):
+            raise ExportError(f"{path} is a notebook in {language}. Only Python can be exported.")
+        case {"cells": list(cells)}:
+            return [_cell(path, number, cell) for number, cell in enumerate(cells, 1)]
+    raise ExportError(
+        f"{path} has no list of cells. It must be a notebook of format 4: save it again in Jupyter."
+    )
+
+
+def _cell(path: Path, number: int, cell: object) -> Cell:
+    match cell:
+        case {"cell_type": "code" | "markdown" | "raw" as kind, "source": str() | list() as lines}:
+            if all(isinstance(line, str) for line in lines):
+                return Cell(number, kind, re.sub(r"\r+\n?", "\n", "".join(lines)).lstrip("\ufeff"))
+    raise ExportError(
+        f"Cell {number} of {path} needs a cell_type of code, markdown or raw, and text as its "
+        "source. Save the notebook again in Jupyter."
+    )
