@@ -116,7 +116,7 @@ class Fleet:
             nonlocal pinged
             waiting = [m for m in self.members if not m.connected]
             # ZeroMQ drops what is sent before a route is complete, and says nothing when it is.
-            if self.client and time.monotonic() - pinged > _PING_SECONDS:
+            if self.client is not None and time.monotonic() - pinged > _PING_SECONDS:
                 pinged = time.monotonic()
                 self.client.submit([m.engine for m in waiting if m.pid], tasks.Ping())
             return not waiting or any(member.exit for member in waiting)

@@ -71,8 +71,7 @@ def _rebuild_reducer(model: Any) -> None:
         return
     builtin_hook = model._get_ddp_logging_data().get("comm_hook", "").partition("HookType.")[2]
     model._remove_autograd_hooks()
-    list_parameters = getattr(model, "_build_params_for_reducer", None)
-    parameters, expect_sparse = (list_parameters or model._build_parameters_for_reducer)()
+    parameters, expect_sparse = model._build_params_for_reducer()
     names = model._build_debug_param_to_name_mapping(parameters)
     model._ddp_init_helper(parameters, expect_sparse, names, model.static_graph)
     model._has_rebuilt_buckets = False

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import sys
 import threading
 from contextlib import suppress
@@ -26,6 +27,8 @@ def serve(pipe: Connection, config: AgentConfig, folder: Path) -> None:
             holder.close()
     os.environ["IPYTHONDIR"] = str(folder / "ipython")
     app = IPController.instance()
+    # With Curve it would drop the signing key, and every kernel would log that it is insecure.
+    app.config.Session.key = secrets.token_hex(16).encode()
     app.initialize(
         [
             f"--profile-dir={folder / 'controller'}",
