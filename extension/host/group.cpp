@@ -27,7 +27,12 @@ void Group::run(const Call& call, Stream stream, Patience patience) {
 }
 
 void Group::post(const Letter& letter) {
-  aborted_.throw_if_set();
+  try {
+    aborted_.throw_if_set();
+  } catch (const Aborted&) {
+    mailbox_.quiesce();  // Whoever hears of an abort may free the earlier letters.
+    throw;
+  }
   mailbox_.post(letter);
 }
 

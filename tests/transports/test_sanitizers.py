@@ -32,6 +32,6 @@ def test_random_programs_with_aborts_and_slow_peers(sanitizers, tmp_path):
     fixed = ["setarch", os.uname().machine, "-R"]
     if subprocess.run([*fixed, "true"], capture_output=True).returncode:
         fixed = []
-    words = run(*fixed, tmp_path / "stress", "0", "100").split()
+    words = run(*fixed, tmp_path / "stress", "0", "300").split()
     counts = dict(zip(words[::2], map(int, words[1::2]), strict=True))
     assert counts["checked"] > 1000 and counts["refused"] > 100 and counts["aborted"] > 10

@@ -148,7 +148,7 @@ def test_coalesced_tensors_may_differ_in_dtype(ranks, kind):
     def body(group, device):
         dtypes = [torch.uint8, torch.float64, torch.float64, torch.bfloat16, torch.int64]
         tensors = [torch.full((3,), n, dtype=t, device=device) for n, t in enumerate(dtypes)]
-        group.allreduce_coalesced(tensors).wait()
+        group.allreduce_coalesced(tensors, dist.AllreduceCoalescedOptions()).wait()
         return [tensor.tolist() for tensor in tensors]
 
     assert run_over(ranks, kind, 3, body) == [[[3 * n] * 3 for n in range(5)]] * 3
