@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from nbdist.frames import site_of
 from nbdist.group.calls import Call
 from nbdist.group.ledger import HISTORY, Record, current_label
 from nbdist.group.world import World
-from nbdist.messages.reports import Span, Trace
+from nbdist.messages.reports import Site, Span, Trace
 
 TRACED_HISTORY = 250_000
+_TRACED_BY_ALL_RANKS = 1_000_000  # What the notebook and the browser take in a few seconds.
 _MOST_VALUES = 32
 _MOST_CALLS_WITH_VALUES = 200
 _CLOCK_SAMPLES = 5
@@ -24,13 +26,15 @@ class Tracer:
     def __init__(self, world: World) -> None:
         self._world = world
         self._start = self._end = 0.0
-        self._first_call = self._last_call = 0
+        self._first_call = self._last_call = self._room = 0
         self._origin: Any = None
         self._records: list[Record] = []
 
     def begin(self, detailed: bool) -> None:
         ledger = self._world.ledger
-        ledger.history = deque(maxlen=TRACED_HISTORY if detailed else HISTORY)
+        traced = min(TRACED_HISTORY, max(HISTORY, _TRACED_BY_ALL_RANKS // self._world.size))
+        self._room = traced if detailed else HISTORY
+        ledger.history = deque(maxlen=self._room)
         self._first_call, self._origin = ledger.calls, None
         if detailed and self._world.device.type == "cuda":
             self._origin = _event()
@@ -47,11 +51,15 @@ class Tracer:
     def trace(self, notebook_time: Callable[[], float]) -> Trace:
         shift = _clock_shift(notebook_time)
         self._world.ledger.sweep()
-        spans = [self._span(record, shift) for record in self._records]
+        site = cache(site_of)  # One object for each line, which pickle then writes once.
+        spans = [
+            self._span(record, site(record.code, record.line) if record.code else None, shift)
+            for record in self._records
+        ]
         groups = {record.book.name: record.book.ranks for record in self._records}
         dropped = self._last_call - self._first_call - len(spans)
         start, end = self._start + shift, self._end + shift
-        full = len(spans) in (HISTORY, TRACED_HISTORY)
+        full = len(spans) == self._room
         return Trace(self._world.rank, start, end, spans, groups, dropped if full else 0)
 
     def _detail(self, call: Call) -> "_Detail | None":
@@ -59,7 +67,7 @@ class Tracer:
         with_values = early and not current_label.get()  # A labelled call moves only bytes.
         return _Detail(call, with_values) if with_values or call.on_gpu else None
 
-    def _span(self, record: Record, shift: float) -> Span:
+    def _span(self, record: Record, site: Site | None, shift: float) -> Span:
         start, end, detail = record.start, record.end, record.detail
         blocked = None
         if record.waited_from is not None:
@@ -71,7 +79,7 @@ class Tracer:
             record.book.name,
             record.seq,
             record.signature,
-            site_of(record.code, record.line) if record.code else None,
+            site,
             record.nbytes,
             start + shift,
             None if end is None else end + shift,

@@ -59,8 +59,9 @@ class DistributedMagics(Magics):
                     given.output, session.size, "--output (merged, all or ranks)"
                 )
             ran_before = session.last_cell
+            observer = self._observer(session, shown, given.output != "all")
             try:
-                with self._observer(session, shown, given.output != "all") as observer:
+                with observer:
                     session.run_cell(
                         code,
                         ranks,
@@ -73,7 +74,7 @@ class DistributedMagics(Magics):
                     )
             finally:
                 if given.trace and session.running and session.last_cell != ran_before:
-                    timeline.show(session.traces(), session.last_cell)
+                    timeline.show(session.traces(), session.last_cell, cell.slots_after(observer))
         if given.local:
             self._run_here(code)
 
@@ -110,7 +111,9 @@ class DistributedMagics(Magics):
                 )
 
     def _start(self, given: Namespace) -> None:
-        dashboard.show(self._launch(Options(**_options(given))))
+        with self._observer() as observer:
+            session = api.ensure(Options(**_options(given)), observer)
+        dashboard.show(session, cell.slots_after(observer))
 
     def _stop(self, given: Namespace) -> None:
         if session := api.session():
@@ -124,11 +127,11 @@ class DistributedMagics(Magics):
         session = _running()
         with self._observer() as observer:
             session.restart(given.ranks, _options(given), observer)
-        return dashboard.show(session)
+        return dashboard.show(session, cell.slots_after(observer))
 
     def _status(self, given: Namespace) -> None:
         if session := api.session():
-            dashboard.show(session)
+            dashboard.show(session, cell.slots_after(self._observer()))
         else:
             print("No ranks are running. Start them with `%dist start`.")
 
@@ -141,7 +144,7 @@ class DistributedMagics(Magics):
         if not traces:
             raise BadOption("There is no cell to draw. Run a %%distributed cell first.")
         if given.save is None:
-            timeline.show(traces, session.last_cell)
+            timeline.show(traces, session.last_cell, cell.slots_after(self._observer()))
         else:
             timeline.save(traces, given.save)
 

@@ -1,5 +1,6 @@
 """What appears under a cell while the ranks work, and stays when they have finished."""
 
+import importlib
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -27,6 +28,11 @@ def observer(
     if getattr(shell, "kernel", None) is None:
         return Console(shown, merged)
     return CellView(shell, session, shown, merged)
+
+
+def slots_after(observer: Observer) -> Slots | None:
+    """Where the next thing goes, once `observer` has closed. None outside a notebook."""
+    return observer.spare() if isinstance(observer, CellView) else None
 
 
 class CellView(Observer):
@@ -75,6 +81,8 @@ class CellView(Observer):
         return ask_user(prompt, password)
 
     def tick(self) -> None:
+        if self._strip is None:  # While the ranks start, the widgets' import costs no time.
+            importlib.import_module("nbdist.notebook.display.live")
         with self._lock:
             if self._strip is not None and (block := self._strip.block()) != self._strip_block:
                 self._strip_block = block
@@ -87,8 +95,10 @@ class CellView(Observer):
         with self._lock:
             self._closed, self._notice, self._strip_block = True, "", None
             self._draw(final=True)
-            if self._strip is not None:
-                self._strip.close()
+
+    def spare(self) -> Slots:
+        with self._lock:
+            return self._slots.spare()
 
     def _changed(self, delay: float) -> None:
         due = time.monotonic() + delay
@@ -98,7 +108,7 @@ class CellView(Observer):
         began = time.monotonic()
         blocks = list(_blocks(self._page.rows(final)))
         blocks += [slots.text(text) for text in (*self._remarks, self._notice) if text]
-        self._slots.show(blocks + [self._strip_block] if self._strip_block else blocks)
+        self._slots.show([*blocks, self._strip_block] if self._strip_block else blocks)
         now = time.monotonic()
         self._due, self._not_before = None, now + max(_REDRAW_SECONDS, 4 * (now - began))
 

@@ -30,7 +30,7 @@ class Slots:
         self._shell = shell
         self._request = shell.kernel.get_parent()
         self._thread = threading.current_thread()
-        self._name = uuid.uuid4().hex
+        self._ids: list[str] = []
         self._shown: list[Block] = []
         self._allowance = float(_BURST_BYTES)
         self._counted_at = time.monotonic()
@@ -47,9 +47,19 @@ class Slots:
         padded = [*blocks, *[EMPTY] * (len(self._shown) - len(blocks))]
         for index, block in enumerate(padded):
             update = index < len(self._shown)
+            if not update:
+                self._ids.append(uuid.uuid4().hex)
             if not update or block != self._shown[index]:
-                self._publish(block, f"{self._name}-{index}", update)
+                self._publish(block, self._ids[index], update)
         self._shown = padded
+
+    def spare(self) -> "Slots":
+        """Hand on the emptied outputs at the end, since a notebook cannot remove one."""
+        rest = Slots(self._shell)
+        while self._shown and self._shown[-1] is EMPTY:
+            rest._shown.append(self._shown.pop())
+            rest._ids.insert(0, self._ids.pop())
+        return rest
 
     def _publish(self, block: Block, display_id: str, update: bool) -> None:
         if block.data.keys() <= {"text/plain"}:

@@ -1,0 +1,217 @@
+// A timeline's data, as packing.py lays it out, and how it is drawn. Times are ticks.
+// Every pass is a plain scan of typed arrays, which takes milliseconds for a million parts.
+
+import { marks } from "./units.js";
+
+export const TICKS = 2 ** 32 - 1;
+const COLUMNS = ["start", "end", "ready", "stood", "resumed", "call", "kind"];
+const LEFT = 58, RIGHT = 86, AXIS = 22;
+const PIXELS_PER_CALL = 5; // With less room, each column of pixels shows shares of time.
+const COMPUTING = "rgba(128, 128, 128, 0.25)", TRANSFERRING = "#3d8bd9";
+
+function hatching(context) {
+  const tile = Object.assign(document.createElement("canvas"), { width: 8, height: 8 });
+  const pen = tile.getContext("2d");
+  pen.fillStyle = "#f6d9a6";
+  pen.fillRect(0, 0, 8, 8);
+  Object.assign(pen, { strokeStyle: "#d98a0b", lineWidth: 2 });
+  pen.stroke(new Path2D("M-2 10 10 -2M-2 2 2 -2M6 10 10 6"));
+  return context.createPattern(tile, "repeat");
+}
+
+const moving = (lane, i) => Math.min(Math.max(lane.ready[i], lane.stood[i]), lane.resumed[i]);
+
+export class Lanes {
+  from = 0;
+  to = TICKS;
+  width = 0;
+
+  constructor({ seconds, lanes, kinds }, buffers) {
+    this.kinds = kinds;
+    this.tick = seconds / TICKS;
+    this.pitch = Math.max(8, Math.min(34, Math.floor(460 / lanes.length)));
+    this.bar = Math.round(this.pitch * 0.7);
+    this.height = AXIS + this.pitch * lanes.length;
+    this.lanes = lanes.map((lane, row) => {
+      const { buffer, byteOffset, byteLength } = buffers[row];
+      const words = new Uint32Array(buffer.slice(byteOffset, byteOffset + byteLength));
+      const count = words.length / COLUMNS.length;
+      const columns = COLUMNS.map((name, c) => [name, words.subarray(c * count, (c + 1) * count)]);
+      return { ...lane, count, top: AXIS + row * this.pitch, ...Object.fromEntries(columns) };
+    });
+  }
+
+  get span() {
+    return Math.max(1, this.width - LEFT - RIGHT);
+  }
+
+  x(time) {
+    return LEFT + ((time - this.from) / (this.to - this.from)) * this.span;
+  }
+
+  time(x) {
+    return this.from + ((x - LEFT) / this.span) * (this.to - this.from);
+  }
+
+  /** The part under a point, or within a few pixels of it. */
+  at(x, y) {
+    const lane = this.lanes[Math.floor((y - AXIS) / this.pitch)];
+    if (!lane || x < LEFT - 4 || x > LEFT + this.span + 4) return null;
+    const time = this.time(x);
+    let best = null;
+    let nearest = this.time(x + 5) - time;
+    for (let i = 0; i < lane.count; i++) {
+      // Where a rank stood still for one call while another was under way, the first wins.
+      const stands = lane.stood[i] <= time && time < lane.resumed[i];
+      const distance = stands ? -1 : Math.max(lane.start[i] - time, time - lane.end[i], 0);
+      if (distance < nearest) [best, nearest] = [i, distance];
+    }
+    return best === null ? null : { lane, i: best };
+  }
+
+  /** Every rank's part in the same call. */
+  members({ lane, i }) {
+    const call = lane.call[i];
+    return this.lanes.map((lane) => ({ lane, i: lane.call.indexOf(call) })).filter(({ i }) => i >= 0);
+  }
+
+  draw(context, ink, font) {
+    Object.assign(this, { context, ink, waiting: this.waiting ?? hatching(context) });
+    Object.assign(context, { font: `11px ${font}`, textBaseline: "middle" });
+    context.clearRect(0, 0, this.width, this.height);
+    this.#labels();
+    context.save();
+    context.beginPath();
+    context.rect(LEFT - 4, 0, this.span + 8, this.height);
+    context.clip();
+    const calls = new Map();
+    let crowded = false;
+    for (const lane of this.lanes) {
+      this.#box(COMPUTING, lane.from, lane.to, lane.top, this.bar);
+      const visible = this.#visible(lane);
+      crowded ||= !visible;
+      if (!visible) this.#shares(lane);
+      for (const i of visible ?? []) {
+        this.#part(lane, i);
+        if (!calls.has(lane.call[i])) calls.set(lane.call[i], []);
+        calls.get(lane.call[i]).push({ lane, i });
+      }
+    }
+    if (!crowded) for (const parts of calls.values()) this.#join(parts, calls.size < 60);
+    context.restore();
+  }
+
+  outline(parts) {
+    Object.assign(this.context, { strokeStyle: this.ink, lineWidth: 1.5 });
+    for (const { lane, i } of parts) {
+      const [left, right] = [lane.start[i], lane.end[i]].map((time) => this.#clamped(time));
+      this.context.strokeRect(left - 1, lane.top - 1, right - left + 3, this.bar + 2);
+    }
+  }
+
+  #clamped(time) {
+    return Math.min(Math.max(this.x(time), LEFT), LEFT + this.span);
+  }
+
+  #labels() {
+    const { context, tick } = this;
+    Object.assign(context, { fillStyle: this.ink, textAlign: "center" });
+    for (const [seconds, label] of marks(this.from * tick, this.to * tick, this.span / 110)) {
+      const x = Math.round(this.x(seconds / tick));
+      context.globalAlpha = 0.7;
+      context.fillText(label, x, 9);
+      context.globalAlpha = 0.12;
+      context.fillRect(x, 17, 1, this.height);
+    }
+    context.globalAlpha = 1;
+    this.lanes.forEach((lane, row) => {
+      if (this.pitch < 13 && row % 2) return;
+      const y = lane.top + this.bar / 2 + 1;
+      context.textAlign = "left";
+      context.fillText(`rank ${lane.rank}`, 4, y);
+      context.textAlign = "right";
+      context.fillText(`${Math.round(lane.waiting * 100)}% waiting`, this.width - 4, y);
+    });
+  }
+
+  /** The parts in view, or null if there are too many to draw one by one. */
+  #visible(lane) {
+    const { from, to } = this;
+    const most = this.span / PIXELS_PER_CALL;
+    const found = [];
+    for (let i = 0; i < lane.count; i++) {
+      const shows = lane.start[i] <= to && Math.max(lane.end[i], lane.resumed[i]) >= from;
+      if (shows && found.push(i) > most) return null;
+    }
+    return found;
+  }
+
+  #box(style, from, to, top, height, least = 0) {
+    if (to <= from || to < this.from || from > this.to) return 0;
+    const left = this.#clamped(from);
+    const width = Math.max(this.#clamped(to) - left, least);
+    this.context.fillStyle = style;
+    this.context.fillRect(left, top, width, height);
+    return width;
+  }
+
+  #part(lane, i) {
+    const { context, bar } = this;
+    const began = moving(lane, i);
+    if (lane.stood[i] > lane.start[i] || lane.resumed[i] === lane.stood[i]) {
+      this.#box(TRANSFERRING, lane.start[i], lane.end[i], lane.top + bar + 1, bar / 8, 2);
+    }
+    this.#box(this.waiting, lane.stood[i], began, lane.top, bar);
+    const width = this.#box(TRANSFERRING, began, lane.resumed[i], lane.top, bar, 2);
+    const { name } = this.kinds[lane.kind[i]];
+    if (bar >= 14 && width > 30 && width > context.measureText(name).width + 14) {
+      Object.assign(context, { fillStyle: "white", textAlign: "left" });
+      context.fillText(name, this.#clamped(began) + 8, lane.top + bar / 2 + 1);
+    }
+  }
+
+  /** A line through the members at the moment when the call could begin. */
+  #join(parts, withDots) {
+    const { context } = this;
+    if (parts.length < 2 || this.kinds[parts[0].lane.kind[parts[0].i]].failure) return;
+    const points = parts.map(({ lane, i }) => [this.x(lane.ready[i]), lane.top + this.bar / 2]);
+    Object.assign(context, { strokeStyle: this.ink, fillStyle: this.ink, lineWidth: 1 });
+    context.globalAlpha = withDots ? 0.8 : 0.35;
+    context.beginPath();
+    for (const point of points) context.lineTo(...point);
+    context.stroke();
+    const sender = parts.findIndex(({ lane, i }) => this.kinds[lane.kind[i]].sends);
+    points.forEach(([x, y], index) => {
+      if (!withDots || this.pitch < 13) return;
+      const back = sender < index ? -7 : 7;
+      const arrow = `M${x} ${y}l-4 ${back}h8z`;
+      const dot = `M${x - 2.5} ${y}a2.5 2.5 0 1 0 5 0a2.5 2.5 0 1 0 -5 0`;
+      context.fill(new Path2D(sender >= 0 && sender !== index ? arrow : dot));
+    });
+    context.globalAlpha = 1;
+  }
+
+  #shares(lane) {
+    const { context, from, bar } = this;
+    const columns = Math.ceil(this.span);
+    const scale = this.span / (this.to - from);
+    const [blocked, transferring] = [new Float32Array(columns), new Float32Array(columns)];
+    const add = (shares, start, end) => {
+      const left = Math.max((start - from) * scale, 0);
+      const right = Math.min((end - from) * scale, columns);
+      for (let column = Math.floor(left); column < right; column++) {
+        shares[column] += Math.min(right, column + 1) - Math.max(left, column);
+      }
+    };
+    for (let i = 0; i < lane.count; i++) {
+      add(blocked, lane.stood[i], lane.resumed[i]);
+      add(transferring, moving(lane, i), lane.resumed[i]);
+    }
+    for (const [style, shares] of [[this.waiting, blocked], [TRANSFERRING, transferring]]) {
+      context.fillStyle = style;
+      context.beginPath();
+      shares.forEach((share, x) => share && context.rect(LEFT + x, lane.top + bar, 1, -share * bar));
+      context.fill();
+    }
+  }
+}

@@ -1,0 +1,58 @@
+// Puts live views in place of the static pictures that outputs hold. See live.py.
+
+const MOST_VIEWS = 32;
+
+/** A widget's script is one blob, so its modules' relative imports are pointed at other blobs. */
+async function load(modules) {
+  const urls = {};
+  for (const [name, source] of modules) {
+    const linked = source.replace(/from "\.\/(.+?)"/g, (_, other) => `from "${urls[other]}"`);
+    urls[name] = URL.createObjectURL(new Blob([linked], { type: "text/javascript" }));
+  }
+  return {
+    dashboard: (await import(urls["dashboard.js"])).Dashboard,
+    timeline: (await import(urls["timeline.js"])).Timeline,
+  };
+}
+
+async function initialize({ model }) {
+  const loading = load(model.get("modules"));
+  const views = new Map();
+  const heard = new Set();
+  const mounts = document.getElementsByClassName("nbdist-mount");
+  let announced = false;
+
+  function attach() {
+    for (const mount of [...mounts]) {
+      const view = views.get(/nbdist-view-(\w+)/.exec(mount.className)?.[1]);
+      if (!view || view.element.isConnected) continue;
+      mount.replaceChildren(view.element);
+      view.attached();
+      if (!announced) model.send({ mounted: true });
+      announced = true;
+    }
+  }
+
+  model.on("msg:custom", async (message, buffers) => {
+    heard.add(message.name);
+    const kinds = await loading;
+    for (const id of message.views) {
+      const view = views.get(id) ?? new kinds[message.kind]();
+      views.delete(id);
+      views.set(id, view);
+      view.update(message, buffers);
+    }
+    for (const id of [...views.keys()].slice(0, -MOST_VIEWS)) views.delete(id);
+    attach();
+  });
+
+  // This runs before the next paint, so a picture that is rewritten never shows through.
+  const observer = new MutationObserver(attach);
+  observer.observe(document.body, { childList: true, subtree: true });
+  // After a reload the kernel has views that this page lacks. The pause lets new ones arrive.
+  setTimeout(() => model.send({ has: [...heard] }), 300);
+  model.on("comm:close", () => observer.disconnect());
+  return () => observer.disconnect();
+}
+
+export default { initialize };

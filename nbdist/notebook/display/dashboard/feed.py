@@ -1,0 +1,125 @@
+"""Keeps a session's dashboards up to date, from a thread that ends when the session does."""
+
+import threading
+import time
+import uuid
+from dataclasses import replace
+
+from nbdist.cluster import stacks
+from nbdist.cluster.session import Session
+from nbdist.errors import DistributedError
+from nbdist.notebook.display import markup
+from nbdist.notebook.display.dashboard import page, text
+from nbdist.notebook.display.dashboard.scene import BUSY, Scene, Watch
+from nbdist.notebook.display.slots import Block, Slots
+
+_LOOK_SECONDS = 0.25
+_STACK_SECONDS = 1.0
+_ANSWER_SECONDS = 0.2
+_PICTURE_SECONDS = 1.0
+_PICTURE_SECONDS_UNDER_LIVE_VIEW = 15.0
+_MOST_DASHBOARDS = 4
+_MOST_OF_A_CORE = 0.02
+_STOPPED = Scene("The ranks have stopped.", ())
+
+
+class Feed:
+    """The live view gets each change. The output under it, which is what a notebook saves, gets
+    a whole picture now and then; where there is no live view, that is the dashboard.
+    """
+
+    def __init__(self, session: Session, slots: Slots) -> None:
+        self.session = session
+        self._name = uuid.uuid4().hex
+        self._lock = threading.Lock()
+        self._outputs: dict[str, Slots] = {}
+        self._watch = Watch()
+        self._scene = Scene("", ())
+        self._sent: list[str] = []
+        self._pictured: list[str] = []
+        self._stacks: dict[int, str] = {}
+        self._pictured_at = self._stacks_at = 0.0
+        self.add(slots)
+        threading.Thread(target=self._follow, name="nbdist-dashboard", daemon=True).start()
+
+    def add(self, slots: Slots) -> bool:
+        """Show the dashboard there too, unless this feed has ended."""
+        from nbdist.notebook.display import live
+
+        with self._lock:
+            if self._scene is _STOPPED:
+                return False
+            newest = list(self._outputs.items())[1 - _MOST_DASHBOARDS :]
+            self._outputs = dict(newest) | {uuid.uuid4().hex: slots}
+            self._sent = self._pictured = []
+            self._show(self._look(), with_picture=True)
+        live.bridge().on_reload(self._name, self._resend)
+        return True
+
+    def _follow(self) -> None:
+        pause = _LOOK_SECONDS
+        while self._scene is not _STOPPED:
+            time.sleep(pause)
+            began = time.thread_time()
+            if not self.session.running:
+                with self.session.exclusively():  # A restart holds this while it has no ranks.
+                    stopped = not self.session.running
+            else:
+                stopped = False
+                self._fetch_stacks()
+            with self._lock:
+                self._show(_STOPPED if stopped else self._look())
+            pause = max(_LOOK_SECONDS, (time.thread_time() - began) / _MOST_OF_A_CORE)
+
+    def _look(self) -> Scene:
+        ranks = self.session.status()
+        scene = self._watch.look(ranks, self.session.summary() if ranks else "Restarting…")
+        return replace(scene, stacks=self._stacks)
+
+    def _fetch_stacks(self) -> None:
+        """Before anyone asks, since a kernel that runs a cell does not hear the browser.
+
+        Not `stacks.fetch`, which signals a silent rank: nobody has asked for that.
+        """
+        slow = [r for r in self._scene.rows() if r.state in BUSY and r.elapsed >= _STACK_SECONDS]
+        self._stacks = {r.rank: self._stacks[r.rank] for r in slow if r.rank in self._stacks}
+        if not slow or time.monotonic() - self._stacks_at < _STACK_SECONDS:
+            return
+        self._stacks_at = time.monotonic()
+        try:
+            fleet = self.session.fleet
+            engines = [fleet.members[rank.rank].engine for rank in slow]
+        except (DistributedError, IndexError):  # Stopped or restarted since the last look.
+            return
+        answers = fleet.switchboard.ask([(e, "stack", ()) for e in engines], _ANSWER_SECONDS)
+        for rank, stack in zip(slow, answers, strict=True):
+            if stack is not None:
+                lines = stacks.frames(stack.threads["main"])
+                self._stacks[rank.rank] = "\n".join(line.removeprefix("  ") for line in lines)
+            elif rank.state == "unresponsive":
+                self._stacks[rank.rank] = "No answer. Interrupt the cell, then run %dist stacks."
+
+    def _resend(self) -> None:
+        with self._lock:
+            self._sent = []
+            self._show(self._scene)
+
+    def _show(self, scene: Scene, with_picture: bool = False) -> None:
+        from nbdist.notebook.display import live
+
+        bridge, pieces, sent = live.bridge(), page.pieces(scene), self._sent
+        self._scene = scene
+        if pieces != sent:
+            changed = [[i, piece] for i, piece in enumerate(pieces) if sent[i : i + 1] != [piece]]
+            about = {"kind": "dashboard", "name": self._name, "views": list(self._outputs)}
+            bridge.tell(about | {"length": len(pieces), "changed": changed})
+            self._sent = pieces
+        covered = bridge.mounted and scene.busy
+        period = _PICTURE_SECONDS_UNDER_LIVE_VIEW if covered else _PICTURE_SECONDS
+        due = with_picture or scene is _STOPPED or time.monotonic() - self._pictured_at >= period
+        if due and pieces != self._pictured:
+            self._pictured, self._pictured_at = pieces, time.monotonic()
+            picture, plain = "".join(pieces), text.table(scene)
+            for view, slots in self._outputs.items():
+                html = markup.framed(markup.mount(view, picture), "common", "dashboard")
+                slots.show([Block({"text/html": html, "text/plain": plain})])

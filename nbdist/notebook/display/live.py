@@ -1,0 +1,63 @@
+"""The one widget behind every live view.
+
+It is never displayed. Outputs hold static HTML, which the widget's script replaces in the page.
+So a saved notebook has pictures, and no reference to a widget that has gone. What the views show
+travels in messages and not in the widget's state, which nbclient would save.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import anywidget
+import traitlets
+
+from nbdist.notebook.display import markup
+
+_MODULES = ("dashboard.js", "units.js", "lanes.js", "tooltip.js", "timeline.js")  # Imported first.
+_VIEWS_KEPT = 8
+
+
+def _source(name: str) -> str:
+    return (markup.BROWSER / name).read_text(encoding="utf-8")
+
+
+class Bridge(anywidget.AnyWidget):
+    _esm = _source("live.js")
+    # An untrusted notebook loses the styles in its outputs, yet its views may be live.
+    _css = markup.css("common", "dashboard", "timeline")
+    modules: Any = traitlets.List([[name, _source(name)] for name in _MODULES]).tag(sync=True)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.mounted = False  # Whether this front end can show live views.
+        self._resenders: dict[str, Callable[[], None]] = {}
+        self.on_msg(self._heard)
+
+    def tell(self, message: dict[str, Any], buffers: Sequence[bytes] = ()) -> None:
+        self.send(message, list(buffers))
+
+    def on_reload(self, view: str, resend: Callable[[], None]) -> None:
+        """A reloaded page gets the newest views again. Older ones stay as pictures."""
+        others = [item for item in self._resenders.items() if item[0] != view]
+        self._resenders = dict([*others[1 - _VIEWS_KEPT :], (view, resend)])
+
+    def _heard(self, widget: Any, content: dict[str, Any], buffers: Any) -> None:
+        if content.get("mounted"):
+            self.mounted = True
+        if "has" in content:
+            for view, resend in self._resenders.items():
+                if view not in content["has"]:
+                    resend()
+
+
+_bridge: Bridge | None = None
+_lock = threading.Lock()
+
+
+def bridge() -> Bridge:
+    global _bridge
+    with _lock:
+        if _bridge is None or _bridge.comm is None:  # Widget.close_all() closes ours too.
+            _bridge = Bridge()
+        return _bridge

@@ -1,0 +1,47 @@
+"""What the dashboard's and the timeline's HTML have in common."""
+
+import html
+import re
+from functools import cache
+from pathlib import Path
+
+BROWSER = Path(__file__).with_name("browser")
+
+
+def escape(text: object) -> str:
+    """Lone surrogates, which a file name can hold, would make the message unsendable."""
+    return html.escape(str(text).encode(errors="replace").decode())
+
+
+@cache
+def css(*names: str) -> str:
+    text = "".join((BROWSER / f"{name}.css").read_text(encoding="utf-8") for name in names)
+    return re.sub(r"\s+", " ", re.sub(r"/\*.*?\*/", "", text, flags=re.DOTALL))
+
+
+def framed(content: str, *styles: str) -> str:
+    """The `ignore` classes keep MathJax away from a `$` in the user's text."""
+    classes = "nbdist tex2jax_ignore mathjax_ignore"
+    return f'<div class="{classes}"><style>{css(*styles)}</style>{content}</div>'
+
+
+def mount(view: str, picture: str) -> str:
+    """A static picture, which the browser swaps for the live `view` while the kernel has one.
+
+    It goes by class, since sanitisers remove ids and data attributes.
+    """
+    return f'<div class="nbdist-mount nbdist-view-{view}">{picture}</div>'
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 3600:
+        return f"{seconds // 3600:.0f} h {seconds % 3600 // 60:.0f} min"
+    if seconds >= 60:
+        return f"{seconds // 60:.0f} min {int(seconds % 60)} s"
+    if seconds >= 0.9995:
+        return f"{seconds:.1f} s"
+    return f"{seconds * 1e3:.3g} ms" if seconds >= 0.0009995 else f"{seconds * 1e6:.0f} µs"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

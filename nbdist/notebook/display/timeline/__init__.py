@@ -1,0 +1,50 @@
+"""A cell's calls, with a lane for each rank."""
+
+import os
+import uuid
+from collections.abc import Sequence
+from functools import partial
+
+from nbdist.cluster.ranksets import BadOption
+from nbdist.messages.reports import Trace
+from nbdist.notebook.display.markup import counted
+from nbdist.notebook.display.slots import Block, Slots
+from nbdist.notebook.display.timeline import chrome, packing, picture, summary
+from nbdist.notebook.display.timeline.analysis import analyse
+
+
+def show(traces: Sequence[Trace], cell: int | None, slots: Slots | None) -> None:
+    """Without `slots` there is no notebook, so it prints."""
+    if not traces:
+        print("No timeline: no rank has a record of this cell. With --backend none, none is kept.")
+        return
+    timeline = analyse(traces)
+    text = summary.text(timeline, cell)
+    if slots is None:
+        print(text)
+        return
+    from nbdist.notebook.display import live
+
+    view = uuid.uuid4().hex
+    slots.show([Block({"text/html": picture.html(timeline, cell, view), "text/plain": text})])
+    message, buffers = packing.pack(timeline, cell)
+    bridge = live.bridge()
+    send = partial(
+        bridge.tell, message | {"kind": "timeline", "name": view, "views": [view]}, buffers
+    )
+    send()
+    bridge.on_reload(view, send)
+
+
+def save(traces: Sequence[Trace], file: str) -> None:
+    timeline = analyse(traces)
+    try:
+        with open(os.path.expanduser(file), "w", encoding="utf-8") as stream:
+            chrome.write(timeline, stream)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise BadOption(
+            f"--save {file!r}: {reason}. Name a file in a folder that you can write to."
+        ) from None
+    lost = f", without {counted(timeline.dropped, 'earlier one')}" * bool(timeline.dropped)
+    print(f"Saved {counted(len(timeline.calls), 'call')} to {file}{lost}. Open it in Perfetto.")

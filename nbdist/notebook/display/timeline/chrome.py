@@ -1,0 +1,67 @@
+"""A timeline in Chrome's trace event format, which Perfetto opens. Each rank is a process."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from nbdist.cluster import ranksets, wording
+from nbdist.notebook.display.timeline.analysis import Part, Timeline
+
+Event = dict[str, Any]
+
+
+def write(timeline: Timeline, file: TextIO) -> None:
+    file.write('{"displayTimeUnit": "ms", "traceEvents": [')
+    for index, event in enumerate(events(timeline)):
+        file.write(("," if index else "") + "\n" + json.dumps(event))
+    file.write("\n]}\n")
+
+
+def events(timeline: Timeline) -> Iterator[Event]:
+    def at(rank: int, phase: str, name: str, time: float, **more: Any) -> Event:
+        micros = round(max(0.0, time - timeline.start) * 1e6, 3)
+        # Perfetto takes process 0 for the kernel's idle task.
+        return {"ph": phase, "name": name, "pid": rank + 1, "tid": rank + 1, "ts": micros, **more}
+
+    def stretch(rank: int, name: str, start: float, end: float, **more: Any) -> Event:
+        event = at(rank, "X", name, start, **more)
+        return event | {"dur": round(at(rank, "X", name, end)["ts"] - event["ts"], 3)}
+
+    for lane in timeline.lanes:
+        rank = lane.rank
+        yield at(rank, "M", "process_name", 0, args={"name": f"rank {rank}"})
+        yield stretch(rank, "cell", lane.start, lane.end, cat="computing")
+        for part in lane.parts:
+            span, name = part.span, wording.name_of(part.span.signature)
+            details = _details(part)
+            if part.moving > part.stood:
+                label = f"waiting for {ranksets.named(part.late) if part.late else 'peers'}"
+                yield stretch(rank, label, part.stood, part.moving, cat="waiting", args=details)
+            if part.resumed > part.moving:
+                yield stretch(
+                    rank, name, part.moving, part.resumed, cat="transferring", args=details
+                )
+            if span.blocked is None or span.blocked[0] > span.start:
+                behind: Event = {"cat": "background", "id": f"{rank}-{part.call}"}
+                yield at(rank, "b", name, span.start, args=details, **behind)
+                yield at(rank, "e", name, timeline.end if span.end is None else span.end, **behind)
+    for index, parts in enumerate(timeline.calls):
+        joined = sorted(((p.moving + p.resumed) / 2, p.rank) for p in parts if p.resumed > p.moving)
+        if len(joined) > 1:
+            name = wording.name_of(parts[0].span.signature)
+            for phase, (time, rank) in zip(f"s{'t' * (len(joined) - 2)}f", joined, strict=True):
+                yield at(rank, phase, name, time, cat="call", id=index, bp="e")
+
+
+def _details(part: Part) -> dict[str, Any]:
+    span = part.span
+    details = {
+        "call": f"{wording.name_of(span.signature)} {wording.arguments(span.signature)}".strip(),
+        "bytes": span.nbytes,
+        "line": wording.place(span.site),
+        "source": span.site and span.site.source,
+        "peer": span.peer,
+        "before": span.before,
+        "after": span.after,
+    }
+    return {name: value for name, value in details.items() if value is not None}
