@@ -48,6 +48,16 @@ class Session:
         return self._fleet is not None
 
     @property
+    def ended(self) -> bool:
+        """Stopped for good, and not just between old ranks and new in a restart."""
+        if self.running or not self._lock.acquire(blocking=False):
+            return False
+        try:
+            return not self.running
+        finally:
+            self._lock.release()
+
+    @property
     def fleet(self) -> Fleet:
         if self._fleet is None:
             raise DistributedError("These ranks have been stopped. Start new ones.")

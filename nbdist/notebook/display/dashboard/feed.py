@@ -61,19 +61,15 @@ class Feed:
         while self._scene is not _STOPPED:
             time.sleep(pause)
             began = time.thread_time()
-            if not self.session.running:
-                with self.session.exclusively():  # A restart holds this while it has no ranks.
-                    stopped = not self.session.running
-            else:
-                stopped = False
-                self._fetch_stacks()
+            self._fetch_stacks()
             with self._lock:
-                self._show(_STOPPED if stopped else self._look())
+                self._show(_STOPPED if self.session.ended else self._look())
             pause = max(_LOOK_SECONDS, (time.thread_time() - began) / _MOST_OF_A_CORE)
 
     def _look(self) -> Scene:
         ranks = self.session.status()
-        scene = self._watch.look(ranks, self.session.summary() if ranks else "Restarting…")
+        between = "Starting the ranks…" if self.session.running else "Stopping the ranks…"
+        scene = self._watch.look(ranks, self.session.summary() if ranks else between)
         return replace(scene, stacks=self._stacks)
 
     def _fetch_stacks(self) -> None:
@@ -88,10 +84,10 @@ class Feed:
         self._stacks_at = time.monotonic()
         try:
             fleet = self.session.fleet
-            engines = [fleet.members[rank.rank].engine for rank in slow]
-        except (DistributedError, IndexError):  # Stopped or restarted since the last look.
+            questions = [(fleet.members[rank.rank].engine, "stack", ()) for rank in slow]
+            answers = fleet.switchboard.ask(questions, _ANSWER_SECONDS)
+        except (DistributedError, IndexError, OSError):  # Stopped or restarted meanwhile.
             return
-        answers = fleet.switchboard.ask([(e, "stack", ()) for e in engines], _ANSWER_SECONDS)
         for rank, stack in zip(slow, answers, strict=True):
             if stack is not None:
                 lines = stacks.frames(stack.threads["main"])

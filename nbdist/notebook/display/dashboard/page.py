@@ -79,7 +79,7 @@ def _row(scene: Scene, rank: RankStatus, gpu: bool) -> str:
 
 def _line(rank: RankStatus, straggles: bool, stack: str | None) -> str:
     if rank.state not in BUSY:
-        return ""
+        return '<div class="nbdist-minor">—</div>'
     below = escape(wait_of(rank))
     if rank.waiting_for:
         below = f"waits {below}"

@@ -69,8 +69,9 @@ class Scene:
         if not waits or max(waits.values()) < 1:
             return f"{who}: the others keep waiting for {them}"
         verb = "has" if len(waits) == 1 else "have"
-        longest = markup.duration(max(waits.values()))
-        return f"{who}: {named(list(waits))} {verb} waited {longest} for {them}"
+        shortest, longest = min(waits.values()), max(waits.values())
+        long = "up to " * (shortest < 0.9 * longest) + markup.duration(longest)
+        return f"{who}: {named(list(waits))} {verb} waited {long} for {them}"
 
     def notes(self) -> list[str]:
         alike: dict[str, list[int]] = {}
