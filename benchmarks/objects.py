@@ -80,10 +80,10 @@ def broadcasts(
     empty = trimmed_memory()
     sent = payload(shape)
     footprint = trimmed_memory() - empty
-    before = trimmed_memory()
+    before = trimmed_memory() - status_bytes("RssFile")  # Pages of library code do not count.
     Path("/proc/self/clear_refs").write_text("5")
     received = broadcast(sent)
-    extra = status_bytes("VmHWM") - before - (footprint if rank else 0)
+    extra = status_bytes("VmHWM") - status_bytes("RssFile") - before - (footprint if rank else 0)
     assert received[-1][-1] == shape[0] - 1
     del received
     figures = torch.tensor([median_time(lambda: broadcast(sent), turns, dist.barrier), extra])
@@ -174,7 +174,7 @@ def transfer_rows(clone_growth: float | None) -> Iterator[Row]:
     nbytes = LARGE[0] * LARGE[1]
     with nbdist.start(n=2, device="cpu") as cluster:
         cluster.run("import torch._dynamo")  # The ranks load it in the background.
-        our_times(cluster, (2, 2**20), 1)
+        our_times(cluster, (4, 2**20), 3)
         gc.collect()
         before = memory_in_use(cluster)
         push, pull = our_times(cluster, LARGE, 7)

@@ -12,6 +12,7 @@ import numpy as np
 
 from nbdist.codec.blocks import Block, allocate, in_host_memory, memory_of
 from nbdist.codec.channels import (
+    THREADS,
     Address,
     FrameReader,
     FrameWriter,
@@ -27,7 +28,6 @@ Progress = Callable[[int, int], None]
 SHARE_FROM_BYTES = 256 * 1024
 _PIECE_BYTES = 16 * 2**20
 _THREAD_FROM_BYTES = 2**20
-_READERS = 4
 
 
 @dataclass(frozen=True)
@@ -94,11 +94,11 @@ def pack(
         with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
             segment = SegmentWriter()
             on_failure.callback(segment.close)
-            _write(blocks, segment.write, _Meter(nbytes, progress))
+            _copy(blocks, segment.claim, _Meter(nbytes, progress), reading=False)
             on_failure.pop_all()
             return finish([], segment)
     writer = FrameWriter()
-    _write(blocks, writer.write, _Meter(nbytes, progress))
+    _copy(blocks, writer.claim, _Meter(nbytes, progress), reading=False)
     return finish(writer.frames, None)
 
 
@@ -118,10 +118,10 @@ def unpack(
     reader = SegmentReader(parcel.address) if parcel.address else FrameReader(frames)
     with contextlib.closing(reader):
         head = [np.empty(size, np.uint8) for size in (parcel.manifest_bytes, parcel.skeleton_bytes)]
-        _read(head, reader.claim, meter)
+        _copy(head, reader.claim, meter, reading=True)
         manifest = pickle.loads(head[0].data)
         blocks = allocate(manifest.specs, device)
-        _read(blocks, reader.claim, meter)
+        _copy(blocks, reader.claim, meter, reading=True)
     return decode(head[1], manifest, blocks, namespace=namespace, name=parcel.name)
 
 
@@ -169,21 +169,18 @@ def _pieces(blocks: list[Block]) -> Iterator[Any]:
             yield data[start : start + _PIECE_BYTES]
 
 
-def _write(blocks: list[Block], write: Callable[[memoryview], None], meter: _Meter) -> None:
-    for piece in _pieces(blocks):
-        write(piece if isinstance(piece, memoryview) else memory_of(piece.cpu()))
-        meter.add(len(piece))
-
-
-def _read(blocks: list[Block], claim: Callable[[memoryview], Job], meter: _Meter) -> None:
-    threads = ThreadPoolExecutor(min(os.cpu_count() or 1, _READERS), "nbdist-unpack")
+def _copy(
+    blocks: list[Block], claim: Callable[[memoryview], Job], meter: _Meter, *, reading: bool
+) -> None:
+    threads = ThreadPoolExecutor(THREADS, "nbdist-parcel")
     try:
         running = []
         for piece in _pieces(blocks):
             if not isinstance(piece, memoryview):
-                staged = piece.new_empty(len(piece), device="cpu")
+                staged = piece.new_empty(len(piece), device="cpu") if reading else piece.cpu()
                 claim(memory_of(staged))()
-                piece.copy_(staged)
+                if reading:
+                    piece.copy_(staged)
             elif len(piece) < _THREAD_FROM_BYTES:
                 claim(piece)()
             else:

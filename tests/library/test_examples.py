@@ -16,7 +16,9 @@ def run_examples():
         home = getattr(item, "__module__", "")
         if home.startswith("nbdist.collectives") and not hasattr(item, "__members__"):
             names = {"nbdist": nbdist, "torch": torch, "__name__": "example"}
-            test = doctest.DocTestParser().get_doctest(inspect.getdoc(item), names, home, None, 0)
+            test = doctest.DocTestParser().get_doctest(
+                inspect.getdoc(item), names, item.__qualname__, None, 0
+            )
             assert test.examples, f"{item.__name__} has no example"
             doctest.DocTestRunner(verbose=False).run(test, out=report.append)
     assert not report, "".join(report)

@@ -43,6 +43,7 @@ def test_a_subclass_assigns_its_own_roles(rank, size):
 
     roles = OneServer()
     assert (roles.server_num, roles.worker_num, roles.worker_index) == (1, size - 1, rank - 1)
+    assert roles.worker_gather(rank) == (list(range(1, size)) if rank else None)
     dist.destroy_process_group(roles.group)
     with refused(ValueError, "It must give the same on every rank"):
         Selfish()
