@@ -46,7 +46,7 @@ export class Dashboard {
     morph(this.element, template.content);
   }
 
-  attached() {
+  refresh() {
     this.#table?.scrollTo(0, this.#scrolled);
   }
 

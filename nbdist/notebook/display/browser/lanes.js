@@ -29,8 +29,8 @@ export class Lanes {
   constructor({ seconds, lanes, kinds }, buffers) {
     this.kinds = kinds;
     this.tick = seconds / TICKS;
-    this.pitch = Math.max(8, Math.min(34, Math.floor(460 / lanes.length)));
-    this.bar = Math.round(this.pitch * 0.7);
+    this.pitch = Math.max(11, Math.min(34, Math.floor(460 / lanes.length)));
+    this.bar = this.pitch < 13 ? this.pitch - 1 : Math.round(this.pitch * 0.7);
     this.height = AXIS + this.pitch * lanes.length;
     this.lanes = lanes.map((lane, row) => {
       const { buffer, byteOffset, byteLength } = buffers[row];
@@ -77,7 +77,7 @@ export class Lanes {
 
   draw(context, ink, font) {
     Object.assign(this, { context, ink, waiting: this.waiting ?? hatching(context) });
-    Object.assign(context, { font: `11px ${font}`, textBaseline: "middle" });
+    Object.assign(context, { font: `${this.pitch < 13 ? 10 : 11}px ${font}`, textBaseline: "middle" });
     context.clearRect(0, 0, this.width, this.height);
     this.#labels();
     context.save();
@@ -124,14 +124,13 @@ export class Lanes {
       context.fillRect(x, 17, 1, this.height);
     }
     context.globalAlpha = 1;
-    this.lanes.forEach((lane, row) => {
-      if (this.pitch < 13 && row % 2) return;
+    for (const lane of this.lanes) {
       const y = lane.top + this.bar / 2 + 1;
       context.textAlign = "left";
       context.fillText(`rank ${lane.rank}`, 4, y);
       context.textAlign = "right";
       context.fillText(`${Math.round(lane.waiting * 100)}% waiting`, this.width - 4, y);
-    });
+    }
   }
 
   /** The parts in view, or null if there are too many to draw one by one. */
@@ -159,7 +158,8 @@ export class Lanes {
     const { context, bar } = this;
     const began = moving(lane, i);
     if (lane.stood[i] > lane.start[i] || lane.resumed[i] === lane.stood[i]) {
-      this.#box(TRANSFERRING, lane.start[i], lane.end[i], lane.top + bar + 1, bar / 8, 2);
+      const top = lane.top + Math.min(bar + 1, this.pitch - 3); // Under way in the background.
+      this.#box(TRANSFERRING, lane.start[i], lane.end[i], top, Math.max(2, bar / 8), 2);
     }
     this.#box(this.waiting, lane.stood[i], began, lane.top, bar);
     const width = this.#box(TRANSFERRING, began, lane.resumed[i], lane.top, bar, 2);

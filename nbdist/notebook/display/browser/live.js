@@ -27,7 +27,7 @@ async function initialize({ model }) {
       const view = views.get(/nbdist-view-(\w+)/.exec(mount.className)?.[1]);
       if (!view || view.element.isConnected) continue;
       mount.replaceChildren(view.element);
-      view.attached();
+      view.refresh();
       if (!announced) model.send({ mounted: true });
       announced = true;
     }
@@ -49,10 +49,12 @@ async function initialize({ model }) {
   // This runs before the next paint, so a picture that is rewritten never shows through.
   const observer = new MutationObserver(attach);
   observer.observe(document.body, { childList: true, subtree: true });
+  // A canvas does not follow the theme, which front ends announce in the body's attributes.
+  const theme = new MutationObserver(() => views.forEach((view) => view.refresh()));
+  theme.observe(document.body, { attributes: true });
   // After a reload the kernel has views that this page lacks. The pause lets new ones arrive.
   setTimeout(() => model.send({ has: [...heard] }), 300);
-  model.on("comm:close", () => observer.disconnect());
-  return () => observer.disconnect();
+  return () => [observer, theme].forEach((each) => each.disconnect());
 }
 
 export default { initialize };

@@ -34,8 +34,6 @@ export class Timeline {
     this.#canvas.setAttribute("role", "img");
     this.#listen(this.#canvas);
     new ResizeObserver(() => this.#redraw()).observe(this.#canvas);
-    // A canvas does not follow the theme, but a transition on its colour reports the change.
-    this.#canvas.addEventListener("transitionend", () => this.#redraw());
   }
 
   update(message, buffers) {
@@ -44,7 +42,7 @@ export class Timeline {
     this.#redraw();
   }
 
-  attached() {
+  refresh() {
     this.#redraw();
   }
 

@@ -14,8 +14,8 @@ from nbdist.notebook.display.dashboard import straggler
 SYMBOLS = {
     "starting": "◌",
     "idle": "○",
-    "running": "►",
-    "waiting": "‖",
+    "running": "●",
+    "waiting": "❚❚",
     "failed": "✕",
     "unresponsive": "?",
     "dead": "†",

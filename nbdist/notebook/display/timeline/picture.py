@@ -14,7 +14,7 @@ from nbdist.notebook.display.timeline.analysis import Lane, Part, Timeline
 
 _WIDTH, _LEFT, _RIGHT, _AXIS = 900, 56, 84, 22
 _SPAN = _WIDTH - _LEFT - _RIGHT
-_MOST_DRAWN = 600  # With more parts than this, columns show shares of time.
+_MOST_DRAWN = 800  # With more parts than this, columns show shares of time.
 _MOST_COLUMNS, _MOST_CELLS = 190, 2000
 _MOST_DIAGRAM_ROWS = 8
 _STYLE = (
@@ -41,7 +41,8 @@ def html(timeline: Timeline, cell: int | None, view: str) -> str:
 
 
 def svg(timeline: Timeline) -> str:
-    pitch = max(8, min(28, 420 // len(timeline.lanes)))
+    pitch = max(11, min(28, 420 // len(timeline.lanes)))
+    height = pitch - 1 if pitch < 13 else round(pitch * 0.75)
     tops = {lane.rank: _AXIS + index * pitch for index, lane in enumerate(timeline.lanes)}
     bottom = _AXIS + len(tops) * pitch
     exact = sum(len(lane.parts) for lane in timeline.lanes) <= _MOST_DRAWN
@@ -49,17 +50,15 @@ def svg(timeline: Timeline) -> str:
     for step, anchor in enumerate(("start", "middle", "middle", "middle", "end")):
         label = duration(timeline.seconds * step / 4) if step else "0"
         shapes.append(_text(_LEFT + _SPAN * step / 4, 14, label, anchor))
-    for index, lane in enumerate(timeline.lanes):
-        top, height = tops[lane.rank], pitch * 0.75
-        if pitch >= 14 or index % 2 == 0:
-            share = f"{lane.waiting / timeline.seconds:.0%} waiting"
-            shapes.append(_text(0, top + height / 2 + 4, f"rank {lane.rank}"))
-            shapes.append(_text(_WIDTH, top + height / 2 + 4, share, "end"))
+    for lane in timeline.lanes:
+        top, share = tops[lane.rank], f"{lane.waiting / timeline.seconds:.0%} waiting"
+        shapes.append(_text(4, top + height / 2 + 4, f"rank {lane.rank}"))
+        shapes.append(_text(_WIDTH, top + height / 2 + 4, share, "end"))
         shapes.append(_box("c", _x(timeline, lane.start), _x(timeline, lane.end), top, height))
         shapes += (_stretches if exact else _columns)(timeline, lane, top, height)
     for parts in timeline.calls if exact else ():
         if len(parts) > 1 and parts[0].span.end is not None:
-            points = (f"{_x(timeline, p.ready):.1f},{tops[p.rank] + pitch * 0.375}" for p in parts)
+            points = (f"{_x(timeline, p.ready):.1f},{tops[p.rank] + height / 2}" for p in parts)
             shapes.append(f'<path class="j" d="M{" ".join(points)}"/>')
     for index, (kind, name) in enumerate(_LEGEND):
         left = _LEFT + 140 * index
