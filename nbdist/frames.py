@@ -25,5 +25,8 @@ def users_frame(frame: FrameType | None) -> FrameType | None:
 
 
 def site_of(code: CodeType, line: int | None) -> Site:
-    source = linecache.getline(code.co_filename, line or 0).strip()
+    try:
+        source = linecache.getline(code.co_filename, line or 0).strip()
+    except Exception:  # doctest and others patch linecache, and a report must not fail for it.
+        source = ""
     return Site(code.co_filename, line or 0, code.co_name, source)

@@ -20,6 +20,7 @@ class Cell:
     status: str | None = None  # "ok" or "error", once the kernel has replied.
     idle: bool = False
     bytes_sent: int = 0
+    history: list = field(default_factory=list)  # Every text that was ever shown.
     comms: list = field(default_factory=list)
 
     @property
@@ -101,6 +102,8 @@ class Kernel:
         kind, content = message["msg_type"], message["content"]
         cell = self._cells.get(message["parent_header"].get("msg_id"), Cell(""))
         cell.bytes_sent += len(str(content).encode())
+        if kind.endswith("display_data"):
+            cell.history.append(content["data"].get("text/plain", ""))
         if kind == "status":
             cell.idle |= content["execution_state"] == "idle"
         elif kind == "error":

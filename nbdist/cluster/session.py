@@ -97,6 +97,7 @@ class Session:
         number: int = 0,
         first_line: int = 1,
         notebook_names: Container[str] = (),
+        autoreload: Sequence[tuple[str, str]] = (),
     ) -> None:
         if timeout is not None and not (timeout > 0 and math.isfinite(timeout)):
             raise BadOption(f"--timeout {timeout}: give a number of seconds above 0.")
@@ -105,7 +106,7 @@ class Session:
         # For stacks that come without their source, from a crash or a rank that cannot answer.
         lines = ["\n"] * (first_line - 1) + code.splitlines(keepends=True)
         linecache.cache[cell_file(number)] = len(code), None, lines, cell_file(number)
-        cell = tasks.RunCell(code, number, first_line, trace)
+        cell = tasks.RunCell(code, number, first_line, trace, autoreload)
         explainer = Explainer(number, notebook_names, self.options.backend != "none")
         self.perform(dict.fromkeys(ranks, cell), observer, timeout=timeout, explainer=explainer)
 
@@ -123,9 +124,15 @@ class Session:
         with self.exclusively(), StopButton() as stop:
             fleet = self.fleet
             self._prepare(list(work), stop, observer, explainer)
-            outcome = CellSupervisor(fleet, stop, observer, timeout, explainer.notice).run(
-                work, frames
+            supervisor = CellSupervisor(fleet, stop, observer, timeout, explainer.notice)
+            supervisor.aborted = self._unhealed is not None and all(
+                member.report.damaged for member in fleet.members if member.rank in work
             )
+            try:
+                outcome = supervisor.run(work, frames)
+            except BaseException:
+                self._unhealed = self._unhealed or max(member.submitted for member in fleet.members)
+                raise
             if isinstance(next(iter(work.values())), tasks.RunCell | tasks.CallFunction):
                 self.raised = outcome.ended("raised")
             damaged = any(report.damaged for report in outcome.reports.values())

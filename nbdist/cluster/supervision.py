@@ -84,6 +84,10 @@ class Supervisor:
                     break
                 self.observer.tick()
                 fleet.monitor.wait(_TICK_SECONDS)
+        except BaseException:  # From a signal handler, say. Nobody would watch the task now.
+            self._interrupt()
+            self.abort()
+            raise
         finally:
             fleet.monitor.inbox = None
         outcome.reports = self.reports()

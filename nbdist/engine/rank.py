@@ -43,12 +43,12 @@ class Rank:
         self.reporter = Reporter(self, url, key)
         self.world: World | None = None
         self._tracer: Tracer | None = None
+        store = NotebookStore(self.reporter.ask)
         if order.backend != "none":
-            store = NotebookStore(self.reporter.ask)
             self.world = World(store, order.rank, order.size, order.backend, device, True)
             self.world.take_interrupt = self.interrupts.take
             self._tracer = Tracer(self.world)
-        self._recovery = Recovery(self.world)
+        self.recovery = Recovery(self.world, store)
         self._gauge = Gauge(device)
         self._serials = itertools.count(1)
         self._reporting = threading.Lock()
@@ -75,9 +75,6 @@ class Rank:
         prompts.install(self)
         self.reporter.start()
 
-    def abort(self, generation: int) -> None:
-        self._recovery.abort(generation)
-
     async def perform(self, task: tasks.Task | tasks.Ping, frames: list[Any]) -> None:
         if isinstance(task, tasks.Ping):
             return self._publish(tasks.Pong())
@@ -87,8 +84,7 @@ class Rank:
         try:
             if users:
                 value = await self.interrupts.allow(task.id, lambda: self._do(task.work, frames))
-                if self.world is not None:
-                    self.world.settle()
+                self.recovery.settle()
             else:
                 value = await self._do(task.work, frames)
         except BaseException as raised:
@@ -121,7 +117,7 @@ class Rank:
                 task=self.task,
                 ending=self.ending,
                 probe=self.reporter.probe,
-                damaged=self._recovery.damaged,
+                damaged=self.recovery.damaged,
                 elapsed=(self._ended or time.monotonic()) - self._began,
                 usage=self._gauge.read(calls, bytes_moved, refresh=not on_main),
                 **state,
@@ -132,7 +128,7 @@ class Rank:
             self.task, self.ending = task.id, None
             if users:
                 self._began, self._ended = time.monotonic(), 0.0
-        self._recovery.begin(task.id, users)
+        self.recovery.begin(task.id, users)
         self.interrupts.delivered = False
         if task.directory is not None:
             with suppress(OSError):  # Another host may not have it.
@@ -157,7 +153,7 @@ class Rank:
             case tasks.FetchTrace():
                 return self._tracer and self._tracer.trace(lambda: self.reporter.ask("clock"))
             case tasks.Survey() | tasks.Form() | tasks.RepairModels():
-                return self._recovery.do(work, self._shell.user_ns)
+                return self.recovery.do(work, self._shell.user_ns)
         return self._variables.do(work, frames)
 
     async def _run_cell(self, cell: tasks.RunCell) -> None:
@@ -176,7 +172,7 @@ class Rank:
         ending: Ending = "ok" if error is None else "raised"
         if self.interrupts.delivered and error is not None:
             ending = "interrupted"
-        elif self._recovery.was_released(error):
+        elif self.recovery.was_released(error):
             ending = "released"
         failure = where = None
         if error is not None:

@@ -3,9 +3,12 @@
 import time
 from typing import Any
 
+from torch.distributed import Store
+
 from nbdist.engine import models
 from nbdist.engine.unmanaged import UnmanagedGroups
 from nbdist.group import torch_internals
+from nbdist.group.ledger import Record
 from nbdist.group.world import World
 from nbdist.messages import tasks
 from nbdist.messages.reports import WORLD
@@ -14,10 +17,11 @@ _DRAIN_SECONDS, _DRAIN_POLL_SECONDS = 0.3, 0.002
 
 
 class Recovery:
-    def __init__(self, world: World | None) -> None:
+    def __init__(self, world: World | None, store: Store) -> None:
         self._world = world
-        self._unmanaged = UnmanagedGroups() if world is None else None
+        self._unmanaged = UnmanagedGroups(store) if world is None else None
         self._task = self._calls_before = 0
+        self._began = 0.0
         self._exposed = False
         models.watch_for_models()
 
@@ -32,16 +36,32 @@ class Recovery:
     def begin(self, task: int, users: bool) -> None:
         if self._world is not None:
             self._world.disrupted = False
+            self._began = time.perf_counter()
             if users:
                 self._task, self._calls_before = task, self._world.ledger.calls
                 if not self._world.ledger.open:
                     self._world.ledger.callers.clear()
 
+    def settle(self) -> None:
+        """A task ends only when its calls have, even those that returned early."""
+        if self._world is not None:
+            self._world.settle(self._awaited_now)
+
+    def _awaited_now(self, record: Record) -> bool:
+        return record.horizon > 0 and (record.waited_from or 0) >= self._began
+
     def abort(self, generation: int) -> None:
         if self._world is not None:
             self._world.abort(generation)
         elif self._unmanaged is not None:
-            self._unmanaged.abort()
+            self._unmanaged.abort(generation)
+
+    def gives_up_waiting(self) -> bool:
+        """For a wait in the store."""
+        if self._world is None:
+            return self.damaged
+        self._world.disrupted |= self._world.aborted
+        return self._world.aborted
 
     def was_released(self, error: BaseException | None) -> bool:
         world = self._world
@@ -50,7 +70,7 @@ class Recovery:
         # A failed future raises in torch's code, so that the group never sees the exception.
         world.ledger.sweep()
         wait = world.ledger.waiting_for()
-        failed = wait is not None and wait.error is not None and wait.ticket > self._calls_before
+        failed = wait is not None and wait.error is not None and self._awaited_now(wait)
         return world.disrupted or failed
 
     def do(self, work: Any, namespace: dict[str, Any]) -> Any:
@@ -85,7 +105,7 @@ class Recovery:
         world = self._world
         if world is None:
             assert self._unmanaged is not None
-            self._unmanaged.discard()
+            self._unmanaged.discard(order.generation)
             return tasks.Formed("none")
         self._exposed |= any(r.early and r.horizon for r in list(world.ledger.open.values()))
         world.form(order.generation, order.groups, order.group_count)

@@ -52,8 +52,7 @@ class Reporter:
                 try:
                     return replies.get(timeout=_CHECK_SECONDS)
                 except Empty:
-                    if what == "get" and self._rank.world and self._rank.world.aborted:
-                        self._rank.world.disrupted = True
+                    if what == "get" and self._rank.recovery.gives_up_waiting():
                         raise Released("A wait for the store was abandoned.") from None
                     if self._rank.interrupts.take():
                         raise KeyboardInterrupt from None
@@ -94,7 +93,7 @@ class Reporter:
                 self.probe = number
                 link.send(self._socket, self._rank.report())
             case Abort(generation):
-                self._rank.abort(generation)
+                self._rank.recovery.abort(generation)
             case Interrupt(task):
                 self._rank.interrupts.request(task)
             case Answer():

@@ -15,6 +15,7 @@ from nbdist.messages.tasks import Assist, RunCell
 
 class RankShell(ZMQInteractiveShell):
     _shown: BaseException | None = None
+    _autoreload: Any = ()
 
     def prepare(self) -> None:
         self.set_hook("show_in_pager", page.as_hook(page.display_page), 50)
@@ -24,6 +25,11 @@ class RankShell(ZMQInteractiveShell):
     async def run(self, cell: RunCell) -> None:
         """Raises what the cell raised."""
         self._shown = None
+        if cell.autoreload != self._autoreload:
+            self._autoreload = cell.autoreload
+            self.extension_manager.load_extension("autoreload")
+            for name, line in cell.autoreload:
+                self.run_line_magic(name, line)
         code = self.transform_cell(cell.code)
         # Keep the line numbers that the user sees, which count the magic's own line.
         blank = cell.code[: len(cell.code) - len(cell.code.lstrip())].count("\n")

@@ -82,7 +82,7 @@ class Dispatcher:
 
     def failure(self, record: Record, error: BaseException) -> BaseException:
         """What to raise for a call that failed. The group is unusable until it is re-formed."""
-        record.error = error
+        record.error = type(error)
         record.waited_until = perf_counter()
         self.book.down = True
         name = record.signature.label or record.signature.name
@@ -183,6 +183,7 @@ class CallWork(Work):
         future = self.pending.future(self._results)
         self._dispatcher.world.note_future(future, self.record)
         if torch_internals.in_backward():
+            self.record.in_backward = True
             # DDP waits for its futures in C++ as backward ends, where we cannot see it.
             torch_internals.at_end_of_backward(lambda: self._dispatcher.ledger.awaits(self.record))
         elif torch_internals.in_joined_ddp():

@@ -53,10 +53,11 @@ class Record:
     peer: int | None = None
     tag = 0
     pending: Pending | None = None
-    error: BaseException | None = None
+    error: type[BaseException] | None = None  # Not the error, whose frames hold tensors.
     horizon = 0  # Set once awaited: calls with a later ticket were issued behind the wait.
     early = False  # Its transport returns early.
     via: CodeType | None = None  # The library function that the user's line called.
+    in_backward = False
     writes = False
     detail: Any = None  # The tracer's.
 
@@ -70,7 +71,7 @@ class Record:
         self.start = perf_counter()
 
     def by_model(self) -> bool:
-        return self.via is not None and self.via.co_name in _MODEL_PASSES
+        return self.in_backward or (self.via is not None and self.via.co_name in _MODEL_PASSES)
 
     def entry(self) -> Entry:
         return Entry(
@@ -82,7 +83,7 @@ class Record:
             self.splits,
             self.peer,
             self.tag,
-            isinstance(self.error, CallsDiffer),
+            self.error is CallsDiffer,
             self.by_model(),
             not self.early,
             self.writes,
@@ -194,7 +195,7 @@ class Ledger:
                 return
             record.pending = None
             if pending.error is not None:
-                record.error = pending.error
+                record.error = type(pending.error)
                 record.book.down = True
             else:
                 record.end = pending.finished_at

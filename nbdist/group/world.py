@@ -125,8 +125,8 @@ class World:
         for transport in dict.fromkeys(group.dispatcher.transports):
             transport.close()
 
-    def settle(self, wanted: Callable[[Record], bool] = lambda record: record.horizon > 0) -> None:
-        """Wait for open calls: by default those that returned early though they were awaited."""
+    def settle(self, wanted: Callable[[Record], bool]) -> None:
+        """Wait until these open calls have completed or failed."""
         for record in list(self.ledger.open.values()):
             if not wanted(record):
                 continue

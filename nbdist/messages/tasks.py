@@ -25,6 +25,7 @@ class RunCell:
     number: int
     first_line: int = 1
     trace: bool = False
+    autoreload: Sequence[tuple[str, str]] = ()  # The notebook's setting, as magics and lines.
 
 
 @dataclass(frozen=True)

@@ -71,6 +71,7 @@ class DistributedMagics(Magics):
                         number=self.auto.cell_number,
                         first_line=self.auto.first_line,
                         notebook_names=self.shell.user_ns,
+                        autoreload=_autoreload(self.shell),
                     )
             finally:
                 if given.trace and session.running and session.last_cell != ran_before:
@@ -207,6 +208,17 @@ def _running() -> Session:
     if session is None:
         raise BadOption("No ranks are running. Start them with `%dist start`.")
     return session
+
+
+def _autoreload(shell: Any) -> tuple[tuple[str, str], ...]:
+    """The magics that give a rank the notebook's %autoreload setting."""
+    magics = shell.magics_manager.registry.get("AutoreloadMagics")
+    if magics is None:
+        return ()
+    reloader = magics._reloader
+    mode = reloader.enabled * (1 + reloader.check_all + reloader.autoload_obj)
+    modules = [*reloader.modules, *(f"-{name}" for name in reloader.skip_modules)]
+    return (("autoreload", str(mode)), *(("aimport", name) for name in modules))
 
 
 def _options(given: Namespace) -> dict[str, Any]:

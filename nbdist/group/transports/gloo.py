@@ -3,11 +3,13 @@
 Gloo ends the process when sizes differ, so every call first exchanges its digest.
 """
 
+import ctypes
 import itertools
 import json
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -22,7 +24,9 @@ from nbdist.group.transports.gloo_transfers import Transfers
 from nbdist.group.transports.lane import LaneTransport
 
 _CONNECT_TIMEOUT = timedelta(seconds=60)
-_ABORT_POLL_SECONDS = 0.02
+_POLL = timedelta(seconds=0.1)
+_POLLS_AFTER_ABORT = 4
+_QUIET_SECONDS = 0.05
 
 
 class GlooTransport(LaneTransport):
@@ -33,17 +37,17 @@ class GlooTransport(LaneTransport):
         self.backend: Any = None
         self._group: Any = None
         self._aborted = False
+        self._cutter: threading.Timer | None = None
         self._transfers = Transfers(seat, lambda: self._group, self._guard)
-        before = gloo_sockets.listening_ports()
+        before = gloo_sockets.listeners()
         self._device = _network_device(one_host)
-        self._own_ports = gloo_sockets.listening_ports() - before
-        self._peer_ports: set[int] = set()
+        self._listeners = gloo_sockets.listeners() - before
+        self._peers: set[gloo_sockets.Address] = set()
 
     def connect(self) -> None:
         seat = self.seat
-        seat.store.set(f"ports{seat.rank}", json.dumps(list(self._own_ports)))
-        ports = seat.store.multi_get([f"ports{rank}" for rank in range(seat.size)])
-        self._peer_ports = {port for some in ports for port in json.loads(some)}
+        everyones = self._exchange("listeners", list(self._listeners))
+        self._peers = {(host, port) for some in everyones for host, port in some}
         # Nothing releases gloo from awaiting a peer that died just now, so leave it a thread.
         built = Outcome()
 
@@ -61,12 +65,18 @@ class GlooTransport(LaneTransport):
                 built.finish(Aborted(str(error)))
 
         threading.Thread(target=build, args=[self._device], name="nbdist-gloo", daemon=True).start()
-        while not self._aborted:
-            try:
-                return built.wait(_ABORT_POLL_SECONDS)
-            except TimeoutError:
-                continue
-        raise Aborted
+        while not built.done():
+            if self._aborted:
+                raise Aborted
+            with suppress(TimeoutError):
+                built.wait(_POLL.total_seconds())
+        built.wait()
+        self._exchange("connected", True)  # Or one rank could close it while another connects.
+
+    def _exchange(self, name: str, value: Any) -> list[Any]:
+        store, keys = self.seat.store, [f"{name}{rank}" for rank in range(self.seat.size)]
+        store.set(keys[self.seat.rank], json.dumps(value))
+        return [json.loads(text) for text in store.multi_get(keys)]
 
     def issue(self, call: Call, blocking: bool) -> Pending | None:
         if call.on_gpu:  # Other threads read the tensors, on other streams.
@@ -77,7 +87,7 @@ class GlooTransport(LaneTransport):
         def checked() -> None:
             self._compare(call)
             copy_back = gloo_collectives.stage(call)
-            gloo_collectives.run(self._group, call, self.seat.rank, self.seat.size)
+            gloo_collectives.run(self._complete, call, self.seat.rank, self.seat.size)
             copy_back()
 
         self._guard(checked)
@@ -88,13 +98,39 @@ class GlooTransport(LaneTransport):
     def abort(self) -> None:
         if not self._aborted:
             self._aborted = True
-            gloo_sockets.cut(self._own_ports, self._peer_ports)
+            # Cut a line that has gone quiet if possible, since gloo can lose a send that fails.
+            lines = self._listeners, self._peers
+            if self._turn.locked() and threading.main_thread().is_alive():
+                cutter = threading.Timer(_QUIET_SECONDS, gloo_sockets.cut, lines)
+                cutter.name, cutter.daemon = "nbdist-cut", True
+                cutter.start()
+                self._cutter = cutter
+            else:
+                gloo_sockets.cut(*lines)
             self._transfers.abort()
 
     def close(self) -> None:
+        if self._cutter is not None:
+            self._cutter.join()
         super().close()
         self._transfers.close()
         self._group = self.backend = self._device = None
+
+    def _complete(self, call: Call) -> None:
+        work, patience = stock.launch(self._group, call), _POLLS_AFTER_ABORT
+        while patience:
+            try:
+                work.wait(_POLL)
+                return
+            except RuntimeError:
+                if work.is_completed():
+                    work.wait()
+                    return
+            patience -= self._aborted
+        # If its socket closes just as gloo writes, gloo loses the send and waits for ever.
+        # Freeing the group would wait for that too, so it is never freed.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.backend))
+        raise RuntimeError("gloo did not come back")
 
     def _compare(self, call: Call) -> None:
         digests = self._gather([call.digest])
@@ -111,7 +147,7 @@ class GlooTransport(LaneTransport):
     def _gather(self, numbers: list[int]) -> list[list[int]]:
         own = torch.tensor(numbers, device="cpu")
         everyones = own.new_empty(self.seat.size, len(numbers))
-        stock.launch(self._group, Call("all_gather_single", [own], [everyones])).wait()
+        self._complete(Call("all_gather_single", [own], [everyones]))
         return everyones.tolist()
 
     def _guard(self, action: Callable[[], Any]) -> Any:
@@ -121,11 +157,12 @@ class GlooTransport(LaneTransport):
             return action()
         except RuntimeError as error:
             text = str(error)
-            if "Timed out" in text and not self._aborted:
-                raise TimeoutError from None
-            if self._aborted or "gloo/transport" in text or "pair closure" in text:
-                raise Aborted("a peer closed its connection") from None
-            raise
+            if not (self._aborted or "gloo/transport" in text or "pair closure" in text):
+                raise
+        # Out here, so that no traceback keeps gloo's objects, and their threads, alive.
+        if "Timed out" in text and not self._aborted:
+            raise TimeoutError
+        raise Aborted("a peer closed its connection")
 
 
 def _network_device(one_host: bool) -> Any:

@@ -1,14 +1,14 @@
 """Every collective, dtype and op in terms of those that gloo has."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
 from nbdist.group.calls import Call
-from nbdist.group.transports import stock
+
+Complete = Callable[[Call], None]  # Runs one of gloo's own collectives to its end.
 
 _WIDER = {
     torch.int16: torch.int32,
@@ -20,34 +20,34 @@ _WIDER = {
 _FOR_BOOL = {"sum": "max", "product": "min"}
 
 
-def run(group: Any, call: Call, rank: int, size: int) -> None:
+def run(complete: Complete, call: Call, rank: int, size: int) -> None:
     inputs, outputs = call.inputs, call.outputs
     match call.name:
         case "barrier":
             pass  # Exchanging the digests was one.
         case "all_reduce":
             for tensor in inputs:
-                _all_reduce(group, call, tensor, size)
+                _all_reduce(complete, call, tensor, size)
         case "reduce":  # Gloo's own would overwrite the other ranks' inputs.
-            _all_reduce(group, call, inputs[0] if rank == call.root else inputs[0].clone(), size)
+            _all_reduce(complete, call, inputs[0] if rank == call.root else inputs[0].clone(), size)
         case "reduce_scatter":
             whole = _joined(inputs)
-            _all_reduce(group, call, whole, size)
+            _all_reduce(complete, call, whole, size)
             _fill(outputs[0], whole.split([piece.numel() for piece in inputs])[rank])
         case "reduce_scatter_single":
             for given, output in zip(inputs, outputs, strict=True):
                 whole = _joined([given])
-                _all_reduce(group, call, whole, size)
+                _all_reduce(complete, call, whole, size)
                 _fill(output, whole.view(size, output.numel())[rank])
         case "all_gather" if len({piece.numel() for piece in outputs}) > 1:
-            _all_to_all(group, inputs * size, outputs)
+            _all_to_all(complete, inputs * size, outputs)
         case "all_gather_single":
             for given, output in zip(inputs, outputs, strict=True):
-                stock.launch(group, Call(call.name, [given], [output])).wait()
+                complete(Call(call.name, [given], [output]))
         case "all_to_all":
-            _all_to_all(group, inputs, outputs)
+            _all_to_all(complete, inputs, outputs)
         case _:
-            stock.launch(group, call).wait()
+            complete(call)
 
 
 def stage(call: Call) -> Callable[[], None]:
@@ -67,7 +67,7 @@ def stage(call: Call) -> Callable[[], None]:
     return copy_back
 
 
-def _all_reduce(group: Any, call: Call, tensor: Tensor, size: int) -> None:
+def _all_reduce(complete: Complete, call: Call, tensor: Tensor, size: int) -> None:
     op = "sum" if call.op in ("avg", "premul_sum") else call.op
     if tensor.dtype == torch.bool:
         op = _FOR_BOOL.get(op, op)
@@ -75,7 +75,7 @@ def _all_reduce(group: Any, call: Call, tensor: Tensor, size: int) -> None:
     if call.op == "premul_sum":
         wide = wide * call.torch_op.__getstate__()[1]
     torch_op = ReduceOp(getattr(ReduceOp, op.upper()))
-    stock.launch(group, Call("all_reduce", [wide], [wide], op, None, torch_op)).wait()
+    complete(Call("all_reduce", [wide], [wide], op, None, torch_op))
     if call.op == "avg":
         exact = wide.is_floating_point() or wide.is_complex()
         wide = wide.div(size, rounding_mode=None if exact else "trunc")
@@ -86,12 +86,12 @@ def _all_reduce(group: Any, call: Call, tensor: Tensor, size: int) -> None:
         tensor.data.copy_(wide)
 
 
-def _all_to_all(group: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+def _all_to_all(complete: Complete, inputs: list[Tensor], outputs: list[Tensor]) -> None:
     sent, received = tuple(t.numel() for t in inputs), tuple(t.numel() for t in outputs)
     whole = inputs[0].new_empty(sum(received))
     exchange = Call("all_to_all_single", [_joined(inputs)], [whole])
     exchange.splits = sent, received
-    stock.launch(group, exchange).wait()
+    complete(exchange)
     for output, piece in zip(outputs, whole.split(list(received)), strict=True):
         _fill(output, piece)
 

@@ -6,24 +6,27 @@ import stat
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
+Address = tuple[str, int]
 
-def listening_ports() -> set[int]:
-    """The TCP ports on which this process listens. Compare before and after to find gloo's."""
-    ports = set()
+
+def listeners() -> set[Address]:
+    """Where this process listens for TCP. Compare before and after to find gloo's."""
+    found = set()
     for connection in _tcp_sockets():
         with suppress(OSError):
             if connection.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-                ports.add(connection.getsockname()[1])
-    return ports
+                found.add(connection.getsockname()[:2])
+    return found
 
 
-def cut(own_ports: Collection[int], peer_ports: Collection[int] = ()) -> None:
+def cut(own: Collection[Address], peers: Collection[Address] = ()) -> None:
     """Shut down the connections to a group's listeners, which nothing else connects to."""
     for connection in _tcp_sockets():
         with suppress(OSError):
-            peer = connection.getpeername()[1]  # A listener has none, and is left alone.
-            if connection.getsockname()[1] in own_ports or peer in peer_ports:
-                connection.shutdown(socket.SHUT_RDWR)
+            peer = connection.getpeername()[:2]  # A listener has none, and is left alone.
+            if connection.getsockname()[:2] in own or peer in peers:
+                # Not for writing: gloo can lose track of a send that fails.
+                connection.shutdown(socket.SHUT_RD)
 
 
 def _tcp_sockets() -> Iterator[socket.socket]:

@@ -7,6 +7,7 @@ header names a private tag, on which the receiver answers with its own digest an
 
 import itertools
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from nbdist.group.calls import ANY_SOURCE, Call
 from nbdist.group.transports import gloo_collectives, stock
 from nbdist.group.transports.base import FOREVER, Aborted, CallsDiffer, Outcome, Seat
 
+_CLOSE_SECONDS = 1.0  # Gloo can lose a send whose socket closes, and then never returns.
 _HEADER_TAG = 0
 _PRIVATE_TAGS = 2**30
 
@@ -25,6 +27,10 @@ class _Transfer(Outcome):
         super().__init__(seat.device if call.on_gpu else None)
         self.call = call
         self._limit = seat.timeout
+
+    def finish(self, error: BaseException | None = None) -> None:
+        if not self.done():  # An abort does not wait for the thread that moves the data.
+            super().finish(error)
 
     def wait(self, timeout: float | None = None) -> None:
         if timeout is None and not self._finished.wait(self._limit):
@@ -54,6 +60,7 @@ class Transfers:
         self._lock = threading.RLock()
         self._offers: list[_Offer] = []
         self._receives: list[_Transfer] = []
+        self._moving: set[_Transfer] = set()
         self._heard: set[int] = {seat.rank}
         self._gone: set[int] = set()
         self._threads: list[threading.Thread] = []
@@ -74,13 +81,15 @@ class Transfers:
     def abort(self) -> None:
         with self._lock:
             waiting = self._receives + [offer.local for offer in self._offers if offer.local]
+            waiting += list(self._moving)
             self._receives, self._offers = [], []
         for transfer in waiting:
             transfer.finish(Aborted())
 
     def close(self) -> None:
+        deadline = time.monotonic() + _CLOSE_SECONDS
         while self._threads:
-            self._threads.pop().join()
+            self._threads.pop().join(max(0, deadline - time.monotonic()))
 
     def _send(self, transfer: _Transfer, peer: int) -> None:
         call = transfer.call
@@ -175,7 +184,9 @@ class Transfers:
                 transfer.finish(error)
             else:
                 transfer.finish()
+            self._moving.discard(transfer)
 
+        self._moving.add(transfer)
         self._start(run)
 
     def _start(self, target: Callable[..., None], *args: Any) -> None:

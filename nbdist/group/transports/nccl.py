@@ -38,10 +38,9 @@ class NcclTransport(Transport):
         self.aborted = False
         self.issuing = threading.Lock()
         self.aborter: threading.Thread | None = None
-        self.backend = self._make_backend()
-        self._group = torch_internals.stock_group(seat.store, self.backend, "nccl", "cuda")
+        self.backend, self._group = self._make_backend()
 
-    def _make_backend(self) -> Any:
+    def _make_backend(self) -> tuple[Any, Any]:
         seat = self.seat
         if seat.timeout is None:  # With a timeout, the watchdog is what enforces it.
             os.environ.update(ENVIRONMENT)
@@ -49,7 +48,8 @@ class NcclTransport(Transport):
         options = seat.options if isinstance(seat.options, nccl.Options) else nccl.Options()
         options.config.blocking = 0  # Only a nonblocking communicator can be aborted mid-call.
         options._timeout = timedelta(seconds=seat.timeout) if seat.timeout else FOREVER
-        return nccl(seat.store, seat.rank, seat.size, options)
+        backend = nccl(seat.store, seat.rank, seat.size, options)
+        return backend, torch_internals.stock_group(seat.store, backend, "nccl", "cuda")
 
     def connect(self) -> None:
         # A first call makes the communicator. Connecting eagerly would also put sends and

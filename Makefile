@@ -1,0 +1,61 @@
+# `make test TORCH=2.14.1` uses another torch, in an environment of its own.
+TORCH ?=
+VENV ?= .venv$(if $(TORCH),-torch$(TORCH))
+BASE_PYTHON ?= python3
+PYTHON ?= $(VENV)/bin/python
+PYTEST = $(PYTHON) -m pytest
+BENCHMARKS = notebook faults collectives training objects display scale
+
+.PHONY: help setup demo lab lint format test test-quick test-huge chaos bench
+
+help: ## List these targets
+	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
+
+setup: $(VENV)/.installed ## Create the environment and build the extension
+
+# torch goes first, so that nothing else picks its version.
+$(VENV)/.packages: constraints.txt requirements-dev.txt
+	test -x $(PYTHON) || $(BASE_PYTHON) -m venv $(VENV)
+	sed '$(if $(TORCH),s/^torch==.*/torch==$(TORCH)/)' constraints.txt > $(VENV)/constraints.txt
+	$(PYTHON) -m pip install --quiet -c $(VENV)/constraints.txt torch
+	$(PYTHON) -m pip install --quiet -c $(VENV)/constraints.txt -r requirements-dev.txt
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.packages pyproject.toml $(shell find extension -type f)
+	PATH="$(abspath $(VENV))/bin:$$PATH" $(PYTHON) -m pip install --quiet --no-build-isolation \
+		-c $(VENV)/constraints.txt --editable '.[lab,mpi,lessons]'
+	touch $@
+
+demo: setup ## Run the quick start on two ranks, without a browser
+	$(PYTHON) notebooks/run.py notebooks/01_quick_start.ipynb
+
+lab: setup ## Open the lessons in JupyterLab
+	PATH="$(abspath $(VENV))/bin:$$PATH" $(PYTHON) -m jupyterlab notebooks/01_quick_start.ipynb
+
+lint: setup lint-extension ## Check style, types and the direction of imports
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+	$(VENV)/bin/lint-imports --no-cache
+
+format: setup format-extension ## Format everything
+	$(PYTHON) -m ruff format
+
+test: lint ## Lint, and run every test that needs neither root nor gigabytes
+	$(PYTEST) -m 'not (huge or cluster or install)'
+
+test-quick: setup ## The tests for everyday use
+	$(PYTEST) -m 'not (slow or huge or cluster or install or gpu)'
+
+test-huge: setup ## The tests that need many gigabytes
+	$(PYTEST) -m huge
+
+chaos: setup ## Inject 500 random faults into one cluster
+	$(PYTHON) -m tests.faults.chaos
+
+bench: setup ## Measure against the peers
+	for name in $(BENCHMARKS); do $(PYTHON) -m benchmarks.$$name || exit; done
+
+include extension/extension.mk
+-include tests/launchers/launchers.mk
+-include tests/install/install.mk

@@ -1,0 +1,111 @@
+"""How soon a fault is named and healed, and what the ledger costs: python -m benchmarks.faults"""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+
+import nbdist
+from benchmarks import spmd
+from nbdist.group.calls import Call
+from nbdist.group.transports.base import Transport
+
+FAULTS = {
+    "A rank raises": "raise ValueError",
+    "A rank skips a call": "pass",
+    "Calls differ": "dist.all_reduce(x.int())",
+    "A cycle": "dist.recv(x, 0)",
+    "A rank is killed": "os.kill(os.getpid(), 9)",
+}
+# Rank 1 commits the fault, and rank 0 notes when it is let go.
+CELL = """import os, time
+x = torch.ones(4)
+if rank:
+    time.sleep(0.2 + {jitter})
+    with open("{folder}/fault", "w") as file: file.write(str(time.time()))
+    {fault}
+else:
+    try:
+        dist.all_reduce(x)
+    finally:
+        released = time.time()"""
+
+
+def limit(work: str, seconds: float, most: float) -> list[str]:
+    return [
+        work,
+        spmd.time_text(seconds),
+        "",
+        "",
+        f"≤ {spmd.time_text(most)}",
+        spmd.met(seconds <= most),
+    ]
+
+
+def recovery(cluster: nbdist.Cluster, backend: str) -> Iterator[list[str]]:
+    for name, fault in FAULTS.items():
+        told, healed = [], []
+        for turn in range(5):
+            with tempfile.TemporaryDirectory() as folder:
+                try:
+                    cluster.run(CELL.format(fault=fault, folder=folder, jitter=turn * 0.023))
+                except nbdist.DistributedError:
+                    told.append(time.time() - float(Path(folder, "fault").read_text()))
+            cluster.run("dist.all_reduce(torch.ones(4))")
+            healed.append(time.time() - cluster.pull("released", rank=0))
+        yield limit(f"{name}, {backend}: to the message (worst of 5)", max(told), 1)
+        yield limit(
+            "… from release to a working collective", max(healed), 2 if "kill" in name else 0.5
+        )
+
+
+class Nowhere(Transport):
+    name = "nowhere"
+
+    def issue(self, call: Call, blocking: bool) -> None:
+        return None
+
+    def abort(self) -> None:
+        pass
+
+    close = abort
+
+
+def ledger_cost() -> tuple[float, int]:
+    """Seconds for all that lies between torch's call of the group and the transport, and bytes."""
+    group, tensors, options = dist.group.WORLD, [torch.ones(4)], dist.AllreduceOptions()
+    options.asyncOp = False
+    real, group.dispatcher.transports = group.dispatcher.transports, [Nowhere()]
+
+    def calls(count: int) -> float:
+        began = time.perf_counter()
+        for _ in range(count):
+            group.allreduce(tensors, options)
+        return (time.perf_counter() - began) / count
+
+    calls(200_000)
+    before = psutil.Process().memory_info().rss
+    seconds = statistics.median(calls(100_000) for _ in range(100))
+    group.dispatcher.transports = real
+    return seconds, psutil.Process().memory_info().rss - before
+
+
+def rows() -> Iterator[list[str]]:
+    with nbdist.start(2, device="cpu") as cluster:
+        yield from recovery(cluster, "native")
+        cluster.restart(backend="gloo")
+        yield from recovery(cluster, "gloo")
+        cluster.restart(n=1)
+        ((seconds, grown),) = cluster.call(ledger_cost)
+    yield limit("Checking and recording a call", seconds, 5e-6)
+    work = "Memory grown over ten million calls"
+    yield [work, spmd.size_text(max(0, grown)), "", "", "none (< 1 MiB)", spmd.met(grown < 2**20)]
+
+
+if __name__ == "__main__":
+    spmd.print_table(rows())

@@ -1,0 +1,91 @@
+"""The monitor and the diagnosis, fed simulated ranks: python -m benchmarks.scale"""
+
+import pickle
+import time
+from collections.abc import Callable, Iterator
+
+from benchmarks import spmd
+from nbdist.cluster import diagnosis, status
+from nbdist.cluster.explain import Explainer
+from nbdist.cluster.monitor import Member, Monitor
+from nbdist.cluster.placement import Place
+from nbdist.cluster.supervision import Outcome
+from nbdist.messages.reports import WORLD, Entry, GroupReport, Report, Signature, Site, cell_file
+
+SMALL, LARGE = 128, 1024
+GROWTH_SLACK = 2
+SITE = Site(cell_file(1), 3, "<module>", "dist.all_reduce(x)")
+
+
+def group(name: str, ranks: range, issued: int, digest: int = 0) -> GroupReport:
+    def entry(seq: int) -> Entry:
+        own = digest * (seq == issued)
+        return Entry(name, seq, seq + own, Signature("all_reduce", "float32", ((4 + own,),)), SITE)
+
+    entries = {seq: entry(seq) for seq in range(issued - 3, issued + 1)}
+    return GroupReport(ranks, issued, issued, issued, entries)
+
+
+def report(fault: str, rank: int, size: int) -> Report:
+    """A rank in the world group and in two groups of a mesh that is eight wide."""
+    odd, row = rank == size - 1, rank // 8 * 8
+    issued = 99 if fault == "cycle" or (odd and fault == "missing") else 100
+    groups = {
+        WORLD: group(WORLD, range(size), issued, odd and fault == "differ"),
+        f"row{row}": group(f"row{row}", range(row, row + 8), 50),
+        f"column{rank % 8}": group(f"column{rank % 8}", range(rank % 8, size, 8), 50),
+    }
+    if odd and fault == "missing":
+        return Report(rank, 1, ending="ok", groups=groups)
+    wait = groups[WORLD].entries[issued]
+    if fault == "cycle":
+        wait = Entry(WORLD, 0, 1, Signature("recv"), SITE, peer=(rank + 1) % size)
+        groups[WORLD] = GroupReport(range(size), transfers=(wait,))
+    return Report(rank, 1, groups=groups, wait=wait)
+
+
+def to_verdict(fault: str, size: int) -> Callable[[], None]:
+    """From the reports' bytes to the message, and to the dashboard's rows."""
+    wire = [pickle.dumps(report(fault, rank, size)) for rank in range(size)]
+
+    def run() -> None:
+        monitor = Monitor()
+        places = (Place(rank, "agent", "host", 0, "cpu", 1, {}) for rank in range(size))
+        monitor.seat([Member(place, str(place.rank), Report(place.rank)) for place in places])
+        for rank, data in enumerate(wire):
+            monitor.receive(str(rank), pickle.loads(data))
+        reports = {member.rank: member.report for member in monitor.members}
+        verdict = diagnosis.diagnose(reports)
+        assert verdict is not None and verdict.kind == fault
+        Explainer().error(Outcome(0, range(size), {}, {}, reports, verdict))
+        status.of(monitor.members, None)
+
+    return run
+
+
+def median_seconds(action: Callable[[], None]) -> float:
+    times = []
+    for _ in range(9):
+        began = time.perf_counter()
+        action()
+        times.append(time.perf_counter() - began)
+    return sorted(times)[4]
+
+
+def rows() -> Iterator[list[str]]:
+    for fault in ("missing", "differ", "cycle"):
+        small, large = (median_seconds(to_verdict(fault, size)) for size in (SMALL, LARGE))
+        holds = large < 0.1 and large / small < GROWTH_SLACK * LARGE / SMALL
+        times = spmd.time_text(large), f"{SMALL} ranks {spmd.time_text(small)}"
+        target = f"< 100 ms, about {LARGE // SMALL}x"
+        yield [
+            f"{LARGE:,} ranks, {fault}",
+            *times,
+            f"{large / small:.1f}x",
+            target,
+            spmd.met(holds),
+        ]
+
+
+if __name__ == "__main__":
+    spmd.print_table(rows())

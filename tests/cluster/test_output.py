@@ -1,0 +1,82 @@
+"""Merging and cutting output, without starting anything."""
+
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nbdist.cluster import ranksets
+from nbdist.cluster.output import merge
+from nbdist.cluster.output.page import Page
+from nbdist.messages.tasks import Cleared, Displayed, Printed
+
+
+def shown(*by_rank, **options):
+    page = Page(**options)
+    for rank, messages in enumerate(by_rank):
+        for message in messages:
+            page.add(rank, Printed(0, [message]) if isinstance(message, str) else message)
+    return [merge.labelled(ranks, getattr(item, "text", item)) for ranks, item in page.rows(True)]
+
+
+def test_what_is_alike_shows_once_and_the_rest_in_rank_order():
+    outputs = [["hello\n", f"a{rank // 2}\n", f"b{rank // 2}\n", "bye\n"] for rank in range(4)]
+    expected = ["[0-3] hello", "[0-1] a0", "[0-1] b0", "[2-3] a1", "[2-3] b1", "[0-3] bye"]
+    assert shown(*outputs) == expected
+    assert shown(*outputs, shown=[3]) == ["[3] hello", "[3] a1", "[3] b1", "[3] bye"]
+    assert shown(["a\n"], ["a\n"], merged=False) == ["[0] a", "[1] a"]
+
+
+def test_the_lines_of_one_print_stay_together():
+    assert shown(["[[1,\n 2]]\n"], ["[[1,\n 3]]\n"]) == ["[0] [[1,\n     2]]", "[1] [[1,\n     3]]"]
+
+
+@given(st.dictionaries(st.integers(0, 5), st.lists(st.sampled_from("abc"), max_size=8)))
+def test_merging_loses_and_reorders_nothing(outputs):
+    rows = merge.merge(outputs)
+    for rank, own in outputs.items():
+        assert [item for ranks, item in rows if rank in ranks] == own
+
+
+def test_progress_bars_redraw_and_show_the_slowest():
+    def bar(percent, rate):
+        return f"\rtrain: {percent:3}%|##  | {percent}/100 [00:01<00:02, {rate}it/s]"
+
+    assert shown([bar(1, 5), bar(60, 9)], [bar(40, 8)]) == ["[0-1] " + bar(40, 8)[1:]]
+    nested = ["\router 0", "\n", "\rinner 0", "\x1b[A", "\n", "\rinner 1", "\x1b[A", "\router 1"]
+    assert shown(nested) == ["[0] outer 1", "[0] inner 1"]
+
+
+def test_clearing_and_updating_affect_one_rank():
+    def display(text, update=False):
+        return Displayed(0, {"text/plain": text}, {}, "id", update)
+
+    first = ["old\n", Cleared(0, wait=True), display("new"), display("newer", update=True)]
+    assert shown(first, ["old\n", Cleared(0, wait=True)]) == ["[0] newer", "[1] old"]
+
+
+@pytest.mark.parametrize(
+    "prints", [[f"line {n}\n" for n in range(5000)], ["x" * 10**6 + "\n"], ["y" * 10**6]]
+)
+def test_a_flood_is_cut_and_kept_whole_in_a_file(tmp_path, monkeypatch, prints):
+    monkeypatch.chdir(tmp_path)
+    text = "\n".join(shown(prints, prints))
+    (log,) = Path("nbdist-logs").iterdir()
+    assert len(text) < 50_000
+    assert text.count(log.name) == 1
+    lines = log.read_text().splitlines()
+    for rank in "01":
+        own = [line[4:] for line in lines if line[1] == rank]
+        assert own == [line.removesuffix("\n") for line in prints]
+
+
+@pytest.mark.parametrize("text", ["0,2-3", "[0, 2, 3]", "0 2 3", "3, 0, 2 - 3"])
+def test_ways_to_write_ranks(text):
+    assert ranksets.label(ranksets.parse(text, 4)) == "0,2-3"
+
+
+@pytest.mark.parametrize("text", ["", "4", "-1", "3-1", "a", "0-99999999999", "1.5"])
+def test_bad_ranks_name_what_is_allowed(text):
+    with pytest.raises(ValueError, match="0 to 3"):
+        ranksets.parse(text, 4)

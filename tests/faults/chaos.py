@@ -1,0 +1,146 @@
+"""Random faults at random moments in one four-rank cluster: `python -m tests.faults.chaos`."""
+
+import argparse
+import os
+import random
+import signal
+import threading
+from collections import Counter
+
+import psutil
+
+import nbdist
+from nbdist import MismatchError, RankDiedError, RankError
+
+SIZE = 4
+EXPECTED = {
+    "raise": RankError,
+    "skip": MismatchError,
+    "mismatch": MismatchError,
+    "interrupt": KeyboardInterrupt,
+    "kill": RankDiedError,
+    "kill in recovery": RankDiedError,
+}
+
+SETUP = """
+import os, random, signal, threading, time
+keep = 41
+pair = dist.distributed_c10d._resolve_process_group(str(1 + rank // 2))
+
+def step(kind, size, dtype=torch.float32):
+    x = torch.full((size,), rank + 1, dtype=dtype)
+    if kind == 0:
+        dist.all_reduce(x)
+        expected = 10
+    elif kind == 1:
+        dist.all_reduce(x, group=pair, async_op=True).wait()
+        expected = 3 if rank < 2 else 7
+    elif kind == 2:
+        dist.broadcast(x, 3)
+        expected = 4
+    else:
+        sending = dist.isend(x.clone(), (rank + 1) % 4)
+        dist.recv(x, (rank - 1) % 4)
+        sending.wait()
+        expected = (rank - 1) % 4 + 1
+    if not (x == expected).all():
+        wrong.append((kind, size))
+
+def die_in_recovery(stage):
+    from nbdist.group import world
+    setattr(world.World, stage, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+
+def work(seed, fault, victim):
+    dice = random.Random(seed)
+    steps = [(dice.randrange(4), dice.choice([1, 1000, 300_000])) for _ in range(dice.randrange(12))]
+    for one in steps:
+        step(*one)
+    if fault in ("interrupt", "kill"):
+        while True:
+            step(dice.randrange(4), dice.choice([1, 1000, 300_000]))
+    if rank != victim:
+        step(0, 1000)
+    elif fault == "mismatch":
+        step(*dice.choice([(0, 1000, torch.int32), (0, 1001), (2, 1000)]))
+    elif fault != "skip":
+        if fault == "kill in recovery":
+            die_in_recovery(dice.choice(["form", "_enrol", "_connect"]))
+        raise ValueError("chaos")
+
+wrong = []
+"""
+
+
+def footprint(pid):
+    process = psutil.Process(pid)
+    return process.num_threads(), process.num_fds(), process.memory_info().rss // 2**20
+
+
+def inject(cluster, dice, fault, victim):
+    code = f"work({dice.random()}, {fault!r}, {victim})"
+    calls, pid = cluster.status()[victim].calls, cluster.status()[victim].pid
+    over, delay = threading.Event(), dice.random() * 0.1
+
+    def strike():
+        while cluster.status()[victim].calls == calls and not over.wait(0.002):
+            continue
+        if not over.wait(delay):
+            os.kill(*((pid, signal.SIGKILL) if fault == "kill" else (os.getpid(), signal.SIGINT)))
+
+    striker = threading.Thread(target=strike if fault in ("kill", "interrupt") else None)
+    striker.start()
+    try:
+        cluster.run(code)
+    except (nbdist.DistributedError, KeyboardInterrupt) as error:
+        assert type(error) is EXPECTED[fault], f"{code}: {error}"
+        assert fault == "interrupt" or error.ranks == [victim], f"{code}: {error}"
+    else:
+        raise AssertionError(f"{code} succeeded")
+    finally:
+        over.set()
+        striker.join()
+
+
+def check(cluster, replaced):
+    cluster.run("kept = globals().get('keep')")
+    assert cluster.pull("kept") == [None if rank == replaced else 41 for rank in range(SIZE)]
+    if replaced is not None:
+        cluster.run(SETUP, ranks=replaced)
+    cluster.run("for kind in range(4): step(kind, 300_000)\nimport gc; gc.collect();")
+    assert cluster.pull("wrong") == [[]] * SIZE
+
+
+def run(cluster, faults, seed):
+    """Gives the faults by kind, and (threads, descriptors, MiB) before and after for each process.
+
+    One rank, chosen by the seed, is never killed, so that its footprint covers the whole run.
+    """
+    dice, counts = random.Random(seed), Counter()
+    spared = dice.randrange(SIZE)
+    cluster.run("dist.new_group([0, 1]); dist.new_group([2, 3]);")
+    cluster.run(SETUP)
+    rank = psutil.Process(cluster.status()[spared].pid)
+    watched = {"notebook": os.getpid(), "rank": rank.pid, "fork server": rank.ppid()}
+    warm_up = list(EXPECTED)
+    for number in range(-len(warm_up), faults):
+        if number == 0:
+            before = {name: footprint(pid) for name, pid in watched.items()}
+        fault = warm_up[number] if number < 0 else dice.choice(warm_up)
+        victim = dice.choice([r for r in range(SIZE) if r != spared or "kill" not in fault])
+        inject(cluster, dice, fault, victim)
+        check(cluster, victim if "kill" in fault else None)
+        counts[fault] += number >= 0
+    return counts, {name: (before[name], footprint(pid)) for name, pid in watched.items()}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=500)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--backend", default="native")
+    given = parser.parse_args()
+    with nbdist.start(SIZE, device="cpu", backend=given.backend) as running:
+        kinds, footprints = run(running, given.faults, given.seed)
+    print(f"Survived {given.faults} faults: {dict(kinds)}")
+    for process, (first, last) in footprints.items():
+        print(f"{process}: (threads, descriptors, MiB) {first} -> {last}")

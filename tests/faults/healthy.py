@@ -1,0 +1,46 @@
+import os
+import signal
+import threading
+from contextlib import contextmanager
+
+import pytest
+
+from tests.leaks import wait_until
+
+
+def assert_healthy(cluster):
+    size = len(cluster.status())
+    cluster.run(
+        "y = torch.full((3,), rank + 1.0, device=device); dist.all_reduce(y); y = y.tolist()"
+    )
+    assert cluster.pull("y") == [[size * (size + 1) / 2] * 3] * size
+    assert cluster.pull("keep") == [41] * size
+
+
+def fails(kind, cluster, code, at_fault=None, **options):
+    """Gives the message of the one error that is expected."""
+    with pytest.raises(kind) as caught:
+        cluster.run(code, **options)
+    assert type(caught.value) is kind, caught.value
+    if at_fault is not None:
+        assert caught.value.ranks == at_fault, caught.value
+    return str(caught.value)
+
+
+def states(cluster):
+    return [rank.state for rank in cluster.status()]
+
+
+@contextmanager
+def when(condition, action):
+    """Act from another thread, once the ranks have got somewhere."""
+    thread = threading.Thread(target=lambda: (wait_until(condition), action()))
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.join()
+
+
+def press_stop():
+    os.kill(os.getpid(), signal.SIGINT)

@@ -1,0 +1,18 @@
+"""Found through PYTHONPATH by the fork server, so that it reaches replacement ranks too."""
+
+import os
+import sys
+
+
+def in_each_rank():
+    if "nbdist.engine.rank" not in sys.modules:
+        return
+    if os.environ.get("TEST_RETURN_EARLY"):
+        from tests.faults import early
+
+        early.install()
+    if os.environ.get("TEST_SHARE_A_GPU"):  # NCCL takes such ranks for separate hosts.
+        os.environ["NCCL_HOSTID"] = str(os.getpid())
+
+
+os.register_at_fork(after_in_child=in_each_rank)
