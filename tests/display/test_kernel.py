@@ -8,6 +8,7 @@ import sys
 import nbclient
 import nbformat
 import pytest
+import torch
 
 from nbdist.notebook.display.timeline.analysis import analyse
 
@@ -163,3 +164,16 @@ def test_a_terminal_gets_text(tmp_path):
     printed = subprocess.run(command, capture_output=True, text=True, timeout=100).stdout
     assert re.search(r"^1 +idle .* cpu +native", printed, re.MULTILINE)
     assert re.search(r"^rank 1 \|[=.# ]{48}\| waited", printed, re.MULTILINE)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_gpu_times_come_from_the_stream_and_not_from_the_host(notebook):
+    notebook.ok("%dist restart -n 2 --device cuda")
+    notebook.ok("%%distributed\nx = torch.ones(4, device=device)\ndist.all_reduce(x)")
+    cell = notebook.ok(
+        "%%distributed --trace\n"
+        "torch.cuda._sleep(10**9 * rank)\ndist.all_reduce(x)\ntorch.cuda.synchronize()"
+    )
+    assert re.match(r"rank 0 spent [5-9]\d% of the cell waiting for rank 1", cell.text)
+    assert "GPU memory" in notebook.ok("%dist status").text

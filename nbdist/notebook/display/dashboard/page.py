@@ -117,5 +117,5 @@ def _spark(levels: Sequence[int]) -> str:
     ]
     return (
         f'<svg viewBox="0 0 {last} {_SPARK_HEIGHT}" preserveAspectRatio="none">'
-        f'<path d="M-1,20 {" ".join(corners)} {HISTORY},20"/></svg>'
+        f'<path d="M-9,20V{heights[0]}L{" ".join(corners)}h9V20"/></svg>'
     )

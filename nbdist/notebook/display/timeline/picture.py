@@ -34,7 +34,7 @@ def html(timeline: Timeline, cell: int | None, view: str) -> str:
     diagrams = "".join(_diagram(parts, cell) for parts in summary.diagrams(timeline))
     content = (
         f'<div class="nbdist-summary"><b>{sentence}</b> '
-        f"<span>{summary.extent(timeline, cell)}</span></div>{markup.mount(view, image)}"
+        f"<div>{summary.extent(timeline, cell)}</div></div>{markup.mount(view, image)}"
         f'<div class="nbdist-diagrams">{diagrams}</div>'
     )
     return markup.framed(content, "common", "timeline")
