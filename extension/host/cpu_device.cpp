@@ -11,6 +11,9 @@ namespace {
 
 constexpr size_t kBlock = 512;  // Elements whose running totals stay in the first-level cache.
 constexpr size_t kUncachedBytes = 8 << 20;  // An output this large would only flush the caches.
+// Between cores that share no cache, main memory is several times faster than the other core's
+// cache. Between cores that share one, it is only a little slower.
+constexpr size_t kThroughMemoryBytes = 256 << 10;
 
 void copy(Byte* to, const Byte* from, size_t bytes) {
   if (to != from && bytes) std::memmove(to, from, bytes);
@@ -86,7 +89,8 @@ void CpuDevice::expect_fresh_output(size_t bytes) { bypass_cache_ = bytes >= kUn
 
 void CpuDevice::pack(const Spans& from, Byte* to) {
   for (const Span& span : from) {
-    copy(to, span.data, span.bytes);
+    const bool through_memory = packs_for_peers_ && span.bytes >= kThroughMemoryBytes;
+    (through_memory ? copy_past_cache : copy)(to, span.data, span.bytes);
     to += span.bytes;
   }
 }

@@ -6,6 +6,8 @@ namespace nbdist {
 
 class CpuDevice final : public Device {
  public:
+  explicit CpuDevice(bool packs_for_peers = false) : packs_for_peers_(packs_for_peers) {}
+
   void expect_fresh_output(size_t bytes) override;
   void pack(const Spans& from, Byte* to) override;
   void unpack(const Byte* from, const Spans& to) override;
@@ -14,6 +16,7 @@ class CpuDevice final : public Device {
   void finish() override {}
 
  private:
+  const bool packs_for_peers_;
   bool bypass_cache_ = false;
 };
 

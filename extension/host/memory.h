@@ -20,7 +20,9 @@ class HostMemory final : public Memory {
  public:
   explicit HostMemory(const Board& board) : buffers_(board.host_buffers()) {}
   Byte* buffer(int rank) const override { return buffers_[rank]; }
-  std::unique_ptr<Device> device(Stream) const override { return std::make_unique<CpuDevice>(); }
+  std::unique_ptr<Device> device(Stream) const override {
+    return std::make_unique<CpuDevice>(true);
+  }
 
  private:
   std::vector<Byte*> buffers_;
