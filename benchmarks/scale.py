@@ -18,11 +18,9 @@ SITE = Site(cell_file(1), 3, "<module>", "dist.all_reduce(x)")
 
 
 def group(name: str, ranks: range, issued: int, digest: int = 0) -> GroupReport:
-    def entry(seq: int) -> Entry:
-        own = digest * (seq == issued)
-        return Entry(name, seq, seq + own, Signature("all_reduce", "float32", ((4 + own,),)), SITE)
-
-    entries = {seq: entry(seq) for seq in range(issued - 3, issued + 1)}
+    """As the ledger reports it for the extension or gloo."""
+    signature = Signature("all_reduce", "float32", ((4 + digest,),))
+    entries = {issued: Entry(name, issued, issued + digest, signature, SITE)}
     return GroupReport(ranks, issued, issued, issued, entries)
 
 

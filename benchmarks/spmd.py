@@ -52,8 +52,7 @@ def join_native(store: dist.Store, rank: int, size: int, device: torch.device = 
 def stock_gloo(store: dist.Store, rank: int, size: int, device: str = "cpu") -> Any:
     """torch's own gloo group, with nothing of ours in its path."""
     store = dist.PrefixStore("stock", store)
-    network = dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")  # type: ignore[attr-defined]
-    backend = torch_internals.gloo_backend(store, rank, size, network, timedelta(seconds=60))
+    backend = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=60))
     return torch_internals.stock_group(store, backend, "gloo", device)
 
 

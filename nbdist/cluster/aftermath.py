@@ -1,4 +1,4 @@
-"""The closing lines of an error: what healing did, and what the user should know before going on."""
+"""An error's closing lines: what healing did, and what to know before going on."""
 
 from collections.abc import Iterator
 
@@ -38,11 +38,13 @@ def still_busy(ranks: list[int]) -> str:
 
 
 def replaced(ranks: list[int], survivors: list[int]) -> Iterator[str]:
-    yield f"{named(ranks, 'is a new, empty process', 'are new, empty processes')} in the same groups."
+    new = named(ranks, "is a new, empty process", "are new, empty processes")
+    yield f"{new} in the same groups."
     if survivors:
         source = survivors[0]
         yield f"{named(survivors, 'keeps its', 'keep their')} variables. To hand over a model:"
-        yield f"  model = nbdist.broadcast_object(model if rank == {source} else None, src={source})"
+        own = f"model if rank == {source} else None"
+        yield f"  model = nbdist.broadcast_object({own}, src={source})"
         yield "For a DDP model send `model.module`, then wrap it again on every rank."
 
 

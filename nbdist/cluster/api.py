@@ -61,8 +61,9 @@ def ensure(options: Options, observer: Observer) -> Session:
         return _cluster._session
     if changed := _differences(options, running):
         raise BadOption(
-            f"Ranks are running already ({running.summary()}), with another {' and '.join(changed)}. "
-            "`%dist restart` takes the same options, and discards the ranks' variables."
+            f"Ranks are running already ({running.summary()}), with another "
+            f"{' and '.join(changed)}. `%dist restart` takes the same options, and discards the "
+            "ranks' variables."
         )
     return running
 

@@ -51,6 +51,8 @@ def in_step(reports: Reports) -> bool:
         if report.wait is not None:
             return False
         for name, group in report.groups.items():
+            if group.retired:
+                continue
             if group.transfers or group.issued != _group(reports, group.ranks[0], name).issued:
                 return False
             for peer, sent in group.sent.items():
@@ -81,7 +83,8 @@ def waits(reports: Reports) -> dict[int, tuple[Entry, Need]]:
             found[rank] = report.wait, need(rank, report.wait)
         elif report.ending is not None:
             for entry in _completed_alone(reports, rank):
-                if (unmet := need(rank, entry)).ranks:
+                unmet, retired = need(rank, entry), report.groups[entry.group].retired
+                if unmet.ranks and (not retired or entry.group in reports[unmet.ranks[0]].groups):
                     found[rank] = entry, unmet
                     break
     return found
@@ -94,8 +97,8 @@ def _group(reports: Reports, rank: int, name: str) -> GroupReport:
 def _completed_alone(reports: Reports, rank: int) -> Iterator[Entry]:
     """NCCL can complete a broadcast or a send that no peer has matched."""
     for name, group in reports[rank].groups.items():
-        if group.awaited in group.entries:
-            yield group.entries[group.awaited]
+        if (last := group.entries.get(group.awaited)) and not last.checked:
+            yield last
         for peer, sent in group.sent.items():
             received = _group(reports, peer, name).received.get(rank, _NO_TRANSFERS)
             if sent.last is not None and sent.awaited > received.number:

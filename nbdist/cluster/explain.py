@@ -86,7 +86,8 @@ class Explainer:
             if name is not None and name in self.notebook_names:
                 yield f"`{name}` exists only in the notebook. Send it with `%dist push {name}`."
         if poisoned := [rank for rank, failure in failures.items() if failure.fatal]:
-            yield f"After this CUDA error only a new process helps: %dist restart --ranks {label(poisoned)}"
+            remedy = f"%dist restart --ranks {label(poisoned)}"
+            yield f"After this CUDA error only a new process helps: `{remedy}`."
 
     def _deaths(self, deaths: dict[int, Exited]) -> Iterator[str]:
         for rank, death in list(deaths.items())[:_MOST_TRACEBACKS]:
@@ -180,7 +181,8 @@ def _difference(verdict: Verdict) -> str:
         if getattr(one.signature, field) != getattr(other.signature, field)
     ]
     call = names[0] if one.seq else "send and recv"
-    return f"{named({first, second})} call {call} with different {' and '.join(differing) or 'split sizes'}."
+    what = " and ".join(differing) or "split sizes"
+    return f"{named({first, second})} call {call} with different {what}."
 
 
 def _absence(verdict: Verdict, outcome: Outcome) -> tuple[str, dict[int, list[str]], str]:

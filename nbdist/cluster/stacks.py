@@ -56,7 +56,8 @@ def frames(sites: Sequence[Site]) -> Iterator[str]:
         if source := site.source or linecache.getline(site.file, site.line).strip():
             yield f"    {source}"
     for site in inner[-_INNERMOST_LIBRARY_FRAMES:]:
-        yield f"  … {'/'.join(PurePath(site.file).parts[-2:])}, line {site.line}, in {site.function}"
+        file = "/".join(PurePath(site.file).parts[-2:])
+        yield f"  … {file}, line {site.line}, in {site.function}"
 
 
 def _threads(stack: Stack) -> Iterator[str]:

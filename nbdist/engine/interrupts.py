@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 from nbdist.frames import OURS
+from nbdist.group.torch_internals import not_compiled
 
 _PROTECTED = tuple(
     OURS + name for name in (f"group{os.sep}", f"engine{os.sep}output", f"engine{os.sep}reporter")
@@ -57,6 +58,7 @@ class Interrupts:
     def _is_due(self) -> bool:
         return self._due is not None and self._due == self._task
 
+    @not_compiled
     def _handle(self, number: int, frame: FrameType | None) -> None:
         while frame is not None:
             if frame.f_code is _interruptible.__code__:

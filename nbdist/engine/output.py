@@ -18,6 +18,7 @@ from time import perf_counter
 from typing import Any
 
 from nbdist.engine.output_widgets import OutputWidgets
+from nbdist.group.torch_internals import not_compiled
 from nbdist.messages.tasks import Cleared, Displayed, Printed
 
 _BATCH_SECONDS = 0.01
@@ -159,6 +160,7 @@ def _line_buffer_c_output() -> None:
         libc.setvbuf(stdout, None, _LINE_BUFFERED, 0)
 
 
+@not_compiled
 class _Stream(io.TextIOBase):
     encoding = "utf-8"
     errors = "replace"

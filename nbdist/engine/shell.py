@@ -16,10 +16,13 @@ from nbdist.messages.tasks import Assist, RunCell
 class RankShell(ZMQInteractiveShell):
     _shown: BaseException | None = None
     _autoreload: Any = ()
+    extension_manager: Any
+    payload_manager: Any
 
     def prepare(self) -> None:
         self.set_hook("show_in_pager", page.as_hook(page.display_page), 50)
         self.Completer.use_jedi = False  # Its first answer takes seconds.
+        del sys.ps1  # Lightning would take it to mean that it has to fork its own processes.
         warnings.filterwarnings("ignore", "To exit: use")
 
     async def run(self, cell: RunCell) -> None:

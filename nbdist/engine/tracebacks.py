@@ -41,7 +41,7 @@ def _render(error: traceback.TracebackException) -> list[str]:
     frames = list(error.stack)
     first = next((i for i, frame in enumerate(frames) if is_users(frame.filename)), len(frames))
     for users, run in groupby(frames[first:], lambda frame: is_users(frame.filename)):
-        lines += _users_frames(list(run)) if users else _library_frames(list(run))
+        lines += (_users_frames if users else _library_frames)(list(run))
     lines += "".join(error.format_exception_only()).splitlines()
     for member in error.exceptions or ():
         lines += ["  | " + line for line in _render(member)]

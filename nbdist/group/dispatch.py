@@ -144,6 +144,7 @@ class Dispatcher:
         return self._described[key]
 
 
+@torch_internals.not_compiled
 class CallWork(Work):
     """torch's handle on one of our calls."""
 
@@ -179,7 +180,7 @@ class CallWork(Work):
             record.detail.completed(self.call)
         return True
 
-    def get_future(self) -> torch.Future:
+    def get_future(self) -> Any:
         future = self.pending.future(self._results)
         self._dispatcher.world.note_future(future, self.record)
         if torch_internals.in_backward():
@@ -220,6 +221,7 @@ class CallWork(Work):
         return dispatcher.failure(self.record, error)
 
 
+@torch_internals.not_compiled
 class AllOf(Work):
     """Several calls that torch takes for one."""
 

@@ -1,5 +1,8 @@
 """The process group that users see. It outlives its transports, since models keep hold of it."""
 
+# One method here stands for several of torch's overloads.
+# mypy: disable-error-code="override,assignment"
+
 import math
 from collections.abc import Sequence
 from datetime import timedelta
@@ -16,9 +19,11 @@ from nbdist.messages.reports import GroupSpec
 
 Tensors = list[Tensor]
 
+# A ReduceOp's hash is its kind's number, and the quickest way to it.
 _OPS = {kind.value: name.lower() for name, kind in ReduceOp.RedOpType.__members__.items()}
 
 
+@torch_internals.not_compiled
 class LastingGroup(ProcessGroup):
     """Turns each of torch's calls into a Call for the current generation's dispatcher."""
 
@@ -33,9 +38,9 @@ class LastingGroup(ProcessGroup):
         self._batch: list[CallWork] | None = None
         torch_internals.declare_devices(self, device)
 
-    def allreduce(self, tensors: Any, opts: Any = None, **named: Any) -> Work:
+    def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
         tensors = _listed(tensors)
-        return self._reduce("all_reduce", tensors, tensors, named.get("op", opts))
+        return self._reduce("all_reduce", tensors, tensors, opts if op is None else op)
 
     allreduce_coalesced = allreduce
 
@@ -183,8 +188,8 @@ class LastingGroup(ProcessGroup):
             op, blocking = opts.reduceOp, not opts.asyncOp
         except AttributeError:  # torch's short forms pass the op itself, or nothing.
             op = ReduceOp.SUM if opts is None else opts
-            op, blocking = op if isinstance(op, ReduceOp) else ReduceOp(op), False
-        call = Call(name, inputs, outputs, _OPS[op.op.value], root, op)
+            op, blocking = op if type(op) is ReduceOp else ReduceOp(op), False
+        call = Call(name, inputs, outputs, _OPS[hash(op)], root, op)
         return self.dispatcher.run(call, blocking)
 
     def _transfer(self, call: Call, tag: int) -> Work:

@@ -22,7 +22,7 @@ from nbdist.messages.reports import Entry, GroupReport, Tally
 
 HISTORY = 4096
 _TAIL = 128
-_CHECKED_TAIL = 4  # A transport that checks calls stops at the first that differs.
+_OLDEST_OPEN = 2
 _MODEL_PASSES = ("backward", "_wrapped_call_impl")
 _RETIRED_BOOKS = 32
 _MASK = 2**63 - 1
@@ -260,16 +260,18 @@ class Ledger:
 def _read_book(book: Book, opened: list[Record], horizon: int) -> GroupReport:
     issued = book.issued
     collectives = [record for record in opened if record.seq]
-    tail = list(book.tail)[-_CHECKED_TAIL:] if book.checked else list(book.tail)
+    # A transport that checks calls stops at the first that differs, which is the oldest open one.
+    tail = list(book.tail)[-1:] if book.checked else list(book.tail)
     return GroupReport(
         ranks=book.ranks,
         issued=issued,
         reached=next((r.seq - 1 for r in collectives if r.ticket > horizon), issued),
         awaited=book.awaited,
-        entries={r.seq: r.entry() for r in (*collectives[:_CHECKED_TAIL], *tail)},
+        entries={r.seq: r.entry() for r in (*collectives[:_OLDEST_OPEN], *tail)},
         transfers=tuple(r.entry() for r in opened if not r.seq and r.ticket <= horizon),
         sent=_tallies(book.sent),
         received=_tallies(book.received),
+        retired=book.retired,
     )
 
 

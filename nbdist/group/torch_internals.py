@@ -8,7 +8,7 @@ import inspect
 import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,8 @@ from nbdist.messages.reports import WORLD, GroupSpec
 if TYPE_CHECKING:
     from nbdist.group.lasting import LastingGroup
     from nbdist.group.world import World
+
+T = TypeVar("T")
 
 _registry: Any = c10d._world
 _world: "World | None" = None
@@ -124,6 +126,20 @@ def gloo_backend(store: Store, rank: int, size: int, device: Any, timeout: timed
     return dist.ProcessGroupGloo(store, rank, size, options)  # type: ignore[arg-type]
 
 
+def not_compiled(target: T) -> T:
+    """Keep torch.compile out of a function, or a class's methods, and out of all that they call.
+
+    Compiled code calls us at its graph breaks. Unlike `torch.compiler.disable`, this costs nothing
+    per call and does not import the compiler.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for function in vars(target).values() if isinstance(target, type) else [target]:
+        if inspect.isfunction(function):
+            frames.set_code_exec_strategy(function.__code__, skip)
+    return target
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -157,6 +173,7 @@ def _wrap(name: str, replacement: Callable[..., Any]) -> None:
     signature = inspect.signature(original)
 
     @functools.wraps(original)
+    @not_compiled
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         world = _active()
         if world is None:
@@ -228,7 +245,7 @@ def _destroy_process_group(world: "World", original: Any, **given: Any) -> None:
 def _batch_isend_irecv(world: "World", original: Any, p2p_op_list: Any) -> Any:
     """torch batches only its own group class, and unbatched, a ring can deadlock NCCL."""
     c10d._check_p2p_op_list(p2p_op_list)
-    group = p2p_op_list[0].group or dist.GroupMember.WORLD
+    group: Any = p2p_op_list[0].group or dist.GroupMember.WORLD
     if group not in world.groups.values():
         return original(p2p_op_list)
     group._start_coalescing()
@@ -241,6 +258,7 @@ def _batch_isend_irecv(world: "World", original: Any, p2p_op_list: Any) -> Any:
 def _watch_future_waits() -> None:
     original = torch._C.Future.wait
 
+    @not_compiled
     def wait(future: Any) -> Any:
         if (world := _active()) and not future.done():
             world.awaits_future(future)

@@ -4,7 +4,7 @@ import atexit
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -117,7 +117,7 @@ class World:
         if self.groups.get(group.spec.name) is not group:
             return
         book = group.dispatcher.book
-        self.settle(lambda record: record.book is book and bool(record.seq))
+        self.settle(lambda record: record.book is book and bool(record.seq or record.horizon))
         with self._aborting:
             del self.groups[group.spec.name]
             self.ledger.retire(book)
@@ -165,6 +165,10 @@ class World:
         unfinished = (r for _, r in opened if (pending := r.pending) and not pending.done())
         if record := exact[-1] if exact else next(unfinished, None):
             self.ledger.awaits(record)
+        # The caller may be a future's callback, on the very thread that would run the call.
+        if exact and not exact[-1].early and (pending := exact[-1].pending):
+            with suppress(Exception):  # The future says so.
+                pending.wait()
 
     def _enrol(self, spec: GroupSpec) -> LastingGroup:
         group = self.groups.get(spec.name)
@@ -215,4 +219,5 @@ def join(
     world.form(1, [GroupSpec(WORLD, range(size), name, "default_pg", seconds)], 1)
     # A thread that wakes from a transport while Python is finalising would abort the process.
     atexit.register(world.close)
+    atexit.register(world.settle, lambda record: record.early and record.horizon > 0)
     return world

@@ -93,6 +93,7 @@ class GroupReport:
     transfers: tuple[Entry, ...] = ()  # Open sends and receives that a peer can match.
     sent: Mapping[int, Tally] = field(default_factory=dict)
     received: Mapping[int, Tally] = field(default_factory=dict)
+    retired: bool = False  # Destroyed here, so a peer may have forgotten it already.
 
 
 @dataclass(frozen=True)

@@ -43,9 +43,9 @@ class Simulator:
                 yield self._notice, rank, index
         for name, members in self.groups.items():
             heads = [(m, next(self._open(m, name, "all_reduce"), None)) for m in members]
-            if all(head is not None for _, head in heads):
-                if len({self.ranks[m].calls[head].size for m, head in heads}) == 1:
-                    yield self._match, [(m, head, None) for m, head in heads]
+            sizes = {None if head is None else self.ranks[m].calls[head].size for m, head in heads}
+            if len(sizes) == 1 and None not in sizes:
+                yield self._match, [(m, head, None) for m, head in heads]
             for sender in members:
                 yield from self._deliveries(name, sender)
 

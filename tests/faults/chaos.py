@@ -52,12 +52,8 @@ def die_in_recovery(stage):
 
 def work(seed, fault, victim):
     dice = random.Random(seed)
-    steps = [(dice.randrange(4), dice.choice([1, 1000, 300_000])) for _ in range(dice.randrange(12))]
-    for one in steps:
-        step(*one)
-    if fault in ("interrupt", "kill"):
-        while True:
-            step(dice.randrange(4), dice.choice([1, 1000, 300_000]))
+    for _ in range(10**9 if fault in ("interrupt", "kill") else dice.randrange(12)):
+        step(dice.randrange(4), dice.choice([1, 1000, 300_000]))
     if rank != victim:
         step(0, 1000)
     elif fault == "mismatch":

@@ -100,6 +100,11 @@ class EarlyTransport(nccl.NcclTransport):
         backend = Backend(self.seat)
         return backend, backend
 
+    def mark(self):
+        reached = threading.Event()
+        stream.put(reached.set)
+        return types.SimpleNamespace(query=reached.is_set, wait=lambda: None)
+
     def connect(self):
         self.backend.gloo.connect()
         super().connect()

@@ -27,7 +27,10 @@ def test_sigkill_in_a_cell(cluster, victim):
 
 
 def test_a_segfault_comes_with_its_stack(cluster):
-    code = "import ctypes\ndef crash():\n    ctypes.string_at(0)\nif rank == 0: crash()\ndist.barrier()"
+    code = """import ctypes
+def crash():
+    ctypes.string_at(0)
+dist.barrier() if rank else crash()"""
     message = fails(RankDiedError, cluster, code, [0])
     assert "rank 0 was killed by SIGSEGV" in message
     assert "line 3, in crash\n    ctypes.string_at(0)" in message

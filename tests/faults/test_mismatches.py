@@ -88,9 +88,7 @@ def test_groups_entered_in_opposite_order(cluster):
     cluster.run("groups = [dist.new_group(), dist.new_group()]")
     code = "for group in groups[:: 1 - 2 * rank]:\n    dist.all_reduce(x, group=group)"
     assert "cycle" in fails(MismatchError, cluster, code, [0, 1])
-    cluster.run(
-        "for group in groups: dist.all_reduce(x, group=group); dist.destroy_process_group(group)"
-    )
+    cluster.run("for g in groups: dist.all_reduce(x, group=g); dist.destroy_process_group(g)")
 
 
 @pytest.mark.parametrize("arguments", ["[0, 1]", "[0, 1], use_local_synchronization=True", "[0]"])

@@ -23,7 +23,8 @@ class Trap(nn.Module):
 
 def build():
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(4, 8), Trap(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2)).to(device)
+    layers = nn.Linear(4, 8), Trap(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2)
+    return nn.Sequential(*layers).to(device)
 
 def batch(step, of):
     return torch.randn(3, 4, generator=torch.Generator().manual_seed(10 * step + of)).to(device)

@@ -97,7 +97,8 @@ for collective, gradient in [
 def test_functional_collectives_that_call_the_group_from_cpp(run):
     run("""ops, name = torch.ops._c10d_functional, dist.group.WORLD.group_name
 x = torch.arange(2.0) + 2 * rank
-assert ops.wait_tensor(ops.all_gather_into_tensor_out(x, 2, name, out=torch.empty(4))).tolist() == [0, 1, 2, 3]
+out = ops.all_gather_into_tensor_out(x, 2, name, out=torch.empty(4))
+assert ops.wait_tensor(out).tolist() == [0, 1, 2, 3]
 assert ops.wait_tensor(ops.reduce_scatter_tensor(x, "sum", 2, name)).tolist() == [2 + 2 * rank]
 if hasattr(ops, "reduce_scatter_tensor_out"):
     out = ops.reduce_scatter_tensor_out(x, "sum", 2, name, out=torch.empty(1))

@@ -97,7 +97,7 @@ class Outcome:
         self.error: BaseException | None = None
         self.finished_at = 0.0
         self.source = -1
-        self._devices = [device] if device is not None and device.type == "cuda" else None
+        self._devices: Any = [device] if device is not None and device.type == "cuda" else None
         self._finished = threading.Event()
         self._callbacks: list[Callable[[], None]] = []
 

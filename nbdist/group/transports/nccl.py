@@ -3,8 +3,8 @@
 import os
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch.distributed as dist
 from nbdist.group import torch_internals
 from nbdist.group.calls import ANY_SOURCE, Call
 from nbdist.group.transports import stock
-from nbdist.group.transports.base import FOREVER, Aborted, Pending, Seat, Transport
+from nbdist.group.transports.base import FOREVER, Aborted, Outcome, Pending, Seat, Transport
 
 # Only the notebook decides who is alive. Left alone, NCCL's watchdog would kill the rank.
 ENVIRONMENT = {
@@ -73,25 +73,20 @@ class NcclTransport(Transport):
                 tensor.copy_(total.to_sparse(tensor.sparse_dim()))
             return pending
         pending = self.issue_batch([call])[0]
-        if self._capturing():  # A captured call does not run now, so there is nothing to poll.
+        if self.capturing():  # A captured call does not run now, so there is nothing to poll.
             pending.wait()
             return None
         return pending
 
     def issue_batch(self, calls: list[Call]) -> list[Pending]:
         write_backs = [call.make_plain() for call in calls if not call.is_plain()]
-        with self.issuing:
+        with self.issuing, self.explaining_failure():
             if self.aborted:
                 raise Aborted
-            try:
-                if len(calls) == 1:
-                    work = stock.launch(self._group, calls[0])
-                else:
-                    work = self._launch_together(calls)
-            except RuntimeError as error:
-                if self.aborted or isinstance(error, dist.DistBackendError):
-                    raise Aborted(str(error)) from None
-                raise
+            if len(calls) == 1:
+                work = stock.launch(self._group, calls[0])
+            else:
+                work = self._launch_together(calls)
         started: list[Pending] = [_StreamCall(self, work, call, write_backs) for call in calls]
         return started
 
@@ -112,7 +107,22 @@ class NcclTransport(Transport):
             work = self._group._end_coalescing(self.seat.device)
         return work
 
-    def _capturing(self) -> bool:
+    @contextmanager
+    def explaining_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if self.aborted or isinstance(error, dist.DistBackendError):
+                raise Aborted(str(error)) from None
+            raise
+
+    def mark(self) -> Any:
+        """An event at the current stream's end."""
+        event = torch.cuda.Event()
+        event.record()
+        return event
+
+    def capturing(self) -> bool:
         return self.seat.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
@@ -137,9 +147,12 @@ def abort_together(transports: Sequence[NcclTransport]) -> None:
             finally:
                 live[0].backend._group_end()
 
-    aborter = threading.Thread(target=abort, name="nbdist-abort", daemon=True)
     for transport in live:
         transport.aborted = True  # First: aborted streams simply unblock, and look completed.
+    if threading.current_thread() is threading.main_thread():
+        abort()
+        return
+    aborter = threading.Thread(target=abort, name="nbdist-abort", daemon=True)  # It takes seconds.
     aborter.start()
     for transport in live:
         transport.aborter = aborter
@@ -155,13 +168,15 @@ class _StreamCall:
         self.finished_at = 0.0
         self.source = call.root if call.root is not None else -1
         self._transport = transport
-        self._work = work
+        self._work: Any = work
+        self._query = work.is_completed
+        self._waited: Any = None
         self._write_backs = write_backs
 
     def done(self) -> bool:
         if not self.finished_at:
             try:
-                completed = not self._transport.aborted and self._work.is_completed()
+                completed = not self._transport.aborted and self._query()
             except RuntimeError as error:
                 completed, self.error = True, error
             if self._transport.aborted:
@@ -181,15 +196,24 @@ class _StreamCall:
             self.done()
         if self.error is not None:
             raise self.error
-        try:
+        if self._waited is not None:
+            self._waited.wait()
+            return
+        with self._transport.explaining_failure():
             self._work.wait()
-        except RuntimeError as error:
-            if self._transport.aborted or isinstance(error, dist.DistBackendError):
-                raise Aborted(str(error)) from None
-            raise
         self._write_back()
+        if not self._transport.capturing():
+            # NCCL's Work holds its tensors, which FSDP counts on being freed before they are done.
+            self._waited = self._transport.mark()
+            self._query, self._work = self._waited.query, None
 
     def future(self, value: Any) -> torch.Future:
+        if self._waited is not None:
+            self._waited.wait()
+            outcome = Outcome(self._transport.seat.device)
+            outcome.finish()
+            return outcome.future(value)
+
         def result(future: Any) -> Any:
             future.value()
             self._write_back()

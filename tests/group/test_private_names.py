@@ -1,0 +1,77 @@
+"""Each private name of a dependency's that we rely on. If one has gone, this says which."""
+
+import functools
+import importlib
+import inspect
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from nbdist.group import torch_internals
+from nbdist.group.transports import nccl
+
+NAMES = {
+    "torch.distributed.distributed_c10d": """_new_process_group_helper _register_process_group
+        _unregister_process_group _resolve_process_group _update_default_pg _get_default_timeout
+        _find_pg_by_ranks_and_tag _check_p2p_op_list _abort_process_group _world.pg_map
+        _world.pg_names _world.pg_backend_config _world.pg_group_ranks _world.pg_to_tag
+        _world.tags_to_pg _world.pg_coalesce_state _world.group_count
+        ProcessGroup._register_backend ProcessGroup._set_default_backend
+        ProcessGroup._start_coalescing ProcessGroup._end_coalescing ProcessGroup._device_types
+        ProcessGroupGloo._Options._devices ProcessGroupGloo._Options._threads""",
+    "torch": """_C._dynamo.eval_frame.set_code_exec_strategy _C._dynamo.eval_frame._FrameAction
+        _C._dynamo.eval_frame._FrameExecStrategy _C._current_graph_task_id _C._current_autograd_node _C.Future.wait
+        _C._distributed_c10d._register_work autograd.Variable._execution_engine.queue_callback""",
+    "torch.nn.parallel": """DistributedDataParallel._ddp_init_helper
+        DistributedDataParallel._remove_autograd_hooks
+        DistributedDataParallel._build_params_for_reducer
+        DistributedDataParallel._build_debug_param_to_name_mapping
+        DistributedDataParallel._check_reducer_finalized
+        DistributedDataParallel._get_ddp_logging_data
+        DistributedDataParallel._register_builtin_comm_hook
+        DistributedDataParallel._match_all_reduce_for_bwd_pass""",
+    "torch.distributed._composable_state": "_module_state_mapping",
+    "torch.distributed.fsdp._fully_shard._fsdp_state": "_get_module_fsdp_state",
+    "ipyparallel": """Client._dispatch_iopub Client._dispatch_reply Client._setup_profile_dir
+        Client._mux_socket Client._query_socket Client._engines Client._context""",
+    "ipyparallel.engine.app": """Kernel._publish_status Kernel.pre_handler_hook
+        Kernel.post_handler_hook IPEngine.init_signal IPEngine.redirect_output
+        IPEngine.init_crash_handler""",
+    "ipywidgets.widgets.widget": "_instances",
+}
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [(module, name) for module, names in NAMES.items() for name in names.split()],
+)
+def test_the_name_exists(module, name):
+    *path, last = name.split(".")
+    owner = functools.reduce(getattr, path, importlib.import_module(module))
+    assert hasattr(owner, last)
+
+
+def test_the_arguments_that_we_read_by_name():
+    parameters = inspect.signature(dist.distributed_c10d._new_process_group_helper).parameters
+    read = {"backend", "group_name", "global_ranks_in_group", "pg_tag", "timeout", "group_desc"}
+    assert {*read, "backend_options"} <= parameters.keys()
+
+
+@pytest.mark.parametrize("name", torch_internals._NAMES_BEFORE_2_13)
+def test_a_stock_method_has_one_of_its_names(name):
+    assert callable(torch_internals.stock_method(dist.ProcessGroup, name))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not dist.is_nccl_available(), reason="needs torch's CUDA build, but no GPU")
+def test_nccls_names():
+    backend = dist.ProcessGroupNCCL
+    for name in ("abort", "_group_start", "_group_end"):
+        assert callable(getattr(backend, name))
+    options = backend.Options()
+    options.config.blocking, options._timeout = 0, nccl.FOREVER
+    assert (options.config.blocking, options._timeout) == (0, nccl.FOREVER)
+    library = (Path(torch.__file__).parent / "lib" / "libtorch_cuda.so").read_bytes()
+    assert [name for name in nccl.ENVIRONMENT if name.encode() not in library] == []
