@@ -23,6 +23,8 @@ def arguments(signature: Signature) -> str:
         shapes[_MOST_SHAPES:] = [f" and {len(shapes) - _MOST_SHAPES} more"]
     dtypes = ",".join(dict.fromkeys(signature.dtype.split(",")))
     parts = [dtypes + "".join(shapes) + (" on the GPU" if signature.on_gpu else "")]
+    if signature.label:  # Its tensors are the library's own, and would mean nothing to the user.
+        parts = []
     if signature.op not in ("", "sum"):
         parts.append(f"op {signature.op}")
     if signature.root is not None:

@@ -47,6 +47,7 @@ class Interrupts:
         return True
 
     async def allow(self, task: int, work: Callable[[], Awaitable[Any]]) -> Any:
+        self.install()  # Lightning, for one, leaves the signal ignored.
         self.delivered, self._task, self._awaiting = False, task, asyncio.current_task()
         try:
             if self.take():

@@ -60,15 +60,7 @@ class Rank:
         self._shell, self._publish = shell, publish
         self._variables = Variables(shell.user_ns, self.device, self.order.beside_notebook)
         shell.prepare()
-        shell.user_ns.update(
-            rank=self.order.rank,
-            world_size=self.order.size,
-            local_rank=self.order.local_rank,
-            device=self.device,
-            torch=torch,
-            dist=torch.distributed,
-            nbdist=nbdist,
-        )
+        self._provide_names()
         sys.argv = [""]
         self.interrupts.install()
         self.output.capture(publish)
@@ -157,6 +149,7 @@ class Rank:
         return self._variables.do(work, frames)
 
     async def _run_cell(self, cell: tasks.RunCell) -> None:
+        self._provide_names()
         self._last_error = None  # Its frames may hold the very tensors that filled the GPU.
         if self._tracer is None:
             return await self._shell.run(cell)
@@ -165,6 +158,20 @@ class Rank:
             return await self._shell.run(cell)
         finally:
             self._tracer.end()
+
+    def _provide_names(self) -> None:
+        """Again for each cell, so that they come back after %reset."""
+        given = {
+            "rank": self.order.rank,
+            "world_size": self.order.size,
+            "local_rank": self.order.local_rank,
+            "device": self.device,
+            "torch": torch,
+            "dist": torch.distributed,
+            "nbdist": nbdist,
+        }
+        for name, value in given.items():
+            self._shell.user_ns.setdefault(name, value)
 
     def _finish(
         self, task: tasks.Task, users: bool, value: Any, error: BaseException | None

@@ -148,6 +148,13 @@ def test_ipython_works_as_in_a_plain_cell(cell, code, expected):
     assert expected in cell(code).text
 
 
+def test_a_cell_cannot_spoil_the_next(cell, notebook):
+    cell("import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)\n%reset -f")
+    late = notebook.run("%%distributed --timeout 0.2\nimport time; time.sleep(99 + rank)")
+    assert late.error["ename"] == "TimeoutError"
+    assert late.traceback.endswith("keep their variables.")
+
+
 def test_an_error_under_a_magic_fails_the_cell(cell, notebook):
     assert "ZeroDivisionError" in notebook.run("%%distributed\n%time 1 / 0").traceback
 
