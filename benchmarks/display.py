@@ -117,12 +117,12 @@ def dashboard(folder: Path) -> Rows:
 
 def tracing(folder: Path) -> Rows:
     with trainer(folder) as kernel:
-        steps = round(0.5 / step_time(kernel, 300))
+        steps = round(0.12 / step_time(kernel, 300))
         yield slowdown(
             "DDP step, --trace",
             lambda: step_time(kernel, steps, "--trace"),
             lambda: step_time(kernel, steps),
-            16,
+            60,
             0.05,
         )
 

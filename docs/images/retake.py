@@ -50,8 +50,8 @@ def take(lab: Lab, name: str, first: Locator, last: Locator) -> None:
     box = last.bounding_box()
     width, height = box["x"] + box["width"] - left, box["y"] + box["height"] - top
     clip = {"x": left - 2, "y": top - 2, "width": width - 2, "height": height - 1}
-    hidden = ".jp-cell-toolbar, .jp-OutputArea-promptOverlay, .jp-RenderedText button"
-    shot = lab.page.screenshot(clip=clip, style=f"{hidden} {{ display: none !important }}")
+    hidden = ".jp-cell-toolbar, .jp-OutputArea-promptOverlay, .jp-RenderedText button, .nbdist-hint"
+    shot = lab.page.screenshot(clip=clip, style=f"{hidden} {{ visibility: hidden !important }}")
     image = Image.open(io.BytesIO(shot)).convert("RGB")
     image.quantize(255, Image.Quantize.MAXCOVERAGE, 1, dither=Image.Dither.NONE).save(
         HERE / name, optimize=True

@@ -16,7 +16,7 @@ from nbdist.group.world import World
 from nbdist.messages.reports import Site, Span, Trace
 
 TRACED_HISTORY = 250_000
-_TRACED_BY_ALL_RANKS = 1_000_000  # What the notebook and the browser take in a few seconds.
+_TRACED_BY_ALL_RANKS = 1_000_000  # The notebook has to hold them all at once.
 _MOST_VALUES = 32
 _MOST_CALLS_WITH_VALUES = 200
 _CLOCK_SAMPLES = 5

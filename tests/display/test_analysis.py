@@ -155,7 +155,7 @@ def test_the_saved_picture_stays_small(size, calls):
 
 def test_a_users_text_stays_text():
     site = Site("<script>a\udcff.py", 1, "f", "<script>b")
-    call = span(0, 1, signature=Signature("x", label="<script>c"), site=site, before="<script>d")
+    call = span(0, 1, signature=Signature("x", label="<script>c"), site=site, after="<script>d")
     html = picture.html(analyse(traces([[call]], 1)), 1, "view")
     assert "<script>" not in html
     assert all(f"&lt;script&gt;{mark}".encode() in html.encode() for mark in "acd")

@@ -102,6 +102,13 @@ def test_without_trace_the_last_calls_are_kept_and_saved(notebook, dashboard):
     assert "--save 'no/t.json': No such file or directory" in refused.text
 
 
+def test_with_no_group_trace_says_why_there_is_no_timeline(notebook):
+    notebook.ok("%dist restart --backend none")
+    cell = notebook.ok("%%distributed --trace\n1")
+    notebook.ok("%dist stop")
+    assert cell.text.startswith("[0-1] 1\nNo timeline")
+
+
 @pytest.mark.parametrize("backend", ["native", "gloo"])
 @pytest.mark.parametrize(
     "call",
