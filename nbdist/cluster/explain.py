@@ -90,6 +90,10 @@ class Explainer:
             yield f"After this CUDA error only a new process helps: `{remedy}`."
 
     def _deaths(self, deaths: dict[int, Exited]) -> Iterator[str]:
+        for why in dict.fromkeys(death.lost for death in deaths.values() if death.lost):
+            lost = [rank for rank, death in deaths.items() if death.lost == why]
+            yield f"{named(lost, 'was', 'were')} lost. {why}"
+        deaths = {rank: death for rank, death in deaths.items() if not death.lost}
         for rank, death in list(deaths.items())[:_MOST_TRACEBACKS]:
             yield f"rank {rank} {wording.death(death.code)}."
             if death.stack is not None:

@@ -7,9 +7,11 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from nbdist.cluster import launchers, placement, ranksets
+from nbdist.cluster.launchers import addresses, local, remote
 from nbdist.cluster.monitor import Inbox, Member, Monitor
 from nbdist.cluster.observer import Observer
 from nbdist.cluster.options import Options
@@ -29,11 +31,18 @@ class Fleet:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.generation = 0
-        self.monitor = Monitor()
+        self.aborted = False  # This generation. The ranks may not have heard yet.
         self.launcher = launchers.for_options(options)
+        self.monitor = Monitor(self.launcher.name_of)
         self.on_comm: Callable[[str, dict[str, Any]], None] = lambda engine, message: None
         self.client: EngineClient | None = None
-        self.switchboard = Switchboard(self.launcher.listen_on, self.monitor.receive)
+        self.switchboard = Switchboard(
+            self.launcher.listen_on,
+            self.monitor.receive,
+            addresses.for_link(options.ports, self.launcher.listen_on),
+            None if options.launcher == "local" else self._call_roll,
+        )
+        self._troubles = 0
         self._tasks = itertools.count(1)
         self._surroundings = _surroundings()
         self._told: dict[str, tuple[str | None, list[str]]] = {}
@@ -44,18 +53,45 @@ class Fleet:
 
     def failure(self) -> str | None:
         """Why nothing more can be run, if that is so."""
-        return self.monitor.broken or self.launcher.failure()
+        monitor, launcher = self.monitor, self.launcher
+        if self.options.launcher == "local":
+            return monitor.broken or launcher.failure()
+        broken = monitor.broken
+        if self._troubles != monitor.troubles:
+            self._troubles = monitor.troubles
+            launcher.inquire()
+        if failure := launcher.failure():  # It knows the cause, where the monitor saw effects.
+            monitor.lose_everyone(failure)
+        return failure or broken
+
+    def deaths(self) -> dict[int, control.Exited]:
+        """Those that the user has yet to hear of, with the launcher's account if it has one."""
+        if any(member.exit for member in self.members):
+            self.failure()
+            return {m.rank: m.exit for m in self.members if m.exit and not m.mourned}
+        return {}
+
+    def cannot_replace(self) -> str | None:
+        """Why a dead rank would stay dead."""
+        if not self.launcher.can_replace:
+            return f"The {self.options.launcher} launcher cannot replace a single rank."
+        if self.monitor.lost:
+            return (
+                "A lost host's ranks cannot be replaced. They carry on if it answers within "
+                f"{self.options.orphan_seconds} s of going silent, and else end by themselves."
+            )
+        return None
 
     def same_hosts(self, options: Options) -> bool:
         """Whether the agents that run now have what these options would be given."""
         if options.launcher == self.options.launcher == "local":
             return options.env == self.options.env
-        return options == self.options
+        return replace(options, backend="auto") == replace(self.options, backend="auto")
 
     def suits(self, options: Options) -> bool:
         """Whether ranks forked from what runs now would be as good as a cold start's."""
         return (
-            self.launcher.can_replace
+            self.cannot_replace() is None
             and self.failure() is None
             and self.same_hosts(options)
             and _surroundings() == self._surroundings
@@ -72,7 +108,10 @@ class Fleet:
         self.client = EngineClient(
             monitor.controller.client, monitor.receive, lambda *comm: self.on_comm(*comm)
         )
-        self._until(lambda: self.launcher.offers(monitor.hosts), "importing torch", stop, observer)
+        launcher = self.launcher
+        self._until(lambda: launcher.offers(monitor.hosts), launcher.progress, stop, observer)
+        if self.options.launcher != "local":
+            remote.check_torch([offer.host for offer in launcher.offers(monitor.hosts) or ()])
 
     def place(self, options: Options) -> list[placement.Place]:
         threads_chosen = "OMP_NUM_THREADS" in {*os.environ, *options.env}
@@ -139,6 +178,7 @@ class Fleet:
             self._retire(member)
         self.monitor.seat([])
         self.switchboard.empty_store()
+        self.generation = 0
 
     def submit(
         self, work: dict[int, Any], frames: Sequence[Any] = (), observer: Observer | None = None
@@ -148,6 +188,9 @@ class Fleet:
         if observer is not None:
             self.monitor.observe(inbox.task, observer)
         directory, path = _directory(), [str(entry) for entry in sys.path]
+        if self.options.launcher != "local":  # Another Python has its own library and packages.
+            installed = (sys.prefix, sys.base_prefix, site.getuserbase())
+            path = [e for e in path if not e.startswith(tuple(f"{p}/lib" for p in installed))]
         for rank, own in work.items():
             member = self.members[rank]
             member.submitted = inbox.task
@@ -163,13 +206,20 @@ class Fleet:
             self.client.submit([member.engine], task, frames)
         return inbox
 
+    def abort(self) -> None:
+        self.aborted = True
+        self.tell(control.Abort(self.generation))
+
     def tell(self, message: Any, ranks: Iterable[int] | None = None) -> None:
         for rank in range(len(self.members)) if ranks is None else ranks:
             self.switchboard.send(self.members[rank].engine, message)
 
     def close(self) -> None:
-        for agent in list(self.monitor.agents_heard_at):
+        agents = list(self.monitor.agents_heard_at)
+        for agent in agents:
             self.switchboard.send(agent, control.Shutdown())
+        self.launcher.told = set(agents) - set(self.monitor.lost)
+        self.launcher.all_told = bool(remote.tasks(self.monitor.hosts)) and not self.monitor.lost
         try:
             self.launcher.stop()
         finally:
@@ -177,6 +227,10 @@ class Fleet:
             if client is not None:
                 client.shut()
             self.switchboard.close()
+
+    def _call_roll(self) -> None:
+        beside = self.launcher.beside_notebook
+        self.monitor.call_roll(lambda agent: agent == local.AGENT or beside(agent))
 
     def _retire(self, member: Member) -> None:
         self._told.pop(member.engine, None)
@@ -192,7 +246,7 @@ class Fleet:
     ) -> None:
         while not done():
             text = stage if isinstance(stage, str) else stage()
-            if failure := self.failure():
+            if failure := self.failure() or next(iter(list(self.monitor.lost.values())), None):
                 raise StartError(f"The ranks could not be started. {failure}")
             if stop.newly_pressed():
                 late = [member.rank for member in self.members if not member.connected]

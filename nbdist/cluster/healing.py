@@ -59,7 +59,7 @@ class Healer:
 
     def form(self, groups: Sequence[GroupSpec], group_count: int) -> Outcome:
         fleet = self._fleet
-        fleet.generation += 1
+        fleet.generation, fleet.aborted = fleet.generation + 1, False
         fleet.switchboard.forget_before(fleet.generation)
         outcome = self._on_all(tasks.Form(fleet.generation, groups, group_count))
         if not outcome.failed and not outcome.busy:
@@ -70,7 +70,7 @@ class Healer:
     def _attempt(self, failed_task: int) -> bool:
         fleet, healing = self._fleet, self._healing
         if not self._replace_dead():
-            return not fleet.launcher.can_replace
+            return fleet.cannot_replace() is not None
         # One that is busy with a later task, such as a completion, takes ours next.
         healing.busy = [m.rank for m in fleet.members if m.busy and m.submitted <= failed_task]
         if healing.busy:
@@ -85,7 +85,8 @@ class Healer:
         self._repair |= made_calls or healing.dropped_gradients
         counts = {standing.group_count for standing in standings.values()}
         if (
-            len(formed) < len(standings)
+            fleet.aborted
+            or len(formed) < len(standings)
             or len(counts) > 1
             or any(report.damaged for report in survey.reports.values())
             or (made_calls and not diagnosis.in_step(survey.reports))
@@ -105,11 +106,16 @@ class Healer:
         fleet, healing = self._fleet, self._healing
         dead = {m.rank: m.exit for m in fleet.members if m.exit is not None}
         healing.replaced = dead | healing.replaced
-        if dead and not fleet.launcher.can_replace:
-            healing.problem = f"The {fleet.options.launcher} launcher cannot replace a single rank."
+        if dead and (obstacle := fleet.cannot_replace()):
+            healing.problem = obstacle
+            for rank in dead:
+                fleet.members[rank].mourned = True
+            if len(dead) < len(fleet.members):
+                healing.problem += " The others keep their variables, for `%dist pull --rank`."
+            fleet.abort()
             return False
         if dead:
-            fleet.tell(control.Abort(fleet.generation))
+            fleet.abort()
             fleet.spawn([fleet.members[rank].place for rank in dead], self._stop, self._observer)
         else:
             fleet.connect(self._stop, self._observer)

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,9 @@ from nbdist.cluster.placement import Place
 from nbdist.messages import control, tasks
 from nbdist.messages.reports import Report
 
+LOST_SECONDS = 10
 _SILENCE_SECONDS = 2.0
+_UNKNOWN_CODE = 255
 _CELLS_KEPT_FOR_LATE_OUTPUT = 20
 
 
@@ -27,6 +30,7 @@ class Member:
     formed: tasks.Formed | None = None
     exit: control.Exited | None = None
     submitted: int = 0
+    mourned: bool = False  # The user knows that it has gone and cannot be replaced.
     heard_at: float = field(default_factory=time.monotonic)
 
     @property
@@ -57,16 +61,22 @@ class Inbox:
 
 
 class Monitor:
-    def __init__(self) -> None:
+    def __init__(self, name_of: Callable[[str], str | None] = lambda agent: None) -> None:
+        """`name_of` gives the user's name for an agent's host."""
         self.members: list[Member] = []
         self.hosts: dict[str, control.HostReady] = {}
         self.agents_heard_at: dict[str, float] = {}
         self.controller: control.ControllerReady | None = None
         self.broken: str | None = None
+        self.lost: dict[str, str] = {}  # What became of each agent that is gone, or seems so.
+        self.troubles = 0  # Counts ends of processes and losses of hosts.
         self.inbox: Inbox | None = None
         self.changed = threading.Event()
         self._by_engine: dict[str, Member] = {}
         self._observers: dict[int, Observer] = {}
+        self._name_of = name_of
+        self._called_at = time.monotonic()
+        self._silent: set[str] = set()
 
     def seat(self, members: list[Member]) -> None:
         self.members = members
@@ -79,6 +89,40 @@ class Monitor:
     def wait(self, seconds: float) -> None:
         self.changed.wait(seconds)
         self.changed.clear()
+
+    def call_roll(self, spared: Callable[[str], bool]) -> None:
+        """Give up on the hosts that have long been silent."""
+        now, heard = time.monotonic(), self.agents_heard_at
+        pause, self._called_at = now - self._called_at, now
+        if pause > _SILENCE_SECONDS:  # It is we who were suspended, or kept from the GIL.
+            heard.update({agent: min(now, at + pause) for agent, at in heard.items()})
+        for agent in [agent for agent, at in heard.items() if now - at > LOST_SECONDS]:
+            if agent not in self.lost and not spared(agent):
+                self._silent.add(agent)
+                self._lose(agent, f"has not answered for {LOST_SECONDS} s")
+
+    def lose_everyone(self, why: str) -> None:
+        self._silent.clear()
+        for member in self.members:
+            member.exit = control.Exited(member.engine, _UNKNOWN_CODE, "", lost=why)
+
+    def _lose(self, agent: str, what: str) -> None:
+        host = self.hosts.get(agent)
+        name = self._name_of(agent) or (host and host.hostname)
+        why = self.lost[agent] = f"The host {name} {what}." if name else f"A host {what}."
+        for member in self.members:
+            if member.place.agent == agent and member.exit is None:
+                member.exit = control.Exited(member.engine, _UNKNOWN_CODE, "", lost=why)
+        self.troubles += 1
+        self.changed.set()
+
+    def _welcome_back(self, agent: str) -> None:
+        """Its ranks still have their variables, and the next cell heals their groups."""
+        self._silent.remove(agent)
+        for member in self.members:
+            if member.place.agent == agent and member.exit is not None and member.exit.lost:
+                member.exit, member.mourned, member.heard_at = None, False, time.monotonic()
+        del self.lost[agent]
 
     def receive(self, sender: str, message: Any, frames: list[Any] | None = None) -> None:
         if member := self._by_engine.get(sender):
@@ -111,13 +155,21 @@ class Monitor:
         match message:
             case control.Heartbeat():
                 self.agents_heard_at[agent] = time.monotonic()
+                if agent in self._silent:
+                    self._welcome_back(agent)
+            case control.Leaving():
+                self._lose(agent, "ended its ranks on a signal")
             case control.HostReady():
                 self.hosts[agent] = message
             case control.ControllerReady():
                 self.controller = message
             case control.Exited(engine) if member := self._by_engine.get(engine):
                 member.exit = message
+                self.troubles += 1
             case control.ControllerExited(log):
                 self.broken = self.broken or f"The ipyparallel controller has died. {log}"
             case control.HostFailed(log):
-                self.broken = self.broken or f"The process that starts ranks has died.\n{log}"
+                where = f" on {name}" if (name := self._name_of(agent)) else ""
+                died = f"The process that starts ranks{where} has died.\n{log}"
+                self.troubles += 1
+                self.broken = self.broken or died

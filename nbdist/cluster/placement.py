@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from nbdist.cluster.options import Options
+from nbdist.cluster.options import MOST_RANKS, MOST_RANKS_PER_HOST, Options
 from nbdist.cluster.ranksets import BadOption
 from nbdist.messages.control import HostReady
 
 CPU_RANKS = 2
+_INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,20 @@ class Place:
     env: dict[str, str]
 
 
-def place(offers: Sequence[Offer], options: Options, threads_chosen: bool) -> list[Place]:
+def counts(given: Sequence[int | None], total: int | None) -> list[int | None]:
+    """Shares what is left of `total` evenly among those that have no count."""
+    free = [index for index, count in enumerate(given) if count is None]
+    shared = list(given)
+    if total is not None and free:
+        each, extra = divmod(total - sum(count or 0 for count in given), len(free))
+        for turn, index in enumerate(free):
+            shared[index] = each + (turn < extra)
+    return shared
+
+
+def place(offers: Sequence[Offer], options: Options, threads_chosen: bool = False) -> list[Place]:
     """Ranks are numbered in the order of the offers. Agents at one address share a host."""
+    offers = _on_one_network(offers)
     on_gpus = _uses_gpus(offers, options)
     gpus = {offer.agent: _gpus(offer.host, options) if on_gpus else () for offer in offers}
     seats = [
@@ -41,27 +54,30 @@ def place(offers: Sequence[Offer], options: Options, threads_chosen: bool) -> li
         for _ in range(offer.count or options.n or len(gpus[offer.agent]) or CPU_RANKS)
     ]
     sizes = Counter(offer.host.address for offer in seats)
+    _check_sizes(seats, sizes)
+    sharing = Counter((offer.host.address, offer.host.first_core) for offer in seats)
+    host_numbers = {address: number for number, address in enumerate(sizes)}
     master, taken = seats[0].host, Counter[str]()
     places = []
     for rank, offer in enumerate(seats):
         host, own = offer.host, gpus[offer.agent]
-        local_rank, local_size = taken[host.address], sizes[host.address]
+        local_rank = taken[host.address]
         taken[host.address] += 1
         env = {
             "RANK": rank,
             "WORLD_SIZE": len(seats),
             "LOCAL_RANK": local_rank,
-            "LOCAL_WORLD_SIZE": local_size,
-            "GROUP_RANK": list(sizes).index(host.address),
+            "LOCAL_WORLD_SIZE": sizes[host.address],
+            "GROUP_RANK": host_numbers[host.address],
             "GROUP_WORLD_SIZE": len(sizes),
-            "MASTER_ADDR": master.address,
+            "MASTER_ADDR": master.address if len(sizes) > 1 else "127.0.0.1",
             "MASTER_PORT": master.free_port,
             "TORCHELASTIC_USE_AGENT_STORE": False,
             "ACCELERATE_USE_CPU": "false" if on_gpus else "true",
             "MPLBACKEND": "module://matplotlib_inline.backend_inline",
+            **_interfaces(host, one_host=len(sizes) == 1),
         }
-        if host.interface:
-            env |= {"GLOO_SOCKET_IFNAME": host.interface, "NCCL_SOCKET_IFNAME": host.interface}
+        threads = max(1, host.cores // sharing[host.address, host.first_core])
         places.append(
             Place(
                 rank,
@@ -69,25 +85,52 @@ def place(offers: Sequence[Offer], options: Options, threads_chosen: bool) -> li
                 host.hostname,
                 local_rank,
                 f"cuda:{own[local_rank % len(own)]}" if on_gpus else "cpu",
-                None if threads_chosen else max(1, host.cores // local_size),
+                None if threads_chosen or "OMP_NUM_THREADS" in host.own_variables else threads,
                 {name: str(value) for name, value in env.items()} | dict(options.env),
             )
         )
     return places
 
 
+def _on_one_network(offers: Sequence[Offer]) -> Sequence[Offer]:
+    """Hosts that reach the same address of the notebook's are the likeliest to reach each other."""
+    for target in offers[0].host.routes:
+        if all(target in offer.host.routes for offer in offers):
+            routes = [offer.host.routes[target] for offer in offers]
+            return [
+                replace(offer, host=replace(offer.host, address=address, interface=interface))
+                for offer, (address, interface) in zip(offers, routes, strict=True)
+            ]
+    return offers
+
+
+def _interfaces(host: HostReady, one_host: bool) -> dict[str, str]:
+    if one_host:
+        return dict.fromkeys(_INTERFACE_VARIABLES, host.loopback)
+    unset = [name for name in _INTERFACE_VARIABLES if name not in host.own_variables]
+    return dict.fromkeys(unset, host.interface) if host.interface else {}
+
+
+def _check_sizes(seats: Sequence[Offer], sizes: Counter[str]) -> None:
+    address, size = sizes.most_common(1)[0]
+    if size > MOST_RANKS_PER_HOST:
+        name = next(offer.host.hostname for offer in seats if offer.host.address == address)
+        raise BadOption(f"{name} would get {size} ranks. The most is {MOST_RANKS_PER_HOST} a host.")
+    if len(seats) > MOST_RANKS:
+        raise BadOption(f"These hosts would get {len(seats)} ranks. The most is {MOST_RANKS}.")
+
+
 def _uses_gpus(offers: Sequence[Offer], options: Options) -> bool:
     lacking = next((offer.host for offer in offers if not offer.host.gpus), None)
-    demands = {
-        "--device cuda": options.device == "cuda",
-        "--gpus": options.gpus is not None,
-        "--backend nccl": options.backend == "nccl",
-    }
-    demand = next((flag for flag, made in demands.items() if made), None)
-    if demand and lacking:
+    if options.demands_gpus and lacking:
         raise BadOption(
-            f"{demand} needs a GPU, but torch {lacking.versions['torch']} sees none on "
-            f"{lacking.hostname}. Leave it out, or use --device cpu."
+            f"{options.demands_gpus} needs a GPU, but torch {lacking.versions['torch']} sees none "
+            f"on {lacking.hostname}. Leave it out, or use --device cpu."
+        )
+    if lacking and options.device == "auto" and any(offer.host.gpus for offer in offers):
+        raise BadOption(
+            f"torch sees no GPU on {lacking.hostname}, but does on other hosts. "
+            "Leave that host out, or use --device cpu."
         )
     return lacking is None and options.device != "cpu"
 

@@ -8,10 +8,9 @@ import threading
 import time
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
-from nbdist.cluster import aftermath, ranksets, stacks, status, wording
+from nbdist.cluster import aftermath, launchers, ranksets, stacks, status, wording
 from nbdist.cluster.explain import Explainer
 from nbdist.cluster.fleet import Fleet
 from nbdist.cluster.healing import Healer, Healing, world_group
@@ -55,6 +54,7 @@ class Session:
         try:
             return not self.running
         finally:
+            fleet.monitor.inbox = None
             self._lock.release()
 
     @property
@@ -125,9 +125,6 @@ class Session:
             fleet = self.fleet
             self._prepare(list(work), stop, observer, explainer)
             supervisor = CellSupervisor(fleet, stop, observer, timeout, explainer.notice)
-            supervisor.aborted = self._unhealed is not None and all(
-                member.report.damaged for member in fleet.members if member.rank in work
-            )
             try:
                 outcome = supervisor.run(work, frames)
             except BaseException:
@@ -135,8 +132,8 @@ class Session:
                 raise
             if isinstance(next(iter(work.values())), tasks.RunCell | tasks.CallFunction):
                 self.raised = outcome.ended("raised")
-            damaged = any(report.damaged for report in outcome.reports.values())
-            if not (outcome.failed or damaged):
+            damaged = fleet.aborted or any(report.damaged for report in outcome.reports.values())
+            if not (outcome.failed or (damaged and not any(m.mourned for m in fleet.members))):
                 return outcome
             healing = self._heal(outcome.task, stop, observer, outcome.broken)
             if outcome.failed or healing.replaced:
@@ -150,19 +147,19 @@ class Session:
 
     def query(self, work: dict[int, Any], seconds: float) -> dict[int, Any]:
         """Answers from those ranks that are free and quick. Never waits for a busy one."""
-        if not self.running or not self._lock.acquire(blocking=False):
+        fleet = self._fleet
+        if fleet is None or not self._lock.acquire(blocking=False):
             return {}
         try:
-            fleet = self.fleet
             free = {rank: own for rank, own in work.items() if self._is_free(rank)}
             inbox, deadline = fleet.submit(free), time.monotonic() + seconds
             while len(inbox.finished) < len(free) and time.monotonic() < deadline:
                 if any(fleet.members[rank].exit for rank in free):
                     break
                 fleet.monitor.wait(0.02)
-            fleet.monitor.inbox = None
             return {rank: done.value for rank, done in sorted(inbox.finished.items())}
         finally:
+            fleet.monitor.inbox = None
             self._lock.release()
 
     def assist(self, request: tasks.Assist, ranks: Sequence[int]) -> Any:
@@ -180,7 +177,7 @@ class Session:
     def restart(self, ranks: Ranks, changes: Mapping[str, Any], observer: Observer) -> None:
         with self.exclusively(), StopButton() as stop:
             if ranks is None:
-                self._start(replace(self.options, **changes), stop, observer)
+                self._start(self.options.changed(changes), stop, observer)
             elif changes:
                 raise BadOption("--ranks replaces ranks as they were. Leave out the other options.")
             else:
@@ -202,6 +199,7 @@ class Session:
 
     def _start(self, options: Options, stop: StopButton, observer: Observer) -> None:
         # Before anything is ended, so that a bad option costs no variables.
+        launchers.for_options(options)
         places: list[Place] | None = None
         if self._fleet is not None and self._fleet.suits(options):
             places = self._fleet.place(options)
@@ -234,7 +232,7 @@ class Session:
         if dead:
             rank, death = next(iter(dead.items()))
             text = f"rank {rank} {wording.death(death.code)} while starting.\n{death.log}"
-            raise StartError(text.strip(), dead)
+            raise StartError(death.lost or text.strip(), dead)
         if forming is None:
             return
         if forming.interrupted:
@@ -247,11 +245,8 @@ class Session:
 
     def _replace(self, ranks: list[int], stop: StopButton, observer: Observer) -> None:
         fleet = self.fleet
-        if not fleet.launcher.can_replace:
-            raise BadOption(
-                f"The {self.options.launcher} launcher cannot replace single ranks. "
-                "Use `%dist restart` without --ranks."
-            )
+        if obstacle := fleet.cannot_replace():
+            raise BadOption(f"{obstacle} Use `%dist restart` without --ranks.")
         fleet.kill(ranks, stop, observer)
         healing = self._heal(self._unhealed or 0, stop, observer, fleet.failure())
         if healing.problem is not None:
@@ -273,6 +268,10 @@ class Session:
         broken = fleet.failure()
         if not (broken or self._unhealed is not None or any(m.exit for m in fleet.members)):
             return
+        dead = [member for member in fleet.members if member.exit]
+        free = not any(fleet.members[rank].exit or fleet.members[rank].busy for rank in ranks)
+        if dead and free and not broken and all(member.mourned for member in dead):
+            return  # The survivors can still work alone.
         healing = self._heal(self._unhealed or 0, stop, observer, broken)
         reports = {member.rank: member.report for member in fleet.members}
         if broken or healing.replaced or healing.interrupted:

@@ -55,7 +55,6 @@ class Supervisor:
         self.fleet = fleet
         self.stop = stop
         self.observer = observer
-        self.aborted = False
         self.give_up_at = float("inf")
 
     def run(self, work: dict[int, Any], frames: Sequence[Any] = ()) -> Outcome:
@@ -66,12 +65,14 @@ class Supervisor:
         )
         try:
             while True:
-                outcome.deaths = {m.rank: m.exit for m in fleet.members if m.exit is not None}
+                outcome.deaths = fleet.deaths()
                 gone = outcome.finished.keys() | outcome.deaths.keys()
                 outcome.busy = [rank for rank in work if rank not in gone]
                 outcome.broken = fleet.failure()
                 if outcome.deaths:
                     self.abort()
+                    if fleet.cannot_replace():  # So no healing is worth waiting for.
+                        self.give_up_at = min(self.give_up_at, time.monotonic() + _ABORT_SECONDS)
                 if self.stop.newly_pressed():
                     outcome.interrupted = True
                     self._interrupt()
@@ -94,9 +95,8 @@ class Supervisor:
         return outcome
 
     def abort(self) -> None:
-        if not self.aborted:
-            self.aborted = True
-            self.fleet.tell(control.Abort(self.fleet.generation))
+        if not self.fleet.aborted:
+            self.fleet.abort()
 
     def reports(self) -> dict[int, Report]:
         """A rank that has yet to begin the task is running, and one left out has finished."""
@@ -176,7 +176,7 @@ class CellSupervisor(Supervisor):
         if outcome.busy and outcome.failed:
             self._failed_at = self._failed_at or now
             self._after_fault(now - self._failed_at)
-        if self.aborted or self.fleet.options.backend == "none":
+        if self.fleet.aborted or self.fleet.options.backend == "none":
             return True
         if outcome.busy and now - self._diagnosed_at < _DIAGNOSIS_SECONDS:
             return False

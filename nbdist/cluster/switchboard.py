@@ -14,10 +14,20 @@ from nbdist import link
 from nbdist.cluster.store import Store
 from nbdist.messages.control import Ask, Heartbeat, Reply
 
+_TICK_SECONDS = 0.5
+_BATCH = 256
+
 
 class Switchboard:
-    def __init__(self, address: str, receive: Callable[[str, Any], None]) -> None:
-        self._receive = receive
+    def __init__(
+        self,
+        address: str,
+        receive: Callable[[str, Any], None],
+        port: int = 0,
+        tick: Callable[[], None] | None = None,
+    ) -> None:
+        """`tick` is called about twice a second, on the thread that calls `receive`."""
+        self._receive, self._tick = receive, tick
         self._store = Store()
         self._outbox = link.Outbox()
         self._tickets = itertools.count()
@@ -29,7 +39,8 @@ class Switchboard:
         self._socket.curve_server = True
         self._socket.router_handover = True
         self._socket.sndhwm = 0
-        self._socket.bind(f"tcp://{address}:*")
+        self._socket.backlog = 4096  # All the ranks connect at once.
+        self._socket.bind(f"tcp://{address}:{port or '*'}")
         self.key = public.decode()
         self.port = int(self._socket.last_endpoint.rpartition(b":")[2])
         self._open = True
@@ -76,14 +87,19 @@ class Switchboard:
         poller = zmq.Poller()
         poller.register(self._socket, zmq.POLLIN)
         poller.register(self._outbox.fd, zmq.POLLIN)
+        ticked = time.monotonic()
         while True:
-            if self._outbox.fd in dict(poller.poll()):
+            if self._outbox.fd in dict(poller.poll(self._tick and _TICK_SECONDS * 1000)):
                 for action in self._outbox.take():
                     if action is None:
                         return
                     action()
-            for name, frame in link.arrivals(self._socket):
+            # A batch at a time, or many ranks' reports would keep the outbox waiting.
+            for name, frame in itertools.islice(link.arrivals(self._socket), _BATCH):
                 self._dispatch(name.decode(), pickle.loads(frame))
+            if self._tick is not None and time.monotonic() - ticked >= _TICK_SECONDS:
+                ticked = time.monotonic()
+                self._tick()
 
     def _dispatch(self, name: str, message: Any) -> None:
         match message:

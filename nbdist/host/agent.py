@@ -8,46 +8,54 @@ import os
 import pickle
 import shutil
 import signal
+import subprocess
 import sys
-import tempfile
 import time
+from contextlib import suppress
+from dataclasses import replace
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from nbdist.host import controller, forkserver, network, processes
+from nbdist.host import controller, folders, forkserver, identity, network, processes
 from nbdist.messages.control import (
-    ORPHAN_SECONDS,
+    CONFIG_VARIABLE,
     AgentConfig,
     ControllerExited,
     Heartbeat,
     HostFailed,
+    Leaving,
     Shutdown,
+    Task,
 )
 
 _BEAT_SECONDS = 1.0
+_PARTING_SECONDS = 30
 
 
 def main() -> None:
-    """Reads its configuration from the file named by its argument, or from standard input."""
-    text = Path(sys.argv[1]).read_text() if sys.argv[1:] else sys.stdin.readline()
+    """Reads its configuration from CONFIG_VARIABLE, or from standard input."""
+    text = os.environ.pop(CONFIG_VARIABLE, None) or sys.stdin.readline()
     config = AgentConfig(**json.loads(text))
-    os.environ.update(config.env)
+    if task := identity.identify(config.launcher):
+        config = replace(config, name=f"{config.name}{task.rank}")
+    if config.parent is None:
+        config = replace(config, urls=network.reachable(config.urls))
+    identity.forget_other_launchers(config)
     processes.adopt_orphans()
-    folder = Path(tempfile.mkdtemp(prefix="nbdist-"))
+    folder = folders.make()
     try:
-        Agent(config, folder).serve()
+        Agent(config, task, folder).serve()
     finally:
         processes.end_descendants()
         shutil.rmtree(folder, ignore_errors=True)
 
 
 class Agent:
-    def __init__(self, config: AgentConfig, folder: Path) -> None:
+    def __init__(self, config: AgentConfig, task: Task | None, folder: Path) -> None:
         self._config = config
         self._folder = folder
-        self._url = network.reachable(config.urls)
         self._pipes: dict[str, Connection] = {}
         self._children: dict[int, str] = {}
         self._signals = processes.watch_signals(
@@ -55,7 +63,7 @@ class Agent:
         )
         # Both are forked before this process has a ZeroMQ context, and so any thread.
         if config.forks_ranks:
-            self._fork("forkserver", lambda pipe: forkserver.serve(pipe, config, self._url, folder))
+            self._fork("forkserver", lambda pipe: forkserver.serve(pipe, config, task, folder))
         if config.controller_ip:
             self._fork("controller", lambda pipe: controller.serve(pipe, config, folder))
 
@@ -63,20 +71,25 @@ class Agent:
         import zmq
 
         from nbdist import link
+        from nbdist.host.lifeline import Lifeline
 
-        socket = link.connect(self._url, self._config.key, self._config.name)
+        url = self._config.urls[0]
+        lifeline = Lifeline(self._config, url)
+        socket = link.connect(url, self._config.key, self._config.name)
+        lifeline.watch(socket)
         poller = zmq.Poller()
         pipes = {pipe.fileno(): pipe for pipe in self._pipes.values()}
         for source in (socket, self._signals, *pipes):
             poller.register(source, zmq.POLLIN)
-        heard, beaten = time.monotonic(), 0.0
-        while not self._orphaned(heard):
+        beaten = 0.0
+        while not lifeline.is_cut():
             if time.monotonic() - beaten >= _BEAT_SECONDS:
                 beaten = time.monotonic()
                 link.send(socket, Heartbeat())
             ready = dict(poller.poll(_BEAT_SECONDS * 500))
             for (frame,) in link.arrivals(socket):
-                heard, message = time.monotonic(), pickle.loads(frame)
+                lifeline.heard()
+                message = pickle.loads(frame)
                 if isinstance(message, Shutdown):
                     return
                 if not isinstance(message, Heartbeat):
@@ -88,15 +101,21 @@ class Agent:
                     poller.unregister(fd)
             if self._signals in ready:
                 if set(os.read(self._signals, 1024)) - {signal.SIGCHLD, signal.SIGINT}:
+                    if self._config.parent is None:
+                        link.send(socket, Leaving())
+                        socket.context.destroy()  # Waits until that is sent.
                     return
                 for pid, code in processes.reap().items():
                     if name := self._children.pop(pid, None):
                         link.send(socket, self._obituary(name, code))
+        self._tidy_for_notebook()
 
-    def _orphaned(self, heard: float) -> bool:
-        if self._config.parent is not None:
-            return os.getppid() != self._config.parent
-        return time.monotonic() - heard > ORPHAN_SECONDS
+    def _tidy_for_notebook(self) -> None:
+        if self._config.parting:
+            with suppress(OSError, subprocess.TimeoutExpired):
+                subprocess.run(self._config.parting, timeout=_PARTING_SECONDS)
+        for folder in self._config.leftovers:
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _tell_forkserver(self, message: Any) -> None:
         try:

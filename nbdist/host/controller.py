@@ -8,6 +8,7 @@ import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 from nbdist.host import network, processes
 from nbdist.messages.control import AgentConfig, ControllerReady
@@ -26,7 +27,14 @@ def serve(pipe: Connection, config: AgentConfig, folder: Path) -> None:
         for holder in holders:
             holder.close()
     os.environ["IPYTHONDIR"] = str(folder / "ipython")
-    app = IPController.instance()
+
+    class Controller(IPController):
+        def bind(self, socket: Any, url: str) -> Any:
+            """Registration has one port for both sides, and every interface includes loopback."""
+            if self.engine_ip != "0.0.0.0" or url != self.client_url("registration"):
+                return super().bind(socket, url)
+
+    app = Controller.instance()
     # With Curve it would drop the signing key, and every kernel would log that it is insecure.
     app.config.Session.key = secrets.token_hex(16).encode()
     app.initialize(

@@ -10,16 +10,18 @@ import shutil
 import signal
 import time
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from nbdist.host import dumps, processes
-from nbdist.messages.control import AgentConfig, Ask, Exited, Kill, Reply, Spawn, Stack
+from nbdist.host import dumps, identity, network, processes
+from nbdist.messages.control import AgentConfig, Ask, Exited, Kill, Reply, Spawn, Stack, Task
 
 _DUMP_SECONDS = 0.3
 
 
-def serve(pipe: Connection, config: AgentConfig, url: str, folder: Path) -> None:
+def serve(pipe: Connection, config: AgentConfig, task: Task | None, folder: Path) -> None:
+    url = config.urls[0]
     gc.disable()  # The imports make almost no garbage, and collecting takes a tenth of their time.
     from nbdist.engine import bootstrap
     from nbdist.host import inventory
@@ -27,13 +29,20 @@ def serve(pipe: Connection, config: AgentConfig, url: str, folder: Path) -> None
     bootstrap.preload()
     gc.freeze()  # Or each rank's first collection would copy every shared page.
     gc.enable()
-    pipe.send(inventory.take(url, folder))
+    pipe.send(inventory.take(config.urls, task, folder))
     exits = processes.watch_signals(signal.SIGCHLD)
     ranks: dict[str, int] = {}
 
     def spawn(order: Spawn) -> None:
+        # The controller is where the notebook is, and cannot know by which address.
+        host = network.host_of(url)
+        where = {"interface": f"tcp://{host}", "location": host}
+        order = replace(order, connection={**order.connection, **where})
+
         def run() -> None:
             pipe.close()
+            if config.launcher == "mpi":
+                identity.join_mpi(order)
             dumps.enable(folder / f"{order.engine}.stack")
             bootstrap.run(order, url, config.key, folder)
 

@@ -3,6 +3,7 @@
 import os
 import platform
 import socket
+from collections.abc import Sequence
 from multiprocessing import Pipe
 from pathlib import Path
 
@@ -12,22 +13,24 @@ import torch.distributed as dist
 import nbdist
 from nbdist.group.transports import native
 from nbdist.host import network, processes
-from nbdist.messages.control import HostReady
+from nbdist.messages.control import HostReady, Task
 
-_TASK_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
+_USERS_CHOICES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "OMP_NUM_THREADS")
 
 
-def take(url: str, folder: Path) -> HostReady:
-    address, interface = network.route_to(url)
+def take(urls: Sequence[str], task: Task | None, folder: Path) -> HostReady:
+    routes = {network.host_of(url): network.route_to(url) for url in urls}
+    address, interface = next(iter(routes.values()))
     with network.reserve_port("") as holder:
         free_port = holder.getsockname()[1]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    bound = hasattr(os, "sched_getaffinity")
+    cores = os.sched_getaffinity(0) if bound else range(os.cpu_count() or 1)
     return HostReady(
         hostname=socket.gethostname(),
         address=address,
         interface=interface,
         free_port=free_port,
-        cores=cores or 1,
+        cores=len(cores),
         gpus=_gpus(folder) if torch.backends.cuda.is_built() else [],
         versions={
             "Python": ".".join(platform.python_version_tuple()[:2]),
@@ -36,7 +39,11 @@ def take(url: str, folder: Path) -> HostReady:
         },
         has_nccl=dist.is_nccl_available(),
         extension_missing=native.missing(),
-        task_rank=next((int(os.environ[name]) for name in _TASK_RANKS if name in os.environ), None),
+        task=task,
+        routes=routes,
+        loopback=network.interface_of("127.0.0.1") or "lo",
+        first_core=min(cores),
+        own_variables=[name for name in _USERS_CHOICES if os.environ.get(name)],
     )
 
 

@@ -1,25 +1,62 @@
 """This host's way to the notebook."""
 
+import errno
+import selectors
 import socket
+import time
 from collections.abc import Sequence
+from typing import cast
 from urllib.parse import urlsplit
 
 import psutil
 
-_CONNECT_SECONDS = 2.0
+_CONNECT_SECONDS = 8.0
+_LATECOMER_SECONDS = 0.3
 
 
-def reachable(urls: Sequence[str]) -> str:
-    """The first of the notebook's addresses that answers."""
-    if len(urls) == 1:
-        return urls[0]
-    for url in urls:
-        try:
-            socket.create_connection(_address(url), _CONNECT_SECONDS).close()
-        except OSError:
-            continue
-        return url
-    raise SystemExit(f"{socket.gethostname()} cannot reach the notebook at {', '.join(urls)}.")
+def reachable(urls: Sequence[str]) -> list[str]:
+    """Those of the notebook's addresses that answer, in their order."""
+    probes = {socket.socket(): url for url in urls}
+    answered, deadline = set(), time.monotonic() + _CONNECT_SECONDS
+    with selectors.DefaultSelector() as selector:
+        for probe, url in probes.items():
+            probe.setblocking(False)
+            if probe.connect_ex(_address(url)) in (0, errno.EINPROGRESS):
+                selector.register(probe, selectors.EVENT_WRITE, url)
+        while selector.get_map() and (left := deadline - time.monotonic()) > 0:
+            for key, _ in selector.select(left):
+                selector.unregister(key.fileobj)
+                probe = cast(socket.socket, key.fileobj)
+                if not probe.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                    answered.add(key.data)
+                    deadline = min(deadline, time.monotonic() + _LATECOMER_SECONDS)
+    for probe in probes:
+        probe.close()
+    if not answered:
+        raise SystemExit(
+            f"{socket.gethostname()} cannot reach the notebook at {', '.join(urls)}. Name an "
+            "interface that it can reach with --env NBDIST_INTERFACE=NAME, or ports that the "
+            "firewall leaves open with --env NBDIST_PORTS=FIRST-LAST."
+        )
+    return [url for url in urls if url in answered]
+
+
+def refuses(url: str) -> bool:
+    """Whether the host answers that nothing listens there."""
+    with socket.socket() as probe:
+        probe.settimeout(_LATECOMER_SECONDS)
+        return probe.connect_ex(_address(url)) == errno.ECONNREFUSED
+
+
+def host_of(url: str) -> str:
+    return _address(url)[0]
+
+
+def interface_of(address: str) -> str:
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return name
+    return ""
 
 
 def route_to(url: str) -> tuple[str, str]:
@@ -27,10 +64,7 @@ def route_to(url: str) -> tuple[str, str]:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect(_address(url))  # Looks up the route, and sends nothing.
         address = probe.getsockname()[0]
-    for name, entries in psutil.net_if_addrs().items():
-        if any(entry.address == address for entry in entries):
-            return address, name
-    return address, ""
+    return address, interface_of(address)
 
 
 def reserve_port(address: str) -> socket.socket:

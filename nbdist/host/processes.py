@@ -41,6 +41,8 @@ def fork(run: Callable[[], object], log: Path) -> int:
         os.close(output)
         run()
         code = 0
+    except SystemExit as exit:
+        os.write(2, f"{exit}\n".encode(errors="replace"))
     except BaseException:
         os.write(2, traceback.format_exc().encode())
     finally:

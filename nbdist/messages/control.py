@@ -6,7 +6,8 @@ from typing import Any
 
 from nbdist.messages.reports import Site
 
-ORPHAN_SECONDS = 60  # Remote ranks end by themselves once the notebook has been silent this long.
+ORPHAN_SECONDS = 60  # Remote ranks end by themselves once the notebook is out of reach this long.
+CONFIG_VARIABLE = "NBDIST_AGENT"
 
 # Between the notebook and a rank's reporter.
 
@@ -66,7 +67,7 @@ class Stack:
 
 @dataclass(frozen=True)
 class AgentConfig:
-    """Given on standard input or in a private file, since it holds the link's key."""
+    """Given on standard input or in CONFIG_VARIABLE, since it holds the link's key."""
 
     urls: Sequence[str]  # The notebook's addresses, of which one must be reachable.
     key: str
@@ -75,7 +76,11 @@ class AgentConfig:
     controller_ip: str | None = None  # Run the controller here, listening on this address.
     controller_ports: Sequence[int] = ()
     forks_ranks: bool = True
-    parent: int | None = None  # The notebook's process, if on this host.
+    parent: int | None = None  # The notebook's process, if it started this agent itself.
+    launcher: str = "local"  # Under mpi and slurm, the task's rank is added to `name`.
+    orphan_seconds: float = ORPHAN_SECONDS
+    parting: Sequence[str] = ()  # A command to run if the notebook is killed,
+    leftovers: Sequence[str] = ()  # and folders to remove then.
 
 
 @dataclass(frozen=True)
@@ -90,6 +95,15 @@ class ControllerExited:
 
 
 @dataclass(frozen=True)
+class Task:
+    """An agent's place among those of one mpiexec or srun."""
+
+    rank: int
+    size: int
+    node: str = ""  # Slurm's name for its host.
+
+
+@dataclass(frozen=True)
 class HostReady:
     hostname: str
     address: str  # The one from which it reaches the notebook.
@@ -100,7 +114,12 @@ class HostReady:
     versions: Mapping[str, str]
     has_nccl: bool = False
     extension_missing: str | None = None
-    task_rank: int | None = None  # Its rank by mpiexec.
+    task: Task | None = None
+    # For each of the notebook's addresses that it reaches, from which address and interface.
+    routes: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    loopback: str = "lo"
+    first_core: int = 0  # Agents that are bound to different cores differ in this.
+    own_variables: Sequence[str] = ()  # Which of those that we would set are set there already.
 
 
 @dataclass(frozen=True)
@@ -111,6 +130,11 @@ class HostFailed:
 @dataclass(frozen=True)
 class Heartbeat:
     pass
+
+
+@dataclass(frozen=True)
+class Leaving:
+    """The agent was signalled to end, as Slurm does at a time limit."""
 
 
 @dataclass(frozen=True)
@@ -138,8 +162,32 @@ class Exited:
     code: int  # Negative for a signal.
     log: str
     stack: Stack | None = None
+    lost: str | None = None  # What became of its host or job, if that is all we know.
 
 
 @dataclass(frozen=True)
 class Shutdown:
     pass
+
+
+# For `doctor`.
+
+
+@dataclass(frozen=True)
+class Checkup:
+    """One host, as a process with torch sees it."""
+
+    hostname: str
+    versions: Mapping[str, str]
+    cuda: str | None  # The version that torch was built for.
+    driver: bool  # Whether NVIDIA's is loaded.
+    visible: str | None  # CUDA_VISIBLE_DEVICES.
+    gpus: Sequence[str]
+    no_peer_access: Sequence[tuple[int, int]]
+    nccl: Sequence[int] | None
+    extension_missing: str | None
+    extension_has_cuda: bool
+    shm_free: int | None
+    interfaces: Mapping[str, str]
+    named_interfaces: Mapping[str, str]  # The *_SOCKET_IFNAME that are set.
+    resolves: bool  # Whether its own name does.

@@ -1,7 +1,7 @@
 """What the fleet asks of a launcher."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from nbdist.cluster.options import Options
 from nbdist.cluster.placement import Offer
@@ -13,7 +13,11 @@ class Launcher(ABC):
     listen_on = "127.0.0.1"
 
     def __init__(self, options: Options) -> None:
+        """Checks what it can, and starts nothing."""
         self.options = options
+        # At the end: the agents that were told to go, and whether that is all of them.
+        self.told: Collection[str] = ()
+        self.all_told = False
 
     @abstractmethod
     def launch(self, port: int, key: str) -> None:
@@ -30,6 +34,17 @@ class Launcher(ABC):
     @abstractmethod
     def stop(self) -> None:
         """Returns once everything that it started has ended."""
+
+    def progress(self) -> str:
+        """What the start is doing while there are no offers."""
+        return "importing torch"
+
+    def inquire(self) -> None:  # noqa: B027
+        """Something has ended. Find out now whether `failure` has more to say."""
+
+    def name_of(self, agent: str) -> str | None:
+        """What the user calls its host."""
+        return None
 
     def beside_notebook(self, agent: str) -> bool:
         return False

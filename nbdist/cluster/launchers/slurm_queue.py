@@ -1,0 +1,93 @@
+"""Asking Slurm, and putting its answers into words."""
+
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nbdist.errors import StartError
+
+_ANSWER_SECONDS = 10
+_SUBMIT_SECONDS = 120
+_LIVE = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING")
+_TIME_LIMIT = "reached its time limit. Ask for longer with --launcher-arg --time=HH:MM:SS"
+_ENDINGS = {
+    "CANCELLED": "was cancelled",
+    "NODE_FAIL": "lost a node",
+    "OUT_OF_MEMORY": "ran out of memory. Ask for more with --launcher-arg --mem=SIZE",
+    "DEADLINE": "missed its deadline",
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    state: str
+    preempted: bool = False
+    start: str = ""
+    reason: str = ""
+
+    @property
+    def live(self) -> bool:
+        return self.state in _LIVE and not self.preempted
+
+    def standing(self) -> str:
+        """`pending (Resources), expected to start at 2030-01-01T09:00:00`"""
+        reason = f" ({self.reason})" * (self.reason not in ("", "None"))
+        expected = self.state == "PENDING" and self.start[:1].isdigit()
+        return f"{self.state.lower()}{reason}" + f", expected to start at {self.start}" * expected
+
+
+def look_up(number: str) -> Job | None:
+    """None if Slurm does not answer."""
+    columns = "State:40,PreemptTime:40,StartTime:40,Reason:200"
+    done = run(["squeue", "--noheader", "--states=all", f"--jobs={number}", f"--Format={columns}"])
+    if done is None or (done.returncode and "Invalid job id" not in done.stderr):
+        return None
+    if not (line := done.stdout.partition("\n")[0]).strip():
+        return Job("FORGOTTEN")
+    state, preempted, start, reason = (
+        part.strip() for part in (line[:40], line[40:80], line[80:120], line[120:])
+    )
+    return Job(state, state == "PREEMPTED" or preempted[:1].isdigit(), start, reason)
+
+
+def ending(job: Job, log: str) -> str | None:
+    """What follows `Slurm job 7`, if it is over for a reason of Slurm's."""
+    if job.state == "TIMEOUT" or job.reason == "TimeLimit" or "DUE TO TIME LIMIT" in log:
+        return _TIME_LIMIT
+    if job.preempted or "DUE TO PREEMPTION" in log:
+        return "was preempted"
+    return _ENDINGS.get(job.state)
+
+
+def has_gpus(partition: str | None) -> bool:
+    """Whether that partition has any, or else the default one."""
+    done = run(["sinfo", "--noheader", "--format=%P %G"])
+    rows = [line.split(maxsplit=1) for line in done.stdout.splitlines()] if done else []
+    wanted = partition.split(",") if partition else [row[0][:-1] for row in rows if "*" in row[0]]
+    return any(row[0].rstrip("*") in wanted and "gpu" in row[-1] for row in rows)
+
+
+def submit(command: Sequence[str]) -> str:
+    done = run(command, _SUBMIT_SECONDS)
+    if done is None:
+        raise StartError(f"sbatch did not answer in {_SUBMIT_SECONDS} s. Look in `squeue --me`.")
+    if done.returncode or not any(line[:1].isdigit() for line in done.stdout.splitlines()):
+        raise StartError(f"Slurm refused the job.\n{done.stderr}{done.stdout}".strip())
+    return done.stdout
+
+
+def run(
+    command: Sequence[str], seconds: float = _ANSWER_SECONDS
+) -> subprocess.CompletedProcess[str] | None:
+    try:
+        return subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=seconds,
+            start_new_session=True,  # The stop button must not cut off a job's number.
+        )
+    except subprocess.TimeoutExpired:
+        return None

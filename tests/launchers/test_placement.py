@@ -1,0 +1,192 @@
+"""Where ranks go, what Slurm is asked, and who counts as lost. Nothing is started."""
+
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+
+from nbdist.cluster import launchers, monitor
+from nbdist.cluster.launchers import slurm_queue, slurm_requests
+from nbdist.cluster.launchers.slurm import arrange
+from nbdist.cluster.options import Options, read
+from nbdist.cluster.placement import Offer, counts, place
+from nbdist.cluster.ranksets import BadOption
+from nbdist.host import folders, inventory
+from nbdist.messages.control import Heartbeat, HostReady, Task
+from nbdist.messages.reports import Report
+
+
+def host(name="a", gpus=0, **rest):
+    made = HostReady(name, f"address of {name}", "eth0", 1234, 8, ["GPU"] * gpus, {"torch": "2"})
+    return replace(made, **rest)
+
+
+def options(n=None, **given):
+    return Options(n, **read(**given))
+
+
+def seats(offers, wanted=None):
+    return [(p.host, p.local_rank, p.device) for p in place(offers, wanted or Options())]
+
+
+def test_one_rank_per_gpu_numbered_host_by_host():
+    places = place([Offer("1", host("a", 2)), Offer("2", host("b", 1))], Options())
+    names = ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "WORLD_SIZE", "MASTER_ADDR")
+    assert [(p.device, p.threads, *(p.env[name] for name in names)) for p in places] == [
+        ("cuda:0", 4, "0", "0", "2", "0", "3", "address of a"),
+        ("cuda:1", 4, "1", "1", "2", "0", "3", "address of a"),
+        ("cuda:0", 8, "2", "0", "1", "1", "3", "address of a"),
+    ]
+
+
+def test_ranks_share_gpus_in_turn():
+    offers = [Offer("1", host(gpus=4))]
+    assert [s[2] for s in seats(offers, options(3, gpus="3,1"))] == ["cuda:3", "cuda:1", "cuda:3"]
+    assert [s[2] for s in seats([Offer("1", host(gpus=1))], options(2))] == ["cuda:0"] * 2
+
+
+def test_slurm_gives_each_task_one_gpu_and_its_own_cores():
+    agents = {f"task{n}": host(gpus=1, first_core=8 * n, task=Task(n, 2, "a")) for n in (0, 1)}
+    places = place(arrange(agents, Options()), Options())
+    assert [(p.local_rank, p.device, p.threads) for p in places] == [
+        (0, "cuda:0", 8),
+        (1, "cuda:0", 8),
+    ]
+
+
+def test_slurms_tasks_are_put_in_order_of_hosts():
+    agents = {f"t{n}": host(node, task=Task(n, 3, node)) for n, node in enumerate("aba")}
+    assert [offer.agent for offer in arrange(agents, Options())] == ["t0", "t2", "t1"]
+    whole = {f"t{n}": host(node, 2, task=Task(n, 2, node)) for n, node in enumerate("ab")}
+    assert [seat[0] for seat in seats(arrange(whole, Options()))] == list("aabb")
+    named = options(launcher="slurm", hosts="b:1,a:3")
+    assert [seat[0] for seat in seats(arrange(whole, named), named)] == list("baaa")
+
+
+@pytest.mark.parametrize(
+    ("visible", "found"),
+    [("GPU-aaaa,GPU-cccc", 2), ("MIG-bbbb", 1), ("2", 1), ("", 0), ("GPU-none", 0)],
+)
+def test_gpus_are_counted_by_torch_and_not_from_the_variable(visible, found, monkeypatch, tmp_path):
+    """The driver is simulated, with three GPUs. torch's own reading of the variable is real."""
+
+    def count():
+        if visible.startswith("MIG-"):  # torch leaves these to the CUDA runtime, which shows one.
+            return len(torch.cuda._parse_visible_devices())
+        return torch.cuda._device_count_nvml()
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    uuids = ["GPU-aaaa", "GPU-bbbb", "GPU-cccc"]
+    monkeypatch.setattr(torch.cuda, "_raw_device_uuid_nvml", lambda: uuids)
+    monkeypatch.setattr(torch.cuda, "_raw_device_count_nvml", lambda: len(uuids))
+    monkeypatch.setattr(torch.cuda, "device_count", count)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: count() > 0)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "GPU")
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    places = place([Offer("1", inventory.take(["tcp://127.0.0.1:1"], None, tmp_path))], Options())
+    assert [p.device for p in places] == ([f"cuda:{n}" for n in range(found)] or ["cpu"] * 2)
+    assert not any("CUDA_VISIBLE_DEVICES" in p.env for p in places)
+
+
+def test_hosts_use_a_network_that_all_of_them_are_on():
+    near = host("a", routes={"bridge": ("172.17.0.1", "docker0"), "lan": ("10.0.0.1", "eth1")})
+    far = host("b", routes={"lan": ("10.0.0.2", "ib0")}, own_variables=["NCCL_SOCKET_IFNAME"])
+    first, second = (p.env for p in place([Offer("1", near, 1), Offer("2", far, 1)], Options()))
+    assert (first["GLOO_SOCKET_IFNAME"], first["NCCL_SOCKET_IFNAME"]) == ("eth1", "eth1")
+    assert (second["GLOO_SOCKET_IFNAME"], second["MASTER_ADDR"]) == ("ib0", "10.0.0.1")
+    assert "NCCL_SOCKET_IFNAME" not in second
+    assert place([Offer("2", far)], Options())[0].env["NCCL_SOCKET_IFNAME"] == "lo"
+
+
+def test_what_cannot_be_placed_is_refused():
+    mixed = [Offer("1", host("a", 1)), Offer("2", host("b"))]
+    with pytest.raises(BadOption, match="no GPU on b, but does on other hosts"):
+        place(mixed, Options())
+    assert len(place(mixed, options(device="cpu"))) == 4
+    with pytest.raises(BadOption, match="--gpus: a has no GPU 1"):
+        place(mixed[:1], options(gpus="1"))
+    with pytest.raises(BadOption, match="a would get 65 ranks"):
+        place([Offer(str(n), host(), 1) for n in range(65)], Options())
+
+
+def test_a_total_is_shared_among_hosts_without_a_count():
+    assert counts([None, 1, None], 6) == [3, 1, 2]
+    assert counts([None, 1], None) == [None, 1]
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({}, "needs --hosts"),
+        ({"hosts": "a:2,b:2", "n": 3}, "-n 3: these --hosts take 4 ranks"),
+        ({"hosts": "a,b", "n": 1}, "take 2 to 128 ranks"),
+        ({"hosts": "a:1,a:1"}, "names a twice"),
+        ({"hosts": "a:65"}, "at most 64"),
+        ({"hosts": {f"h{n}": 64 for n in range(17)}}, "1088 ranks. The most is 1024"),
+        ({"hosts": "-oUser=x"}, "write each host as NAME"),
+        ({"hosts": "a", "env": "NBDIST_PORTS=1-3"}, "NBDIST_PORTS=1-3: give a range"),
+        ({"hosts": "a", "env": "NBDIST_ORPHAN_SECONDS=soon"}, "soon: give a whole number"),
+        ({"hosts": "a", "env": "NBDIST_INTERFACE=wire9"}, "wire9: the notebook's host has only"),
+        ({"launcher": "mpi", "n": 65}, "one host takes at most 64"),
+        ({"launcher": "mpi", "env": "NBDIST_MPIEXEC=/no/mpiexec"}, "needs /no/mpiexec"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_starts(given, message):
+    with pytest.raises(BadOption, match=message):
+        launchers.for_options(options(**{"launcher": "ssh", **given}))
+
+
+def test_a_restart_drops_what_no_longer_applies():
+    old = options(4, launcher="ssh", hosts="a,b", launcher_args=["-p2"])
+    assert old.changed({"launcher": "local"}) == Options(4)
+    assert old.changed(read(hosts="c:1")) == replace(old, n=None, hosts=(("c", 1),))
+
+
+def test_slurm_is_asked_for_gpus_unless_the_user_has():
+    def asked(gpus=True, **given):
+        return slurm_requests.for_job(options(launcher="slurm", **given), gpus)[2:]
+
+    assert asked(n=4) == ["--ntasks=4", "--gpus-per-task=1"]
+    assert asked(n=4, gpus=False) == ["--ntasks=4"]
+    assert asked(launcher_args=["--gres=gpu:a100:4"]) == ["--gres=gpu:a100:4"]
+    assert "--gpus-per-node=3" in asked(hosts="a:1,b:3")
+    for words in (["-p", "big"], ["-pbig"], ["--partition=big"], ["--partition", "big"]):
+        assert slurm_requests.partition(options(launcher="slurm", launcher_args=words), {}) == "big"
+
+
+def test_slurms_states_in_words():
+    waiting = slurm_queue.Job("PENDING", False, "2030-01-01T09:00:00", "Priority")
+    assert waiting.standing() == "pending (Priority), expected to start at 2030-01-01T09:00:00"
+    assert slurm_queue.ending(waiting, "") is None
+    step = "*** STEP 7.0 ON a CANCELLED AT 2030-01-01T09:00:00 DUE TO TIME LIMIT ***"
+    assert "time limit" in slurm_queue.ending(slurm_queue.Job("RUNNING"), step)
+
+
+def test_a_host_is_lost_by_its_own_silence_and_not_by_the_notebooks(monkeypatch):
+    now = 0.0
+    monkeypatch.setattr(monitor, "time", type("Clock", (), {"monotonic": lambda: now}))
+    watcher = monitor.Monitor()
+    member = monitor.Member(place([Offer("1", host())], Options())[0], "engine", Report(0))
+    watcher.seat([member])
+    watcher.receive("1", host())
+    watcher.receive("1", Heartbeat())
+    now = 600.0
+    while member.exit is None:
+        watcher.call_roll(lambda agent: False)
+        now += 0.5
+    assert (now, member.exit.lost) == (611, "The host a has not answered for 10 s.")
+    watcher.receive("1", Heartbeat())
+    assert member.exit is None and not watcher.lost
+
+
+def test_only_the_folders_of_killed_agents_are_swept(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    held = folders.make()
+    abandoned, young = (held.with_name(held.name + end) for end in "ab")
+    for folder in (abandoned, young):
+        folder.mkdir()
+    for folder in (abandoned, held):
+        os.utime(folder, (0, 0))
+    new = folders.make()
+    assert set(tmp_path.iterdir()) == {held, young, new}

@@ -1,0 +1,133 @@
+"""Ranks on two nodes of Debian's Slurm."""
+
+import json
+import os
+import signal
+import sys
+
+import pytest
+
+import nbdist
+from nbdist import RankDiedError, StartError
+from nbdist.cluster.options import Options
+from nbdist.cluster.session import Session
+from tests.faults.healthy import assert_healthy, fails, press_stop, when
+from tests.kernel import Kernel
+from tests.launchers.lab import run
+from tests.launchers.support import (
+    AWKWARD,
+    SCRIPT,
+    Notices,
+    all_running,
+    assert_keys_are_hidden,
+    exported_notebook,
+    healthy,
+    seen_by_script,
+)
+from tests.leaks import wait_until
+
+pytestmark = pytest.mark.cluster
+SLEEP = "import time; time.sleep(999)"
+
+
+def queue(columns="%i"):
+    return run("squeue", "--noheader", f"--format={columns}").split()
+
+
+@pytest.fixture(autouse=True)
+def nothing_stays_queued(lab, slurm):
+    yield
+    try:
+        wait_until(lambda: not queue(), 15, "the queue to empty")
+    finally:
+        for job in queue():
+            run("scancel", job)
+    lab.assert_tidy()
+    wait_until(lambda: not list(slurm.glob("*")), 5, "the job's folder to go")
+
+
+def test_a_job_from_start_to_stop(lab, slurm):
+    arguments = ["--nodes=2", "--partition=main", "--time=7", "--account", "it's mine"]
+    arguments += ["--distribution=cyclic"]
+    options = {"launcher": "slurm", "launcher_args": arguments, "env": {"WORD": AWKWARD}}
+    with nbdist.start(3, **options) as cluster:
+        job = run("scontrol", "show", "job", *queue())
+        for asked in ("TimeLimit=00:07:00", "Account=it's mine", "TresPerTask=gres"):
+            assert asked in job
+        assert [status.host for status in cluster.status()] == ["alpha", "alpha", "beta"]
+        assert cluster.call(os.getenv, "LOCAL_RANK") == ["0", "1", "0"]
+        assert cluster.call(os.getenv, "CUDA_VISIBLE_DEVICES") == ["0,1", "0,1", "0"]
+        assert cluster.call(os.getenv, "WORD") == [AWKWARD] * 3
+        assert cluster.call(os.getenv, "SLURM_PROCID") == [None] * 3
+        assert_keys_are_hidden(cluster, lab, slurm)
+        healthy(cluster)
+        code = "import os\nif rank == 2: os._exit(3)\ndist.barrier()"
+        assert "new, empty process" in fails(RankDiedError, cluster, code, [2])
+        cluster.push({"keep": 41}, ranks=[2])
+        assert_healthy(cluster)
+
+
+def test_the_queue_is_shown_and_an_interrupt_cancels():
+    notices = Notices()
+    options = Options(2, launcher="slurm", launcher_args=("--hold",))
+    with (
+        when(lambda: any("pending (JobHeld" in text for text in notices.texts), press_stop),
+        pytest.raises(KeyboardInterrupt, match=r"waiting for Slurm job \d+, which is pending"),
+    ):
+        Session(options, notices)
+
+
+def test_a_killed_notebook_leaves_no_job_waiting(lab):
+    with Kernel(lab.folder / "notebook") as kernel:
+        cell = kernel.begin("%dist start --launcher slurm --launcher-arg --hold")
+        kernel.until(lambda: any("pending" in text for text in cell.history))
+        os.kill(kernel.pid, signal.SIGKILL)
+        wait_until(lambda: not queue(), 5, "the job to be cancelled")
+
+
+def test_refusals_and_failures_reach_the_user(tmp_path):
+    with pytest.raises(StartError, match="invalid partition specified: nowhere"):
+        nbdist.start(2, launcher="slurm", launcher_args=["--partition=nowhere"])
+    (tmp_path / "nbdist.py").write_text("__version__ = '0.0.1'")
+    with pytest.raises(StartError, match=r"(?s)Slurm job \d+ has ended.*has nbdist 0\.0\.1"):
+        nbdist.start(2, launcher="slurm", env={"PYTHONPATH": tmp_path})
+
+
+def test_a_time_limit():
+    with nbdist.start(launcher="slurm", device="cpu", launcher_args=["--time=5"]) as cluster:
+        (job,) = queue()
+        shorten = ("scontrol", "update", f"JobId={job}", "EndTime=now+1")
+        with when(all_running(cluster), lambda: run(*shorten)):
+            message = fails(RankDiedError, cluster, SLEEP, [0, 1])
+        assert f"Slurm job {job} reached its time limit" in message
+        assert "%dist restart" in message
+
+
+def test_preemption():
+    with nbdist.start(launcher="slurm", hosts="beta:2") as cluster:
+        assert [status.host for status in cluster.status()] == ["beta", "beta"]
+        (job,) = queue()
+        urgent = ("sbatch", "-p", "urgent", "-w", "beta", "-n4", "-o", "/dev/null", "--wrap=true")
+        with when(all_running(cluster), lambda: run(*urgent)):
+            message = fails(RankDiedError, cluster, SLEEP, [0, 1])
+        assert f"Slurm job {job} was preempted" in message
+
+
+def test_from_inside_a_step_that_holds_the_whole_allocation():
+    code = """import nbdist, os
+with nbdist.start(3, launcher="slurm") as cluster:
+    cluster.run("x = torch.ones(1); dist.all_reduce(x); x = x.item()")
+    print([s.host for s in cluster.status()], cluster.pull("x"))
+    print(cluster.call(os.getenv, "SLURM_JOB_ID") == [os.environ["SLURM_JOB_ID"]] * 3)"""
+    first_task = 'if [ "$SLURM_PROCID" = 0 ]; then exec "$@"; fi'
+    step = ["srun", "--nodes=2", "--ntasks=2", "--cpus-per-task=4", "--gres=gpu:2"]
+    printed = run(*step, "sh", "-c", first_task, "sh", sys.executable, "-c", code)
+    assert printed.splitlines() == ["['alpha', 'alpha', 'beta'] [3.0, 3.0, 3.0]", "True"]
+
+
+def test_scripts_under_srun(tmp_path):
+    srun = ["srun", "--nodes=2", "--ntasks=2"]
+    run(*srun, *SCRIPT, tmp_path)
+    assert seen_by_script(tmp_path) == [(0, 2, 0, 3), (1, 2, 0, 3)]
+    run(*srun, *exported_notebook(tmp_path), cwd=tmp_path)
+    assert json.loads((tmp_path / "result.json").read_text()) == [[3.0, 3.0], [0, 1]]

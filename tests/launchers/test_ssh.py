@@ -1,0 +1,213 @@
+"""Ranks on two hosts, through Debian's OpenSSH server."""
+
+import os
+import shlex
+import signal
+import sys
+import time
+from contextlib import ExitStack
+
+import psutil
+import pytest
+import torch
+
+import nbdist
+from nbdist import MismatchError, RankDiedError, RankError, StartError
+from nbdist.cluster.cluster import Cluster
+from nbdist.cluster.doctor import examine
+from nbdist.cluster.observer import Observer
+from nbdist.cluster.options import Options, read
+from nbdist.cluster.ranksets import BadOption
+from nbdist.cluster.session import Session
+from tests.faults.healthy import assert_healthy, fails, press_stop, states, when
+from tests.kernel import Kernel
+from tests.launchers.lab import HOSTS, NOTEBOOK
+from tests.launchers.support import AWKWARD, all_running, assert_keys_are_hidden, healthy
+from tests.leaks import assert_all_end, wait_until
+
+pytestmark = pytest.mark.cluster
+
+
+def start(config, hosts="alpha:1,beta:1", arguments=(), **env):
+    given = read(hosts=hosts, env=env, launcher_args=["-F", str(config), *arguments])
+    return Cluster(Session(Options(device="cpu", launcher="ssh", **given), Observer()))
+
+
+class TestRunningRanks:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def cluster(cls, lab, ssh_config):
+        extra = lab.folder / "more 'modules'"
+        extra.mkdir()
+        (extra / "sitecustomize.py").write_text("EARLY = True")
+        env = {"WORD": AWKWARD, "PYTHONPATH": str(extra), "NBDIST_PORTS": "40000-40011"}
+        with start(ssh_config, "alpha:2,beta:2", **env) as cluster:
+            cluster.push({"keep": 41})
+            yield cluster
+        lab.assert_tidy()
+
+    def test_ranks_are_numbered_host_by_host(self, cluster):
+        assert [(s.host, s.transport) for s in cluster.status()] == [
+            (host, "gloo") for host in ("alpha", "alpha", "beta", "beta")
+        ]
+        names = ["LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR"]
+        assert cluster.call(lambda: [os.environ[name] for name in names]) == [
+            [local, "2", host, HOSTS["alpha"]] for host in "01" for local in "01"
+        ]
+        assert_healthy(cluster)
+
+    def test_the_interface_is_found_unless_the_host_names_one(self, cluster):
+        assert cluster.call(os.getenv, "GLOO_SOCKET_IFNAME") == ["wire"] * 4
+        assert cluster.call(os.getenv, "NCCL_SOCKET_IFNAME") == ["wire"] * 2 + ["theirs"] * 2
+
+    def test_env_stays_text_and_is_set_before_python_starts(self, cluster):
+        assert cluster.call(os.getenv, "WORD") == [AWKWARD] * 4
+        assert cluster.call(lambda: sys.modules["sitecustomize"].EARLY) == [True] * 4
+
+    def test_only_the_named_ports_are_used_and_no_key_shows(self, cluster, lab):
+        assert_keys_are_hidden(cluster, lab, *(lab.folder / host for host in HOSTS))
+        peers = [c.raddr for c in psutil.Process(cluster.status()[3].pid).net_connections("tcp")]
+        ports = {peer.port for peer in peers if peer and peer.ip == NOTEBOOK}
+        assert len(ports) > 2 and ports <= set(range(40000, 40012))
+
+    def test_output_push_and_pull_need_no_shared_folder(self, cluster, lab, monkeypatch, capsys):
+        monkeypatch.chdir(lab.folder / "notebook")
+        (lab.folder / "notebook" / "here").touch()
+        big = torch.arange(3_000_000)
+        cluster.push({"big": big})
+        cluster.run("import os; big += rank; print('rank', rank, 'sees', os.path.exists('here'))")
+        printed = capsys.readouterr().out
+        assert all(f"rank {rank} sees False" in printed for rank in range(4))
+        assert torch.equal(cluster.pull("big", rank=3), big + 3)
+
+    def test_a_group_within_one_host_uses_the_extension(self, cluster):
+        cluster.run(
+            "near, far = dist.new_group([2, 3]), dist.new_group([1, 2])\n"
+            "def sent():\n"
+            "    import psutil; return psutil.net_io_counters(pernic=True)\n"
+            "def traffic(group):\n"
+            "    before = sent(); dist.all_reduce(torch.ones(2**22), group=group)\n"
+            "    return sum(v.bytes_sent - before[k].bytes_sent for k, v in sent().items())\n"
+            "if rank in (2, 3): within = traffic(near)\n"
+            "if rank in (1, 2): across = traffic(far)"
+        )
+        assert cluster.pull("within", rank=2) < 2**20 < cluster.pull("across", rank=2)
+
+    def test_faults_heal(self, cluster):
+        fails(RankError, cluster, "assert rank != 3\ndist.barrier()", [3])
+        assert_healthy(cluster)
+        fails(MismatchError, cluster, "if rank != 2: dist.barrier()", [2])
+        assert_healthy(cluster)
+        with when(all_running(cluster), press_stop):
+            fails(KeyboardInterrupt, cluster, "import time; time.sleep(99 * rank); dist.barrier()")
+        assert_healthy(cluster)
+
+    def test_a_dead_rank_is_replaced_on_its_host(self, cluster):
+        code = "import os\nif rank == 2: os.kill(os.getpid(), 9)\ndist.barrier()"
+        assert "new, empty process" in fails(RankDiedError, cluster, code, [2])
+        assert cluster.status()[2].host == "beta"
+        cluster.push({"keep": 41}, ranks=[2])
+        assert_healthy(cluster)
+
+    def test_traces_share_the_notebooks_clock(self, cluster):
+        clocks = cluster.call(time.perf_counter)
+        assert clocks[2] - clocks[0] > 900
+        before = time.time()
+        cluster.run("dist.barrier()")
+        after = time.time()
+        traces = cluster._session.traces()
+        assert len(traces) == 4
+        assert all(before - 0.2 < trace.start < trace.end < after + 0.2 for trace in traces)
+
+    def test_doctor_reports_each_host(self, cluster):
+        report = examine(cluster._session)
+        assert "alpha (ranks 0" in report and "beta (ranks 2" in report
+        assert "4 ranks on the CPU, over gloo" in report
+
+    def test_a_lost_host_is_named_and_may_come_back(self, cluster, lab):
+        with ExitStack() as cut:
+            times = []
+
+            def pull_the_plug():
+                cut.enter_context(lab.cut("beta"))
+                times.append(time.monotonic())
+
+            with when(all_running(cluster), pull_the_plug):
+                message = fails(RankDiedError, cluster, "while True: dist.barrier()", [2, 3])
+            print(f"named after {time.monotonic() - times[0]:.1f} s")
+            assert time.monotonic() - times[0] < 15
+            assert "The host beta has not answered" in message and "%dist restart" in message
+            assert states(cluster) == ["idle", "idle", "dead", "dead"]
+            assert cluster.pull("keep", rank=0) == 41
+            assert "This cell was not run" in fails(RankDiedError, cluster, "pass", [2, 3])
+            with pytest.raises(BadOption, match="cannot be replaced"):
+                cluster.restart(ranks=[0])
+        wait_until(lambda: states(cluster) == ["idle"] * 4, 45)
+        assert_healthy(cluster)
+
+
+def test_ranks_outlast_a_suspended_notebook_but_not_a_lost_or_killed_one(lab, ssh_config):
+    start = "%dist start --device cpu --launcher ssh --hosts alpha:1,beta:1 "
+    start += f"--launcher-arg {shlex.quote(f'-F{ssh_config}')} --env NBDIST_ORPHAN_SECONDS=5"
+    with Kernel(lab.folder / "notebook") as kernel:
+        kernel.ok(start)
+        kernel.ok("%%distributed\nimport time; keep = 41")
+        os.kill(kernel.pid, signal.SIGSTOP)
+        time.sleep(11)  # Longer than a host, or the notebook, may be silent.
+        os.kill(kernel.pid, signal.SIGCONT)
+        assert "41" in kernel.ok("%%distributed\ntime.sleep(1); dist.barrier(); keep").text
+        cell = kernel.begin("%%distributed\nprint('busy'); time.sleep(999)")
+        kernel.until(lambda: "busy" in cell.text)
+        ranks = {host: [p for p in lab.processes(host) if "python" in p.name()] for host in HOSTS}
+        with lab.cut("beta"):
+            assert_all_end(ranks["beta"], 12)
+            assert all(process.is_running() for process in ranks["alpha"])
+        os.kill(kernel.pid, signal.SIGKILL)
+        assert_all_end(ranks["alpha"], 5)
+    lab.assert_tidy(30)
+
+
+def test_ssh_never_prompts(lab, ssh_config):
+    with pytest.raises(StartError, match=r"(?s)ssh to alpha ended.*verification failed.*prompt"):
+        start(ssh_config, "alpha:1", ["-oUserKnownHostsFile=/dev/null"])
+
+
+def test_an_unreachable_notebook_is_explained(lab, ssh_config):
+    with pytest.raises(StartError, match=r"alpha cannot reach the notebook at tcp://10\.78\.0\.1"):
+        start(ssh_config, "alpha:1", NBDIST_INTERFACE="decoy")
+    lab.assert_tidy()
+
+
+def test_a_named_python_on_a_host_with_an_awkward_name(lab, ssh_config):
+    python = lab.folder / """it's "my" python"""
+    python.write_text(f'#!/bin/sh\nCHOSEN=yes exec {shlex.quote(sys.executable)} "$@"\n')
+    python.chmod(0o755)
+    arguments = [f"-oHostName={HOSTS['beta']}"]
+    env = {"NBDIST_PYTHON": python, "NBDIST_INTERFACE": "switch", "PYTHONPATH": os.getcwd()}
+    with start(ssh_config, "gpu_box.1+2", arguments, **env) as cluster:
+        assert cluster.call(os.getenv, "CHOSEN") == ["yes", "yes"]
+        assert cluster.status()[0].transport == "native"
+        healthy(cluster)
+    lab.assert_tidy()
+
+
+@pytest.mark.parametrize(
+    ("file", "code", "theirs", "ours"),
+    [
+        ("sitecustomize.py", "import sys; sys.version_info = (3, 9)", "Python 3.9", "3.1"),
+        ("nbdist.py", "__version__ = '0.0.1'", "nbdist 0.0.1", nbdist.__version__),
+        (
+            "sitecustomize.py",
+            "import torch; torch.__version__ = type(torch.__version__)('9.9.0')",
+            "torch 9.9.0",
+            str(torch.__version__),
+        ),
+    ],
+    ids=["Python", "nbdist", "torch"],
+)
+def test_another_version_is_named(lab, ssh_config, tmp_path, file, code, theirs, ours):
+    (tmp_path / file).write_text(code)
+    with pytest.raises(StartError) as caught:
+        start(ssh_config, "beta:1", PYTHONPATH=tmp_path)
+    assert f"beta has {theirs}, but the notebook has {ours}" in str(caught.value)
+    lab.assert_tidy()
