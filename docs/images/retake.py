@@ -4,6 +4,7 @@ Run `python -m docs.images.retake` at the top of the repository. It needs Chromi
 """
 
 import io
+import re
 import tempfile
 from pathlib import Path
 
@@ -75,7 +76,7 @@ with tempfile.TemporaryDirectory() as folder, Lab(Path(folder), 1120, scale=1.5)
     take(lab, "diagnosis.png", cell, cell)
 
     dashboard, cell = lab.run("%dist status"), lab.begin(STRAGGLER)
-    expect(dashboard).to_contain_text("waited 4.")
+    expect(dashboard).to_contain_text(re.compile(r"waited (up to )?([4-9]|\d\d)\."))
     dashboard.locator("summary").last.click()
     dashboard.evaluate("node => node.scrollIntoView({block: 'center'})")
     take(lab, "dashboard.png", dashboard, cell)
