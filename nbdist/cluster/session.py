@@ -54,7 +54,6 @@ class Session:
         try:
             return not self.running
         finally:
-            fleet.monitor.inbox = None
             self._lock.release()
 
     @property
