@@ -114,10 +114,9 @@ class Fleet:
             remote.check_torch([offer.host for offer in launcher.offers(monitor.hosts) or ()])
 
     def place(self, options: Options) -> list[placement.Place]:
-        threads_chosen = "OMP_NUM_THREADS" in {*os.environ, *options.env}
         offers = self.launcher.offers(self.monitor.hosts)
         assert offers is not None
-        return placement.place(offers, options, threads_chosen)
+        return placement.place(offers, options)
 
     def spawn(
         self, places: Sequence[placement.Place], stop: StopButton, observer: Observer

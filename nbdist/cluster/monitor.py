@@ -77,6 +77,7 @@ class Monitor:
         self._name_of = name_of
         self._called_at = time.monotonic()
         self._silent: set[str] = set()
+        self._over = False
 
     def seat(self, members: list[Member]) -> None:
         self.members = members
@@ -102,18 +103,20 @@ class Monitor:
                 self._lose(agent, f"has not answered for {LOST_SECONDS} s")
 
     def lose_everyone(self, why: str) -> None:
+        """For good, and whatever else is heard of them later."""
         self._silent.clear()
+        self._over = True
         for member in self.members:
             member.exit = control.Exited(member.engine, _UNKNOWN_CODE, "", lost=why)
 
     def _lose(self, agent: str, what: str) -> None:
+        self.troubles += 1  # First, so that whoever sees an exit also looks for its cause.
         host = self.hosts.get(agent)
         name = self._name_of(agent) or (host and host.hostname)
         why = self.lost[agent] = f"The host {name} {what}." if name else f"A host {what}."
         for member in self.members:
             if member.place.agent == agent and member.exit is None:
                 member.exit = control.Exited(member.engine, _UNKNOWN_CODE, "", lost=why)
-        self.troubles += 1
         self.changed.set()
 
     def _welcome_back(self, agent: str) -> None:
@@ -164,8 +167,8 @@ class Monitor:
             case control.ControllerReady():
                 self.controller = message
             case control.Exited(engine) if member := self._by_engine.get(engine):
-                member.exit = message
                 self.troubles += 1
+                member.exit = member.exit if self._over else message
             case control.ControllerExited(log):
                 self.broken = self.broken or f"The ipyparallel controller has died. {log}"
             case control.HostFailed(log):

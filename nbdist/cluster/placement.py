@@ -43,7 +43,7 @@ def counts(given: Sequence[int | None], total: int | None) -> list[int | None]:
     return shared
 
 
-def place(offers: Sequence[Offer], options: Options, threads_chosen: bool = False) -> list[Place]:
+def place(offers: Sequence[Offer], options: Options) -> list[Place]:
     """Ranks are numbered in the order of the offers. Agents at one address share a host."""
     offers = _on_one_network(offers)
     on_gpus = _uses_gpus(offers, options)
@@ -85,7 +85,7 @@ def place(offers: Sequence[Offer], options: Options, threads_chosen: bool = Fals
                 host.hostname,
                 local_rank,
                 f"cuda:{own[local_rank % len(own)]}" if on_gpus else "cpu",
-                None if threads_chosen or "OMP_NUM_THREADS" in host.own_variables else threads,
+                None if "OMP_NUM_THREADS" in host.own_variables else threads,
                 {name: str(value) for name, value in env.items()} | dict(options.env),
             )
         )

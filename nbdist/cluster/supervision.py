@@ -65,10 +65,10 @@ class Supervisor:
         )
         try:
             while True:
+                outcome.broken = fleet.failure()
                 outcome.deaths = fleet.deaths()
                 gone = outcome.finished.keys() | outcome.deaths.keys()
                 outcome.busy = [rank for rank in work if rank not in gone]
-                outcome.broken = fleet.failure()
                 if outcome.deaths:
                     self.abort()
                     if fleet.cannot_replace():  # So no healing is worth waiting for.

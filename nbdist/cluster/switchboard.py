@@ -42,7 +42,7 @@ class Switchboard:
         self._socket.backlog = 4096  # All the ranks connect at once.
         self._socket.bind(f"tcp://{address}:{port or '*'}")
         self.key = public.decode()
-        self.port = int(self._socket.last_endpoint.rpartition(b":")[2])
+        self.port = int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
         self._open = True
         self._thread = threading.Thread(target=self._serve, name="nbdist-link", daemon=True)
         self._thread.start()
@@ -89,7 +89,9 @@ class Switchboard:
         poller.register(self._outbox.fd, zmq.POLLIN)
         ticked = time.monotonic()
         while True:
-            if self._outbox.fd in dict(poller.poll(self._tick and _TICK_SECONDS * 1000)):
+            if self._outbox.fd in dict(
+                poller.poll(int(_TICK_SECONDS * 1000) if self._tick else None)
+            ):
                 for action in self._outbox.take():
                     if action is None:
                         return

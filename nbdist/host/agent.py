@@ -86,7 +86,7 @@ class Agent:
             if time.monotonic() - beaten >= _BEAT_SECONDS:
                 beaten = time.monotonic()
                 link.send(socket, Heartbeat())
-            ready = dict(poller.poll(_BEAT_SECONDS * 500))
+            ready = dict(poller.poll(int(_BEAT_SECONDS * 500)))
             for (frame,) in link.arrivals(socket):
                 lifeline.heard()
                 message = pickle.loads(frame)

@@ -50,7 +50,7 @@ def serve(pipe: Connection, config: AgentConfig, task: Task | None, folder: Path
 
     with suppress(EOFError, OSError):
         while True:
-            if exits in select.select([pipe, exits], [], [])[0]:
+            if exits in select.select([pipe.fileno(), exits], [], [])[0]:
                 os.read(exits, 1024)
                 codes = processes.reap()
                 for engine, pid in [item for item in ranks.items() if item[1] in codes]:

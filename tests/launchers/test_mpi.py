@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import signal
 
 import psutil
 import pytest
@@ -12,6 +13,7 @@ from nbdist import RankDiedError, RankError, StartError
 from nbdist.cluster.ranksets import BadOption
 from tests import leaks
 from tests.faults.healthy import assert_healthy, fails
+from tests.kernel import Kernel
 from tests.launchers.lab import HOSTS, run
 from tests.launchers.support import (
     AWKWARD,
@@ -63,6 +65,17 @@ def test_mpich(lab):
         assert_mixes_mpi_and_torch(cluster)
 
 
+def test_a_killed_notebook_leaves_nothing(lab):
+    with Kernel(lab.folder / "notebook", {"TMPDIR": str(lab.folder / "alpha")}) as kernel:
+        kernel.ok("%dist start --launcher mpi -n 2 --device cpu")
+        cell = kernel.begin("%%distributed\nimport time; print('busy'); time.sleep(999)")
+        kernel.until(lambda: "busy" in cell.text)
+        everything = leaks.descendants(kernel.pid)
+        os.kill(kernel.pid, signal.SIGKILL)
+        leaks.assert_all_end(everything)
+    lab.assert_tidy()
+
+
 def test_open_mpi(open_mpi):
     env = {"WORD": AWKWARD, "NBDIST_MPIEXEC": open_mpi}
     options = {"launcher": "mpi", "launcher_args": ["--oversubscribe"], "env": env}
@@ -88,15 +101,17 @@ def test_an_mpi4py_that_uses_another_library_is_refused(open_mpi):
         nbdist.start(2, device="cpu", launcher="mpi", env=env)
 
 
-def test_mpich_across_hosts(lab, ssh_config):
+@pytest.mark.parametrize("library", ["MPICH", "Open MPI"])
+def test_across_hosts(lab, ssh_config, open_mpi, library):
     ssh = lab.folder / "ssh"
     ssh.write_text(f'#!/bin/sh\nexec ssh -F {shlex.quote(str(ssh_config))} -T "$@"\n')
     ssh.chmod(0o755)
-    hosts = {HOSTS["alpha"]: 1, HOSTS["beta"]: 1}
-    arguments = ["-launcher", "ssh", "-launcher-exec", str(ssh)]
-    with nbdist.start(
-        device="cpu", launcher="mpi", hosts=hosts, launcher_args=arguments
-    ) as cluster:
+    options = {"launcher_args": ["-launcher", "ssh", "-launcher-exec", str(ssh)]}
+    if library == "Open MPI":
+        arguments = ["--mca", "plm_rsh_agent", str(ssh), "--mca", "oob_tcp_if_exclude", "decoy"]
+        options = {"launcher_args": arguments, "env": {"NBDIST_MPIEXEC": open_mpi}}
+    hosts = dict.fromkeys(HOSTS.values(), 1)
+    with nbdist.start(device="cpu", launcher="mpi", hosts=hosts, **options) as cluster:
         assert [status.host for status in cluster.status()] == ["alpha", "beta"]
         assert_mixes_mpi_and_torch(cluster)
         assert_keys_are_hidden(cluster, lab)

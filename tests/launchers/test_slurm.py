@@ -107,7 +107,7 @@ def test_preemption():
     with nbdist.start(launcher="slurm", hosts="beta:2") as cluster:
         assert [status.host for status in cluster.status()] == ["beta", "beta"]
         (job,) = queue()
-        urgent = ("sbatch", "-p", "urgent", "-w", "beta", "-n4", "-o", "/dev/null", "--wrap=true")
+        urgent = ("sbatch", "-purgent", "-wbeta", "-N1", "-n4", "-o/dev/null", "--wrap=true")
         with when(all_running(cluster), lambda: run(*urgent)):
             message = fails(RankDiedError, cluster, SLEEP, [0, 1])
         assert f"Slurm job {job} was preempted" in message
@@ -123,6 +123,14 @@ with nbdist.start(3, launcher="slurm") as cluster:
     step = ["srun", "--nodes=2", "--ntasks=2", "--cpus-per-task=4", "--gres=gpu:2"]
     printed = run(*step, "sh", "-c", first_task, "sh", sys.executable, "-c", code)
     assert printed.splitlines() == ["['alpha', 'alpha', 'beta'] [3.0, 3.0, 3.0]", "True"]
+
+
+def test_in_an_allocation_that_gives_each_task_one_gpu():
+    code = """import nbdist, os
+with nbdist.start(launcher="slurm") as cluster:
+    print(cluster.call(lambda: [os.environ[n] for n in ("LOCAL_RANK", "CUDA_VISIBLE_DEVICES")]))"""
+    salloc = ["salloc", "--nodes=1", "--ntasks=2", "--gpus-per-task=1"]
+    assert run(*salloc, sys.executable, "-c", code).strip() == "[['0', '0'], ['1', '1']]"
 
 
 def test_scripts_under_srun(tmp_path):

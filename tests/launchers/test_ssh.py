@@ -3,9 +3,10 @@
 import os
 import shlex
 import signal
+import socket
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
@@ -66,7 +67,7 @@ class TestRunningRanks:
 
     def test_only_the_named_ports_are_used_and_no_key_shows(self, cluster, lab):
         assert_keys_are_hidden(cluster, lab, *(lab.folder / host for host in HOSTS))
-        peers = [c.raddr for c in psutil.Process(cluster.status()[3].pid).net_connections("tcp")]
+        peers = cluster.call(lambda: [c.raddr for c in psutil.Process().net_connections()])[3]
         ports = {peer.port for peer in peers if peer and peer.ip == NOTEBOOK}
         assert len(ports) > 2 and ports <= set(range(40000, 40012))
 
@@ -79,6 +80,20 @@ class TestRunningRanks:
         printed = capsys.readouterr().out
         assert all(f"rank {rank} sees False" in printed for rank in range(4))
         assert torch.equal(cluster.pull("big", rank=3), big + 3)
+
+    def test_the_notebooks_traffic_is_encrypted_and_gloos_is_not(self, cluster):
+        every_protocol, force_buffer_size = socket.htons(3), 33
+        with socket.socket(socket.AF_PACKET, socket.SOCK_RAW, every_protocol) as wire:
+            wire.setsockopt(socket.SOL_SOCKET, force_buffer_size, 2**26)
+            wire.bind(("beta", 3))
+            cluster.push({"word": "PRIVATE"})
+            cluster.run("print('PRIVATE'); nbdist.broadcast_object('THROUGH GLOO')")
+            assert cluster.pull("word", rank=3) == "PRIVATE"
+            seen = b""
+            with suppress(BlockingIOError):
+                while True:
+                    seen += wire.recv(2**17, socket.MSG_DONTWAIT)
+        assert b"THROUGH GLOO" in seen and b"PRIVATE" not in seen
 
     def test_a_group_within_one_host_uses_the_extension(self, cluster):
         cluster.run(

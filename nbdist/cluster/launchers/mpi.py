@@ -87,6 +87,8 @@ class MpiLauncher(remote.RemoteLauncher):
 
         open_mpi = is_open_mpi(self._mpiexec)
         defaults = (_OPEN_MPI if open_mpi else {}) | (_ONE_HOST if self._one_host else {})
+        if "SLURM_JOB_ID" in os.environ:  # mpiexec runs srun, and we may be in a step already.
+            defaults["SLURM_OVERLAP"] = "1"
         arguments = ["-x", CONFIG_VARIABLE] if open_mpi else []
         if open_mpi and (library := _open_mpi_library(self._mpiexec)):
             defaults["MPI4PY_LIBMPI"] = library  # Or mpi4py would prefer an installed mpich wheel.

@@ -118,7 +118,7 @@ class SlurmLauncher(remote.RemoteLauncher):
             ) from None
         log = str(self._folder / "log").replace("%", "%%")
         job = [f"--output={log}", *slurm_requests.for_job(options, gpus)]
-        step = ["srun", *slurm_requests.for_jobs_step(job[1:]), *self.agent_command()]
+        step = [*slurm_requests.job_command(options), *self.agent_command()]
         self._job = submit_job(job, step, briefing, self._folder)
 
     def _look_up(self) -> Job:

@@ -37,16 +37,19 @@ def for_job(options: Options, gpus: bool) -> list[str]:
     return [*words, *options.launcher_args]
 
 
-def for_jobs_step(job: Sequence[str]) -> list[str]:
-    """srun's arguments in that job's script."""
-    # NCCL reaches only those of a node's GPUs that a task can see.
-    unbind = _any(_ASKS_FOR_GPUS, job) and not any("--gpu-bind" in word for word in job)
-    return [*_STEP, "--whole", "--cpu-bind=none", *["--gpu-bind=none"] * unbind]
+def job_command(options: Options) -> list[str]:
+    """What that job's script runs, up to the agent's command."""
+    srun = ["srun", *_STEP, "--whole"]
+    if _any(_ASKS_FOR_GPUS, options.launcher_args):
+        return srun
+    # Our --gpus-per-task was only for counting. NCCL wants each task to see all of its node's,
+    # and --gpu-bind=none shows none at all on Slurm 22.05.
+    return ["env", "-u", "SLURM_GPUS_PER_TASK", "-u", "SLURM_TRES_PER_TASK", *srun]
 
 
 def for_step(options: Options, environ: Mapping[str, str]) -> list[str]:
     """srun's arguments in the allocation that the notebook has. It may be in a step itself."""
-    words = [*_STEP, "--overlap", "--job-name=nbdist", "--cpu-bind=none"]
+    words = [*_STEP, "--overlap", "--job-name=nbdist"]
     nodes = int(environ.get("SLURM_JOB_NUM_NODES") or environ.get("SLURM_NNODES") or 1)
     nodes = min(nodes, options.n or nodes)
     by_task = "SLURM_GPUS_PER_TASK" in environ or "gpu" in environ.get("SLURM_TRES_PER_TASK", "")
