@@ -182,6 +182,10 @@ class CallWork(Work):
 
     def get_future(self) -> Any:
         future = self.pending.future(self._results)
+        if (detail := self.record.detail) is not None:
+            # A CUDA future's callback runs on a stream that follows the call, so an event there
+            # marks its end.
+            future.add_done_callback(lambda _: detail.completed(self.call))
         self._dispatcher.world.note_future(future, self.record)
         if torch_internals.in_backward():
             self.record.in_backward = True

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 from torch.distributed import distributed_c10d as c10d
 
+from nbdist.group.after_import import after_import
 from nbdist.messages.reports import WORLD, GroupSpec
 
 if TYPE_CHECKING:
@@ -39,6 +40,8 @@ def adopt(world: "World") -> None:
         _watch_future_waits()
         if torch.__version__ < "2.14":
             _reroute_functional_collectives()
+        if torch.__version__ < "2.13":
+            after_import("torch._dynamo.variables.distributed", _let_compiler_see_groups)
     _world = world
 
 
@@ -265,6 +268,12 @@ def _watch_future_waits() -> None:
         return original(future)
 
     torch._C.Future.wait = wait  # type: ignore[method-assign,assignment]
+
+
+def _let_compiler_see_groups(module: Any) -> None:
+    """Older compilers recognise a group only by its exact class."""
+    if variable := getattr(module, "ProcessGroupVariable", None):
+        variable.is_process_group = staticmethod(lambda value: isinstance(value, ProcessGroup))
 
 
 def _reroute_functional_collectives() -> None:

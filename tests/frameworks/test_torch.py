@@ -111,6 +111,17 @@ def test_torch_compile_over_ddp(run):
 assert_trained_as_alone(train(model, mine))""")
 
 
+def test_torch_compile_over_torchs_own_collectives(run):
+    run("""import torch.distributed._functional_collectives as functional
+group = dist.new_group()
+@torch.compile(fullgraph=True, backend="aot_eager")
+def step(x):
+    x = x + 1
+    dist.all_reduce(x, group=group)
+    return functional.all_gather_tensor(x, 0, group) / group.size()
+assert step(torch.tensor([float(rank)])).tolist() == [1.5, 1.5]""")
+
+
 @BACKENDS
 def test_what_sync_batch_norm_asks_of_a_group_that_is_not_named_gloo(run, backend):
     """Its kernels need a GPU, so here is only its collective."""
