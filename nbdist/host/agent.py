@@ -49,7 +49,7 @@ def main() -> None:
         Agent(config, task, folder).serve()
     finally:
         processes.end_descendants()
-        shutil.rmtree(folder, ignore_errors=True)
+        folders.remove(folder)
 
 
 class Agent:

@@ -10,6 +10,7 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
+_ADOPTED = ".segments"
 _YOUNG_SECONDS = 60  # Its maker may have yet to lock it.
 
 
@@ -26,12 +27,25 @@ def make() -> Path:
     return folder
 
 
+def adopt_segments(folder: Path, stem: str) -> None:
+    """Have `remove` take the files in /dev/shm whose names start with `stem` too."""
+    (folder / f"{stem}{_ADOPTED}").touch()
+
+
+def remove(folder: Path) -> None:
+    for mark in folder.glob(f"*{_ADOPTED}"):
+        for segment in Path("/dev/shm").glob(f"{mark.stem}*"):
+            with suppress(OSError):
+                segment.unlink()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
 def _remove_if_abandoned(folder: Path) -> None:
     fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
         status = os.fstat(fd)
         if status.st_uid == os.getuid() and time.time() - status.st_mtime > _YOUNG_SECONDS:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(folder)
+            remove(folder)
     finally:
         os.close(fd)

@@ -6,7 +6,6 @@ It must never start a thread, a ZeroMQ context or CUDA: none of them survives a 
 import gc
 import os
 import select
-import shutil
 import signal
 import time
 from contextlib import suppress
@@ -14,7 +13,7 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from nbdist.host import dumps, identity, network, processes
+from nbdist.host import dumps, folders, identity, network, processes
 from nbdist.messages.control import AgentConfig, Ask, Exited, Kill, Reply, Spawn, Stack, Task
 
 _DUMP_SECONDS = 0.3
@@ -42,7 +41,7 @@ def serve(pipe: Connection, config: AgentConfig, task: Task | None, folder: Path
         def run() -> None:
             pipe.close()
             if config.launcher == "mpi":
-                identity.join_mpi(order)
+                identity.join_mpi(order, folder)
             dumps.enable(folder / f"{order.engine}.stack")
             bootstrap.run(order, url, config.key, folder)
 
@@ -69,7 +68,7 @@ def serve(pipe: Connection, config: AgentConfig, task: Task | None, folder: Path
                     pipe.send(Reply(ticket, _stacks(known, folder)))
     # The agent was killed, so its last duties fall to us.
     processes.end_descendants()
-    shutil.rmtree(folder, ignore_errors=True)
+    folders.remove(folder)
 
 
 def _obituary(engine: str, code: int, folder: Path) -> Exited:

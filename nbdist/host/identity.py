@@ -1,7 +1,11 @@
 """An agent that is one task of mpiexec's or srun's."""
 
 import os
+import re
+from contextlib import suppress
+from pathlib import Path
 
+from nbdist.host import folders
 from nbdist.messages.control import AgentConfig, Spawn, Task
 
 _VARIABLES = {
@@ -32,7 +36,7 @@ def forget_other_launchers(config: AgentConfig) -> None:
             del os.environ[name]
 
 
-def join_mpi(order: Spawn) -> None:
+def join_mpi(order: Spawn, folder: Path) -> None:
     """In a new rank, which has inherited the task's variables and its socket to mpiexec.
 
     MPI_Init waits for every rank, so it cannot be left to a cell that only some may run.
@@ -43,6 +47,10 @@ def join_mpi(order: Spawn) -> None:
         raise SystemExit(
             f"--launcher mpi needs mpi4py, which failed: {error}\nInstall nbdist[mpi]."
         ) from None
+    with suppress(OSError):  # MPICH removes these in MPI_Finalize, which a killed rank never calls.
+        maps = Path("/proc/self/maps").read_text(errors="replace")
+        for stem in set(re.findall(r"/dev/shm/(mpich_\w+_)\d+", maps)):
+            folders.adopt_segments(folder, stem)
     world = MPI.COMM_WORLD
     if (world.rank, world.size) != (order.rank, order.size):
         raise SystemExit(

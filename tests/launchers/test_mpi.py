@@ -60,8 +60,11 @@ def test_mpich(lab):
         assert "rank 1 was killed by SIGKILL" in message
         assert "cannot replace a single rank" in message and "%dist restart" in message
         everything = set(leaks.descendants(os.getpid())) - before
+        mapped = psutil.Process(cluster.status()[0].pid).memory_maps()
+        segments = [region.path for region in mapped if region.path.startswith("/dev/shm/")]
         cluster.restart(n=2)
         leaks.assert_all_end(everything)
+        assert segments and not any(map(os.path.exists, segments))
         assert_mixes_mpi_and_torch(cluster)
 
 

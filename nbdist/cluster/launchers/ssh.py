@@ -1,6 +1,7 @@
 """One agent on each host, over the user's own ssh.
 
-ipyparallel's SSHLauncher would put the environment, and so the key, on a command line.
+ipyparallel's SSHLauncher logs in several times per host, blocking each time, passes the Python's
+path unquoted, leaves a profile and a log there, and needs a new login to see an exit or to stop.
 """
 
 import os
