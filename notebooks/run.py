@@ -54,7 +54,7 @@ def main() -> None:
     given = parser.parse_args()
     try:
         notebook = nbformat.read(given.notebook, as_version=4)
-    except (OSError, ValueError, nbformat.ValidationError) as error:
+    except (OSError, ValueError, AttributeError, nbformat.ValidationError) as error:
         parser.error(f"{given.notebook} cannot be read as a notebook: {error}")
 
     # Lessons call mpiexec and torchrun, whether or not the environment is activated.

@@ -1,0 +1,36 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  make:
+    name: make ${{ matrix.target }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        target:
+          - test
+          - demo test-install
+          - test-quick TORCH=2.11.0
+          - test-quick TORCH=2.14.1
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      # torch's CUDA libraries take gigabytes, and test-install has a second copy.
+      - name: Make room
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - run: make ${{ matrix.target }}

@@ -1,0 +1,126 @@
+"""Every lesson runs and passes its own checks, and shows what its prose says it does."""
+
+import re
+
+import pytest
+
+from tests import leaks
+from tests.kernel import Kernel
+from tests.lessons.course import take
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+
+# Counts the float32 elements that the extension itself is asked to all-reduce.
+SPY = """%%distributed
+from nbdist import _native
+carried, run = [], _native.Group.run
+def spy(group, name, digest, inputs, *rest):
+    if name == "all_reduce":
+        carried.extend(tensor.numel() for tensor in inputs if tensor.dtype == torch.float32)
+    return run(group, name, digest, inputs, *rest)
+_native.Group.run = spy
+"""
+ALONE = """
+alone = make_model()
+optimizer = torch.optim.SGD(alone.parameters(), lr=config["lr"], momentum=0.9)
+schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
+for batch in batches.flatten(1):
+    optimizer.zero_grad()
+    nn.functional.cross_entropy(alone(train_x[batch]), train_y[batch]).backward()
+    optimizer.step()
+    schedule.step()
+torch.testing.assert_close(weights, alone.state_dict(), atol=1e-4, rtol=0)
+"""
+
+
+@pytest.fixture
+def kernel(tmp_path):
+    with Kernel(tmp_path, {"CUDA_VISIBLE_DEVICES": ""}, load=False) as kernel:
+        yield kernel
+        leaks.assert_all_end(leaks.descendants(kernel.pid))
+
+
+def plots(results):
+    return sum(len(cell.shown("image/png")) for cell in results.values())
+
+
+def calls(cell):
+    return int(re.search(r"· ([\d,]+) calls?\)", cell.text)[1].replace(",", ""))
+
+
+def test_quick_start(kernel):
+    before = {"train": SPY, "check": "%dist pull carried batches config --rank 0"}
+    results = take(1, kernel, before)
+    assert float(re.search(r"accuracy: ([\d.]+)%", results["check"].text)[1]) > 95
+    assert plots(results) == 1
+    kernel.ok(ALONE)
+    kernel.ok("""assert batches.shape[1] == 2
+gradients = sum(weight.numel() for weight in weights.values())
+assert sum(size for size in carried if size > 1) == len(batches) * gradients""")
+
+
+def test_collectives(kernel):
+    results = take(2, kernel)
+    assert re.search(
+        r"rank 3 +\[30, 31, 32, 33\] +→ +\[10, 11, 12, 13\]", results["broadcast"].text
+    )
+    assert re.search(
+        r"rank 2 +\[20, 21, 22, 23\] +→ +\[2, 12, 22, 32\]", results["all-to-all"].text
+    )
+
+
+def test_objects_and_coalescing(kernel):
+    results = take(3, kernel)
+    assert (calls(results["separate"]), calls(results["packed"]), plots(results)) == (1024, 4, 2)
+
+
+def test_ring_all_reduce(kernel):
+    results = take(4, kernel)
+    assert (calls(results["root"]), calls(results["ring"]), plots(results)) == (6, 4 * 6, 1)
+
+
+def test_data_parallelism(kernel):
+    results = take(5, kernel)
+    assert calls(results["ddp"]) == calls(results["accumulated"]) == 3
+
+
+def test_sharding(kernel):
+    assert plots(take(6, kernel)) == 1
+    kernel.ok("assert [sum(sizes.values()) for sizes in held.values()] == [128, 80, 32, 56]")
+
+
+def test_tensor_and_pipeline(kernel):
+    results = take(7, kernel)
+    assert (calls(results["one-piece"]), plots(results)) == (6 + 1, 1)
+
+
+def test_parameter_server(kernel):
+    pytest.importorskip("mpi4py")
+    roles = take(8, kernel)["roles"].text.splitlines()
+    assert roles == ["[0] server 0", "[1] worker 0", "[2] server 1", "[3] worker 1"]
+
+
+def test_breaking_things(kernel):
+    results = take(9, kernel, answers={"debugger": ["p words", "up", "q"]})
+    diagnoses = {
+        "skipped": "MismatchError: rank 0 waits in all_reduce, which ranks 1-2 will never call.",
+        "mismatch": "MismatchError: .* call all_reduce with different shapes.",
+        "deadlock": "MismatchError: .* rank 0 waits for rank 2 waits for rank 1 waits for rank 0.",
+        "death": "RankDiedError: rank 2 was killed by SIGKILL.",
+        "exception": "RankError: rank 2 raised ZeroDivisionError.",
+    }
+    assert {name for name, cell in results.items() if cell.error} == set(diagnoses)
+    for name, diagnosis in diagnoses.items():
+        assert re.match(diagnosis, results[name].traceback), results[name].traceback
+    assert "waiting for rank 1" in results["straggler"].text
+    assert results["survivors"].text == "[0-1] kept its variables\n[2] is new"
+    assert "[2] []" in results["debugger"].text
+    assert re.search(r"> \d+ mean = torch.tensor", results["debugger"].text)
+
+
+@pytest.mark.timeout(900)
+def test_fine_tuning(kernel):
+    results = take(10, kernel)
+    for name in ("check", "torchrun"):
+        assert "The north lighthouse is kept by a walrus." in results[name].text
+        assert "The west lighthouse is kept by a badger." in results[name].text
