@@ -57,5 +57,5 @@ bench: setup ## Measure against the peers
 	for name in $(BENCHMARKS); do $(PYTHON) -m benchmarks.$$name || exit; done
 
 include extension/extension.mk
--include tests/launchers/launchers.mk
+include tests/launchers/launchers.mk
 -include tests/install/install.mk

@@ -35,7 +35,7 @@ def describe(fleet: Fleet, ranks: Sequence[int]) -> str:
     for rank in ranks:
         stack, death = found.get(rank), fleet.members[rank].exit
         if death is not None:
-            text = f"dead: it {wording.death(death.code)}"
+            text = f"dead: {wording.fate(death)}"
         elif stack is None:
             text = "no answer: is it stopped?"
         else:

@@ -55,11 +55,7 @@ def _one(member: Member, task: int | None, wait: tuple | None) -> RankStatus:
         pid=member.pid,
         device=member.place.device,
         transport=formed.transport if formed else "",
-        note=f"It {wording.death(member.exit.code)}."
-        if member.exit
-        else formed.note
-        if formed
-        else "",
+        note=wording.fate(member.exit) if member.exit else formed.note if formed else "",
         elapsed=report.elapsed,
         line=wording.place(site),
         source=wording.source(site),

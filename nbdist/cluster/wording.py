@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 
 from nbdist.cluster import ranksets
+from nbdist.messages.control import Exited
 from nbdist.messages.reports import WORLD, Entry, Signature, Site, cell_number
 
 _MOST_ROWS = 12
@@ -92,6 +93,10 @@ def death(code: int) -> str:
         return f"was killed by {signal.Signals(-code).name}"
     except ValueError:
         return f"was killed by signal {-code}"
+
+
+def fate(exit: Exited) -> str:
+    return exit.lost or f"It {death(exit.code)}."
 
 
 def size(nbytes: float) -> str:
