@@ -23,7 +23,7 @@ from nbdist.engine.store import NotebookStore
 from nbdist.engine.tracing import Tracer
 from nbdist.engine.usage import Gauge
 from nbdist.engine.variables import Variables
-from nbdist.frames import site_of, users_frame
+from nbdist.frames import of_all_threads, site_of, users_frame
 from nbdist.group.world import World
 from nbdist.messages import tasks
 from nbdist.messages.control import Spawn
@@ -99,9 +99,10 @@ class Rank:
                     state.update(wait=wait.entry(), waited=waited)
                 state.update(progress=ledger.progress, threads_calling=ledger.threads_calling())
             if self.ending is None:
-                innermost = sys._current_frames()[threading.main_thread().ident or 0]
+                with of_all_threads() as frames:
+                    innermost = frames[threading.main_thread().ident or 0]
+                    frame = users_frame(innermost)
                 state["in_distributed"] = "torch/distributed" in innermost.f_code.co_filename
-                frame = users_frame(innermost)
                 state["site"] = site_of(frame.f_code, frame.f_lineno) if frame else None
             return Report(
                 rank=self.order.rank,

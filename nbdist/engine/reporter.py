@@ -3,7 +3,6 @@
 import itertools
 import os
 import pickle
-import sys
 import threading
 import time
 import traceback
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import zmq
 
 from nbdist import link
-from nbdist.frames import site_of
+from nbdist.frames import of_all_threads, site_of
 from nbdist.group.dispatch import Released
 from nbdist.messages.control import Abort, Answer, Ask, Hello, Interrupt, Probe, Reply, Stack
 
@@ -105,14 +104,14 @@ class Reporter:
 
 
 def _stack() -> Stack:
-    frames = sys._current_frames()
+    with of_all_threads() as frames:
+        walks = {ident: list(traceback.walk_stack(frame)) for ident, frame in frames.items()}
     return Stack(
         {
             "main" if thread is threading.main_thread() else thread.name: [
-                site_of(frame.f_code, line)
-                for frame, line in traceback.walk_stack(frames[thread.ident])
-            ][::-1]
+                site_of(frame.f_code, line) for frame, line in reversed(walks[thread.ident])
+            ]
             for thread in threading.enumerate()
-            if thread.ident in frames
+            if thread.ident in walks
         }
     )
