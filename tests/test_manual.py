@@ -1,4 +1,7 @@
-"""Each page's Python examples run in order, as the cells of one notebook."""
+"""Each page's Python examples run in order, as the cells of one notebook.
+
+Examples that need other hosts are fenced as text.
+"""
 
 import re
 from pathlib import Path

@@ -125,7 +125,8 @@ def test_a_slow_rank_is_no_fault(cluster, tmp_path):
 
     with when(waited_long, gate.touch):
         cluster.run(
-            f"while rank and not os.path.exists({str(gate)!r}): time.sleep(0.01)\ndist.all_reduce(x)"
+            f"while rank and not os.path.exists({str(gate)!r}): time.sleep(0.01)\n"
+            "dist.all_reduce(x)"
         )
     assert states(cluster) == ["idle", "idle"]
     assert cluster.pull("x", rank=0).tolist() == [2] * 4

@@ -22,7 +22,8 @@ NAMES = {
         ProcessGroup._start_coalescing ProcessGroup._end_coalescing ProcessGroup._device_types
         ProcessGroupGloo._Options._devices ProcessGroupGloo._Options._threads""",
     "torch": """_C._dynamo.eval_frame.set_code_exec_strategy _C._dynamo.eval_frame._FrameAction
-        _C._dynamo.eval_frame._FrameExecStrategy _C._current_graph_task_id _C._current_autograd_node _C.Future.wait
+        _C._dynamo.eval_frame._FrameExecStrategy _C._current_graph_task_id
+        _C._current_autograd_node _C.Future.wait
         _C._distributed_c10d._register_work autograd.Variable._execution_engine.queue_callback""",
     "torch.nn.parallel": """DistributedDataParallel._ddp_init_helper
         DistributedDataParallel._remove_autograd_hooks
