@@ -79,8 +79,8 @@ def test_the_sdist_holds_all_of_the_extension(built, repository):
 def test_the_quick_start_runs(way, built, repository, dependencies, tmp_path):
     environment = Environment(tmp_path / "environment")
     (environment.packages / "dependencies.pth").write_text(str(dependencies))
-    url = f"git+{repository.as_uri()}" if way == "git" else built[way].as_uri()
-    environment.install(f"nbdist[lessons] @ {url}", "--config-settings", WITHOUT_CUDA)
+    source = f"git+{repository.as_uri()}" if way == "git" else built[way]
+    environment.install(source, "--config-settings", WITHOUT_CUDA)
 
     where = "import nbdist._native as native; print(native.__file__)"
     assert Path(run(environment.python, "-c", where, cwd=tmp_path)).is_relative_to(tmp_path)
