@@ -58,4 +58,4 @@ bench: setup ## Measure against the peers
 
 include extension/extension.mk
 include tests/launchers/launchers.mk
--include tests/install/install.mk
+include tests/install/install.mk

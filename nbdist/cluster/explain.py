@@ -171,7 +171,11 @@ def _difference(verdict: Verdict) -> str:
     other = verdict.calls[second]
     names = wording.name_of(one.signature), wording.name_of(other.signature)
     if one.seq and names[0] != names[1]:
-        return f"rank {first} calls {names[0]} where rank {second} calls {names[1]}."
+        ones, others = (
+            named([r for r, e in verdict.calls.items() if e.digest == side.digest], "calls", "call")
+            for side in (one, other)
+        )
+        return f"{ones} {names[0]} where {others} {names[1]}."
     aspects = {
         "dtype": "dtypes",
         "shapes": "shapes",
@@ -186,7 +190,7 @@ def _difference(verdict: Verdict) -> str:
     ]
     call = names[0] if one.seq else "send and recv"
     what = " and ".join(differing) or "split sizes"
-    return f"{named({first, second})} call {call} with different {what}."
+    return f"{named(verdict.calls)} call {call} with different {what}."
 
 
 def _absence(verdict: Verdict, outcome: Outcome) -> tuple[str, dict[int, list[str]], str]:

@@ -144,7 +144,10 @@ class Rank:
                 assert self._last_error is not None
                 return prompts.post_mortem(self._last_error)
             case tasks.FetchTrace():
-                return self._tracer and self._tracer.trace(lambda: self.reporter.ask("clock"))
+                # A round trip's error would put the ranks of one host out of step with each other.
+                local = self.order.beside_notebook
+                clock = time.time if local else lambda: self.reporter.ask("clock")
+                return self._tracer and self._tracer.trace(clock)
             case tasks.Survey() | tasks.Form() | tasks.RepairModels():
                 return self.recovery.do(work, self._shell.user_ns)
         return self._variables.do(work, frames)

@@ -15,7 +15,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests import leaks
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "chrome"])), None)
-_QUIET = [
+QUIET = [
     "--disable-gpu",
     "--disable-quic",
     "--no-first-run",
@@ -38,7 +38,7 @@ class Lab:
         with ExitStack() as stack:
             self._serve(stack)
             playwright = stack.enter_context(sync_playwright())
-            browser = playwright.chromium.launch(executable_path=CHROMIUM, args=_QUIET)
+            browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
             stack.callback(browser.close)
             viewport = {"width": width, "height": height}
             self.page = browser.new_page(viewport=viewport, device_scale_factor=scale)

@@ -38,9 +38,15 @@ def test_a_collective_transfers_from_its_last_arrival():
 
 
 def test_a_rank_that_finished_first_did_not_wait_for_a_later_one():
-    found = analyse(traces([[span(2, 3)], [span(1, 3)], [span(8, 9)]], 10))
+    lanes = [[span(*when, 1, Signature("broadcast"))] for when in ((2, 3), (1, 3), (8, 9))]
+    found = analyse(traces(lanes, 10))
     assert times(found) == [(0, 1), (1, 1), (0, 1)]
     assert dict(found.lanes[1].waited_for) == {(0,): 1}
+
+
+def test_a_small_error_between_clocks_does_not_turn_waiting_into_transferring():
+    found = analyse(traces([[span(1, 7.999)], [span(8, 8.001)]], 10))
+    assert times(found) == [(6.999, 0), (0, 0.001)]
 
 
 def test_a_call_in_the_background_costs_only_the_time_it_is_awaited():

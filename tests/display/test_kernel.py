@@ -66,7 +66,8 @@ def test_a_dashboard_shows_a_death_follows_restarts_and_ends_with_the_ranks(note
     notebook.ok("nbdist.current().restart(n=1, env={'NEEDS_A_COLD_START': '1'})")
     notebook.until(lambda: states(dashboard) == ["idle"])
     notebook.ok("%dist stop")
-    notebook.until(lambda: dashboard.text == "The ranks have stopped.")
+    notebook.until(lambda: dashboard.text.startswith("The ranks have stopped."))
+    assert states(dashboard) == ["idle"]
     notebook.ok(
         "import threading\n"
         "for thread in threading.enumerate():\n"

@@ -51,7 +51,8 @@ def test_calls_that_differ_are_shown_side_by_side(cluster, first, second, headli
 
 
 def test_the_odd_one_out_is_blamed(healing):
-    fails(MismatchError, healing(4), "dist.all_reduce(x.int() if rank == 2 else x)", [2])
+    message = fails(MismatchError, healing(4), "dist.all_reduce(x.int() if rank == 2 else x)", [2])
+    assert "\n  rank 2 " in message
 
 
 def test_catching_the_error_does_not_make_the_cell_succeed(cluster):

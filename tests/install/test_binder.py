@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.browser.lab import _QUIET, CHROMIUM
+from tests.browser.lab import CHROMIUM, QUIET
 from tests.install.support import assert_quick_start_passed, copy_checkout, run
 from tests.leaks import wait_until
 
@@ -86,7 +86,7 @@ def test_jupyterlab_opens_on_the_first_lesson_and_shows_the_dashboard(image):
 
     try:
         with sync_playwright() as playwright:
-            page = playwright.chromium.launch(executable_path=CHROMIUM, args=_QUIET).new_page()
+            page = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET).new_page()
             page.goto(f"http://127.0.0.1:{wait_until(port, 60, 'JupyterLab')}/lab?token={token}")
             expect(page.locator(".jp-Notebook h1")).to_contain_text("Quick start", timeout=60_000)
             page.get_by_text("Python 3 (ipykernel) | Idle").wait_for(timeout=60_000)

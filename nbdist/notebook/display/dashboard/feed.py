@@ -20,7 +20,7 @@ _PICTURE_SECONDS = 1.0
 _PICTURE_SECONDS_UNDER_LIVE_VIEW = 15.0
 _MOST_DASHBOARDS = 4
 _MOST_OF_A_CORE = 0.02
-_STOPPED = Scene("The ranks have stopped.", ())
+_STOPPED = "The ranks have stopped. This is how they last stood."
 
 
 class Feed:
@@ -34,7 +34,7 @@ class Feed:
         self._lock = threading.Lock()
         self._outputs: dict[str, Slots] = {}
         self._watch = Watch()
-        self._scene = Scene("", ())
+        self._scene = self._last = Scene("", ())
         self._sent: list[str] = []
         self._pictured: list[str] = []
         self._stacks: dict[int, str] = {}
@@ -47,7 +47,7 @@ class Feed:
         from nbdist.notebook.display import live
 
         with self._lock:
-            if self._scene is _STOPPED:
+            if self._scene.title == _STOPPED:
                 return False
             newest = list(self._outputs.items())[1 - _MOST_DASHBOARDS :]
             self._outputs = dict(newest) | {uuid.uuid4().hex: slots}
@@ -58,18 +58,20 @@ class Feed:
 
     def _follow(self) -> None:
         pause = _LOOK_SECONDS
-        while self._scene is not _STOPPED:
+        while self._scene.title != _STOPPED:
             time.sleep(pause)
             began = time.thread_time()
             self._fetch_stacks()
             with self._lock:
-                self._show(_STOPPED if self.session.ended else self._look())
+                ended = self.session.ended
+                self._show(replace(self._last, title=_STOPPED) if ended else self._look())
             pause = max(_LOOK_SECONDS, (time.thread_time() - began) / _MOST_OF_A_CORE)
 
     def _look(self) -> Scene:
         ranks = self.session.status()
         between = "Starting the ranks…" if self.session.running else "Stopping the ranks…"
         scene = self._watch.look(ranks, self.session.summary() if ranks else between)
+        self._last = scene if ranks else self._last
         return replace(scene, stacks=self._stacks)
 
     def _fetch_stacks(self) -> None:
@@ -112,7 +114,11 @@ class Feed:
             self._sent = pieces
         covered = bridge.mounted and scene.busy
         period = _PICTURE_SECONDS_UNDER_LIVE_VIEW if covered else _PICTURE_SECONDS
-        due = with_picture or scene is _STOPPED or time.monotonic() - self._pictured_at >= period
+        due = (
+            with_picture
+            or scene.title == _STOPPED
+            or time.monotonic() - self._pictured_at >= period
+        )
         if due and pieces != self._pictured:
             self._pictured, self._pictured_at = pieces, time.monotonic()
             picture, plain = "".join(pieces), text.table(scene)

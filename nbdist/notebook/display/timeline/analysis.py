@@ -110,6 +110,9 @@ def _pairs(sends: list[Part], receives: list[Part]) -> Iterator[list[Part]]:
         yield sends[index : index + 1] + receives[index : index + 1]
 
 
+_MAY_LEAVE_EARLY = ("broadcast", "reduce", "gather", "scatter", "send")
+
+
 def _meet(parts: list[Part], members: Sequence[int], call: int, end: float) -> None:
     arrivals = sorted([(part.span.start, part.rank) for part in parts])
     absent: tuple[int, ...] | None = None
@@ -120,9 +123,11 @@ def _meet(parts: list[Part], members: Sequence[int], call: int, end: float) -> N
                 absent = tuple(sorted(set(members) - {rank for _, rank in arrivals}))
             part.ready, part.late = end, absent
             continue
-        # One that finished before the last arrival, as in a broadcast, did not need it.
-        index = -1 if done >= arrivals[-1][0] else max(bisect_right(arrivals, (done,)) - 1, 0)
-        part.ready, last = arrivals[index]
+        # One that finished before the last arrival, as in a broadcast, did not need it. In other
+        # calls that is only the error between two hosts' clocks.
+        left_early = done < arrivals[-1][0] and part.span.signature.name in _MAY_LEAVE_EARLY
+        arrived, last = arrivals[max(bisect_right(arrivals, (done,)) - 1, 0) if left_early else -1]
+        part.ready = min(arrived, done)
         part.late = () if last == part.rank else (last,)
 
 
