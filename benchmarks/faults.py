@@ -1,6 +1,7 @@
 """How soon a fault is named and healed, and what the ledger costs: python -m benchmarks.faults"""
 
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -95,17 +96,17 @@ def ledger_cost() -> tuple[float, int]:
     return seconds, psutil.Process().memory_info().rss - before
 
 
-def rows() -> Iterator[list[str]]:
+def rows(with_recovery: bool) -> Iterator[list[str]]:
     with nbdist.start(2, device="cpu") as cluster:
-        yield from recovery(cluster, "native")
-        cluster.restart(backend="gloo")
-        yield from recovery(cluster, "gloo")
+        for backend in ("native", "gloo") if with_recovery else ():
+            cluster.restart(backend=backend)
+            yield from recovery(cluster, backend)
         cluster.restart(n=1)
         ((seconds, grown),) = cluster.call(ledger_cost)
-    yield limit("Checking and recording a call", seconds, 5e-6)
+    yield limit("A call's way through our group and its ledger", seconds, 5e-6)
     work = "Memory grown over ten million calls"
     yield [work, spmd.size_text(max(0, grown)), "", "", "none (< 1 MiB)", spmd.met(grown < 2**20)]
 
 
 if __name__ == "__main__":
-    spmd.print_table(rows())
+    spmd.print_table(rows(with_recovery="--ledger-only" not in sys.argv))

@@ -111,7 +111,7 @@ def memory_row(work: str, shape: Shape, ours: float, torchs: float | None) -> Ro
 
 def growth_row(work: str, small: float, large: float, clone_growth: float) -> Row:
     """Fresh pages cost more than reused ones, so a plain clone may itself grow beyond tenfold."""
-    most = GROWTH_SLACK * max(10, clone_growth)
+    most = GROWTH_SLACK * 10
     return [
         f"{work}, ten times as many",
         spmd.time_text(large),

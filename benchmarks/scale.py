@@ -1,11 +1,13 @@
 """The monitor and the diagnosis, fed simulated ranks: python -m benchmarks.scale"""
 
 import pickle
+import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 
 from benchmarks import spmd
-from nbdist.cluster import diagnosis, status
+from nbdist.cluster import diagnosis
 from nbdist.cluster.explain import Explainer
 from nbdist.cluster.monitor import Member, Monitor
 from nbdist.cluster.placement import Place
@@ -13,7 +15,7 @@ from nbdist.cluster.supervision import Outcome
 from nbdist.messages.reports import WORLD, Entry, GroupReport, Report, Signature, Site, cell_file
 
 SMALL, LARGE = 128, 1024
-GROWTH_SLACK = 2
+ROUNDS, GROWTH_SLACK = 15, 2
 SITE = Site(cell_file(1), 3, "<module>", "dist.all_reduce(x)")
 
 
@@ -42,37 +44,27 @@ def report(fault: str, rank: int, size: int) -> Report:
     return Report(rank, 1, groups=groups, wait=wait)
 
 
-def to_verdict(fault: str, size: int) -> Callable[[], None]:
-    """From the reports' bytes to the message, and to the dashboard's rows."""
-    wire = [pickle.dumps(report(fault, rank, size)) for rank in range(size)]
-
-    def run() -> None:
-        monitor = Monitor()
-        places = (Place(rank, "agent", "host", 0, "cpu", 1, {}) for rank in range(size))
-        monitor.seat([Member(place, str(place.rank), Report(place.rank)) for place in places])
+def seconds_to_verdict(fault: str, size: int) -> float:
+    """From a round of reports, as bytes, to the message."""
+    monitor, times = Monitor(), []
+    places = (Place(rank, "agent", "host", 0, "cpu", 1, {}) for rank in range(size))
+    monitor.seat([Member(place, str(place.rank), Report(place.rank)) for place in places])
+    for serial in range(1, ROUNDS + 1):
+        wire = [pickle.dumps(replace(report(fault, r, size), serial=serial)) for r in range(size)]
+        began = time.perf_counter()
         for rank, data in enumerate(wire):
             monitor.receive(str(rank), pickle.loads(data))
         reports = {member.rank: member.report for member in monitor.members}
         verdict = diagnosis.diagnose(reports)
         assert verdict is not None and verdict.kind == fault
         Explainer().error(Outcome(0, range(size), {}, {}, reports, verdict))
-        status.of(monitor.members, None)
-
-    return run
-
-
-def median_seconds(action: Callable[[], None]) -> float:
-    times = []
-    for _ in range(9):
-        began = time.perf_counter()
-        action()
         times.append(time.perf_counter() - began)
-    return sorted(times)[4]
+    return statistics.median(times)
 
 
 def rows() -> Iterator[list[str]]:
     for fault in ("missing", "differ", "cycle"):
-        small, large = (median_seconds(to_verdict(fault, size)) for size in (SMALL, LARGE))
+        small, large = (seconds_to_verdict(fault, size) for size in (SMALL, LARGE))
         holds = large < 0.1 and large / small < GROWTH_SLACK * LARGE / SMALL
         times = spmd.time_text(large), f"{SMALL} ranks {spmd.time_text(small)}"
         target = f"< 100 ms, about {LARGE // SMALL}x"

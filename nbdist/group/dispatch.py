@@ -107,21 +107,22 @@ class Dispatcher:
         return DistributedError(f"{name} cannot complete: {error or 'a peer has gone'}")
 
     def _admit(self, call: Call, blocking: bool) -> Record:
-        inputs = call.inputs
+        inputs, label = call.inputs, current_label.get()
         if inputs is call.outputs and len(inputs) == 1:
             t = inputs[0]
-            tensors: Any = t.dtype, t.shape, t.is_cpu, t.layout
+            key: Any = call.name, call.op, call.root, label, t.dtype, t.shape, t.is_cpu, t.layout
         else:
-            tensors = tuple([(t.dtype, t.shape, t.is_cpu, t.layout) for t in inputs + call.outputs])
-        key = call.name, call.op, call.root, current_label.get(), len(inputs), tensors
+            tensors = [(t.dtype, t.shape, t.is_cpu, t.layout) for t in inputs + call.outputs]
+            key = call.name, call.op, call.root, label, len(inputs), *tensors
         described = self._described.get(key) or self._describe(call, key)
         call.signature, call.digest, call.nbytes, call.on_gpu = described
         if not blocking:
             call.check_writable()
-        if self.book.down and self.world.disrupted:
-            raise self.failure(Record(self.book, call, 0), Aborted("an earlier call failed"))
-        record = self.ledger.begin(self.book, call, blocking)
-        if self.book.down:
+        book = self.book
+        if book.down and self.world.disrupted:
+            raise self.failure(Record(book, call, 0), Aborted("an earlier call failed"))
+        record = self.ledger.begin(book, call, blocking)
+        if book.down:
             raise self.failure(record, Aborted("an earlier call failed"))
         record.writes = bool(call.outputs)
         if self.world.tracer is not None:

@@ -39,7 +39,7 @@ class LastingGroup(ProcessGroup):
         torch_internals.declare_devices(self, device)
 
     def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
-        tensors = _listed(tensors)
+        tensors = tensors if type(tensors) is list else [tensors]
         return self._reduce("all_reduce", tensors, tensors, opts if op is None else op)
 
     allreduce_coalesced = allreduce
