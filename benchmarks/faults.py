@@ -13,7 +13,8 @@ import torch.distributed as dist
 
 import nbdist
 from benchmarks import spmd
-from nbdist.group.calls import Call
+from nbdist.group.calls import Call, describe
+from nbdist.group.ledger import Book, Ledger
 from nbdist.group.transports.base import Transport
 
 FAULTS = {
@@ -77,8 +78,8 @@ class Nowhere(Transport):
     close = abort
 
 
-def ledger_cost() -> tuple[float, int]:
-    """Seconds for all that lies between torch's call of the group and the transport, and bytes."""
+def ledger_cost() -> tuple[float, float, int]:
+    """Seconds to record a call; seconds for its whole way to the transport; and bytes grown."""
     group, tensors, options = dist.group.WORLD, [torch.ones(4)], dist.AllreduceOptions()
     options.asyncOp = False
     real, group.dispatcher.transports = group.dispatcher.transports, [Nowhere()]
@@ -92,8 +93,23 @@ def ledger_cost() -> tuple[float, int]:
     calls(200_000)
     before = psutil.Process().memory_info().rss
     seconds = statistics.median(calls(100_000) for _ in range(100))
+    grown = psutil.Process().memory_info().rss - before
     group.dispatcher.transports = real
-    return seconds, psutil.Process().memory_info().rss - before
+    return recording_cost(), seconds, grown
+
+
+def recording_cost() -> float:
+    ledger, book, tensors = Ledger(), Book("0", [0]), [torch.ones(4)]
+    call = Call("all_reduce", tensors, tensors, "sum")
+    call.signature, call.digest, call.nbytes, call.on_gpu = describe(call, 0, [0])
+
+    def record(count: int) -> float:
+        began = time.perf_counter()
+        for _ in range(count):
+            ledger.end(ledger.begin(book, call, True))
+        return (time.perf_counter() - began) / count
+
+    return statistics.median(record(20_000) for _ in range(25))
 
 
 def rows(with_recovery: bool) -> Iterator[list[str]]:
@@ -102,8 +118,9 @@ def rows(with_recovery: bool) -> Iterator[list[str]]:
             cluster.restart(backend=backend)
             yield from recovery(cluster, backend)
         cluster.restart(n=1)
-        ((seconds, grown),) = cluster.call(ledger_cost)
-    yield limit("A call's way through our group and its ledger", seconds, 5e-6)
+        ((recording, whole, grown),) = cluster.call(ledger_cost)
+    yield limit("Recording a call in the ledger", recording, 5e-6)
+    yield limit("… with reading torch's arguments and checking them", whole, 5e-6)
     work = "Memory grown over ten million calls"
     yield [work, spmd.size_text(max(0, grown)), "", "", "none (< 1 MiB)", spmd.met(grown < 2**20)]
 
