@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from nbdist.group.lasting import LastingGroup
@@ -32,6 +31,22 @@ def watch_for_models() -> None:
             _replicas[model] = group.spec.name, dispatcher.world.generation, dispatcher.book.issued
 
     DistributedDataParallel._ddp_init_helper = note  # type: ignore[method-assign,assignment]
+    _use_python_hooks()
+
+
+def _use_python_hooks() -> None:
+    """DDP's C++ hooks cannot read a Python future, and a new reducer would forget them."""
+    original = DistributedDataParallel._register_builtin_comm_hook
+
+    def register(model: Any, kind: Any) -> None:
+        if not isinstance(model.process_group, LastingGroup):
+            return original(model, kind)
+        from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+        hook = getattr(default_hooks, f"{kind.name.lower()}_hook")
+        return model.register_comm_hook(model.process_group, hook)
+
+    DistributedDataParallel._register_builtin_comm_hook = register  # type: ignore[method-assign,assignment]
 
 
 def any_mid_step() -> bool:
@@ -69,7 +84,6 @@ def _rebuild_reducer(model: Any) -> None:
     """On every rank alike, or their buckets would differ."""
     if not hasattr(model, "reducer"):
         return
-    builtin_hook = model._get_ddp_logging_data().get("comm_hook", "").partition("HookType.")[2]
     model._remove_autograd_hooks()
     parameters, expect_sparse = model._build_params_for_reducer()
     names = model._build_debug_param_to_name_mapping(parameters)
@@ -83,8 +97,6 @@ def _rebuild_reducer(model: Any) -> None:
     hooks, model._comm_hooks = model._comm_hooks, []
     for hook, state in hooks:
         model.register_comm_hook(state, hook)
-    if builtin_hook:
-        model._register_builtin_comm_hook(getattr(dist.BuiltinCommHookType, builtin_hook))
 
 
 def _sharded_roots() -> Iterator[tuple[Any, Any]]:

@@ -45,6 +45,8 @@ class NotebookStore(Store):
     def num_keys(self) -> int:
         return self._ask("count")
 
+    deleteKey, getNumKeys = delete_key, num_keys  # The names by which C++ calls them.
+
     def clone(self) -> Store:
         return self
 

@@ -8,7 +8,6 @@ from multiprocessing import Pipe
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 import nbdist
 from nbdist.group.transports import native
@@ -37,7 +36,6 @@ def take(urls: Sequence[str], task: Task | None, folder: Path) -> HostReady:
             "torch": str(torch.__version__),
             "nbdist": nbdist.__version__,
         },
-        has_nccl=dist.is_nccl_available(),
         extension_missing=native.missing(),
         task=task,
         routes=routes,

@@ -112,7 +112,6 @@ class HostReady:
     cores: int
     gpus: Sequence[str]
     versions: Mapping[str, str]
-    has_nccl: bool = False
     extension_missing: str | None = None
     task: Task | None = None
     # For each of the notebook's addresses that it reaches, from which address and interface.

@@ -90,3 +90,11 @@ def test_a_receive_cancelled_by_healing_says_so(cluster):
     cluster.run("if rank == 0: work = dist.irecv(x, 1)")
     fails(RankError, cluster, "assert rank == 0\ndist.barrier()", [1])
     assert "Make the call again" in fails(RankError, cluster, "work.wait()", [0], ranks=0)
+
+
+def test_models_are_named_where_an_abort_leaves_garbage(cluster, transport):
+    cluster.run("""layer = torch.nn.Linear(1, 1, device=device)
+net = torch.nn.parallel.DistributedDataParallel(layer, init_sync=False)""")
+    message = fails(RankError, cluster, "assert rank == 0\ndist.all_reduce(x)", [1])
+    assert ("weights of `net` may have taken in" in message) == (transport in ("early", "nccl"))
+    cluster.run("del net; import gc; gc.collect();")

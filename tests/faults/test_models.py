@@ -172,3 +172,11 @@ whole = torch.arange(16.0, device=device).view(4, 4)
 sharded = distribute_tensor(whole, mesh, [Shard(0), Shard(1)])""")
     fails(MismatchError, cluster, "if rank != 3: sharded.full_tensor()", [3])
     cluster.run("assert (sharded @ sharded).full_tensor().equal(whole @ whole)")
+
+
+def test_a_built_in_comm_hook_is_kept(cluster, build):
+    build()
+    cluster.run("model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)")
+    fails(RankError, cluster, "Trap.armed = 'backward' if rank else None\ntrain(0)", [1])
+    cluster.run("Trap.armed = None; model(batch(0, rank)).square().mean().backward()")
+    cluster.run("assert all(p.grad.equal(p.grad.half().float()) for p in model.parameters())")

@@ -30,7 +30,6 @@ NAMES = {
         DistributedDataParallel._build_params_for_reducer
         DistributedDataParallel._build_debug_param_to_name_mapping
         DistributedDataParallel._check_reducer_finalized
-        DistributedDataParallel._get_ddp_logging_data
         DistributedDataParallel._register_builtin_comm_hook
         DistributedDataParallel._match_all_reduce_for_bwd_pass""",
     "torch.distributed._composable_state": "_module_state_mapping",
