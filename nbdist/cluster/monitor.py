@@ -39,7 +39,9 @@ class Member:
 
     @property
     def busy(self) -> bool:
-        return self.exit is None and (self.report.task < self.submitted or not self.report.ending)
+        if self.exit is not None or not self.submitted:  # A new one may not have reported yet.
+            return False
+        return self.report.task < self.submitted or not self.report.ending
 
     @property
     def silence(self) -> float:
