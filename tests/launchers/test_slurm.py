@@ -88,7 +88,7 @@ def test_a_killed_notebook_leaves_no_job_waiting(lab):
 def test_refusals_and_failures_reach_the_user(tmp_path):
     with pytest.raises(StartError, match="invalid partition specified: nowhere"):
         nbdist.start(2, launcher="slurm", launcher_args=["--partition=nowhere"])
-    (tmp_path / "nbdist.py").write_text("__version__ = '0.0.1'")
+    (tmp_path / "sitecustomize.py").write_text("import nbdist; nbdist.__version__ = '0.0.1'")
     with pytest.raises(StartError, match=r"(?s)Slurm job \d+ has ended.*has nbdist 0\.0\.1"):
         nbdist.start(2, launcher="slurm", env={"PYTHONPATH": tmp_path})
 

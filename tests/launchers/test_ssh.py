@@ -207,12 +207,11 @@ def test_a_named_python_on_a_host_with_an_awkward_name(lab, ssh_config):
 
 
 @pytest.mark.parametrize(
-    ("file", "code", "theirs", "ours"),
+    ("code", "theirs", "ours"),
     [
-        ("sitecustomize.py", "import sys; sys.version_info = (3, 9)", "Python 3.9", "3.1"),
-        ("nbdist.py", "__version__ = '0.0.1'", "nbdist 0.0.1", nbdist.__version__),
+        ("import sys; sys.version_info = (3, 9)", "Python 3.9", "3.1"),
+        ("import nbdist; nbdist.__version__ = '0.0.1'", "nbdist 0.0.1", nbdist.__version__),
         (
-            "sitecustomize.py",
             "import torch; torch.__version__ = type(torch.__version__)('9.9.0')",
             "torch 9.9.0",
             str(torch.__version__),
@@ -220,8 +219,8 @@ def test_a_named_python_on_a_host_with_an_awkward_name(lab, ssh_config):
     ],
     ids=["Python", "nbdist", "torch"],
 )
-def test_another_version_is_named(lab, ssh_config, tmp_path, file, code, theirs, ours):
-    (tmp_path / file).write_text(code)
+def test_another_version_is_named(lab, ssh_config, tmp_path, code, theirs, ours):
+    (tmp_path / "sitecustomize.py").write_text(code)
     with pytest.raises(StartError) as caught:
         start(ssh_config, "beta:1", PYTHONPATH=tmp_path)
     assert f"beta has {theirs}, but the notebook has {ours}" in str(caught.value)
