@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from nbdist.cluster import ranksets, transfers
+from nbdist.cluster import push_pull, ranksets
 from nbdist.cluster.options import read
 from nbdist.cluster.output.console import Console
 from nbdist.cluster.ranksets import Ranks
@@ -44,18 +44,18 @@ class Cluster:
             raise TypeError(f"call takes a function, not {function!r}. For code as text, use run.")
         chosen = ranksets.parse(ranks, self._session.size)
         with Console() as console:
-            return transfers.call(self._session, (function, args, kwargs), chosen, console)
+            return push_pull.call(self._session, (function, args, kwargs), chosen, console)
 
     def push(self, variables: Mapping[str, Any], ranks: Ranks = None) -> None:
         """Set variables on the ranks: all of them on every one, or else none."""
         chosen = ranksets.parse(ranks, self._session.size)
         with Console() as console:
-            transfers.push(self._session, variables, chosen, console)
+            push_pull.push(self._session, variables, chosen, console)
 
     def pull(self, name: str, rank: int | None = None) -> Any:
         """A variable's values by rank, or one rank's. Sharded state comes as one whole value."""
         with Console() as console:
-            return transfers.pull(self._session, [name], rank, console)[name]
+            return push_pull.pull(self._session, [name], rank, console)[name]
 
     def status(self) -> list[RankStatus]:
         """How each rank stands now. Any thread may ask, even while code runs."""

@@ -97,7 +97,7 @@ class Explainer:
         for rank, death in list(deaths.items())[:_MOST_TRACEBACKS]:
             yield f"rank {rank} {wording.death(death.code)}."
             if death.stack is not None:
-                yield from stacks.frames(death.stack.threads["main"])
+                yield from stacks.of_crash(death.stack)
             if death.log:
                 yield "Its last words:"
                 yield from (f"  {line}" for line in death.log.splitlines()[-8:])

@@ -1,12 +1,10 @@
 """Every rank's Python stack, merged where alike."""
 
-import linecache
 from collections.abc import Iterator, Sequence
-from pathlib import PurePath
 
 from nbdist.cluster import ranksets, wording
 from nbdist.cluster.fleet import Fleet
-from nbdist.frames import OURS, is_users
+from nbdist.frames import library_lines, listing
 from nbdist.messages.control import Stack
 from nbdist.messages.reports import Site
 
@@ -44,27 +42,29 @@ def describe(fleet: Fleet, ranks: Sequence[int]) -> str:
     return "\n".join(f"[{ranksets.label(some)}] {text}" for text, some in alike.items())
 
 
-def frames(sites: Sequence[Site]) -> Iterator[str]:
-    """The user's frames, then the innermost of the library that they called."""
-    users = [index for index, site in enumerate(sites) if is_users(site.file)]
-    inner = (
-        [site for site in sites[users[-1] + 1 :] if not site.file.startswith(OURS)] if users else []
-    )
-    for site in (sites[index] for index in users):
-        function = "" if site.function == "<module>" else f", in {site.function}"
-        yield f"  {wording.place(site)}{function}"
-        if source := site.source or linecache.getline(site.file, site.line).strip():
-            yield f"    {source}"
-    for site in inner[-_INNERMOST_LIBRARY_FRAMES:]:
-        file = "/".join(PurePath(site.file).parts[-2:])
-        yield f"  … {file}, line {site.line}, in {site.function}"
+def frames(sites: Sequence[Site]) -> list[str]:
+    return listing(sites, _INNERMOST_LIBRARY_FRAMES)
+
+
+def of_crash(stack: Stack) -> Iterator[str]:
+    """The main thread is often only a bystander."""
+    main = frames(stack.threads["main"])
+    if stack.current != "main":
+        if stack.current is None:
+            yield "It happened in a thread that runs no Python."
+        else:
+            sites = stack.threads[stack.current]
+            yield "It happened in a background thread:"
+            yield from frames(sites) or library_lines(sites[-_INNERMOST_LIBRARY_FRAMES:])
+        yield from ["The main thread was at:"] * bool(main)
+    yield from main
 
 
 def _threads(stack: Stack) -> Iterator[str]:
-    main = list(frames(stack.threads["main"]))
+    main = frames(stack.threads["main"])
     yield "running" if main else "idle"
     yield from main
     for name, sites in stack.threads.items():
-        if name != "main" and (lines := list(frames(sites))):
+        if name != "main" and (lines := frames(sites)):
             yield f"  in the background, {name}:"
             yield from (f"  {line}" for line in lines)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nbdist.collectives import buckets, checks
 from nbdist.collectives.forms import Dense
-from nbdist.collectives.outcome import Outcome
+from nbdist.collectives.lockstep import Lockstep
 from nbdist.collectives.team import CPU, Team, own_gpu
 from nbdist.group.ledger import label
 
@@ -34,14 +34,14 @@ def scatter(
     team = Team(group)
     src = team.root("src", src)
     with label("comm.scatter"):
-        outcome = Outcome()
-        outcome.attempt(lambda: _check_stream(stream))
+        lockstep = Lockstep()
+        lockstep.attempt(lambda: _check_stream(stream))
         chunks: Sequence[Tensor] = ()
         if team.rank == src:
-            chunks = outcome.attempt(lambda: _cut(tensor, chunk_sizes, dim, team.size)) or ()
+            chunks = lockstep.attempt(lambda: _cut(tensor, chunk_sizes, dim, team.size)) or ()
         # A chunk of a channels-last tensor need not be dense, so the whole decides the order.
         whole = Dense.of(tensor) if chunks and tensor is not None else None
-        plans = outcome.share(
+        plans = lockstep.share(
             team, (src, [whole._replace(shape=tuple(c.shape)) for c in chunks if whole])
         )
         team.require_same("src", [plan[0] for plan in plans])
@@ -105,11 +105,11 @@ def gather(
     team = Team(group)
     dst = team.root("dst", dst)
     with label("comm.gather"):
-        outcome = Outcome()
-        form = outcome.attempt(lambda: Dense.of(checks.tensor("tensor", tensor)))
-        axis = outcome.attempt(lambda: checks.dimension(dim, tensor)) if form else None
-        place = outcome.attempt(lambda: _device(device)) if team.rank == dst else None
-        plans: list[Any] = outcome.share(team, (dst, axis, form))
+        lockstep = Lockstep()
+        form = lockstep.attempt(lambda: Dense.of(checks.tensor("tensor", tensor)))
+        axis = lockstep.attempt(lambda: checks.dimension(dim, tensor)) if form else None
+        place = lockstep.attempt(lambda: _device(device)) if team.rank == dst else None
+        plans: list[Any] = lockstep.share(team, (dst, axis, form))
         team.require_same("dst", [plan[0] for plan in plans])
         team.require_same("dim", [plan[1] for plan in plans])
         _, dim, own = plans[team.ranks.index(team.rank)]

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from nbdist.collectives import buckets, checks
 from nbdist.collectives.forms import Form, take_apart
-from nbdist.collectives.outcome import Outcome
+from nbdist.collectives.lockstep import Lockstep
 from nbdist.collectives.team import CPU, Move, Team, own_gpu
 from nbdist.collectives.tensors import reduce
-from nbdist.group import packing
+from nbdist.group import layout, packing
 from nbdist.group.ledger import label
 
 BUFFER_SIZE = 10 * 2**20
@@ -49,11 +49,11 @@ def broadcast_coalesced(
 
 def _broadcast(team: Team, name: str, tensors: Any, src: int, buffer_size: int) -> list[Tensor]:
     src = team.root("src", src)
-    outcome = Outcome()
-    limit = outcome.attempt(lambda: checks.positive("buffer_size", buffer_size))
-    own = outcome.attempt(lambda: _listed(name, tensors)) if team.rank == src else None
+    lockstep = Lockstep()
+    limit = lockstep.attempt(lambda: checks.positive("buffer_size", buffer_size))
+    own = lockstep.attempt(lambda: _listed(name, tensors)) if team.rank == src else None
     forms, memory = _take_all_apart(own or [])
-    plans = outcome.share(team, (src, limit, forms))
+    plans = lockstep.share(team, (src, limit, forms))
     team.require_same("src", [plan[0] for plan in plans])
     _, limit, forms = plans[team.ranks.index(src)]
     if own is None:
@@ -78,11 +78,11 @@ def reduce_add_coalesced(
     team = Team(group)
     dst = team.root("dst", dst)
     with label("comm.reduce_add_coalesced"):
-        outcome = Outcome()
-        limit = outcome.attempt(lambda: checks.positive("buffer_size", buffer_size))
-        own = outcome.attempt(lambda: _listed("tensors[{}]", tensors, reducible=True)) or []
+        lockstep = Lockstep()
+        limit = lockstep.attempt(lambda: checks.positive("buffer_size", buffer_size))
+        own = lockstep.attempt(lambda: _listed("tensors[{}]", tensors, reducible=True)) or []
         kinds = [(t.dtype, t.device.type, list(t.shape)) for t in own]
-        plans = outcome.share(team, (dst, limit, kinds, [t.layout is torch.strided for t in own]))
+        plans = lockstep.share(team, (dst, limit, kinds, [t.layout is torch.strided for t in own]))
         team.require_same("dst", [plan[0] for plan in plans])
         team.require_same("the number of tensors", [len(plan[2]) for plan in plans])
         for index, terms in enumerate(zip(*(plan[2] for plan in plans), strict=True)):
@@ -106,7 +106,7 @@ def _add_dense(team: Team, tensors: list[Tensor], dst: int, limit: int) -> list[
     ]
     sizes = [tensor.numel() * tensor.element_size() for tensor in tensors]
     for members in buckets.fill(sizes, [(t.dtype, t.is_cuda) for t in tensors], limit):
-        terms = [tensors[i].to_dense().resolve_conj().resolve_neg().contiguous() for i in members]
+        terms = [layout.plain(tensors[i].to_dense()) for i in members]
         bucket = terms[0].new_empty(sum(sizes[i] for i in members), dtype=torch.uint8)
         packing.pack([term.to(bucket.device) for term in terms], bucket)
         reduce(bucket.view(terms[0].dtype), dst, "sum", team.group)
@@ -121,7 +121,7 @@ def _add_sparse(team: Team, tensors: list[Tensor], dst: int, limit: int) -> list
         return []
     terms = [tensor.to_sparse_coo() for tensor in tensors]
     forms, memory = _take_all_apart(terms)
-    all_forms = Outcome().share(team, forms)
+    all_forms = Lockstep().share(team, forms)
     team.require_same(
         "sparse_dim()", [[form.parts[0].shape[0] for form in forms] for forms in all_forms]
     )

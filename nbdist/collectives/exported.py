@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from nbdist.codec import parcel
 from nbdist.collectives.env import init_distributed_env
+from nbdist.collectives.lockstep import Lockstep
 from nbdist.collectives.objects import broadcast_object, gather_object
-from nbdist.collectives.outcome import Outcome
 from nbdist.collectives.team import Team
 from nbdist.group.world import join
 
@@ -66,11 +66,11 @@ class Notebook:
 
     def push(self, *names: str, ranks: list[int] | None = None) -> None:
         """Copy the notebook's variables to every rank, or to `ranks`."""
-        outcome, sent = Outcome(), None
+        lockstep, sent = Lockstep(), None
         if self.rank == 0:
             with self:
-                sent = outcome.attempt(lambda: _pack(self._look_up(names, "the notebook")))
-        outcome.share(Team(None), None)
+                sent = lockstep.attempt(lambda: _pack(self._look_up(names, "the notebook")))
+        lockstep.share(Team(None), None)
         sent = broadcast_object(sent)
         if ranks is None or self.rank in ranks:
             self._globals.update(parcel.unpack(*sent, device=self.device, namespace=self._globals))
@@ -80,12 +80,12 @@ class Notebook:
         team = Team(None)
         source = None if rank is None else team.root("rank", rank)
         for name in names:
-            outcome = Outcome()
+            lockstep = Lockstep()
             needed = source in (None, self.rank)
             if needed:
-                outcome.attempt(partial(self._look_up, [name], "the rank's namespace"))
+                lockstep.attempt(partial(self._look_up, [name], "the rank's namespace"))
             value = {name: self._globals.get(name)}
-            sharded = any(outcome.share(team, needed and parcel.is_sharded(value)))
+            sharded = any(lockstep.share(team, needed and parcel.is_sharded(value)))
             only = 0 if sharded and source is None else source
             sent = None
             if only in (None, self.rank):

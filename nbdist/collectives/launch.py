@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-LOOPBACK = "127.0.0.1"
+from nbdist.interfaces import LOOPBACK
 
 # Slurm numbers its batch, interactive and extern steps from here up. None is a launched step.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0

@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 
 from nbdist.collectives import checks, letters
-from nbdist.collectives.outcome import Outcome
+from nbdist.collectives.lockstep import Lockstep
 from nbdist.collectives.team import Team
 from nbdist.group.ledger import label
 
@@ -22,12 +22,12 @@ def broadcast_object(obj: Any, src: int = 0, group: dist.ProcessGroup | None = N
     if team.size == 1:
         return obj
     with label("broadcast_object"):
-        outcome = Outcome()
+        lockstep = Lockstep()
         if team.rank == src:
-            letters.broadcast(team, outcome.encode(obj), src)
+            letters.broadcast(team, lockstep.encode(obj), src)
         else:
-            obj = outcome.decode(letters.broadcast(team, None, src))
-        outcome.agree(team)
+            obj = lockstep.decode(letters.broadcast(team, None, src))
+        lockstep.agree(team)
     return obj
 
 
@@ -41,10 +41,10 @@ def all_gather_object(obj: Any, group: dist.ProcessGroup | None = None) -> list[
     if team.size == 1:
         return [obj]
     with label("all_gather_object"):
-        outcome = Outcome()
-        received = letters.all_gather(team, outcome.encode(obj))
-        objects = [outcome.decode(received[r]) if r in received else obj for r in team.ranks]
-        outcome.agree(team)
+        lockstep = Lockstep()
+        received = letters.all_gather(team, lockstep.encode(obj))
+        objects = [lockstep.decode(received[r]) if r in received else obj for r in team.ranks]
+        lockstep.agree(team)
     return objects
 
 
@@ -62,14 +62,14 @@ def gather_object(
     if team.size == 1:
         return [obj]
     with label("gather_object"):
-        outcome = Outcome()
+        lockstep = Lockstep()
         objects = None
         if team.rank == dst:
             received = letters.gather(team, None, dst)
-            objects = [outcome.decode(received[r]) if r in received else obj for r in team.ranks]
+            objects = [lockstep.decode(received[r]) if r in received else obj for r in team.ranks]
         else:
-            letters.gather(team, outcome.encode(obj), dst)
-        outcome.agree(team)
+            letters.gather(team, lockstep.encode(obj), dst)
+        lockstep.agree(team)
     return objects
 
 
@@ -87,17 +87,17 @@ def scatter_object(
     if team.size == 1:
         return checks.one_per_rank("objs", objs, 1)[0]
     with label("scatter_object"):
-        outcome = Outcome()
+        lockstep = Lockstep()
         obj, outgoing = None, {}
         if team.rank == src:
-            items = outcome.attempt(lambda: checks.one_per_rank("objs", objs, team.size))
+            items = lockstep.attempt(lambda: checks.one_per_rank("objs", objs, team.size))
             for index, rank in enumerate(team.ranks):
                 item = items[index] if items else None
                 if rank == src:
                     obj = item
                 else:
-                    outgoing[rank] = outcome.encode(item, f"objs[{index}]")
+                    outgoing[rank] = lockstep.encode(item, f"objs[{index}]")
         if letter := letters.scatter(team, outgoing, src):
-            obj = outcome.decode(letter)
-        outcome.agree(team)
+            obj = lockstep.decode(letter)
+        lockstep.agree(team)
     return obj

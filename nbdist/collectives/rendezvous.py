@@ -5,7 +5,8 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from nbdist.collectives.launch import LOOPBACK, Launch
+from nbdist.collectives.launch import Launch
+from nbdist.interfaces import LOOPBACK
 
 
 def open_store(launch: Launch, timeout: timedelta) -> tuple[dist.Store, str, int]:

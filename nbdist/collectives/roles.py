@@ -7,13 +7,12 @@ import os
 import socket
 from typing import Any
 
-import psutil
 import torch.distributed as dist
 
+from nbdist import interfaces
 from nbdist.codec.parcel import pack, unpack
-from nbdist.collectives.launch import LOOPBACK
+from nbdist.collectives.lockstep import Lockstep, raise_first
 from nbdist.collectives.objects import all_gather_object
-from nbdist.collectives.outcome import Outcome, raise_first
 from nbdist.collectives.team import Team, own_gpu
 from nbdist.collectives.tensors import barrier
 
@@ -147,11 +146,11 @@ class _MpiRanks:
         # Through our codec, for definitions by value, GPU placement and errors on every rank.
         from mpi4py.util.pkl5 import Intracomm
 
-        outcome = Outcome()
-        packed = outcome.attempt(lambda: pack(obj, shared=False)) or pack(None, shared=False)
+        lockstep = Lockstep()
+        packed = lockstep.attempt(lambda: pack(obj, shared=False)) or pack(None, shared=False)
         parcels = Intracomm(self.group).allgather((packed.parcel, list(map(bytes, packed.frames))))
-        objects = outcome.attempt(lambda: [unpack(*sent, device=own_gpu()) for sent in parcels])
-        raise_first(dict(enumerate(self.group.allgather(outcome.failure))))
+        objects = lockstep.attempt(lambda: [unpack(*sent, device=own_gpu()) for sent in parcels])
+        raise_first(dict(enumerate(self.group.allgather(lockstep.failure))))
         return objects or []
 
     def barrier(self) -> None:
@@ -160,17 +159,11 @@ class _MpiRanks:
 
 def _own_ip() -> str:
     """The address that other hosts most likely reach: as gloo chooses, else any that is up."""
-    states = psutil.net_if_stats()
-    addresses = {
-        name: entry.address
-        for name, entries in psutil.net_if_addrs().items()
-        for entry in entries
-        if entry.family == socket.AF_INET and name in states and states[name].isup
-    }
-    candidates = [addresses.get(os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0])]
-    if candidates[0]:
-        return candidates[0]
+    found = interfaces.listed()
+    named = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+    if address := dict(reversed(found)).get(named):
+        return address
+    candidates = [address for _, address in found]
     with contextlib.suppress(OSError):
-        candidates.append(socket.gethostbyname(socket.gethostname()))
-    candidates += addresses.values()
-    return next((ip for ip in candidates if ip and not ip.startswith("127.")), LOOPBACK)
+        candidates.insert(0, socket.gethostbyname(socket.gethostname()))
+    return next((ip for ip in candidates if not interfaces.is_loopback(ip)), interfaces.LOOPBACK)

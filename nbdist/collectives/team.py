@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nbdist.collectives import checks
 from nbdist.collectives.launch import read_launch
+from nbdist.group.torch_internals import device_types
 
 CPU = torch.device("cpu")
 # Keeps our messages away from a receive that the user has posted.
@@ -66,7 +67,7 @@ class Team:
             return CPU
         if on_gpu:
             return own_gpu() if _carries_cuda(self.group) else CPU
-        return CPU if CPU in _device_types(self.group) else own_gpu()
+        return CPU if CPU in device_types(self.group) else own_gpu()
 
     def broadcast_from(self, src: int) -> Move:
         return lambda tensor: dist.broadcast(tensor, src, self.group)
@@ -78,13 +79,9 @@ class Team:
         return lambda tensor: dist.recv(tensor, src, self.group, _TAG)
 
 
-def _device_types(group: dist.ProcessGroup) -> list[torch.device]:
-    return group._device_types
-
-
 def _carries_cuda(group: dist.ProcessGroup) -> bool:
     # Gloo lists CUDA, but cannot send or receive from it.
-    return torch.device("cuda") in _device_types(group) and dist.get_backend(group) != "gloo"
+    return torch.device("cuda") in device_types(group) and dist.get_backend(group) != "gloo"
 
 
 def own_gpu() -> torch.device:

@@ -11,6 +11,8 @@ from torch.compiler import is_compiling
 
 from nbdist.collectives import checks, compiled
 from nbdist.collectives.team import Team
+from nbdist.group import layout
+from nbdist.group.layout import as_real
 
 Group = dist.ProcessGroup | None
 
@@ -58,7 +60,7 @@ def all_reduce(tensor: Tensor, op: ReduceOp | str = "sum", group: Group = None) 
         return compiled.in_place("all_reduce", tensor, group, op=_name_of(op))
     team = Team(group)
     how = _reduction(op, tensor)
-    _run(team, tensor, True, lambda data: dist.all_reduce(_real(data), how, team.group))
+    _run(team, tensor, True, lambda data: dist.all_reduce(as_real(data), how, team.group))
     return tensor
 
 
@@ -76,7 +78,7 @@ def reduce(tensor: Tensor, dst: int = 0, op: ReduceOp | str = "sum", group: Grou
 
     def call(data: Tensor) -> None:
         # Gloo uses the other ranks' tensors as scratch space.
-        dist.reduce(_real(data if team.rank == dst else data.clone()), dst, how, team.group)
+        dist.reduce(as_real(data if team.rank == dst else data.clone()), dst, how, team.group)
 
     _run(team, tensor, team.rank == dst, call)
     return tensor
@@ -107,7 +109,7 @@ def scatter(
                 )
 
     def call(data: Tensor) -> None:
-        ready = [_portable(_plain(piece, data.device)) for piece in pieces]
+        ready = [_portable(layout.plain(piece).to(data.device)) for piece in pieces]
         dist.scatter(_portable(data), ready or None, src, team.group)
 
     _run(team, tensor, True, call)
@@ -126,7 +128,7 @@ def all_gather(tensor: Tensor, group: Group = None) -> list[Tensor]:
         return compiled.all_gather(tensor, group)
     team = Team(group)
     tensor = checks.tensor("tensor", tensor).detach()
-    data = _plain(tensor, team.carrier(tensor.is_cuda) if team.others else tensor.device)
+    data = layout.plain(tensor).to(team.carrier(tensor.is_cuda) if team.others else tensor.device)
     if team.size == 1:
         return [data.clone()]
     pieces = [data.new_empty(data.shape) for _ in team.ranks]
@@ -202,30 +204,15 @@ def _run(team: Team, tensor: Tensor, writes: bool, call: Callable[[Tensor], Any]
     target = checks.tensor("tensor", tensor)
     if target.requires_grad:
         target = target.detach()
-    if writes and not target.is_contiguous():
-        steps = zip(target.shape, target.stride(), strict=True)
-        if any(length > 1 and stride == 0 for length, stride in steps):
-            raise ValueError(
-                f"Cannot write into an expanded tensor (shape {list(target.shape)}, strides "
-                f"{list(target.stride())}), whose elements share memory. Pass tensor.clone()."
-            )
+    if writes:
+        layout.check_writable(target, "This call")
     if team.size > 1:
-        data = _plain(target, team.carrier(target.is_cuda))
+        data = layout.plain(target).to(team.carrier(target.is_cuda))
         call(data)
         if writes and data is not target:
             target.copy_(data)
 
 
-def _plain(tensor: Tensor, device: torch.device) -> Tensor:
-    return tensor.resolve_conj().resolve_neg().contiguous().to(device)
-
-
-def _real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
-
-
 def _portable(tensor: Tensor) -> Tensor:
     """The same memory, as a dtype that every backend can move."""
-    if tensor.dtype in checks.REDUCIBLE:
-        return _real(tensor)
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    return as_real(tensor) if tensor.dtype in checks.REDUCIBLE else layout.as_bytes(tensor)

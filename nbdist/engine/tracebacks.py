@@ -1,11 +1,9 @@
 """An exception as the person at the notebook should see it: their own lines, and little else."""
 
 import traceback
-from itertools import groupby
-from pathlib import PurePath
 
-from nbdist.frames import OURS, is_users, site_of
-from nbdist.messages.reports import Site, cell_number
+from nbdist.frames import is_users, listing, site_of
+from nbdist.messages.reports import Site
 from nbdist.messages.tasks import Failure
 
 _MOST_CHARACTERS = 20_000
@@ -38,38 +36,11 @@ def _render(error: traceback.TracebackException) -> list[str]:
     earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
     if earlier is not None:
         lines += [*_render(earlier), "", _LINKS[error.__cause__ is not None]]
-    frames = list(error.stack)
-    first = next((i for i, frame in enumerate(frames) if is_users(frame.filename)), len(frames))
-    for users, run in groupby(frames[first:], lambda frame: is_users(frame.filename)):
-        lines += (_users_frames if users else _library_frames)(list(run))
+    lines += listing([Site(f.filename, f.lineno or 0, f.name, f.line or "") for f in error.stack])
     lines += "".join(error.format_exception_only()).splitlines()
     for member in error.exceptions or ():
         lines += ["  | " + line for line in _render(member)]
     return lines
-
-
-def _users_frames(frames: list[traceback.FrameSummary]) -> list[str]:
-    lines = []
-    for (file, line, name), run in groupby(frames, lambda f: (f.filename, f.lineno, f.name)):
-        frame, *repeats = run
-        number = cell_number(file)
-        place = file if number is None else f"cell {number}"
-        lines.append(f"  {place}, line {line}" + ("" if name == "<module>" else f", in {name}"))
-        if frame.line:
-            lines.append(f"    {frame.line}")
-        if repeats:
-            lines.append(f"  … and {len(repeats)} more times")
-    return lines
-
-
-def _library_frames(frames: list[traceback.FrameSummary]) -> list[str]:
-    """One line, for where the library had got to."""
-    theirs = [f for f in frames if not f.filename.startswith(OURS) and "IPython" not in f.filename]
-    if not theirs:
-        return []
-    last = theirs[-1]
-    file = "/".join(PurePath(last.filename.rpartition("-packages")[2]).parts[-4:]).lstrip("/")
-    return [f"  … {file}, line {last.lineno}, in {last.name}"]
 
 
 def _poisons_cuda(summary: str) -> bool:

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nbdist.group import layout
 from nbdist.messages.reports import Signature
 
 ANY_SOURCE = -1
 BITWISE_OPS = ("band", "bor", "bxor")
 REDUCE_OPS = ("sum", "product", "min", "max", "avg", *BITWISE_OPS)
+OPS_ON_BOOL = {"sum": "max", "product": "min"}  # Done on bytes, a sum would pass 1.
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -70,50 +72,37 @@ class Call:
         self.splits: tuple[tuple[int, ...], tuple[int, ...]] | None = None
 
     def is_plain(self) -> bool:
-        """Whether every tensor's memory holds its values in order."""
         for tensor in self.inputs if self.inputs is self.outputs else self.inputs + self.outputs:
-            if not _is_plain(tensor):
+            if not layout.is_plain(tensor):
                 return False
         return True
 
     def check_writable(self) -> None:
         for tensor in self.outputs:
-            if not _is_plain(tensor) and _overlaps_itself(tensor):
-                raise ValueError(
-                    f"{self.name} cannot write into an expanded tensor (shape "
-                    f"{list(tensor.shape)}, strides {list(tensor.stride())}), whose elements "
-                    "share memory. Pass tensor.clone()."
-                )
+            layout.check_writable(tensor, self.name)
 
     def make_plain(self) -> Callable[[], None]:
         """Swap in plain copies where needed. The result writes them back to the real outputs."""
+        return self._swap(layout.plain, layout.plain)
+
+    def move_to_host(self) -> Callable[[], None]:
+        """Swap in plain copies on the CPU. The result writes them back to the real outputs."""
+        return self._swap(layout.copy_on_host, layout.empty_on_host)
+
+    def _swap(
+        self, for_input: Callable[[Tensor], Tensor], for_output: Callable[[Tensor], Tensor]
+    ) -> Callable[[], None]:
         self.check_writable()
         originals, in_place = self.outputs, self.inputs is self.outputs
-        copies = self.outputs = [_plain(tensor) for tensor in originals]
-        self.inputs = copies if in_place else [_plain(tensor) for tensor in self.inputs]
+        self.inputs = [for_input(tensor) for tensor in self.inputs]
+        self.outputs = copies = self.inputs if in_place else [for_output(t) for t in originals]
 
         def write_back() -> None:
             for original, copy in zip(originals, copies, strict=True):
                 if original is not copy:
-                    original.data.copy_(copy)
+                    layout.overwrite(original, copy)
 
         return write_back
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    if tensor.is_sparse:
-        return True
-    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    if _is_plain(tensor):
-        return tensor
-    return tensor.detach().resolve_conj().resolve_neg().contiguous()
-
-
-def _overlaps_itself(tensor: Tensor) -> bool:
-    return any(n > 1 and step == 0 for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def _shapes(tensors: Sequence[Tensor]) -> Shapes:

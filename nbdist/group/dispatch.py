@@ -12,7 +12,7 @@ from nbdist.errors import DistributedError, MismatchError
 from nbdist.group import torch_internals
 from nbdist.group.calls import Call, describe, digest_of
 from nbdist.group.ledger import Book, Record, current_label
-from nbdist.group.transports.base import Aborted, CallsDiffer, Outcome, Pending, Transport
+from nbdist.group.transports.base import Aborted, CallsDiffer, Completion, Pending, Transport
 
 if TYPE_CHECKING:
     from nbdist.group.world import World
@@ -59,7 +59,7 @@ class Dispatcher:
 
     def completed_work(self, record: Record, call: Call) -> Work:
         work = CallWork(self, record, call)
-        work.pending = Outcome(self.world.device if call.on_gpu else None)
+        work.pending = Completion(self.world.device if call.on_gpu else None)
         work.pending.finish()
         return work
 

@@ -5,6 +5,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from nbdist.group import layout
+
 try:
     from nbdist import _native
 except ImportError:
@@ -49,7 +51,7 @@ def _as_bytes(tensors: list[Tensor], bucket: Tensor) -> tuple[list[Tensor], Tens
     def flat(tensor: Tensor) -> Tensor:
         if not tensor.is_contiguous() or tensor.device != bucket.device:
             raise ValueError("Packing needs contiguous tensors, all on the bucket's device.")
-        return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)
+        return layout.as_bytes(tensor)
 
     pieces = [flat(tensor) for tensor in tensors]
     total = sum(len(piece) for piece in pieces)

@@ -75,6 +75,10 @@ def declare_devices(group: ProcessGroup, device: torch.device) -> None:
         group._register_backend(torch.device(kind), ProcessGroup.BackendType.CUSTOM, None)
 
 
+def device_types(group: ProcessGroup) -> list[torch.device]:
+    return group._device_types
+
+
 def group_named(name: str) -> ProcessGroup:
     return c10d._resolve_process_group(name)  # type: ignore[arg-type]
 

@@ -48,7 +48,7 @@ class World:
         self._aborted_through = -1
         self._aborting = threading.RLock()
         self._woken = threading.Event()
-        self._places: list[choice.Place] = []
+        self._locations: list[choice.Location] = []
         self._futures: deque[tuple[int, Record]] = deque(maxlen=256)
         torch_internals.adopt(self)
 
@@ -83,7 +83,7 @@ class World:
         torch_internals.set_group_count(group_count)
         # First the part that cannot fail, so that a fault below leaves no group half known.
         mine = [self._enrol(spec) for spec in specs if self.rank in spec.ranks]
-        self._places = choice.exchange_places(self._store("places"), self)
+        self._locations = choice.exchange_locations(self._store("locations"), self)
         for group in mine:
             self._connect(group, f"formed/{group.spec.name}")
 
@@ -186,9 +186,9 @@ class World:
         spec, dispatcher = group.spec, group.dispatcher
         store = self._store(prefix)
         seat = Seat(store, group.rank(), group.size(), self.device, spec.timeout, group.options)
-        places = [self._places[rank] for rank in spec.ranks] if self._places else []
+        locations = [self._locations[rank] for rank in spec.ranks] if self._locations else []
         with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
-            for transport in choice.open_transports(seat, places, self.backend, spec.backend):
+            for transport in choice.open_transports(seat, locations, self.backend, spec.backend):
                 with self._aborting:
                     dispatcher.transports.append(transport)
                     if self.aborted:

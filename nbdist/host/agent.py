@@ -25,9 +25,9 @@ from nbdist.messages.control import (
     ControllerExited,
     Heartbeat,
     HostFailed,
+    LaunchedTask,
     Leaving,
     Shutdown,
-    Task,
 )
 
 _BEAT_SECONDS = 1.0
@@ -53,7 +53,7 @@ def main() -> None:
 
 
 class Agent:
-    def __init__(self, config: AgentConfig, task: Task | None, folder: Path) -> None:
+    def __init__(self, config: AgentConfig, task: LaunchedTask | None, folder: Path) -> None:
         self._config = config
         self._folder = folder
         self._pipes: dict[str, Connection] = {}

@@ -37,11 +37,14 @@ def _read(file: Path) -> str:
 
 
 def _parse(dump: str) -> Stack | None:
-    threads = [
-        [Site(file, int(line), function) for file, line, function in _FRAME.findall(text)][::-1]
-        for text in _THREAD.split(dump)[2::2]
-    ]
-    if not threads:
+    _, *parts = _THREAD.split(dump)
+    if not parts:
         return None
-    main = threads.pop()  # The oldest thread is written last.
-    return Stack({"main": main} | {f"thread {n}": frames for n, frames in enumerate(threads, 1)})
+    kinds, texts = parts[::2], parts[1::2]
+    names = [*(f"thread {n}" for n in range(1, len(kinds))), "main"]  # The oldest comes last.
+    threads = {
+        name: [Site(file, int(line), function) for file, line, function in _FRAME.findall(text)]
+        for name, text in zip(names, texts, strict=True)
+    }
+    current = next((n for n, kind in zip(names, kinds, strict=True) if kind != "Thread"), None)
+    return Stack({name: sites[::-1] for name, sites in threads.items()}, current)

@@ -14,12 +14,21 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from nbdist.host import dumps, folders, identity, network, processes
-from nbdist.messages.control import AgentConfig, Ask, Exited, Kill, Reply, Spawn, Stack, Task
+from nbdist.messages.control import (
+    AgentConfig,
+    Ask,
+    Exited,
+    Kill,
+    LaunchedTask,
+    Reply,
+    Spawn,
+    Stack,
+)
 
 _DUMP_SECONDS = 0.3
 
 
-def serve(pipe: Connection, config: AgentConfig, task: Task | None, folder: Path) -> None:
+def serve(pipe: Connection, config: AgentConfig, task: LaunchedTask | None, folder: Path) -> None:
     url = config.urls[0]
     gc.disable()  # The imports make almost no garbage, and collecting takes a tenth of their time.
     from nbdist.engine import bootstrap

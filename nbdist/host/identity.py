@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from nbdist.host import folders
-from nbdist.messages.control import AgentConfig, Spawn, Task
+from nbdist.messages.control import AgentConfig, LaunchedTask, Spawn
 
 _VARIABLES = {
     "mpi": (("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE")),
@@ -18,13 +18,13 @@ _SLURMS = ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS", "SLURM_NPROCS", "SLU
 _MPIS = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MPI_LOCAL")
 
 
-def identify(launcher: str) -> Task | None:
+def identify(launcher: str) -> LaunchedTask | None:
     if launcher not in _VARIABLES:
         return None
     for rank, size in _VARIABLES[launcher]:
         if rank in os.environ and size in os.environ:
             node = os.environ.get("SLURMD_NODENAME", "")
-            return Task(int(os.environ[rank]), int(os.environ[size]), node)
+            return LaunchedTask(int(os.environ[rank]), int(os.environ[size]), node)
     names = " or ".join(rank for rank, _ in _VARIABLES[launcher])
     raise SystemExit(f"The {launcher} launcher did not number its tasks in {names}.")
 

@@ -10,14 +10,14 @@ from pathlib import Path
 import torch
 
 import nbdist
-from nbdist.group.transports import native
+from nbdist import interfaces
 from nbdist.host import network, processes
-from nbdist.messages.control import HostReady, Task
+from nbdist.messages.control import HostReady, LaunchedTask
 
 _USERS_CHOICES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "OMP_NUM_THREADS")
 
 
-def take(urls: Sequence[str], task: Task | None, folder: Path) -> HostReady:
+def take(urls: Sequence[str], task: LaunchedTask | None, folder: Path) -> HostReady:
     routes = {network.host_of(url): network.route_to(url) for url in urls}
     address, interface = next(iter(routes.values()))
     with network.reserve_port("") as holder:
@@ -36,10 +36,9 @@ def take(urls: Sequence[str], task: Task | None, folder: Path) -> HostReady:
             "torch": str(torch.__version__),
             "nbdist": nbdist.__version__,
         },
-        extension_missing=native.missing(),
         task=task,
         routes=routes,
-        loopback=network.interface_of("127.0.0.1") or "lo",
+        loopback=interfaces.name_of(interfaces.LOOPBACK) or "lo",
         first_core=min(cores),
         own_variables=[name for name in _USERS_CHOICES if os.environ.get(name)],
     )

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import cast
 from urllib.parse import urlsplit
 
-import psutil
+from nbdist import interfaces
 
 _CONNECT_SECONDS = 8.0
 _LATECOMER_SECONDS = 0.3
@@ -52,19 +52,12 @@ def host_of(url: str) -> str:
     return _address(url)[0]
 
 
-def interface_of(address: str) -> str:
-    for name, entries in psutil.net_if_addrs().items():
-        if any(entry.address == address for entry in entries):
-            return name
-    return ""
-
-
 def route_to(url: str) -> tuple[str, str]:
     """The address and the interface from which this host reaches `url`."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect(_address(url))  # Looks up the route, and sends nothing.
         address = probe.getsockname()[0]
-    return address, interface_of(address)
+    return address, interfaces.name_of(address)
 
 
 def reserve_port(address: str) -> socket.socket:

@@ -60,6 +60,7 @@ class Stack:
     """Each thread's frames, outermost first. The main thread is "main"."""
 
     threads: Mapping[str, Sequence[Site]]
+    current: str | None = None  # In a crash, the thread that had it, if that runs Python.
 
 
 # Between the notebook and a host's agent.
@@ -95,7 +96,7 @@ class ControllerExited:
 
 
 @dataclass(frozen=True)
-class Task:
+class LaunchedTask:
     """An agent's place among those of one mpiexec or srun."""
 
     rank: int
@@ -112,8 +113,7 @@ class HostReady:
     cores: int
     gpus: Sequence[str]
     versions: Mapping[str, str]
-    extension_missing: str | None = None
-    task: Task | None = None
+    task: LaunchedTask | None = None
     # For each of the notebook's addresses that it reaches, from which address and interface.
     routes: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     loopback: str = "lo"

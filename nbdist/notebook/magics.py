@@ -9,7 +9,7 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 
-from nbdist.cluster import api, ranksets, transfers
+from nbdist.cluster import api, push_pull, ranksets
 from nbdist.cluster.observer import Observer
 from nbdist.cluster.options import Options, read
 from nbdist.cluster.ranksets import BadOption
@@ -20,6 +20,7 @@ from nbdist.notebook.auto import AutoMode
 from nbdist.notebook.display import cell, dashboard, timeline
 
 _HINT_SECONDS = 0.5
+_NO_RANKS = "No ranks are running. Start them with `%dist start`."
 
 
 def register(shell: Any) -> None:
@@ -134,7 +135,7 @@ class DistributedMagics(Magics):
         if session := api.session():
             dashboard.show(session, cell.slots_after(self._observer()))
         else:
-            print("No ranks are running. Start them with `%dist start`.")
+            print(_NO_RANKS)
 
     def _stacks(self, given: Namespace) -> None:
         print(_running().stacks())
@@ -155,12 +156,12 @@ class DistributedMagics(Magics):
             raise BadOption(f"The notebook has no variable {' or '.join(map(repr, missing))}.")
         ranks = ranksets.parse(given.ranks, session.size, "--ranks")
         with self._observer() as observer:
-            transfers.push(session, {name: names[name] for name in given.names}, ranks, observer)
+            push_pull.push(session, {name: names[name] for name in given.names}, ranks, observer)
 
     def _pull(self, given: Namespace) -> None:
         names = self.shell.user_ns
         with self._observer() as observer:
-            names.update(transfers.pull(_running(), given.names, given.rank, observer, names))
+            names.update(push_pull.pull(_running(), given.names, given.rank, observer, names))
 
     def _debug(self, given: Namespace) -> None:
         session = _running()
@@ -206,7 +207,7 @@ class DistributedMagics(Magics):
 def _running() -> Session:
     session = api.session()
     if session is None:
-        raise BadOption("No ranks are running. Start them with `%dist start`.")
+        raise BadOption(_NO_RANKS)
     return session
 
 

@@ -137,6 +137,18 @@ def test_the_script_reads_like_the_notebook(export):
     )
 
 
+def test_a_tagged_cell_is_left_out_with_a_note(tmp_path, capsys):
+    path = save(tmp_path / "n.ipynb", ["%%bash\nls", "kept = 1", "also = 2"])
+    document = json.loads(path.read_text())
+    for cell, tags in zip(document["cells"], [["a", "no-export"], ["a"], None], strict=True):
+        cell["metadata"] = {"tags": tags}
+    path.write_text(json.dumps(document))
+    assert main(["export", str(path), "-o", "-", "--strict"]) == 0
+    text = capsys.readouterr().out
+    assert "# Cell 1 is left out by its no-export tag." in text and "bash" not in text
+    assert "kept = 1" in text and "also = 2" in text
+
+
 def test_a_variable_called_notebook_stays_the_users(export):
     text, _ = export("notebook = 1")
     assert "with notebook_:\n        notebook = 1" in text

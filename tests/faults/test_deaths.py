@@ -34,8 +34,28 @@ dist.barrier() if rank else crash()"""
     message = fails(RankDiedError, cluster, code, [0])
     assert "rank 0 was killed by SIGSEGV" in message
     assert "line 3, in crash\n    ctypes.string_at(0)" in message
-    assert "memory" not in message
+    assert "memory" not in message and "thread" not in message
     assert_replaced(cluster, [0])
+
+
+@pytest.mark.parametrize(
+    ("start", "where"),
+    [
+        (
+            "threading.Thread(target=lambda: ctypes.string_at(0)).start()",
+            r"a background thread:\n  cell \d+, line 3, in <lambda>",
+        ),
+        (
+            "libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, libc.strlen, None)",
+            "a thread that runs no Python",
+        ),
+    ],
+)
+def test_a_segfault_on_another_thread_is_not_blamed_on_the_main_one(ranks, start, where):
+    cluster = ranks(2, fresh=True)
+    code = f"import ctypes, threading\nlibc = ctypes.CDLL(None)\n{start}; threading.Event().wait()"
+    with pytest.raises(RankDiedError, match=f"(?s)It happened in {where}.*main thread was at:"):
+        cluster.run(code, ranks=1)
 
 
 def test_between_cells(cluster):

@@ -1,14 +1,14 @@
 import pytest
 
-from nbdist.group.transports.choice import Place, choose
+from nbdist.group.transports.choice import Location, choose
 
 
-def places(*where, missing=None):
-    return [Place(host, gpu, missing) for host, gpu in where]
+def locations(*where, missing=None):
+    return [Location(host, gpu, missing) for host, gpu in where]
 
 
-CPU, TWO_HOSTS = places(("a", None), ("a", None)), places(("a", None), ("b", None))
-GPUS, SHARED = places(("a", "0"), ("a", "1")), places(("a", "0"), ("a", "0"))
+CPU, TWO_HOSTS = locations(("a", None), ("a", None)), locations(("a", None), ("b", None))
+GPUS, SHARED = locations(("a", "0"), ("a", "1")), locations(("a", "0"), ("a", "0"))
 
 
 @pytest.mark.parametrize(
@@ -17,14 +17,14 @@ GPUS, SHARED = places(("a", "0"), ("a", "1")), places(("a", "0"), ("a", "0"))
         (CPU, "auto", "gloo", ("native", None)),
         (CPU, "gloo", "gloo", ("gloo", None)),
         (TWO_HOSTS, "native", "gloo", ("gloo", None)),
-        (places(("a", None), missing="not built"), "auto", "gloo", ("gloo", None)),
+        (locations(("a", None), missing="not built"), "auto", "gloo", ("gloo", None)),
         (GPUS, "auto", "nccl", ("native", "nccl")),
         (GPUS, "auto", "gloo", ("native", "gloo")),
         (GPUS, "native", "nccl", ("native", "native")),
         (SHARED, "auto", "nccl", ("native", "native")),
         (SHARED, "nccl", "nccl", ("native", "nccl")),
-        (places(("a", "0"), ("b", "0")), "auto", "nccl", ("gloo", "nccl")),
-        (places(("a", "0"), ("a", "0"), ("b", "1")), "auto", "nccl", ("gloo", "gloo")),
+        (locations(("a", "0"), ("b", "0")), "auto", "nccl", ("gloo", "nccl")),
+        (locations(("a", "0"), ("a", "0"), ("b", "1")), "auto", "nccl", ("gloo", "gloo")),
     ],
 )
 def test_the_transports_for_cpu_and_cuda_tensors(members, backend, asked, expected):

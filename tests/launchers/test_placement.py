@@ -13,7 +13,7 @@ from nbdist.cluster.options import Options, read
 from nbdist.cluster.placement import Offer, counts, place
 from nbdist.cluster.ranksets import BadOption
 from nbdist.host import folders, inventory
-from nbdist.messages.control import Heartbeat, HostReady, Task
+from nbdist.messages.control import Heartbeat, HostReady, LaunchedTask
 from nbdist.messages.reports import Report
 
 
@@ -47,7 +47,9 @@ def test_ranks_share_gpus_in_turn():
 
 
 def test_slurm_gives_each_task_one_gpu_and_its_own_cores():
-    agents = {f"task{n}": host(gpus=1, first_core=8 * n, task=Task(n, 2, "a")) for n in (0, 1)}
+    agents = {
+        f"task{n}": host(gpus=1, first_core=8 * n, task=LaunchedTask(n, 2, "a")) for n in (0, 1)
+    }
     places = place(arrange(agents, Options()), Options())
     assert [(p.local_rank, p.device, p.threads) for p in places] == [
         (0, "cuda:0", 8),
@@ -56,9 +58,9 @@ def test_slurm_gives_each_task_one_gpu_and_its_own_cores():
 
 
 def test_slurms_tasks_are_put_in_order_of_hosts():
-    agents = {f"t{n}": host(node, task=Task(n, 3, node)) for n, node in enumerate("aba")}
+    agents = {f"t{n}": host(node, task=LaunchedTask(n, 3, node)) for n, node in enumerate("aba")}
     assert [offer.agent for offer in arrange(agents, Options())] == ["t0", "t2", "t1"]
-    whole = {f"t{n}": host(node, 2, task=Task(n, 2, node)) for n, node in enumerate("ab")}
+    whole = {f"t{n}": host(node, 2, task=LaunchedTask(n, 2, node)) for n, node in enumerate("ab")}
     assert [seat[0] for seat in seats(arrange(whole, Options()))] == list("aabb")
     named = options(launcher="slurm", hosts="b:1,a:3")
     assert [seat[0] for seat in seats(arrange(whole, named), named)] == list("baaa")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
 from typing import Any
 
-from nbdist.cluster import ranksets, wording
+from nbdist.cluster import push_pull, ranksets, wording
 from nbdist.cluster.doctor import findings
 from nbdist.cluster.doctor.findings import Finding
 from nbdist.cluster.observer import Observer
@@ -13,7 +13,6 @@ from nbdist.cluster.options import Options
 from nbdist.cluster.ranksets import BadOption
 from nbdist.cluster.session import Session
 from nbdist.errors import DistributedError
-from nbdist.messages import tasks
 
 Section = tuple[str, list[Finding]]
 
@@ -108,14 +107,11 @@ def _collective(session: Session, seconds: float) -> Finding:
 def _call(
     session: Session, ranks: Sequence[int], seconds: float, function: Callable, *args: Any
 ) -> list[Any]:
-    from nbdist.codec import parcel
-
-    with session.exclusively(), parcel.pack((function, args, {}), shared=False, name="") as packed:
-        raised = session.raised  # `%dist debug` still means the user's last cell.
-        work = dict.fromkeys(ranks, tasks.CallFunction(packed.parcel))
-        outcome = session.perform(work, Observer(), packed.frames, timeout=seconds)
+    raised = session.raised  # `%dist debug` still means the user's last cell.
+    try:
+        return push_pull.call(session, (function, args, {}), ranks, Observer(), seconds)
+    finally:
         session.raised = raised
-        return [parcel.unpack(outcome.finished[r].value, outcome.frames[r]) for r in ranks]
 
 
 # These two run on the ranks.

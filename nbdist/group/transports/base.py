@@ -90,7 +90,7 @@ class Transport(ABC):
         """After `abort`: end its threads and free everything. Never waits for a peer."""
 
 
-class Outcome:
+class Completion:
     """A Pending that some thread of this process finishes."""
 
     def __init__(self, device: torch.device | None = None) -> None:

@@ -20,41 +20,41 @@ if TYPE_CHECKING:
     from nbdist.group.world import World
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     host: str
     gpu: str | None
     extension_missing: str | None
 
 
-def exchange_places(store: Store, world: "World") -> list[Place]:
+def exchange_locations(store: Store, world: "World") -> list[Location]:
     on_gpu = world.device.type == "cuda"
     gpu = str(torch.cuda.get_device_properties(world.device).uuid) if on_gpu else None
-    store.set(str(world.rank), json.dumps(Place(_host(), gpu, native.missing())))
+    store.set(str(world.rank), json.dumps(Location(_host(), gpu, native.missing())))
     keys = [str(rank) for rank in range(world.size)]
-    return [Place(*json.loads(value)) for value in store.multi_get(keys)]
+    return [Location(*json.loads(value)) for value in store.multi_get(keys)]
 
 
-def choose(places: Sequence[Place], backend: str, asked: str) -> tuple[str, str | None]:
+def choose(locations: Sequence[Location], backend: str, asked: str) -> tuple[str, str | None]:
     """The transports for CPU and CUDA tensors. `asked` is the name that torch knows it by."""
-    one_host = len({place.host for place in places}) == 1
-    extension = one_host and backend != "gloo" and not any(p.extension_missing for p in places)
+    one_host = len({location.host for location in locations}) == 1
+    extension = one_host and backend != "gloo" and not any(p.extension_missing for p in locations)
     host = "native" if extension else "gloo"
-    if places[0].gpu is None:
+    if locations[0].gpu is None:
         return host, None
     if "gloo" in (backend, asked):
         return host, "gloo"
-    shared = len({(place.host, place.gpu) for place in places}) < len(places)
+    shared = len({(location.host, location.gpu) for location in locations}) < len(locations)
     if backend == "nccl" or not (shared or (backend == "native" and extension)):
         return host, "nccl"
     return host, host
 
 
 def open_transports(
-    seat: Seat, places: Sequence[Place], backend: str, asked: str
+    seat: Seat, locations: Sequence[Location], backend: str, asked: str
 ) -> Iterator[Transport]:
     """The transport for CPU tensors, then on a GPU rank the one for CUDA tensors."""
-    one_host = len({place.host for place in places}) == 1
-    for_cpu, for_cuda = choose(places, backend, asked)
+    one_host = len({location.host for location in locations}) == 1
+    for_cpu, for_cuda = choose(locations, backend, asked)
 
     def own(prefix: str) -> Seat:
         return replace(seat, store=PrefixStore(prefix, seat.store))
@@ -62,7 +62,7 @@ def open_transports(
     def open_one(name: str, kind: str) -> Transport:
         if name == "nccl":
             return nccl.NcclTransport(own(kind))
-        reason = next(filter(None, (place.extension_missing for place in places)), None)
+        reason = next(filter(None, (location.extension_missing for location in locations)), None)
         if name == "native":
             try:
                 return (native.open_host if kind == "cpu" else native.open_shared_gpu)(own(kind))

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from nbdist.group import torch_internals
 from nbdist.group.calls import Call
 from nbdist.group.transports import gloo_collectives, gloo_sockets, stock
-from nbdist.group.transports.base import FOREVER, Aborted, CallsDiffer, Outcome, Pending, Seat
+from nbdist.group.transports.base import FOREVER, Aborted, CallsDiffer, Completion, Pending, Seat
 from nbdist.group.transports.gloo_transfers import Transfers
 from nbdist.group.transports.lane import LaneTransport
 
@@ -49,7 +49,7 @@ class GlooTransport(LaneTransport):
         everyones = self._exchange("listeners", list(self._listeners))
         self._peers = {(host, port) for some in everyones for host, port in some}
         # Nothing releases gloo from awaiting a peer that died just now, so leave it a thread.
-        built = Outcome()
+        built = Completion()
 
         def build(device: Any) -> None:
             try:
@@ -86,9 +86,10 @@ class GlooTransport(LaneTransport):
     def execute(self, call: Call) -> None:
         def checked() -> None:
             self._compare(call)
-            copy_back = gloo_collectives.stage(call)
+            write_back = call.move_to_host() if call.on_gpu else None
             gloo_collectives.run(self._complete, call, self.seat.rank, self.seat.size)
-            copy_back()
+            if write_back is not None:
+                write_back()
 
         self._guard(checked)
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from nbdist.group.calls import Call
+from nbdist.group import layout
+from nbdist.group.calls import OPS_ON_BOOL, Call
 
 Complete = Callable[[Call], None]  # Runs one of gloo's own collectives to its end.
 
@@ -17,7 +18,6 @@ _WIDER = {
     torch.uint64: torch.int64,
     torch.bool: torch.uint8,
 }
-_FOR_BOOL = {"sum": "max", "product": "min"}
 
 
 def run(complete: Complete, call: Call, rank: int, size: int) -> None:
@@ -50,27 +50,10 @@ def run(complete: Complete, call: Call, rank: int, size: int) -> None:
             complete(call)
 
 
-def stage(call: Call) -> Callable[[], None]:
-    """Swap a call's CUDA tensors for CPU copies. The result copies the outputs back."""
-    if not call.on_gpu:
-        return lambda: None
-    originals, in_place = call.outputs, call.inputs is call.outputs
-    copies = call.outputs = [tensor.detach().cpu() for tensor in originals]
-    call.inputs = copies if in_place else [tensor.detach().cpu() for tensor in call.inputs]
-
-    def copy_back() -> None:
-        for original, copy in zip(originals, copies, strict=True):
-            with torch.no_grad():
-                (original if original.is_sparse else original.data).copy_(copy)
-            torch.cuda.current_stream(original.device).synchronize()
-
-    return copy_back
-
-
 def _all_reduce(complete: Complete, call: Call, tensor: Tensor, size: int) -> None:
     op = "sum" if call.op in ("avg", "premul_sum") else call.op
     if tensor.dtype == torch.bool:
-        op = _FOR_BOOL.get(op, op)
+        op = OPS_ON_BOOL.get(op, op)
     wide = tensor.detach().to(_WIDER.get(tensor.dtype, tensor.dtype))
     if call.op == "premul_sum":
         wide = wide * call.torch_op.__getstate__()[1]
@@ -79,11 +62,8 @@ def _all_reduce(complete: Complete, call: Call, tensor: Tensor, size: int) -> No
     if call.op == "avg":
         exact = wide.is_floating_point() or wide.is_complex()
         wide = wide.div(size, rounding_mode=None if exact else "trunc")
-    if tensor.is_sparse:
-        with torch.no_grad():
-            tensor.copy_(wide)
-    elif wide.data_ptr() != tensor.data_ptr():
-        tensor.data.copy_(wide)
+    if tensor.is_sparse or wide.data_ptr() != tensor.data_ptr():
+        layout.overwrite(tensor, wide)
 
 
 def _all_to_all(complete: Complete, inputs: list[Tensor], outputs: list[Tensor]) -> None:
@@ -101,4 +81,4 @@ def _joined(tensors: list[Tensor]) -> Tensor:
 
 
 def _fill(output: Tensor, values: Tensor) -> None:
-    output.data.copy_(values.view(output.shape))
+    layout.overwrite(output, values.view(output.shape))

@@ -13,16 +13,17 @@ from typing import Any, NamedTuple
 
 import torch
 
+from nbdist.group import layout
 from nbdist.group.calls import ANY_SOURCE, Call
-from nbdist.group.transports import gloo_collectives, stock
-from nbdist.group.transports.base import FOREVER, Aborted, CallsDiffer, Outcome, Seat
+from nbdist.group.transports import stock
+from nbdist.group.transports.base import FOREVER, Aborted, CallsDiffer, Completion, Seat
 
 _CLOSE_SECONDS = 1.0  # Gloo can lose a send whose socket closes, and then never returns.
 _HEADER_TAG = 0
 _PRIVATE_TAGS = 2**30
 
 
-class _Transfer(Outcome):
+class _Transfer(Completion):
     def __init__(self, call: Call, seat: Seat) -> None:
         super().__init__(seat.device if call.on_gpu else None)
         self.call = call
@@ -65,7 +66,7 @@ class Transfers:
         self._gone: set[int] = set()
         self._threads: list[threading.Thread] = []
 
-    def post(self, call: Call) -> Outcome:
+    def post(self, call: Call) -> Completion:
         transfer = _Transfer(call, self._seat)
         assert call.root is not None
         with self._lock:
@@ -156,8 +157,8 @@ class Transfers:
                 return self._move(call, offer.source, offer.channel, offer.digest)
             error = None if offer.digest == call.digest else CallsDiffer(offer.source)
             if error is None:
-                target = call.outputs[0].data
-                target.copy_(offer.local.call.inputs[0].data.reshape(target.shape))
+                (sent,), (target,) = offer.local.call.inputs, call.outputs
+                layout.overwrite(target, sent.detach().reshape(target.shape))
             offer.local.finish(error)
             if error is not None:
                 raise error
@@ -168,12 +169,10 @@ class Transfers:
         if peers_digest != call.digest:
             raise CallsDiffer(peer)
         data = Call(call.name, call.inputs, call.outputs, "", peer)
-        data.tag, data.on_gpu = channel, call.on_gpu
-        write_back = data.make_plain()
-        copy_back = gloo_collectives.stage(data)
+        data.tag = channel
+        write_back = data.move_to_host() if call.on_gpu else data.make_plain()
         if call.nbytes:
             stock.launch(self._group(), data).wait()
-        copy_back()
         write_back()
 
     def _finish_elsewhere(self, transfer: _Transfer, complete: Callable[[], None]) -> None:

@@ -7,10 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 
-import torch
-
 from nbdist.group.calls import Call
-from nbdist.group.transports.base import Aborted, Outcome, Pending, Seat, Transport
+from nbdist.group.transports.base import Aborted, Completion, Pending, Seat, Transport
 
 _RETRY_SECONDS = 0.05
 
@@ -65,8 +63,7 @@ class LaneTransport(Transport):
         else:
             write_back = call.make_plain()
             self.execute(call)
-            with torch.inference_mode():  # In which any tensor may be written, on any thread.
-                write_back()
+            write_back()
 
     def defer(self, call: Call) -> Callable[[], None]:
         """Called on the caller's thread. The result runs the call later, on any thread."""
@@ -119,7 +116,7 @@ class LaneTransport(Transport):
         return True
 
 
-class _Queued(Outcome):
+class _Queued(Completion):
     def __init__(self, lane: LaneTransport, call: Call) -> None:
         super().__init__(lane.seat.device if call.on_gpu else None)
         self.job: Callable[[], None] | None = lane.defer(call)

@@ -86,27 +86,7 @@ class StagedTransport(_StreamOrdered):
         write_back()
 
     def _swap_tensors(self, call: Call) -> Callable[[], None]:
-        call.check_writable()
-        originals, in_place = call.outputs, call.inputs is call.outputs
-        call.inputs = [_on_host(tensor) for tensor in call.inputs]
-        call.outputs = copies = (
-            call.inputs
-            if in_place
-            else [torch.empty(t.shape, dtype=t.dtype, device="cpu") for t in originals]
-        )
-
-        def write_back() -> None:
-            for original, copy in zip(originals, copies, strict=True):
-                with torch.inference_mode(original.is_inference()), torch.no_grad():
-                    (original if original.is_sparse else original.data).copy_(copy)
-
-        return write_back
-
-
-def _on_host(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.is_sparse:
-        return tensor.detach().to("cpu", copy=True)
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+        return call.move_to_host()
 
 
 def _handle(stream: Any) -> int:

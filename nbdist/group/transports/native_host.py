@@ -7,13 +7,11 @@ import torch
 from torch import Tensor
 
 from nbdist import _native
-from nbdist.group.calls import Call
+from nbdist.group.calls import OPS_ON_BOOL, Call
 from nbdist.group.transports import sparse
 from nbdist.group.transports.base import Pending, Seat
 from nbdist.group.transports.lane import LaneTransport
 from nbdist.group.transports.native_transfers import Transfers
-
-_FOR_BOOL = {"sum": "max", "product": "min"}
 
 
 class HostTransport(LaneTransport):
@@ -92,7 +90,7 @@ def _scaled(tensors: list[Tensor], factor: float | Tensor) -> list[Tensor]:
 def _reduction(dtype: torch.dtype, op: str) -> _native.Reduction:
     op = "sum" if op == "premul_sum" else op
     if dtype == torch.bool:
-        dtype, op = torch.uint8, _FOR_BOOL.get(op, op)
+        dtype, op = torch.uint8, OPS_ON_BOOL.get(op, op)
     name = str(dtype.to_real() if dtype.is_complex else dtype).removeprefix("torch.")
     if name not in _native.Dtype.__members__:
         raise ValueError(f"{dtype} tensors cannot be reduced. Convert them, as with .bfloat16().")

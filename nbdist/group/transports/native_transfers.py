@@ -5,11 +5,9 @@ import threading
 import time
 from collections.abc import Callable
 
-import torch
-
 from nbdist import _native
 from nbdist.group.calls import Call
-from nbdist.group.transports.base import Aborted, CallsDiffer, Outcome, Seat
+from nbdist.group.transports.base import Aborted, CallsDiffer, Completion, Seat
 
 
 class Transfers:
@@ -23,7 +21,7 @@ class Transfers:
         self._thread: threading.Thread | None = None
         self._posting = threading.RLock()
 
-    def post(self, call: Call, write_back: Callable[[], None] | None) -> Outcome:
+    def post(self, call: Call, write_back: Callable[[], None] | None) -> Completion:
         assert call.root is not None
         (tensor,) = call.inputs + call.outputs
         transfer = _Transfer(self, next(self._numbers), call, write_back)
@@ -85,7 +83,7 @@ class Transfers:
         return bool(receipts)
 
 
-class _Transfer(Outcome):
+class _Transfer(Completion):
     def __init__(
         self, transfers: Transfers, number: int, call: Call, write_back: Callable[[], None] | None
     ) -> None:
@@ -107,8 +105,7 @@ class _Transfer(Outcome):
             return self.finish(CallsDiffer(peer))
         try:
             if self._write_back is not None:
-                with torch.inference_mode():
-                    self._write_back()
+                self._write_back()
         except Exception as error:
             return self.finish(error)
         except BaseException:  # An interrupt, on a thread that may be waiting for another.

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from nbdist.group import torch_internals
 from nbdist.group.calls import ANY_SOURCE, Call
 from nbdist.group.transports import stock
-from nbdist.group.transports.base import FOREVER, Aborted, Outcome, Pending, Seat, Transport
+from nbdist.group.transports.base import FOREVER, Aborted, Completion, Pending, Seat, Transport
 
 # Only the notebook decides who is alive. Left alone, NCCL's watchdog would kill the rank.
 ENVIRONMENT = {
@@ -210,9 +210,9 @@ class _StreamCall:
     def future(self, value: Any) -> torch.Future:
         if self._waited is not None:
             self._waited.wait()
-            outcome = Outcome(self._transport.seat.device)
-            outcome.finish()
-            return outcome.future(value)
+            completion = Completion(self._transport.seat.device)
+            completion.finish()
+            return completion.future(value)
 
         def result(future: Any) -> Any:
             future.value()

@@ -2,18 +2,18 @@
 
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import AllgatherOptions
 
+from nbdist.group import layout
 from nbdist.group.calls import Call
 from nbdist.group.torch_internals import stock_method
 
 
 def launch(group: Any, call: Call) -> dist.Work:
     """The call's tensors must be plain. Data that is only moved goes as bytes, of any dtype."""
-    view = _real if call.op else as_bytes
+    view = _numbers if call.op else layout.as_bytes
     inputs, outputs = [view(t) for t in call.inputs], [view(t) for t in call.outputs]
 
     def options(kind: Any) -> Any:
@@ -62,13 +62,5 @@ def launch(group: Any, call: Call) -> dist.Work:
     raise NotImplementedError(call.name)
 
 
-def as_bytes(tensor: Tensor) -> Tensor:
-    # as_strided, since a tensor of one element or none counts as contiguous with any stride.
-    return tensor.data.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-
-
-def _real(tensor: Tensor) -> Tensor:
-    if tensor.is_sparse:
-        return tensor
-    data = tensor.data
-    return (torch.view_as_real(data) if data.is_complex() else data).view(-1)
+def _numbers(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_sparse else layout.as_real(tensor.data).view(-1)

@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+LEAVE_OUT_TAG = "no-export"
+
 
 class ExportError(Exception):
     """The notebook cannot be read, or the script cannot be written."""
@@ -17,6 +19,7 @@ class Cell:
     number: int
     kind: str
     source: str
+    left_out: bool = False
 
 
 def read_cells(path: Path) -> list[Cell]:
@@ -46,8 +49,16 @@ def _cell(path: Path, number: int, cell: object) -> Cell:
     match cell:
         case {"cell_type": "code" | "markdown" | "raw" as kind, "source": str() | list() as lines}:
             if all(isinstance(line, str) for line in lines):
-                return Cell(number, kind, re.sub(r"\r+\n?", "\n", "".join(lines)).lstrip("\ufeff"))
+                text = re.sub(r"\r+\n?", "\n", "".join(lines)).lstrip("\ufeff")
+                return Cell(number, kind, text, LEAVE_OUT_TAG in _tags(cell))
     raise ExportError(
         f"Cell {number} of {path} needs a cell_type of code, markdown or raw, and text as its "
         "source. Save the notebook again in Jupyter."
     )
+
+
+def _tags(cell: object) -> list[object]:
+    match cell:
+        case {"metadata": {"tags": list(tags)}}:
+            return tags
+    return []

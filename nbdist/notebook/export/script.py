@@ -15,7 +15,7 @@ from nbdist.notebook.arguments import parse_cell, parse_dist
 from nbdist.notebook.auto import goes_to_ranks
 from nbdist.notebook.export import source
 from nbdist.notebook.export.ipython import Magic, Translator, magic_in, to_python
-from nbdist.notebook.export.reading import Cell
+from nbdist.notebook.export.reading import LEAVE_OUT_TAG, Cell
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class _Writer:
             "\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line))),
             "\n".join(f"os.environ[{k!r}] = {v!r}" for k, v in self._environment.items()),
             "import torch\nimport torch.distributed as dist",
-            "import nbdist\nfrom nbdist.collectives.exported import Notebook",
+            "import nbdist\nfrom nbdist.exported import Notebook",
             f"{handle} = Notebook(globals())\n"
             f"rank, world_size = {handle}.rank, {handle}.world_size\n"
             f"local_rank, device = {handle}.local_rank, {handle}.device",
@@ -91,6 +91,8 @@ class _Writer:
         self._number = cell.number
         if not cell.source.strip():
             return ""
+        if cell.left_out:
+            return source.comment(f"Cell {cell.number} is left out by its {LEAVE_OUT_TAG} tag.")
         if cell.kind != "code":
             return source.comment(cell.source)
         try:

@@ -1,12 +1,11 @@
 """A cell's calls, with a lane for each rank."""
 
-import gc
 import os
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 
+from nbdist import collector
 from nbdist.cluster.ranksets import BadOption
 from nbdist.messages.reports import Trace
 from nbdist.notebook.display.markup import counted
@@ -15,19 +14,8 @@ from nbdist.notebook.display.timeline import chrome, packing, picture, summary
 from nbdist.notebook.display.timeline.analysis import analyse
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Analysis makes several objects a call and no cycles. Collecting would double its time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
-@_collector_paused()
+# Analysis makes several objects a call and no cycles. Collecting would double its time.
+@collector.paused()
 def show(traces: Sequence[Trace], cell: int | None, slots: Slots | None) -> None:
     """Without `slots` there is no notebook, so it prints."""
     if not traces:
@@ -51,7 +39,7 @@ def show(traces: Sequence[Trace], cell: int | None, slots: Slots | None) -> None
     bridge.on_reload(view, send)
 
 
-@_collector_paused()
+@collector.paused()
 def save(traces: Sequence[Trace], file: str) -> None:
     timeline = analyse(traces)
     try:

@@ -94,7 +94,7 @@ def text(timeline: Timeline, cell: int | None) -> str:
     for parts in diagrams(timeline):
         lines.append(heading(parts[0].span, cell))
         lines += wording.table(
-            (p.rank, [p.span.before or "", "→", p.span.after or ""]) for p in parts
+            (p.rank, [p.span.before or "—", "→", p.span.after or "—"]) for p in parts
         )
     return "\n".join(lines).encode(errors="replace").decode()
 

@@ -16,7 +16,7 @@ Failure = tuple[type[Exception], str]
 _FAILURES = (pickle.PicklingError, pickle.UnpicklingError, TypeError, ValueError)
 
 
-class Outcome:
+class Lockstep:
     """This rank's first failure in one operation, if any."""
 
     failure: Failure | None = None

@@ -66,14 +66,20 @@ def pull(
     return values
 
 
-def call(session: Session, request: tuple, ranks: Sequence[int], observer: Observer) -> list[Any]:
+def call(
+    session: Session,
+    request: tuple,
+    ranks: Sequence[int],
+    observer: Observer,
+    timeout: float | None = None,
+) -> list[Any]:
     from nbdist.codec import parcel
 
     shared = _beside_notebook(session, ranks)
     with session.exclusively():
         with parcel.pack(request, shared=shared, name="the call") as packed:
             work = dict.fromkeys(ranks, tasks.CallFunction(packed.parcel))
-            outcome = session.perform(work, observer, packed.frames)
+            outcome = session.perform(work, observer, packed.frames, timeout=timeout)
         return _collect(session, outcome, ranks, "Fetching the results", observer, None)
 
 

@@ -1,0 +1,31 @@
+"""This host's network interfaces."""
+
+import ipaddress
+import socket
+
+import psutil
+
+LOOPBACK = "127.0.0.1"
+
+# Bridges for containers and virtual machines have the same address on many hosts.
+_LAST_RESORT = ("docker", "br-", "virbr", "veth", "cni", "flannel", "lxc", "lxd")
+
+
+def listed() -> list[tuple[str, str]]:
+    """Each IPv4 address that is up, after its interface's name. The likeliest to serve is first."""
+    states = psutil.net_if_stats()
+    found = [
+        (name, entry.address)
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family == socket.AF_INET and (name not in states or states[name].isup)
+    ]
+    return sorted(found, key=lambda one: (is_loopback(one[1]), one[0].startswith(_LAST_RESORT)))
+
+
+def name_of(address: str) -> str:
+    return next((name for name, own in listed() if own == address), "")
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
