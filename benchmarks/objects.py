@@ -173,7 +173,6 @@ def memory_in_use(cluster: Any) -> int:
 def transfer_rows(clone_growth: float | None) -> Iterator[Row]:
     nbytes = LARGE[0] * LARGE[1]
     with nbdist.start(n=2, device="cpu") as cluster:
-        cluster.run("import torch._dynamo")  # The ranks load it in the background.
         our_times(cluster, (4, 2**20), 3)
         gc.collect()
         before = memory_in_use(cluster)

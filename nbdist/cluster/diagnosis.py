@@ -240,6 +240,8 @@ def _differing_splits(members: Mapping[int, GroupReport]) -> Verdict | None:
 def _differing_transfers(reports: Reports) -> Verdict | None:
     for rank, report in reports.items():
         for name, group in report.groups.items():
+            if not (group.sent or group.transfers):
+                continue
             for peer in {*group.sent, *(entry.peer for entry in group.transfers)}:
                 if peer is None:
                     continue

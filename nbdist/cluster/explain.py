@@ -1,7 +1,7 @@
 """From a task's outcome to the error that the user reads: who, what, where, and what next."""
 
 import signal
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
 from nbdist.cluster import aftermath, stacks, wording
@@ -15,6 +15,7 @@ from nbdist.messages.control import Exited
 from nbdist.messages.reports import Entry, Site
 
 _MOST_TRACEBACKS = 8
+_MOST_LINKS = 6
 _SAME_CALLS = "Every rank of a group must make the same calls."
 _UNEVEN = (
     "Do the ranks have uneven inputs? Give each the same number of batches "
@@ -147,8 +148,7 @@ class Explainer:
                 advice = "A receive needs a tensor of the same dtype and size as the one sent."
             by_model &= len({entry.site for entry in verdict.calls.values()}) > 1 or len(names) > 1
         elif verdict.kind == "cycle":
-            ring = " waits for ".join(f"rank {r}" for r in [*verdict.ranks, verdict.ranks[0]])
-            yield f"the ranks wait for each other in a cycle: {ring}."
+            yield f"the ranks wait for each other in a cycle: {_ring(verdict.ranks)}."
             advice = "Make the calls in the same order on every rank."
             if not any(entry.seq for entry in verdict.calls.values()):
                 advice = "Let one side send first and the other receive, or use isend and irecv."
@@ -158,6 +158,13 @@ class Explainer:
             yield headline
         yield from wording.table(rows.items())
         yield f"{_SAME_CALLS} {_UNEVEN}" if by_model else advice
+
+
+def _ring(ranks: Sequence[int]) -> str:
+    chain = " waits for ".join(f"rank {rank}" for rank in ranks[:_MOST_LINKS])
+    if len(ranks) > _MOST_LINKS:
+        return f"{chain}, and so on round {len(ranks):,} ranks"
+    return f"{chain} waits for rank {ranks[0]}"
 
 
 def _difference(verdict: Verdict) -> str:

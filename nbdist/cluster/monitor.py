@@ -134,7 +134,8 @@ class Monitor:
             self._from_rank(member, message, frames or [])
         else:
             self._from_agent(sender, message)
-        self.changed.set()
+        if not self.changed.is_set():  # Setting takes a lock, and a thousand ranks may report.
+            self.changed.set()
 
     def _from_rank(self, member: Member, message: Any, frames: list[Any]) -> None:
         member.heard_at, inbox = time.monotonic(), self.inbox

@@ -2,6 +2,7 @@
 
 import signal
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from pathlib import PurePath
 
 from nbdist.cluster import ranksets
@@ -74,7 +75,7 @@ def table(rows: Iterable[tuple[int, Sequence[str]]]) -> list[str]:
     alike: dict[tuple[str, ...], list[int]] = {}
     for rank, cells in sorted(rows):
         alike.setdefault(tuple(filter(None, cells)), []).append(rank)
-    lines = [(ranksets.named(ranks), *cells) for cells, ranks in alike.items()][:_MOST_ROWS]
+    lines = [(ranksets.named(ranks), *cells) for cells, ranks in islice(alike.items(), _MOST_ROWS)]
     widths: dict[int, int] = {}
     for line in lines:
         for column, cell in enumerate(line[:-1]):

@@ -145,7 +145,7 @@ class _Pickler(cloudpickle.Pickler):
 
     def _set_tensor_aside(self, tensor: Any) -> Any:
         self.tensors.append(tensor)
-        return _tensor, (len(self.tensors) - 1,)
+        return _tensor, ()  # They load in this order. Pickle would keep each argument to the end.
 
     def _set_shard_aside(self, dtensor: Any) -> Any:
         self.shards.append(len(self.tensors))
@@ -156,7 +156,7 @@ def _array(*arguments: Any) -> Any:
     raise RuntimeError("This pickle's arrays travel apart from it.")
 
 
-def _tensor(*arguments: Any) -> Any:
+def _tensor() -> Any:
     raise RuntimeError("This pickle's tensors travel apart from it.")
 
 
@@ -198,7 +198,8 @@ class _Loader:
         if manifest.places:
             from nbdist.codec.storages import tensor_at
 
-            self.arrivals.stand_ins[_tensor] = lambda i: tensor_at(manifest.places[i], blocks)
+            places = iter(manifest.places)
+            self.arrivals.stand_ins[_tensor] = lambda: tensor_at(next(places), blocks)
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)  # type: ignore[misc]

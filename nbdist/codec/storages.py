@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,6 +10,7 @@ from torch import Tensor
 _WASTE_FACTOR = 2
 _WASTE_BYTES = 4096
 _ALIGNMENT = 16
+_NO_STORAGE = 0
 
 
 class View(NamedTuple):
@@ -27,20 +29,20 @@ Place = int | View
 
 def lay_out(tensors: list[Tensor], blocks: list[Tensor]) -> list[Place]:
     """Append a contiguous block for each storage, and say where each tensor is in them."""
-    firsts: dict[int, int] = {}
-    sharing: dict[int, list[int]] = {}
+    # An array, since for many small tensors a dict would weigh a twentieth of their data.
+    storages = np.fromiter(map(_storage_address, tensors), np.int64, len(tensors))
+    ordered = np.sort(storages)
+    shared = set(ordered[1:][ordered[1:] == ordered[:-1]].tolist()) - {_NO_STORAGE}
+    places: list[Place] = []
+    members: dict[int, dict[int, Tensor]] = {}
     for index, tensor in enumerate(tensors):
-        storage = tensor.data_ptr() - _start(tensor) if tensor.numel() else -1 - index
-        if (first := firsts.setdefault(storage, index)) != index:
-            sharing.setdefault(first, [first]).append(index)
-    places: list[Place] = [0] * len(tensors)
-    for first in firsts.values():
-        if first not in sharing and tensors[first].is_contiguous():
-            places[first] = len(blocks)
-            blocks.append(tensors[first])
-            continue
-        indexes = sharing.get(first, [first])
-        block, views = _cut({index: tensors[index].detach() for index in indexes}, len(blocks))
+        places.append(len(blocks))
+        if tensor.is_contiguous() and not (shared and storages[index] in shared):
+            blocks.append(tensor)
+        else:
+            members.setdefault(storages[index], {})[index] = tensor.detach()
+    for of_one_storage in members.values():
+        block, views = _cut(of_one_storage, len(blocks))
         blocks.append(block)
         for index, view in views.items():
             places[index] = view
@@ -134,6 +136,10 @@ def _geometry(tensor: Tensor) -> tuple[object, ...]:
 def _unexpanded(tensor: Tensor) -> Tensor:
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return tensor.as_strided([n if stride else 1 for n, stride in steps], tensor.stride())
+
+
+def _storage_address(tensor: Tensor) -> int:
+    return tensor.data_ptr() - _start(tensor) if tensor.numel() else _NO_STORAGE
 
 
 def _start(tensor: Tensor) -> int:

@@ -17,7 +17,8 @@ KINDS = (Tensor, torch.UntypedStorage, torch.TypedStorage)
 def reduce(obj: Any, set_aside: Callable[[Tensor], Reduced]) -> Reduced:
     """Pickle's recipe for one of `KINDS`. Bare dense tensors go to `set_aside`."""
     kind = type(obj)
-    if kind is Tensor and not obj.requires_grad and not obj.__dict__:
+    # Asking for its __dict__ would give every tensor one, for good.
+    if kind is Tensor and not obj.requires_grad and not object.__getstate__(obj):
         return _reduce_bare(obj, set_aside)
     if not isinstance(obj, Tensor):
         return _reduce_storage(obj)

@@ -44,22 +44,26 @@ def transfer(
 ) -> None:
     """Send `tensors`, or fill them. `on_gpu` says where each is on the sender."""
     if limit is None:
-        limit = min(max(sum(t.nbytes for t in tensors) // 32, _ALONE_BYTES), _LARGEST_BUCKET_BYTES)
+        limit = min(max(sum(t.nbytes for t in tensors) // 64, _ALONE_BYTES), _LARGEST_BUCKET_BYTES)
         kinds = (index if t.nbytes >= _ALONE_BYTES else None for index, t in enumerate(tensors))
     sizes = (tensor.nbytes for tensor in tensors)
+    room = None  # Reused, since a new one for each bucket would fragment the heap.
     for members in fill(sizes, zip(on_gpu, kinds or on_gpu, strict=True), limit):
         first, carrier = tensors[members[0]], team.carrier(on_gpu[members[0]])
         if len(members) == 1:
             _move_bytes(move, sending, bytes_of(first), carrier)
             continue
         parts = [tensors[index] for index in members]
-        bucket = first.new_empty(sum(part.nbytes for part in parts), dtype=torch.uint8)
+        size = sum(part.nbytes for part in parts)
+        if room is None or len(room) < size or room.device != first.device:
+            room = bucket = None  # Before the next is allocated.
+            room = first.new_empty(size, dtype=torch.uint8)
+        bucket = room[:size]
         if sending:
             packing.pack(parts, bucket)
         _move_bytes(move, sending, bucket, carrier)
         if not sending:
             packing.unpack(bucket, parts)
-        del bucket  # Before the next is allocated.
 
 
 def _move_bytes(move: Move, sending: bool, data: Tensor, carrier: torch.device) -> None:

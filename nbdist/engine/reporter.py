@@ -14,6 +14,7 @@ import zmq
 from nbdist import link
 from nbdist.frames import of_all_threads, site_of
 from nbdist.group.dispatch import Released
+from nbdist.group.transports import nccl
 from nbdist.messages.control import Abort, Answer, Ask, Hello, Interrupt, Probe, Reply, Stack
 
 if TYPE_CHECKING:
@@ -61,6 +62,8 @@ class Reporter:
 
     def _serve(self) -> None:
         try:
+            if self._rank.device.type == "cuda":
+                nccl.prepare_to_poll(self._rank.device)
             self._loop()
         except BaseException:  # Without its reporter a rank would only hang, so it dies aloud.
             os.write(2, traceback.format_exc().encode())

@@ -20,3 +20,6 @@ def test_32_ranks_run_and_heal():
         print(f"32 ranks started in {took:.1f} s, and take {memory / 2**20:.0f} MiB in all (PSS).")
         fails(MismatchError, cluster, "if rank != 17: dist.barrier()", [17])
         assert_healthy(cluster)
+        message = fails(MismatchError, cluster, "dist.recv(torch.ones(1), (rank + 1) % 32)")
+        assert message.partition("\n")[0].endswith("for rank 5, and so on round 32 ranks.")
+        assert_healthy(cluster)

@@ -16,6 +16,7 @@ from tests.kernel import Kernel
 from tests.launchers.lab import run
 from tests.launchers.support import (
     AWKWARD,
+    MIXED_CELL,
     SCRIPT,
     Notices,
     all_running,
@@ -131,6 +132,15 @@ with nbdist.start(launcher="slurm") as cluster:
     print(cluster.call(lambda: [os.environ[n] for n in ("LOCAL_RANK", "CUDA_VISIBLE_DEVICES")]))"""
     salloc = ["salloc", "--nodes=1", "--ntasks=2", "--gpus-per-task=1"]
     assert run(*salloc, sys.executable, "-c", code).strip() == "[['0', '0'], ['1', '1']]"
+
+
+def test_mpiexec_takes_its_hosts_from_an_allocation():
+    code = f"""import nbdist
+with nbdist.start(2, device="cpu", launcher="mpi") as cluster:
+    cluster.run({MIXED_CELL!r})
+    print([s.host for s in cluster.status()], [seen[:3] for seen in cluster.pull("seen")])"""
+    printed = run("salloc", "--nodes=2", "--ntasks=2", sys.executable, "-c", code)
+    assert printed.strip() == "['alpha', 'beta'] [[0, 2, 6.0], [1, 2, 6.0]]"
 
 
 def test_scripts_under_srun(tmp_path):

@@ -1,6 +1,7 @@
 """Ranks on two hosts, through Debian's OpenSSH server."""
 
 import os
+import re
 import shlex
 import signal
 import socket
@@ -165,14 +166,15 @@ def test_ranks_outlast_a_suspended_notebook_but_not_a_lost_or_killed_one(lab, ss
     start = "%dist start --device cpu --launcher ssh --hosts alpha:1,beta:1 "
     start += f"--launcher-arg {shlex.quote(f'-F{ssh_config}')} --env NBDIST_ORPHAN_SECONDS=5"
     with Kernel(lab.folder / "notebook") as kernel:
-        kernel.ok(start)
+        dashboard = kernel.ok(start)
         kernel.ok("%%distributed\nimport time; keep = 41")
         os.kill(kernel.pid, signal.SIGSTOP)
         time.sleep(11)  # Longer than a host, or the notebook, may be silent.
         os.kill(kernel.pid, signal.SIGCONT)
         assert "41" in kernel.ok("%%distributed\ntime.sleep(1); dist.barrier(); keep").text
-        cell = kernel.begin("%%distributed\nprint('busy'); time.sleep(999)")
-        kernel.until(lambda: "busy" in cell.text)
+        cell = kernel.begin("%%distributed\nprint('busy'); time.sleep(999 * rank); dist.barrier()")
+        kernel.until(lambda: "busy" in cell.text and "rank 1 is the straggler" in dashboard.text)
+        assert re.search(r"0 +waiting +alpha .*\n1 +running +beta ", dashboard.text)
         ranks = {host: [p for p in lab.processes(host) if "python" in p.name()] for host in HOSTS}
         with lab.cut("beta"):
             assert_all_end(ranks["beta"], 12)

@@ -34,6 +34,20 @@ def test_a_call_follows_the_callers_stream_and_precedes_its_next_kernel(ranks, k
     assert run_over(ranks, kind, 2, body) == [[2], [2]]
 
 
+def test_reports_do_not_spoil_the_capture_of_a_cuda_graph(ranks):
+    cluster = start_on_gpus(ranks, 2, "nccl")
+    cluster.run("""import time
+x, graph = torch.ones(4, device=device), torch.cuda.CUDAGraph()
+dist.all_reduce(x)
+with torch.cuda.graph(graph):
+    time.sleep(0.3)  # Long enough for a report, which polls the call above.
+    dist.all_reduce(x)
+graph.replay()
+total = x.tolist()
+del graph""")
+    assert cluster.pull("total") == [[4] * 4] * 2
+
+
 FAULTS = {
     "raise": ("assert rank == 0\ndist.all_reduce(x)\nx.sum().item()", nbdist.RankError),
     "skip": ("if rank == 0: dist.all_reduce(x)", nbdist.MismatchError),

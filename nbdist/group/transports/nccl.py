@@ -1,10 +1,11 @@
 """CUDA tensors, a GPU per rank. Written from torch's source: see docs/gpu.md for what has run."""
 
+import ctypes
 import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -27,6 +28,7 @@ ENVIRONMENT = {
 }
 _ISSUE_GRACE_SECONDS = 0.5
 _POLL_SECONDS = 0.0005
+_CAPTURE_MODE_THREAD_LOCAL = 1
 
 
 class NcclTransport(Transport):
@@ -124,6 +126,17 @@ class NcclTransport(Transport):
 
     def capturing(self) -> bool:
         return self.seat.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def prepare_to_poll(device: torch.device) -> None:
+    """For a background thread that will query events.
+
+    It would otherwise open a context on GPU 0, and spoil a CUDA graph that a cell is capturing.
+    """
+    torch.cuda.set_device(device)
+    with suppress(OSError):  # ROCm has no such library.
+        mode = ctypes.c_int(_CAPTURE_MODE_THREAD_LOCAL)
+        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
 
 
 def abort_together(transports: Sequence[NcclTransport]) -> None:
