@@ -18,7 +18,7 @@ $(VENV)/.packages: constraints.txt requirements-dev.txt
 	test -x $(PYTHON) || $(BASE_PYTHON) -m venv $(VENV)
 	sed '$(if $(TORCH),s/^torch==.*/torch==$(TORCH)/)' constraints.txt > $(VENV)/constraints.txt
 	$(PYTHON) -m pip install --quiet -c $(VENV)/constraints.txt torch
-	$(PYTHON) -m pip install --quiet -c $(VENV)/constraints.txt -r requirements-dev.txt
+	$(PYTHON) -m pip install --quiet --no-compile -c $(VENV)/constraints.txt -r requirements-dev.txt
 	touch $@
 
 $(VENV)/.installed: $(VENV)/.packages pyproject.toml $(shell find extension -type f)

@@ -23,6 +23,7 @@ jobs:
         target:
           - test
           - demo test-install
+          - test-cluster
           - test-quick TORCH=2.11.0
           - test-quick TORCH=2.14.1
     steps:
@@ -33,4 +34,8 @@ jobs:
       # torch's CUDA libraries take gigabytes, and test-install has a second copy.
       - name: Make room
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
-      - run: make ${{ matrix.target }}
+      - if: matrix.target != 'test-cluster'
+        run: make ${{ matrix.target }}
+      # Its hosts are network namespaces, which only root can make.
+      - if: matrix.target == 'test-cluster'
+        run: make setup && sudo make test-cluster

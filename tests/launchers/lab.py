@@ -197,7 +197,8 @@ PartitionName=urgent Nodes=ALL PriorityTier=2
     def assert_tidy(self, seconds=10):
         for host in HOSTS:
             assert_all_end(self.processes(host), seconds)
-            assert not list((self.folder / host).glob("nbdist-*"))
+        # The agent beside a killed notebook is on neither host, and may still be tidying up.
+        wait_until(lambda: not list(self.folder.glob("*/nbdist-*")), 5, "the agents' folders to go")
 
     def _remove(self, host):
         try:
