@@ -27,16 +27,15 @@ def push(
             f'push takes a dict such as {{"name": value}}, not {type(variables).__name__}.'
         )
     _check_names(list(variables))
-    progress = _bar(f"Sending {', '.join(variables)}", observer)
-    shared = _beside_notebook(session, ranks)
+    progress = _bar(f"Sending {', '.join(variables)}", observer, draws=False)
+    nearby = _nearby(session, ranks)
     with (
         session.exclusively(),
-        parcel.pack(dict(variables), shared=shared, progress=progress, name="") as packed,
+        parcel.pack(dict(variables), nearby=nearby, progress=progress, name="") as packed,
     ):
+        work = {rank: tasks.Push(packed.parcel_for(index)) for index, rank in enumerate(ranks)}
         try:
-            session.perform(
-                dict.fromkeys(ranks, tasks.Push(packed.parcel)), observer, packed.frames
-            )
+            session.perform(work, observer, packed.frames)
         except BaseException:
             _tidy(session, ranks)
             raise
@@ -75,10 +74,9 @@ def call(
 ) -> list[Any]:
     from nbdist.codec import parcel
 
-    shared = _beside_notebook(session, ranks)
     with session.exclusively():
-        with parcel.pack(request, shared=shared, name="the call") as packed:
-            work = dict.fromkeys(ranks, tasks.CallFunction(packed.parcel))
+        with parcel.pack(request, nearby=_nearby(session, ranks), name="the call") as packed:
+            work = {r: tasks.CallFunction(packed.parcel_for(i)) for i, r in enumerate(ranks)}
             outcome = session.perform(work, observer, packed.frames, timeout=timeout)
         return _collect(session, outcome, ranks, "Fetching the results", observer, None)
 
@@ -89,9 +87,10 @@ def _check_names(names: Sequence[str]) -> None:
             raise BadOption(f"{name!r} is not a variable's name. Assign it to one, and give that.")
 
 
-def _beside_notebook(session: Session, ranks: Sequence[int]) -> bool:
-    fleet = session.fleet
-    return all(fleet.launcher.beside_notebook(fleet.members[r].place.agent) for r in ranks)
+def _nearby(session: Session, ranks: Sequence[int]) -> int:
+    """How many they are, if all are on the notebook's host."""
+    agents = {session.fleet.members[rank].place.agent for rank in ranks}
+    return len(ranks) if all(map(session.fleet.launcher.beside_notebook, agents)) else 0
 
 
 def _look(
@@ -125,11 +124,15 @@ def _collect(
             parcel.unpack(
                 own,
                 outcome.frames.pop(rank),
-                progress=_bar(f"{doing} from rank {rank}", observer),
+                progress=_bar(f"{doing} from rank {rank}", observer, draws=True),
                 namespace=namespace,
             )
             for rank, own in parcels.items()
         ]
+    except FileNotFoundError:
+        # A rank has died. Any task that it is given says so properly, and heals.
+        session.perform(dict.fromkeys(ranks, tasks.Commit(keep=False)), observer)
+        raise
     finally:
         observer.notice("")
         if lenders := [rank for rank, own in parcels.items() if own.address is not None]:
@@ -140,11 +143,14 @@ def _tidy(session: Session, ranks: Sequence[int]) -> None:
     session.query(dict.fromkeys(ranks, tasks.Commit(keep=False)), _TIDY_SECONDS)
 
 
-def _bar(doing: str, observer: Observer) -> Callable[[int, int], None]:
+def _bar(doing: str, observer: Observer, draws: bool) -> Callable[[int, int], None]:
+    """Without `draws` any thread may report, and the task's supervisor does the drawing."""
+
     def show(done: int, total: int) -> None:
         if total >= _LARGE_BYTES:
             bar = ("█" * (_BAR_WIDTH * done // total)).ljust(_BAR_WIDTH, "░")
             observer.notice(f"{doing} {bar} {wording.size(done)} of {wording.size(total)}")
-            observer.tick()
+            if draws:
+                observer.tick()
 
     return show

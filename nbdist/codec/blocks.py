@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import sys
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 Block = Any
 
 _HUGE_PAGE_BYTES = 2 * 2**20
-_MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 14, 23
+_MADV_HUGEPAGE, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 14, 23, 25
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
@@ -37,11 +38,24 @@ def allocate(specs: list[Spec], device: Any = None) -> list[Block]:
         else torch.empty(shape, dtype=dtype, device=gpu if on_gpu else cpu)
         for nbytes, dtype, shape, on_gpu in specs
     ]
-    for spec, block in zip(specs, blocks, strict=True):
+    _use_huge_pages(
+        (block.data_ptr(), spec.nbytes)
+        for spec, block in zip(specs, blocks, strict=True)
         # NumPy does this for its own.
-        if spec.nbytes >= _HUGE_PAGE_BYTES and spec.dtype is not None and block.is_cpu:
-            _advise(block.data_ptr(), spec.nbytes, _MADV_HUGEPAGE)
+        if spec.nbytes >= _HUGE_PAGE_BYTES and spec.dtype is not None and block.is_cpu
+    )
     return blocks
+
+
+def _use_huge_pages(spans: Iterable[tuple[int, int]]) -> None:
+    """Each span is an address and a length. Faulting in small pages costs more than the copy."""
+    end = 0
+    for address, nbytes in sorted(spans):
+        _advise(address, nbytes, _MADV_HUGEPAGE)
+        if address - end <= 2 * mmap.PAGESIZE:
+            # The allocator's header between two blocks has already split the page that they share.
+            _advise(address - address % _HUGE_PAGE_BYTES, _HUGE_PAGE_BYTES, _MADV_COLLAPSE)
+        end = address + nbytes
 
 
 def fault_in(memory: memoryview) -> None:

@@ -1,61 +1,60 @@
 """Objects on their way between the notebook and the ranks: push, pull and call."""
 
 import contextlib
-import os
 import pickle
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from nbdist.codec.blocks import Block, allocate, in_host_memory, memory_of
-from nbdist.codec.channels import (
-    THREADS,
-    Address,
-    FrameReader,
-    FrameWriter,
-    Job,
-    SegmentReader,
-    SegmentWriter,
-)
+from nbdist.codec import pipes
+from nbdist.codec.blocks import Block, allocate, fault_in, in_host_memory, memory_of
 from nbdist.codec.pickling import decode, encode, shards_in
 
 Progress = Callable[[int, int], None]
 """Called with the bytes done so far, and the bytes in all."""
 
-SHARE_FROM_BYTES = 256 * 1024
+_PIPE_FROM_BYTES = 256 * 1024
+_OWN_FRAME_BYTES = 64 * 1024
 _PIECE_BYTES = 16 * 2**20
-_THREAD_FROM_BYTES = 2**20
 
 
 @dataclass(frozen=True)
 class Parcel:
-    """Describes a run of bytes: a manifest, a skeleton, then the blocks."""
+    """Describes a run of bytes: a manifest, a skeleton, then the blocks.
+
+    They come from `address` if there is one, and else as frames beside the parcel.
+    """
 
     nbytes: int
     manifest_bytes: int
     skeleton_bytes: int
     name: str
-    address: Address | None
+    address: pipes.Address | None = None
 
 
+@dataclass
 class Packed:
-    """Send `parcel` and `frames`, and close this once every receiver has unpacked them."""
+    """Send each receiver its parcel and the `frames`. Close this once all have unpacked them.
 
-    def __init__(
-        self, parcel: Parcel, frames: list[Any], sharded: bool, segment: SegmentWriter | None
-    ) -> None:
-        self.parcel = parcel
-        self.frames = frames
-        self.sharded = sharded
-        self._segment = segment
+    Until then the object must not change, since its data is read from where it lies.
+    """
+
+    parcel: Parcel
+    frames: list[Any]
+    feeder: pipes.Feeder | None = None
+
+    def parcel_for(self, receiver: int) -> Parcel:
+        if self.feeder is None:
+            return self.parcel
+        return replace(self.parcel, address=self.feeder.addresses[receiver])
 
     def close(self) -> None:
         self.frames = []
-        if self._segment is not None:
-            self._segment.close()
+        if self.feeder is not None:
+            self.feeder.close()
 
     def __enter__(self) -> Self:
         return self
@@ -67,12 +66,12 @@ class Packed:
 def pack(
     obj: Any,
     *,
-    shared: bool,
+    nearby: int = 0,
     whole: bool = False,
     progress: Progress | None = None,
     name: str = "obj",
 ) -> Packed:
-    """Make `obj` ready to send. `shared` promises that the receivers are on this host.
+    """Make `obj` ready to send. `nearby` is the number of receivers, if all are on this host.
 
     `whole` is for the notebook: tensors arrive on the CPU, models lose their parallel wrappers,
     and DTensors are gathered, so every rank must call this or `gather_only`.
@@ -82,24 +81,14 @@ def pack(
     encoded = encode(obj, whole=whole, name=name)
     manifest = encoded.manifest.to_bytes()
     head = [np.frombuffer(part, np.uint8) for part in (manifest, encoded.skeleton)]
-    blocks = head + encoded.blocks
-    nbytes = sum(block.nbytes for block in blocks)
-
-    def finish(frames: list[Any], segment: SegmentWriter | None) -> Packed:
-        address = segment.address if segment else None
-        parcel = Parcel(nbytes, len(manifest), len(encoded.skeleton), name, address)
-        return Packed(parcel, frames, encoded.sharded, segment)
-
-    if shared and nbytes >= SHARE_FROM_BYTES and hasattr(os, "memfd_create"):
-        with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
-            segment = SegmentWriter()
-            on_failure.callback(segment.close)
-            _copy(blocks, segment.claim, _Meter(nbytes, progress), reading=False)
-            on_failure.pop_all()
-            return finish([], segment)
-    writer = FrameWriter()
-    _copy(blocks, writer.claim, _Meter(nbytes, progress), reading=False)
-    return finish(writer.frames, None)
+    frames = _frames(head + encoded.blocks)
+    parcel = Parcel(sum(map(len, frames)), len(manifest), len(encoded.skeleton), name)
+    meter = _Meter(parcel.nbytes, progress)
+    if nearby and parcel.nbytes >= _PIPE_FROM_BYTES and sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            feeder = pipes.Feeder([memoryview(frame) for frame in frames], nearby, meter.reach)
+            return Packed(replace(parcel, address=feeder.addresses[0]), [], feeder)
+    return Packed(parcel, frames)
 
 
 def unpack(
@@ -115,13 +104,25 @@ def unpack(
     Functions from `__main__` take `namespace` as their globals, and add to it what it lacks.
     """
     meter = _Meter(parcel.nbytes, progress)
-    reader = SegmentReader(parcel.address) if parcel.address else FrameReader(frames)
+    reader = pipes.Reader(parcel.address) if parcel.address else _FrameReader(frames)
+
+    def fill(blocks: list[Block]) -> None:
+        for piece in _pieces(blocks):
+            if isinstance(piece, memoryview):
+                fault_in(piece)
+                reader.fill(piece)
+            else:
+                staged = piece.new_empty(len(piece), device="cpu")
+                reader.fill(memory_of(staged))
+                piece.copy_(staged)
+            meter.reach(meter.done + len(piece))
+
     with contextlib.closing(reader):
         head = [np.empty(size, np.uint8) for size in (parcel.manifest_bytes, parcel.skeleton_bytes)]
-        _copy(head, reader.claim, meter, reading=True)
+        fill(head)
         manifest = pickle.loads(head[0].data)
         blocks = allocate(manifest.specs, device)
-        _copy(blocks, reader.claim, meter, reading=True)
+        fill(blocks)
     return decode(head[1], manifest, blocks, namespace=namespace, name=parcel.name)
 
 
@@ -139,19 +140,19 @@ def gather_only(obj: Any) -> None:
 
 
 class _Meter:
-    """Reports progress once per piece's worth of bytes, and at the end."""
+    """Reports progress at the start, once per piece's worth of bytes, and at the end."""
 
     def __init__(self, total: int, progress: Progress | None) -> None:
+        self.done = self._reported = 0
         self._total = total
-        self._progress = progress
-        self._done = self._reported = 0
+        self._progress = progress or (lambda done, total: None)
+        self._progress(0, total)
 
-    def add(self, count: int) -> None:
-        self._done += count
-        due = self._done - self._reported >= _PIECE_BYTES or self._done == self._total
-        if self._progress is not None and due:
-            self._reported = self._done
-            self._progress(self._done, self._total)
+    def reach(self, done: int) -> None:
+        self.done = done
+        if done - self._reported >= _PIECE_BYTES or self._reported < done == self._total:
+            self._reported = done
+            self._progress(done, self._total)
 
 
 def _pieces(blocks: list[Block]) -> Iterator[Any]:
@@ -169,26 +170,34 @@ def _pieces(blocks: list[Block]) -> Iterator[Any]:
             yield data[start : start + _PIECE_BYTES]
 
 
-def _copy(
-    blocks: list[Block], claim: Callable[[memoryview], Job], meter: _Meter, *, reading: bool
-) -> None:
-    threads = ThreadPoolExecutor(THREADS, "nbdist-parcel")
-    try:
-        running = []
-        for piece in _pieces(blocks):
-            if not isinstance(piece, memoryview):
-                staged = piece.new_empty(len(piece), device="cpu") if reading else piece.cpu()
-                claim(memory_of(staged))()
-                if reading:
-                    piece.copy_(staged)
-            elif len(piece) < _THREAD_FROM_BYTES:
-                claim(piece)()
-            else:
-                running.append((threads.submit(claim(piece)), len(piece)))
-                continue
-            meter.add(len(piece))
-        for job, count in running:
-            job.result()
-            meter.add(count)
-    finally:
-        threads.shutdown(cancel_futures=True)
+def _frames(blocks: list[Block]) -> list[Any]:
+    """Small pieces are joined. Large ones are not copied, unless they are on a GPU."""
+    frames: list[Any] = []
+    for piece in _pieces(blocks):
+        data = piece if isinstance(piece, memoryview) else memory_of(piece.cpu())
+        if len(data) >= _OWN_FRAME_BYTES:
+            frames.append(data)
+        elif frames and isinstance(frames[-1], bytearray):
+            frames[-1] += data
+        else:
+            frames.append(bytearray(data))
+    return frames
+
+
+class _FrameReader:
+    def __init__(self, frames: Iterable[Any]) -> None:
+        self._frames = iter(frames)
+        self._rest = memoryview(b"")
+
+    def fill(self, target: memoryview) -> None:
+        while target:
+            if not self._rest:
+                if (frame := next(self._frames, None)) is None:
+                    raise EOFError("The parcel's frames ended before its data did.")
+                self._rest = memoryview(frame).cast("B")
+            count = min(len(target), len(self._rest))
+            target[:count] = self._rest[:count]
+            target, self._rest = target[count:], self._rest[count:]
+
+    def close(self) -> None:
+        self._rest = memoryview(b"")

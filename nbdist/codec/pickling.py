@@ -31,7 +31,6 @@ class Encoded:
     skeleton: memoryview
     manifest: Manifest
     blocks: list[Block]
-    sharded: bool
 
 
 def encode(obj: Any, *, whole: bool = False, name: str = "obj") -> Encoded:
@@ -61,7 +60,7 @@ def encode(obj: Any, *, whole: bool = False, name: str = "obj") -> Encoded:
         for block in blocks[len(specs) :]:
             spec = Spec(block.nbytes, block.dtype, tuple(block.shape), block.is_cuda and not whole)
             specs.append(unique.setdefault(spec, spec))
-    return Encoded(file.getbuffer(), Manifest(specs, places), blocks, bool(pickler.shards))
+    return Encoded(file.getbuffer(), Manifest(specs, places), blocks)
 
 
 def shards_in(obj: Any) -> list[Any]:

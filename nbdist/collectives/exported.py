@@ -105,7 +105,7 @@ class Notebook:
 
 
 def _pack(variables: dict[str, Any], whole: bool = False) -> Any:
-    packed = parcel.pack(variables, shared=False, whole=whole, name="")
+    packed = parcel.pack(variables, whole=whole, name="")
     return packed.parcel, [np.frombuffer(frame, np.uint8) for frame in packed.frames]
 
 

@@ -110,7 +110,7 @@ def _receive_rest(team: Team, envelope: Tensor, move: Move) -> Encoded:
     on_gpu = [spec.on_gpu for spec in manifest.specs]
     blocks = allocate(manifest.specs, own_gpu() if any(on_gpu) else None)
     _transfer(team, move, False, blocks, on_gpu)
-    return Encoded(skeleton, manifest, blocks, sharded=False)
+    return Encoded(skeleton, manifest, blocks)
 
 
 def _blank_envelopes(team: Team, count: int) -> list[Tensor]:

@@ -147,7 +147,7 @@ class _MpiRanks:
         from mpi4py.util.pkl5 import Intracomm
 
         lockstep = Lockstep()
-        packed = lockstep.attempt(lambda: pack(obj, shared=False)) or pack(None, shared=False)
+        packed = lockstep.attempt(lambda: pack(obj)) or pack(None)
         parcels = Intracomm(self.group).allgather((packed.parcel, list(map(bytes, packed.frames))))
         objects = lockstep.attempt(lambda: [unpack(*sent, device=own_gpu()) for sent in parcels])
         raise_first(dict(enumerate(self.group.allgather(lockstep.failure))))

@@ -9,10 +9,10 @@ from nbdist.messages import tasks
 
 
 class Variables:
-    def __init__(self, namespace: dict[str, Any], device: torch.device, shared: bool) -> None:
+    def __init__(self, namespace: dict[str, Any], device: torch.device, nearby: bool) -> None:
         self._namespace = namespace
         self._device = device
-        self._shared = shared
+        self._nearby = nearby
         self._held: dict[str, Any] = {}
         self._lent: parcel.Packed | None = None
 
@@ -45,8 +45,8 @@ class Variables:
         return frames
 
     def _lend(self, value: Any, name: str) -> Any:
-        """Shared memory must stay until the notebook has read it."""
-        self._lent = parcel.pack(value, shared=self._shared, whole=True, name=name)
+        """The data must stay until the notebook has read it."""
+        self._lent = parcel.pack(value, nearby=int(self._nearby), whole=True, name=name)
         return self._lent.parcel
 
     def _reclaim(self) -> None:

@@ -2,6 +2,7 @@
 
 import doctest
 import os
+import signal
 import sys
 import threading
 
@@ -10,8 +11,9 @@ import torch
 
 import nbdist
 from nbdist import DistributedError, RankError
-from nbdist.cluster import api
+from nbdist.cluster import api, push_pull
 from nbdist.cluster import cluster as cluster_module
+from nbdist.cluster.observer import Observer
 
 
 @pytest.fixture
@@ -79,17 +81,32 @@ def test_a_push_that_fails_anywhere_changes_nothing(cluster):
     cluster.run("assert a == 1 and not {'b', 'c'} & globals().keys()")
 
 
-def test_large_values_go_both_ways_and_no_shared_memory_is_kept(cluster):
-    def segments():
+def test_large_values_go_both_ways_and_no_pipe_is_kept(cluster):
+    def pipes():
         pids = [os.getpid(), *(rank.pid for rank in cluster.status())]
         links = (f"/proc/{pid}/fd/{fd}" for pid in pids for fd in os.listdir(f"/proc/{pid}/fd"))
-        return sum("memfd" in os.path.realpath(link) for link in links)
+        return sum("pipe:" in os.path.realpath(link) for link in links)
 
-    before, big = segments(), torch.arange(2**22)
+    before, big = pipes(), torch.arange(2**22)
     cluster.push({"big": big})
     cluster.run("big += rank")
     assert cluster.pull("big")[1].equal(big + 1)
-    assert segments() == before
+    assert pipes() == before
+
+
+def test_a_rank_that_dies_while_it_is_pulled_from_is_named_and_replaced(cluster):
+    class Killer(Observer):
+        victims = iter([cluster.status()[1].pid])
+
+        def notice(self, text):
+            if "from rank 1 █" in text and (pid := next(self.victims, None)):
+                os.kill(pid, signal.SIGKILL)
+
+    cluster.run("big = torch.ones(2**26); keep = 41")
+    with pytest.raises(nbdist.RankDiedError, match="rank 1 was killed by SIGKILL"):
+        push_pull.pull(cluster._session, ["big"], 1, Killer())
+    cluster.run("big = None; dist.barrier()")
+    assert cluster.pull("keep", rank=0) == 41
 
 
 def test_sharded_state_comes_back_as_one_whole_value(cluster):

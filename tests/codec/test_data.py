@@ -14,17 +14,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from nbdist.codec import pipes
 from nbdist.codec.parcel import pack, unpack
 
 
-def round_trip(obj, shared=False, **options):
-    with pack(obj, shared=shared) as packed:
+def round_trip(obj, nearby=0, **options):
+    with pack(obj, nearby=nearby) as packed:
         parcel = pickle.loads(pickle.dumps(packed.parcel))
         return unpack(parcel, [bytes(frame) for frame in packed.frames], **options)
 
 
 def size_of(obj):
-    return pack(obj, shared=False).parcel.nbytes
+    return pack(obj).parcel.nbytes
 
 
 def storage(tensor):
@@ -45,10 +46,10 @@ DENSE = {
 }
 
 
-@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("nearby", [0, 1])
 @pytest.mark.parametrize("name", DENSE)
-def test_dense_tensors_keep_values_and_strides(name, shared):
-    result = round_trip(DENSE[name], shared)
+def test_dense_tensors_keep_values_and_strides(name, nearby):
+    result = round_trip(DENSE[name], nearby)
     torch.testing.assert_close(result, DENSE[name], rtol=0, atol=0, check_stride=True)
 
 
@@ -178,7 +179,7 @@ def test_nothing_is_kept_even_without_the_cycle_collector():
     gc.disable()
     try:
         sent = torch.ones(1_000_000)
-        received = round_trip(sent, shared=True)
+        received = round_trip(sent, nearby=1)
         references = [weakref.ref(sent), weakref.ref(received)]
         del sent, received
         assert [reference() for reference in references] == [None, None]
@@ -186,33 +187,60 @@ def test_nothing_is_kept_even_without_the_cycle_collector():
         gc.enable()
 
 
-def test_shared_memory_is_readable_from_another_process_until_closed():
+def test_a_pipe_is_readable_from_another_process_until_closed():
     code = (
         "import pickle, sys; from nbdist.codec.parcel import unpack;"
         "print(unpack(pickle.load(sys.stdin.buffer), []).sum(), 'torch' in sys.modules)"
     )
-    with pack(np.ones(1_000_000), shared=True) as packed:
+    with pack(np.ones(1_000_000), nearby=1) as packed:
         assert packed.frames == []
         output = subprocess.check_output(
             [sys.executable, "-c", code], input=pickle.dumps(packed.parcel), timeout=60
         )
     assert output.split() == [b"1000000.0", b"False"]
-    with pack(np.zeros(1_000_000), shared=True), pytest.raises(FileNotFoundError, match="again"):
+    with pack(np.zeros(1_000_000), nearby=1), pytest.raises(FileNotFoundError, match="again"):
         unpack(packed.parcel, [])
 
 
-def test_frames_take_over_when_shared_memory_fails(monkeypatch):
-    monkeypatch.setattr(os, "memfd_create", lambda name: os.open("/dev/full", os.O_WRONLY))
-    with pack(np.ones(1_000_000), shared=True) as packed:
+def test_a_receiver_that_never_reads_holds_up_nobody():
+    before = len(os.listdir("/proc/self/fd")), threading.active_count()
+    with pack(np.arange(1_000_000), nearby=3) as packed:
+        for receiver in (2, 1):
+            assert np.array_equal(unpack(packed.parcel_for(receiver), []), np.arange(1_000_000))
+    assert (len(os.listdir("/proc/self/fd")), threading.active_count()) == before
+
+
+@pytest.mark.parametrize("share", [0.1, 1])
+def test_a_receiver_hears_when_the_sender_gives_up(share):
+    def give_up(done, total):
+        if done >= share * total:
+            packed.close()
+
+    packed = pack(np.ones(10_000_000), nearby=1)
+    with packed, pytest.raises(FileNotFoundError, match="again"):
+        unpack(packed.parcel, [], progress=give_up)
+
+
+def test_a_pipe_is_written_where_pages_cannot_be_lent(monkeypatch):
+    monkeypatch.setattr(pipes._libc, "vmsplice", lambda *_: -1)
+    assert np.array_equal(round_trip(np.arange(1_000_000), nearby=1), np.arange(1_000_000))
+
+
+def test_frames_take_over_where_there_is_no_way_to_a_pipe(monkeypatch):
+    monkeypatch.setattr(os, "getpid", lambda: 0)
+    with pack(np.ones(1_000_000), nearby=1) as packed:
+        assert packed.parcel.address is None
         assert unpack(packed.parcel, packed.frames).sum() == 1_000_000
 
 
 def test_progress_rises_to_the_total():
     sent, received = [], []
-    with pack(torch.ones(10_000_000), shared=True, progress=lambda *n: sent.append(n)) as packed:
+    with pack(torch.ones(10_000_000), nearby=1, progress=lambda *n: sent.append(n)) as packed:
         unpack(packed.parcel, [], progress=lambda *n: received.append(n))
-    assert sent == received == sorted(sent) and len(sent) == 3
-    assert sent[-1] == (packed.parcel.nbytes,) * 2
+    total = packed.parcel.nbytes
+    for steps in (sent, received):
+        assert steps == sorted(set(steps)) and len(steps) == 4
+        assert (steps[0], steps[-1]) == ((0, total), (total, total))
 
 
 class Holder:
@@ -244,10 +272,10 @@ def test_a_pickling_error_names_the_part():
         (lock, "obj"),
     ]:
         with pytest.raises(pickle.PicklingError) as caught:
-            pack(obj, shared=False)
+            pack(obj)
         assert f"Cannot send {path}: TypeError" in str(caught.value)
     with pytest.raises(pickle.PicklingError, match=r"Cannot send model\[0\].log:"):
-        pack({"n": 1, "model": model}, shared=False, name="")
+        pack({"n": 1, "model": model}, name="")
 
 
 def test_an_unpickling_error_names_the_part():
@@ -264,7 +292,7 @@ def test_a_module_that_the_receiver_lacks_is_named(tmp_path, monkeypatch):
     (tmp_path / "only_here.py").write_text("class Thing: pass")
     with monkeypatch.context() as patch:
         patch.syspath_prepend(tmp_path)
-        packed = pack({"a": [1, __import__("only_here").Thing()]}, shared=False)
+        packed = pack({"a": [1, __import__("only_here").Thing()]})
     del sys.modules["only_here"]
     with pytest.raises(pickle.UnpicklingError, match=r"obj\['a'\]\[1\]: .*'only_here'"):
         unpack(packed.parcel, packed.frames)

@@ -14,7 +14,7 @@ def serve():
     scope = vars(sys.modules["__main__"])
 
     def save(obj, path):
-        packed = pack(obj, shared=False)
+        packed = pack(obj)
         with open(path, "wb") as file:
             pickle.dump((packed.parcel, [bytes(frame) for frame in packed.frames]), file)
 

@@ -6,6 +6,7 @@ import torch
 from tests.faults.healthy import assert_healthy
 
 SITE = {"PYTHONPATH": f"{Path(__file__).parent / 'site'}:{Path(__file__).parents[2]}"}
+SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("gloo", "early")]
 NCCL = pytest.param(
     "nccl",
     marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")],
@@ -22,7 +23,7 @@ def options(transport, n):
     return {"backend": transport}
 
 
-@pytest.fixture(scope="package", params=["native", "gloo", "early", NCCL])
+@pytest.fixture(scope="package", params=["native", *SLOW, NCCL])
 def transport(request):
     return request.param
 

@@ -2,10 +2,11 @@ import pytest
 import torch.distributed as dist
 
 WORLDS = {"native": (2, "native"), "gloo": (4, "gloo"), "stock": (2, "none")}
+SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("gloo", "stock")]
 
 
 # Its scope makes pytest run each world's tests together.
-@pytest.fixture(scope="package", params=WORLDS)
+@pytest.fixture(scope="package", params=["native", *SLOW])
 def world_name(request):
     return request.param
 

@@ -42,8 +42,7 @@ def test_a_parallel_model_arrives_as_an_ordinary_one(ranks, kind):
         assert is_sharded(trained) == (kind != "ddp")
         if dist.get_rank() == 0:
             return gather_only(trained)
-        packed = pack(trained, shared=False, whole=True)
-        assert packed.sharded == (kind != "ddp")
+        packed = pack(trained, whole=True)
         return packed.parcel, [bytes(frame) for frame in packed.frames]
 
     model, moments, state = unpack(*ranks().call(run)[1])

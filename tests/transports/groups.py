@@ -12,7 +12,11 @@ MOST_RANKS = 5
 ON_CPU = ["native", "small-buffers", "emulated-gpu", "staged", "gloo"]
 ON_GPU = ["cuda-ipc", "cuda-staged", "cuda-gloo", "cuda-nccl"]
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
-EVERY_KIND = [*ON_CPU, *(pytest.param(kind, marks=needs_gpu) for kind in ON_GPU)]
+EVERY_KIND = [
+    "native",
+    *(pytest.param(kind, marks=pytest.mark.slow) for kind in ON_CPU[1:]),
+    *(pytest.param(kind, marks=needs_gpu) for kind in ON_GPU),
+]
 
 
 def start_on_gpus(ranks, size, backend):
