@@ -111,7 +111,7 @@ class Rank:
                 ending=self.ending,
                 probe=self.reporter.probe,
                 damaged=self.recovery.damaged,
-                elapsed=(self._ended or time.monotonic()) - self._began,
+                elapsed=(self._ended or time.monotonic()) - self._began if self._began else 0.0,
                 usage=self._gauge.read(calls, bytes_moved, refresh=not on_main),
                 **state,
             )

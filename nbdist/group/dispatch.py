@@ -167,6 +167,8 @@ class CallWork(Work):
         seconds = timeout.total_seconds() or None if timeout is not None else None
         if seconds is None:
             ledger.awaits(record)
+            if not record.seq and record.waited_from and torch_internals.in_blocking_transfer():
+                record.waited_from = record.start
         try:
             self.pending.wait(seconds)
         except BaseException as error:

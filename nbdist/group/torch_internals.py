@@ -158,6 +158,16 @@ def at_end_of_backward(callback: Callable[[], None]) -> None:
         torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def in_blocking_transfer() -> bool:
+    """For a Work's `wait`: whether torch's `send` or `recv` called it, having just started it."""
+    caller = sys._getframe(1).f_back
+    return (
+        caller is not None
+        and caller.f_code.co_name in ("send", "recv")
+        and caller.f_globals is vars(c10d)
+    )
+
+
 def in_joined_ddp() -> bool:
     """Whether a rank that has run out of inputs is shadowing the others' backward pass."""
     frame: Any = sys._getframe(2)

@@ -32,6 +32,10 @@ def test_the_lines_of_one_print_stay_together():
     assert shown(["[[1,\n 2]]\n"], ["[[1,\n 3]]\n"]) == ["[0] [[1,\n     2]]", "[1] [[1,\n     3]]"]
 
 
+def test_a_blank_line_has_no_label():
+    assert shown(["a\n", "\n", "b\n"]) == ["[0] a", "", "[0] b"]
+
+
 @given(st.dictionaries(st.integers(0, 5), st.lists(st.sampled_from("abc"), max_size=8)))
 def test_merging_loses_and_reorders_nothing(outputs):
     rows = merge.merge(outputs)

@@ -134,6 +134,19 @@ def test_real_waits_are_put_down_to_the_late_rank(ranks, backend, call):
     assert late.computing > 0.39
 
 
+def test_a_new_rank_has_not_run_for_any_time(ranks):
+    assert [status.elapsed for status in ranks(2, fresh=True).status()] == [0, 0]
+
+
+def test_only_a_transfer_that_is_waited_for_later_runs_in_the_background(ranks):
+    cluster = ranks(2)
+    cluster.run("""x = torch.ones(1)
+(dist.send if rank else dist.recv)(x, 1 - rank)
+(dist.isend if rank else dist.irecv)(x, 1 - rank).wait()""")
+    traces = cluster._session.traces()
+    assert [[s.blocked[0] > s.start for s in t.spans] for t in traces] == [[False, True]] * 2
+
+
 def test_clocks_are_aligned_to_the_notebooks(ranks):
     """Another host's clocks have another origin."""
     cluster = ranks(2, fresh=True)

@@ -44,6 +44,8 @@ def by_rank(outputs: Mapping[int, Sequence[Item]]) -> list[Row]:
 
 
 def labelled(ranks: Sequence[int], text: str) -> str:
+    if not text:  # A blank line is only for spacing.
+        return ""
     prefix = f"[{ranksets.label(ranks)}] "
     return (prefix + text.replace("\n", "\n" + " " * len(prefix))).rstrip(" ")
 

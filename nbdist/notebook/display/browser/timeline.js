@@ -24,7 +24,7 @@ export class Timeline {
       "div",
       "nbdist-tools",
       ...keys,
-      element("span", "nbdist-hint", "Ctrl+scroll zooms, drag pans, double-click fits a call"),
+      element("span", "nbdist-hint", "Ctrl+scroll zooms, double-click fits a call"),
       button("+", "Zoom in", () => this.#zoom(0.5)),
       button("−", "Zoom out", () => this.#zoom(2)),
       button("All", "Show the whole cell", () => this.#look(0, TICKS)),
