@@ -14,7 +14,7 @@ concurrency:
 
 jobs:
   make:
-    name: make ${{ matrix.target }}
+    name: make ${{ matrix.target }}, Python ${{ matrix.python }}
     runs-on: ubuntu-24.04
     timeout-minutes: 45
     strategy:
@@ -26,11 +26,15 @@ jobs:
           - test-cluster
           - test-quick TORCH=2.11.0
           - test-quick TORCH=2.14.1
+        python: ["3.11"]
+        include:
+          - target: test-quick
+            python: "3.13"
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python }}
       # torch's CUDA libraries take gigabytes, and test-install has a second copy.
       - name: Make room
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet

@@ -1,5 +1,6 @@
 """Functions and classes that travel by value. Cloudpickle's private names are all here."""
 
+import collections
 import contextlib
 import dataclasses
 import enum
@@ -123,7 +124,8 @@ def _fingerprint(kind: type) -> str | None:
 
 
 _LITERALS = (type(None), type(...), bool, int, float, complex, str, bytes)
-_NAMED_BY_REPR = ("typing", "types", "torch", "datetime", "pathlib", "logging", "_collections")
+_NAMED_BY_REPR = ("typing", "types", "torch", "datetime", "pathlib", "logging")
+_TUPLE_FIELD = type(vars(collections.namedtuple("Sample", "field"))["field"])
 _BOOKKEEPING = {"__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "_abc_impl"}
 
 
@@ -166,6 +168,6 @@ def _parts(value: Any) -> list[Any]:
         return [getattr(value, name) for name in getattr(kind, "__slots__", ())]
     if kind in (types.MemberDescriptorType, types.BuiltinFunctionType):
         return [value.__name__]
-    if kind.__module__ in _NAMED_BY_REPR and not hasattr(value, "shape"):
+    if kind is _TUPLE_FIELD or (kind.__module__ in _NAMED_BY_REPR and not hasattr(value, "shape")):
         return [repr(value)]
     raise _UnknownValueError

@@ -16,7 +16,7 @@ LESSON = [
 torch.manual_seed(5)
 scale = 2
 class Net(torch.nn.Linear):
-    '''Two
+    text = '''Two
   lines'''
     def forward(self, x):
         return super().forward(x) * scale
@@ -33,7 +33,7 @@ dist.init_process_group(
 %time y = net(x + torch.rand(WIDTH)).detach()
 dist.all_reduce(y)
 dist.destroy_process_group()
-facts = [isinstance(net, Net), Net.__doc__, os.environ["WORD"], os.environ["LOCAL_RANK"]]""",
+facts = [isinstance(net, Net), Net.text, os.environ["WORD"], os.environ["LOCAL_RANK"]]""",
     "%%distributed --ranks 0\nlog.append('first')\nonly = 'zero'",
     "word = 'second'\n%dist push word -r 1",
     "%%distributed -r [1]\nlog.append(word)",
