@@ -1,8 +1,8 @@
 """The notebook's side of push, pull and call."""
 
 import keyword
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from nbdist.cluster import ranksets, wording
 from nbdist.cluster.observer import Observer
@@ -12,7 +12,11 @@ from nbdist.cluster.supervision import Outcome
 from nbdist.errors import RankError
 from nbdist.messages import tasks
 
+if TYPE_CHECKING:
+    from nbdist.codec.parcel import Packed, Progress
+
 _LARGE_BYTES = 64 * 2**20
+_KEPT_BYTES = 2**20  # A rank may hold on to this much until its next task.
 _BAR_WIDTH = 24
 _TIDY_SECONDS = 5.0
 
@@ -33,12 +37,7 @@ def push(
         session.exclusively(),
         parcel.pack(dict(variables), nearby=nearby, progress=progress, name="") as packed,
     ):
-        work = {rank: tasks.Push(packed.parcel_for(index)) for index, rank in enumerate(ranks)}
-        try:
-            session.perform(work, observer, packed.frames)
-        except BaseException:
-            _tidy(session, ranks)
-            raise
+        _send(session, packed, tasks.Push, ranks, observer, progress)
         session.perform(dict.fromkeys(ranks, tasks.Commit(keep=True)), observer)
     observer.notice("")
 
@@ -76,8 +75,7 @@ def call(
 
     with session.exclusively():
         with parcel.pack(request, nearby=_nearby(session, ranks), name="the call") as packed:
-            work = {r: tasks.CallFunction(packed.parcel_for(i)) for i, r in enumerate(ranks)}
-            outcome = session.perform(work, observer, packed.frames, timeout=timeout)
+            outcome = _send(session, packed, tasks.CallFunction, ranks, observer, timeout=timeout)
         return _collect(session, outcome, ranks, "Fetching the results", observer, None)
 
 
@@ -91,6 +89,37 @@ def _nearby(session: Session, ranks: Sequence[int]) -> int:
     """How many they are, if all are on the notebook's host."""
     agents = {session.fleet.members[rank].place.agent for rank in ranks}
     return len(ranks) if all(map(session.fleet.launcher.beside_notebook, agents)) else 0
+
+
+def _send(
+    session: Session,
+    packed: "Packed",
+    task: type[tasks.Push | tasks.CallFunction],
+    ranks: Sequence[int],
+    observer: Observer,
+    progress: "Progress" = lambda done, total: None,
+    timeout: float | None = None,
+) -> Outcome:
+    frames, sent = packed.take_instalment(), 0
+    try:
+        while frames and (sent or packed.frames):  # A single one goes with the task itself.
+            session.perform(dict.fromkeys(ranks, tasks.Deliver(not sent)), observer, frames)
+            sent += sum(map(len, frames))
+            progress(sent, packed.parcel.nbytes)
+            frames = packed.take_instalment()
+        work = {rank: task(packed.parcel_for(index)) for index, rank in enumerate(ranks)}
+        return session.perform(work, observer, frames, timeout=timeout)
+    except BaseException:
+        if packed.frames or sent or task is tasks.Push:
+            _tidy(session, ranks)
+        raise
+
+
+def _arrivals(session: Session, outcome: Outcome, rank: int, observer: Observer) -> Iterator[Any]:
+    """A rank's frames, fetched as they are needed."""
+    while frames := outcome.frames.pop(rank):
+        yield from frames
+        outcome = session.perform({rank: tasks.Continue()}, observer)
 
 
 def _look(
@@ -123,7 +152,7 @@ def _collect(
         return [
             parcel.unpack(
                 own,
-                outcome.frames.pop(rank),
+                _arrivals(session, outcome, rank, observer),
                 progress=_bar(f"{doing} from rank {rank}", observer, draws=True),
                 namespace=namespace,
             )
@@ -135,7 +164,9 @@ def _collect(
         raise
     finally:
         observer.notice("")
-        if lenders := [rank for rank, own in parcels.items() if own.address is not None]:
+        if lenders := [
+            rank for rank, own in parcels.items() if own.address or own.nbytes > _KEPT_BYTES
+        ]:
             _tidy(session, lenders)
 
 
@@ -143,7 +174,7 @@ def _tidy(session: Session, ranks: Sequence[int]) -> None:
     session.query(dict.fromkeys(ranks, tasks.Commit(keep=False)), _TIDY_SECONDS)
 
 
-def _bar(doing: str, observer: Observer, draws: bool) -> Callable[[int, int], None]:
+def _bar(doing: str, observer: Observer, draws: bool) -> "Progress":
     """Without `draws` any thread may report, and the task's supervisor does the drawing."""
 
     def show(done: int, total: int) -> None:

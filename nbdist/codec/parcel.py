@@ -18,7 +18,7 @@ Progress = Callable[[int, int], None]
 
 _PIPE_FROM_BYTES = 256 * 1024
 _OWN_FRAME_BYTES = 64 * 1024
-_PIECE_BYTES = 16 * 2**20
+_PIECE_BYTES = _INSTALMENT_BYTES = 16 * 2**20
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,14 @@ class Packed:
         if self.feeder is None:
             return self.parcel
         return replace(self.parcel, address=self.feeder.addresses[receiver])
+
+    def take_instalment(self) -> list[Any]:
+        """The next few frames. A relay then holds little at a time, and progress can be seen."""
+        count = nbytes = 0
+        while count < len(self.frames) and nbytes < _INSTALMENT_BYTES:
+            count, nbytes = count + 1, nbytes + len(self.frames[count])
+        taken, self.frames = self.frames[:count], self.frames[count:]
+        return taken
 
     def close(self) -> None:
         self.frames = []
@@ -177,7 +185,7 @@ def _frames(blocks: list[Block]) -> list[Any]:
         data = piece if isinstance(piece, memoryview) else memory_of(piece.cpu())
         if len(data) >= _OWN_FRAME_BYTES:
             frames.append(data)
-        elif frames and isinstance(frames[-1], bytearray):
+        elif frames and isinstance(frames[-1], bytearray) and len(frames[-1]) < _PIECE_BYTES:
             frames[-1] += data
         else:
             frames.append(bytearray(data))

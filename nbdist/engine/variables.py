@@ -15,12 +15,21 @@ class Variables:
         self._nearby = nearby
         self._held: dict[str, Any] = {}
         self._lent: parcel.Packed | None = None
+        self._incoming: list[Any] = []
+        self._outgoing: list[Any] = []
 
     def do(self, work: Any, frames: list[Any]) -> Any:
+        if isinstance(work, tasks.Continue) and self._lent is not None:
+            self._outgoing = self._lent.take_instalment()
+            return None
         self._reclaim()
         held, self._held = self._held, {}
+        delivered, self._incoming = self._incoming, []
+        frames = frames or delivered
         names = self._namespace
         match work:
+            case tasks.Deliver(first):
+                self._incoming = frames if first else delivered + frames
             case tasks.Push():
                 self._held = parcel.unpack(
                     work.parcel, frames, device=self._device, namespace=names
@@ -39,14 +48,13 @@ class Variables:
         return None
 
     def take_frames(self) -> list[Any]:
-        if self._lent is None:
-            return []
-        frames, self._lent.frames = self._lent.frames, []
+        frames, self._outgoing = self._outgoing, []
         return frames
 
     def _lend(self, value: Any, name: str) -> Any:
         """The data must stay until the notebook has read it."""
         self._lent = parcel.pack(value, nearby=int(self._nearby), whole=True, name=name)
+        self._outgoing = self._lent.take_instalment()
         return self._lent.parcel
 
     def _reclaim(self) -> None:

@@ -41,6 +41,18 @@ class Push:
 
 
 @dataclass(frozen=True)
+class Deliver:
+    """Keep these frames for a Push or CallFunction that will come with none of its own."""
+
+    first: bool  # Drop any that an abandoned transfer has left.
+
+
+@dataclass(frozen=True)
+class Continue:
+    """Send the next frames of the last Pull's or CallFunction's parcel."""
+
+
+@dataclass(frozen=True)
 class Commit:
     """Bind what Push holds, or drop it. Also frees what a pull lent to the notebook."""
 

@@ -94,6 +94,23 @@ def test_large_values_go_both_ways_and_no_pipe_is_kept(cluster):
     assert pipes() == before
 
 
+def test_an_abandoned_transfer_in_instalments_does_not_spoil_the_next(cluster, monkeypatch):
+    class Impatient(Observer):
+        def notice(self, text):
+            if "Sending big █" in text:
+                raise KeyboardInterrupt
+
+    monkeypatch.setattr(push_pull, "_nearby", lambda *_: 0)  # As if on another host.
+    monkeypatch.setattr(push_pull, "_tidy", lambda *_: None)  # As if it could not be told.
+    for following in (torch.arange(3), torch.arange(5_000_000)):
+        cluster.run("big = None")
+        with pytest.raises(KeyboardInterrupt):
+            push_pull.push(cluster._session, {"big": torch.ones(2**24)}, [1], Impatient())
+        cluster.run("assert big is None")
+        cluster.push({"big": following}, ranks=1)
+        assert cluster.pull("big", rank=1).equal(following)
+
+
 def test_a_rank_that_dies_while_it_is_pulled_from_is_named_and_replaced(cluster):
     class Killer(Observer):
         victims = iter([cluster.status()[1].pid])

@@ -23,7 +23,8 @@ NAMES = {
         ProcessGroupGloo._Options._devices ProcessGroupGloo._Options._threads""",
     "torch": """_C._dynamo.eval_frame.set_code_exec_strategy _C._dynamo.eval_frame._FrameAction
         _C._dynamo.eval_frame._FrameExecStrategy _C._current_graph_task_id
-        _C._current_autograd_node _C.Future.wait
+        _C._current_autograd_node _C.Future.wait _C.DisableTorchFunctionSubclass
+        Tensor._make_subclass Tensor._indices Tensor._values
         _C._distributed_c10d._register_work autograd.Variable._execution_engine.queue_callback""",
     "torch.nn.parallel": """DistributedDataParallel._ddp_init_helper
         DistributedDataParallel._remove_autograd_hooks
@@ -39,6 +40,10 @@ NAMES = {
     "ipyparallel.engine.app": """Kernel._publish_status Kernel.pre_handler_hook
         Kernel.post_handler_hook IPEngine.init_signal IPEngine.redirect_output
         IPEngine.init_crash_handler""",
+    "ipyparallel.cluster.launcher": """MPILauncher._start_waiting MPILauncher._popen_process
+        SlurmLauncher._insert_job_array_in_script SlurmLauncher._run_command""",
+    "cloudpickle.cloudpickle": """_should_pickle_by_reference _class_setstate _make_function
+        _function_setstate _get_or_create_tracker_id _DYNAMIC_CLASS_TRACKER_BY_ID""",
     "ipywidgets.widgets.widget": "_instances",
 }
 

@@ -15,6 +15,7 @@ import torch
 
 import nbdist
 from nbdist import MismatchError, RankDiedError, RankError, StartError
+from nbdist.cluster import push_pull
 from nbdist.cluster.cluster import Cluster
 from nbdist.cluster.doctor import examine
 from nbdist.cluster.observer import Observer
@@ -24,7 +25,7 @@ from nbdist.cluster.session import Session
 from tests.faults.healthy import assert_healthy, fails, press_stop, states, when
 from tests.kernel import Kernel
 from tests.launchers.lab import HOSTS, NOTEBOOK
-from tests.launchers.support import AWKWARD, all_running, assert_keys_are_hidden, healthy
+from tests.launchers.support import AWKWARD, Notices, all_running, assert_keys_are_hidden, healthy
 from tests.leaks import assert_all_end, wait_until
 
 pytestmark = pytest.mark.cluster
@@ -81,6 +82,17 @@ class TestRunningRanks:
         printed = capsys.readouterr().out
         assert all(f"rank {rank} sees False" in printed for rank in range(4))
         assert torch.equal(cluster.pull("big", rank=3), big + 3)
+
+    def test_large_values_cross_in_instalments_with_a_moving_bar(self, cluster):
+        session, notices = cluster._session, Notices()
+        big = [torch.arange(9_000_000), *torch.rand(5000, 1000).clone().unbind(), torch.ones(3)]
+        push_pull.push(session, {"big": big}, [1, 2], notices)
+        back = push_pull.pull(session, ["big"], 2, notices)["big"]
+        assert all(torch.equal(*pair) for pair in zip(back, big, strict=True))
+        for doing in ("Sending", "Fetching"):
+            assert len({text for text in notices.texts if text.startswith(doing)}) >= 4
+        assert cluster.call(len, big, ranks=3) == [len(big)]
+        cluster.run("big = None")
 
     def test_the_notebooks_traffic_is_encrypted_and_gloos_is_not(self, cluster):
         every_protocol, force_buffer_size = socket.htons(3), 33
