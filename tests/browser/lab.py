@@ -87,7 +87,11 @@ class Lab:
 
     def begin(self, code):
         cell = self.type(code)
-        self.page.evaluate("void jupyterapp.commands.execute('notebook:run-cell')")
+        # In one step: a while after a prompt is answered, JupyterLab returns to that cell.
+        self._on_panel(
+            """panel.content.activeCellIndex = panel.content.widgets.length - 1;
+            void jupyterapp.commands.execute("notebook:run-cell")"""
+        )
         return cell
 
     def finish(self, cell):

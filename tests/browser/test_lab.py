@@ -194,8 +194,14 @@ def test_a_reloaded_page_is_live_again(lab):
     lab.save()
     lab.open("tour.ipynb")
     expect(lab.page.locator(".nbdist-live").first).to_contain_text("2 idle")
-    cell = lab.page.locator(".jp-Cell", has=lab.page.locator(".nbdist-summary")).last
-    expect(hover_on_first_lane(cell)).to_contain_text("all_reduce")
+    # Not with the mouse: the outputs above still change height as they come back.
+    point_at_first_lane = """canvas => {
+        const { x, y, width } = canvas.getBoundingClientRect();
+        const where = { clientX: x + width / 2, clientY: y + 34 };
+        canvas.dispatchEvent(new PointerEvent("pointermove", where));
+        return canvas.parentElement.querySelector(".nbdist-tooltip").textContent;
+    }"""
+    assert "all_reduce" in lab.page.locator("canvas[aria-label]").last.evaluate(point_at_first_lane)
 
 
 @pytest.fixture
