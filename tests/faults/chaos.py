@@ -69,7 +69,14 @@ wrong = []
 
 def footprint(pid):
     process = psutil.Process(pid)
-    return process.num_threads(), process.num_fds(), process.memory_info().rss // 2**20
+    memory = process.memory_info()
+    return process.num_threads(), process.num_fds(), (memory.rss - memory.shared) // 2**20
+
+
+def footprints_of(cluster, watched):
+    """Private memory in use: not library code, nor what the allocator keeps after it is freed."""
+    cluster.run("import ctypes; ctypes.CDLL(None).malloc_trim(0);")
+    return {name: footprint(pid) for name, pid in watched.items()}
 
 
 def inject(cluster, dice, fault, victim):
@@ -120,13 +127,14 @@ def run(cluster, faults, seed):
     warm_up = list(EXPECTED)
     for number in range(-len(warm_up), faults):
         if number == 0:
-            before = {name: footprint(pid) for name, pid in watched.items()}
+            before = footprints_of(cluster, watched)
         fault = warm_up[number] if number < 0 else dice.choice(warm_up)
         victim = dice.choice([r for r in range(SIZE) if r != spared or "kill" not in fault])
         inject(cluster, dice, fault, victim)
         check(cluster, victim if "kill" in fault else None)
         counts[fault] += number >= 0
-    return counts, {name: (before[name], footprint(pid)) for name, pid in watched.items()}
+    after = footprints_of(cluster, watched)
+    return counts, {name: (before[name], after[name]) for name in watched}
 
 
 if __name__ == "__main__":
