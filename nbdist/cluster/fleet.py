@@ -148,15 +148,17 @@ class Fleet:
         self.connect(stop, observer)
 
     def connect(self, stop: StopButton, observer: Observer) -> None:
-        pinged = 0.0
+        first: dict[str, float] = {}
+        due: dict[str, float] = {}
 
         def connected() -> bool:
-            nonlocal pinged
-            waiting = [m for m in self.members if not m.connected]
+            assert self.client is not None
+            waiting, now = [m for m in self.members if not m.connected], time.monotonic()
             # ZeroMQ drops what is sent before a route is complete, and says nothing when it is.
-            if self.client is not None and time.monotonic() - pinged > _PING_SECONDS:
-                pinged = time.monotonic()
-                self.client.submit([m.engine for m in waiting if m.pid], tasks.Ping())
+            for engine in (m.engine for m in waiting if m.pid and due.get(m.engine, 0) <= now):
+                # Ever more rarely: at a fixed rate, answers pile up faster than they are read.
+                due[engine] = now + max(_PING_SECONDS, (now - first.setdefault(engine, now)) / 4)
+                self.client.submit([engine], tasks.Ping())
             return not waiting or any(member.exit for member in waiting)
 
         def stage() -> str:

@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import zmq
@@ -20,7 +21,11 @@ class EngineClient(Client):
         receive_comm: Callable[[str, dict[str, Any]], None],
     ) -> None:
         self._receive, self._receive_comm = receive, receive_comm
-        super().__init__(dict(connection), context=zmq.Context(), timeout=60)
+        context = zmq.Context()
+        # With the controller gone, a send that blocked or lingered would hang `shut`. The parent's
+        # thread closes the sockets itself, so the linger that `close` takes comes too late.
+        context.sndhwm = context.sndtimeo = context.linger = 0
+        super().__init__(dict(connection), context=context, timeout=60)
 
     def submit(self, engines: Iterable[str], message: Any, frames: Iterable[Any] = ()) -> None:
         buffers = [pickle.dumps(message), *frames]
@@ -31,21 +36,25 @@ class EngineClient(Client):
         self, engine: str, kind: str, content: Any, buffers: Any, metadata: Any = None
     ) -> None:
         route = {"ident": engine.encode(), "buffers": buffers, "metadata": metadata}
-        self._io_loop.add_callback(self.session.send, self._mux_socket, kind, content, **route)
+        self._io_loop.add_callback(self._send_now, self._mux_socket, kind, content, **route)
 
     def unregister(self, engine: str) -> None:
         """Without a nanny, nobody else tells the hub."""
         for number, name in list(self._engines.items()):
             if isinstance(number, int) and name == engine:
                 request = self._query_socket, "unregistration_request", {"id": number}
-                self._io_loop.add_callback(self.session.send, *request)
+                self._io_loop.add_callback(self._send_now, *request)
 
     def shut(self) -> None:
-        self.close(linger=0)
-        self._context.destroy(linger=0)
+        self.close()
+        self._context.destroy()
 
     def activate(self, *args: Any, **kwargs: Any) -> None:
         """The user's own %px stays theirs."""
+
+    def _send_now(self, *args: Any, **route: Any) -> None:
+        with suppress(zmq.Again):  # The controller is gone, which the agent reports.
+            self.session.send(*args, **route)
 
     def _setup_profile_dir(self, *args: Any) -> None:
         self._profile_dir = None

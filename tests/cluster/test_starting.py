@@ -7,6 +7,8 @@ import stat
 import subprocess
 import sys
 import textwrap
+import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -14,6 +16,7 @@ import pytest
 
 import nbdist
 from nbdist import DistributedError, StartError
+from nbdist.messages import tasks
 from tests import leaks
 from tests.faults.healthy import assert_healthy, fails, press_stop, when
 
@@ -151,6 +154,39 @@ def test_the_death_of_a_supporting_process(ranks, victim):
     assert ("controller has died" in message) == (victim == "controller")
     cluster.restart()
     leaks.assert_all_end(everything)
+    healthy(cluster)
+
+
+@pytest.mark.slow
+def test_stopping_with_messages_queued_for_a_dead_controller(nothing_more_runs):
+    cluster = nbdist.start(1, device="cpu")
+    server = psutil.Process(cluster.status()[0].pid).parent()
+    (controller,) = set(agent_of(cluster).children()) - {server}
+    controller.kill()
+    leaks.assert_all_end([controller])
+    fleet, handled = cluster._session.fleet, threading.Event()
+    fleet.client.submit([fleet.members[0].engine] * 3000, tasks.Ping())
+    fleet.client._io_loop.add_callback(handled.set)
+    assert handled.wait(60)
+    cluster.stop()
+
+
+def test_ranks_that_are_slow_to_answer_are_not_flooded(ranks, monkeypatch):
+    """Each ping gets an answer, so a steady stream of them would bury the ones that matter."""
+    cluster = ranks(2)
+    monitor, client = cluster._session.fleet.monitor, cluster._session.fleet.client
+    submit, pinged = client.submit, []
+
+    def lose_pings_for_a_second(engines, message, *frames):
+        if not isinstance(message, tasks.Ping):
+            return submit(engines, message, *frames)
+        pinged.extend(time.monotonic() for engine in engines if engine == monitor.members[0].engine)
+        if pinged and time.monotonic() > pinged[0] + 1:
+            submit(engines, message)
+
+    monkeypatch.setattr(client, "submit", lose_pings_for_a_second)
+    cluster.restart()
+    assert pinged and sum(moment < pinged[0] + 1 for moment in pinged) < 25
     healthy(cluster)
 
 
