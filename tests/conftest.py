@@ -1,6 +1,7 @@
 """Fixtures that start real ranks and real kernels, and check that nothing is left behind."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -25,6 +26,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+DEADLINE = pytest.StashKey()
+
 
 def pytest_configure(config):
     # Tools such as torchrun, mpiexec and jupyter, whether or not the environment is activated.
@@ -44,6 +47,23 @@ def pytest_runtest_makereport(item, call):
     if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
         report.outcome, report.longrepr = "failed", f"Skipped in CI: {report.longrepr}"
     return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_timeout_set_timer(item, settings):
+    """The alarm repeats, because the clean-up after one hang may hang too."""
+    item.stash[DEADLINE] = settings
+    armed = yield
+    if settings.method == "signal":
+        signal.setitimer(signal.ITIMER_REAL, settings.timeout, settings.timeout)
+    return armed
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_teardown(item):
+    """A failure cancels the alarm, which would leave the fixtures' clean-up without one."""
+    if DEADLINE in item.stash:
+        item.config.hook.pytest_timeout_set_timer(item=item, settings=item.stash[DEADLINE])
 
 
 @pytest.fixture(scope="session", autouse=True)
