@@ -106,7 +106,7 @@ def dashboard(folder: Path) -> Rows:
             "DDP step, dashboard on",
             lambda: measured(True, lambda: step_time(kernel, steps)),
             lambda: measured(False, lambda: step_time(kernel, steps)),
-            10,
+            60,
             0.01,
         )
         yield cpu_row("Kernel's CPU meanwhile", 0.01)
