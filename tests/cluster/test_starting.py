@@ -19,6 +19,7 @@ from nbdist import DistributedError, StartError
 from nbdist.messages import tasks
 from tests import leaks
 from tests.faults.healthy import assert_healthy, fails, press_stop, when
+from tests.supporting import agent_of, controller_of, fork_server_of
 
 
 def hook(folder, code):
@@ -30,10 +31,6 @@ def hook(folder, code):
 def healthy(cluster):
     cluster.push({"keep": 41})
     assert_healthy(cluster)
-
-
-def agent_of(cluster):
-    return psutil.Process(cluster.status()[0].pid).parent().parent()
 
 
 @pytest.fixture
@@ -144,8 +141,7 @@ def test_an_interrupt_during_start_up(tmp_path, nothing_more_runs):
 @pytest.mark.parametrize("victim", ["controller", "fork server", "agent"])
 def test_the_death_of_a_supporting_process(ranks, victim):
     cluster = ranks(2)
-    agent, server = agent_of(cluster), psutil.Process(cluster.status()[0].pid).parent()
-    (controller,) = set(agent.children()) - {server}
+    agent, server, controller = agent_of(cluster), fork_server_of(cluster), controller_of(cluster)
     everything = [agent, *agent.children(recursive=True)]
     doomed = {"controller": controller, "fork server": server, "agent": agent}[victim]
     with when(lambda: cluster.status()[0].state == "running", doomed.kill):
@@ -160,8 +156,7 @@ def test_the_death_of_a_supporting_process(ranks, victim):
 @pytest.mark.slow
 def test_stopping_with_messages_queued_for_a_dead_controller(nothing_more_runs):
     cluster = nbdist.start(1, device="cpu")
-    server = psutil.Process(cluster.status()[0].pid).parent()
-    (controller,) = set(agent_of(cluster).children()) - {server}
+    controller = controller_of(cluster)
     controller.kill()
     leaks.assert_all_end([controller])
     fleet, handled = cluster._session.fleet, threading.Event()

@@ -1,12 +1,12 @@
 import time
 
-import psutil
 import pytest
 
 import nbdist
 from nbdist import MismatchError
 from tests.faults.healthy import assert_healthy, fails
 from tests.launchers.support import healthy
+from tests.supporting import agent_of
 
 
 @pytest.mark.slow
@@ -15,7 +15,7 @@ def test_32_ranks_run_and_heal():
     with nbdist.start(32, device="cpu") as cluster:
         took = time.monotonic() - began
         healthy(cluster)
-        agent = psutil.Process(cluster.status()[0].pid).parent().parent()
+        agent = agent_of(cluster)
         memory = sum(p.memory_full_info().pss for p in (agent, *agent.children(recursive=True)))
         print(f"32 ranks started in {took:.1f} s, and take {memory / 2**20:.0f} MiB in all (PSS).")
         fails(MismatchError, cluster, "if rank != 17: dist.barrier()", [17])
