@@ -50,7 +50,7 @@ def test_a_listing_keeps_the_users_lines_and_where_each_library_had_got_to():
     def library(function):
         return Site("/env/site-packages/torch/nn/module.py", 9, function)
 
-    recursive = Site("/work/helper.py", 2, "down", "return down()")
+    recursive = Site("/project/helper.py", 2, "down", "return down()")
     sites = [
         library("launcher"),
         Site(cell_file(4), 3, "<module>", "model(x)"),
@@ -63,7 +63,7 @@ def test_a_listing_keeps_the_users_lines_and_where_each_library_had_got_to():
         "  cell 4, line 3",
         "    model(x)",
         "  … torch/nn/module.py, line 9, in call",
-        "  /work/helper.py, line 2, in down",
+        "  /project/helper.py, line 2, in down",
         "    return down()",
         "  … and 2 more times",
         "  … torch/nn/module.py, line 9, in second",
