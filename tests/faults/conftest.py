@@ -1,29 +1,20 @@
-from pathlib import Path
-
 import pytest
-import torch
 
 from tests.faults.healthy import assert_healthy
+from tests.gpu.support import ON_ONE_GPU, needs_gpu, on_nccl
 
-SITE = {"PYTHONPATH": f"{Path(__file__).parent / 'site'}:{Path(__file__).parents[2]}"}
-SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("gloo", "early")]
-NCCL = pytest.param(
-    "nccl",
-    marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")],
-)
+NCCL, IPC = (pytest.param(name, marks=needs_gpu) for name in ("nccl", "ipc"))
 
 
 def options(transport, n):
-    if transport == "early":
-        return {"backend": "gloo", "env": SITE | {"TEST_RETURN_EARLY": "1"}}
     if transport == "nccl":
-        sharing = {"TEST_SHARE_A_GPU": "1", "NCCL_MULTI_RANK_GPU_ENABLE": "1"}
-        env = SITE | sharing if torch.cuda.device_count() < n else None
-        return {"backend": "nccl", "device": "cuda", "env": env}
-    return {"backend": transport}
+        return on_nccl(n)
+    return ON_ONE_GPU if transport == "ipc" else {"backend": transport}
 
 
-@pytest.fixture(scope="package", params=["native", *SLOW, NCCL])
+@pytest.fixture(
+    scope="package", params=["native", pytest.param("gloo", marks=pytest.mark.slow), NCCL, IPC]
+)
 def transport(request):
     return request.param
 

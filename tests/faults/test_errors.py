@@ -96,5 +96,5 @@ def test_models_are_named_where_an_abort_leaves_garbage(cluster, transport):
     cluster.run("""layer = torch.nn.Linear(1, 1, device=device)
 net = torch.nn.parallel.DistributedDataParallel(layer, init_sync=False)""")
     message = fails(RankError, cluster, "assert rank == 0\ndist.all_reduce(x)", [1])
-    assert ("weights of `net` may have taken in" in message) == (transport in ("early", "nccl"))
+    assert ("weights of `net` may have taken in" in message) == (transport == "nccl")
     cluster.run("del net; import gc; gc.collect();")

@@ -14,7 +14,7 @@ def test_a_skipped_collective(cluster, transport):
     assert "on the world group, float32[4]" in lines[1]
     assert lines[2].startswith("  rank 1   finished the cell")
     assert "`if rank == 0`" in lines[3]
-    assert ("partly written" in message) == (transport in ("early", "nccl"))
+    assert ("partly written" in message) == (transport == "nccl")
 
 
 def test_a_rank_that_was_not_asked(cluster):
@@ -69,8 +69,8 @@ def test_asynchronous_calls_that_differ(cluster):
     fails(MismatchError, cluster, "dist.all_reduce(x.int() if rank else x, async_op=True)", [0, 1])
 
 
-def test_waiting_on_a_future(cluster, transport):
-    wait = "wait()" if transport == "early" else "get_future().then(lambda f: f.value()).wait()"
+def test_waiting_on_a_future(cluster):
+    wait = "get_future().then(lambda f: f.value()).wait()"
     fails(MismatchError, cluster, f"if rank: dist.all_reduce(x, async_op=True).{wait}", [0])
 
 
@@ -109,7 +109,7 @@ def test_a_tag_that_is_never_sent(cluster, transport):
 
 def test_a_receive_from_anyone_waits_for_the_last_possible_sender(healing, transport):
     cluster = healing(4)
-    if transport in ("native", "gloo"):
+    if transport != "nccl":
         cluster.run(
             "if rank == 0: source = dist.recv(x)\nif rank == 3: time.sleep(1); dist.send(x, 0)"
         )

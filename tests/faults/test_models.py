@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from nbdist import MismatchError, RankDiedError, RankError
-from tests.faults.conftest import NCCL
+from tests.faults.conftest import IPC, NCCL
 from tests.faults.healthy import fails, press_stop, when
 
 SETUP = """
@@ -65,8 +65,7 @@ for layer in (model[0], model[2], model[4], model): fully_shard(layer, mesh=mesh
 }
 
 
-# The CPU cannot order computation behind a stream, so the transport that returns early is out.
-@pytest.fixture(scope="module", params=["native", "gloo", NCCL])
+@pytest.fixture(scope="module", params=["native", "gloo", NCCL, IPC])
 def transport(request):
     return request.param
 

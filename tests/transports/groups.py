@@ -6,12 +6,12 @@ import torch.distributed as dist
 
 from nbdist.group.transports.base import Seat
 from nbdist.group.transports.gloo import GlooTransport
+from tests.gpu.support import ON_ONE_GPU, needs_gpu, on_nccl
 from tests.transports.threads import OPENERS
 
 MOST_RANKS = 5
 ON_CPU = ["native", "small-buffers", "emulated-gpu", "staged", "gloo"]
 ON_GPU = ["cuda-ipc", "cuda-staged", "cuda-gloo", "cuda-nccl"]
-needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 EVERY_KIND = [
     "native",
     *(pytest.param(kind, marks=pytest.mark.slow) for kind in ON_CPU[1:]),
@@ -20,8 +20,7 @@ EVERY_KIND = [
 
 
 def start_on_gpus(ranks, size, backend):
-    env = {"NCCL_MULTI_RANK_GPU_ENABLE": "1"} if size > torch.cuda.device_count() else {}
-    return ranks(size, backend=backend, device="cuda", env=env)
+    return ranks(size, **(on_nccl(size) if backend == "nccl" else ON_ONE_GPU))
 
 
 def run_over(ranks, kind, size, function, *args):
