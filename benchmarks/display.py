@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.spmd import met, print_table, time_text
-from nbdist.cluster import status
+from nbdist.coordinator import status
 from nbdist.notebook.display.dashboard import page, text
 from nbdist.notebook.display.dashboard.scene import Watch
 from tests.display import samples

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from benchmarks import spmd
-from nbdist.cluster import diagnosis
-from nbdist.cluster.explain import Explainer
-from nbdist.cluster.monitor import Member, Monitor
-from nbdist.cluster.placement import Place
-from nbdist.cluster.supervision import Outcome
-from nbdist.messages.reports import WORLD, Entry, GroupReport, Report, Signature, Site, cell_file
+from nbdist.coordinator.monitor import Member, Monitor
+from nbdist.coordinator.placement import Place
+from nbdist.coordinator.supervision import Outcome
+from nbdist.diagnostics import diagnosis
+from nbdist.diagnostics.explain import Explainer
+from nbdist.protocol.reports import WORLD, Entry, GroupReport, Report, Signature, Site, cell_file
 
 SMALL, LARGE = 128, 1024
 ROUNDS, GROWTH_SLACK = 15, 2

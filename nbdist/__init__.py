@@ -9,9 +9,8 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from nbdist import comm, roles
-    from nbdist.cluster.api import current, start
-    from nbdist.cluster.cluster import Cluster
-    from nbdist.cluster.status import RankStatus
+    from nbdist.client.api import current, start
+    from nbdist.client.cluster import Cluster
     from nbdist.collectives.env import (
         get_rank,
         get_world_size,
@@ -35,12 +34,13 @@ if TYPE_CHECKING:
         reduce_tensor,
         scatter,
     )
+    from nbdist.coordinator.status import RankStatus
 
 # Imported on first use, so that the notebook's kernel never pays for torch.
 _HOMES = {
-    "cluster.api": "current start",
-    "cluster.cluster": "Cluster",
-    "cluster.status": "RankStatus",
+    "client.api": "current start",
+    "client.cluster": "Cluster",
+    "coordinator.status": "RankStatus",
     "collectives.env": "get_rank get_world_size init_distributed_env is_main_proc print_on_main",
     "collectives.objects": "all_gather_object broadcast_object gather_object scatter_object",
     "collectives.tensors": "ReduceOp all_gather all_reduce barrier broadcast reduce reduce_tensor "

@@ -27,8 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands.add_parser("doctor", help="check this machine")
     options = parser.parse_args(arguments)
     if options.command == "doctor":
-        return import_module("nbdist.cluster.doctor").main()
-    from nbdist.notebook.export.reading import ExportError
+        return import_module("nbdist.doctor").main()
+    from nbdist.export.reading import ExportError
 
     try:
         _export(options.notebook, options.output, options.force, options.strict)
@@ -39,8 +39,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _export(notebook: Path, output: Path | None, force: bool, strict: bool) -> None:
-    from nbdist.notebook.export.reading import ExportError, read_cells
-    from nbdist.notebook.export.script import write_script
+    from nbdist.export.reading import ExportError, read_cells
+    from nbdist.export.script import write_script
 
     cells = read_cells(notebook)
     output = output or notebook.with_suffix(".py")

@@ -1,5 +1,5 @@
 """What the scripts that `nbdist export` writes import. They must run on every later release."""
 
-from nbdist.collectives.exported import Notebook
+from nbdist.export.runtime import Notebook
 
 __all__ = ["Notebook"]

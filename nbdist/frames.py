@@ -11,8 +11,8 @@ from itertools import dropwhile, groupby
 from pathlib import PurePath
 from types import CodeType, FrameType
 
-from nbdist import collector
-from nbdist.messages.reports import Site, cell_number
+from nbdist import gc_pause
+from nbdist.protocol.reports import Site, cell_number
 
 OURS = os.path.dirname(__file__) + os.sep
 _LIBRARIES = (OURS, sysconfig.get_path("stdlib") + os.sep, "<frozen ", "<eval_", "<string>")
@@ -37,7 +37,7 @@ def of_all_threads() -> Iterator[dict[int, FrameType]]:
     Python 3.11 can collect garbage while it makes a frame object. Freeing a tensor there releases
     the GIL, the frame's thread moves on, and the process crashes or deadlocks.
     """
-    with collector.paused() if sys.version_info < (3, 12) else nullcontext():
+    with gc_pause.paused() if sys.version_info < (3, 12) else nullcontext():
         yield sys._current_frames()
 
 

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import nbdist
-from nbdist.cluster.cluster import Cluster
-from nbdist.cluster.observer import Observer
-from nbdist.cluster.options import Options, read
-from nbdist.cluster.session import Session
+from nbdist.client.cluster import Cluster
+from nbdist.client.observer import Observer
+from nbdist.client.session import Session
+from nbdist.protocol.options import Options, read
 from tests import leaks
 from tests.kernel import Kernel
 
@@ -100,7 +100,7 @@ def ranks(nothing_left_behind):
 @pytest.fixture(autouse=True)
 def no_current_cluster():
     yield
-    if "nbdist.cluster.api" in sys.modules and (cluster := nbdist.current()):
+    if "nbdist.client.api" in sys.modules and (cluster := nbdist.current()):
         cluster.stop()
 
 

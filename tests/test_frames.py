@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from nbdist.frames import OURS, listing
-from nbdist.messages.reports import Site, cell_file
+from nbdist.protocol.reports import Site, cell_file
 
 # Garbage whose end releases the GIL, as a tensor's does, with a collection due at each new frame.
 WATCHED = """

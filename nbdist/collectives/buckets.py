@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from nbdist.codec.blocks import fault_in, memory_of
-from nbdist.codec.storages import bytes_of
 from nbdist.collectives.team import Move, Team
 from nbdist.group import packing
+from nbdist.serialization.blocks import fault_in, memory_of
+from nbdist.serialization.storages import bytes_of
 
 # From this size on, a call of its own costs less than two more copies.
 _ALONE_BYTES = 128 * 1024

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nbdist.codec.tensors import join_sparse, split_sparse
+from nbdist.serialization.tensors import join_sparse, split_sparse
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 

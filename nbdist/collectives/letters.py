@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nbdist.codec.blocks import Block, allocate, memory_of
-from nbdist.codec.pickling import Encoded, Manifest
 from nbdist.collectives.buckets import transfer
 from nbdist.collectives.team import CPU, Move, Team, own_gpu
+from nbdist.serialization.blocks import Block, allocate, memory_of
+from nbdist.serialization.pickling import Encoded, Manifest
 
 _ENVELOPE_BYTES = 1024
 _SIZES = struct.Struct("<QQ")

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from nbdist.codec.pickling import Encoded, decode, encode
 from nbdist.collectives import letters
 from nbdist.collectives.team import Team
+from nbdist.serialization.pickling import Encoded, decode, encode
 
 T = TypeVar("T")
 Failure = tuple[type[Exception], str]

@@ -10,11 +10,11 @@ from typing import Any
 import torch.distributed as dist
 
 from nbdist import interfaces
-from nbdist.codec.parcel import pack, unpack
 from nbdist.collectives.lockstep import Lockstep, raise_first
 from nbdist.collectives.objects import all_gather_object
 from nbdist.collectives.team import Team, own_gpu
 from nbdist.collectives.tensors import barrier
+from nbdist.serialization.payload import pack, unpack
 
 
 class Role(enum.Enum):
@@ -148,8 +148,10 @@ class _MpiRanks:
 
         lockstep = Lockstep()
         packed = lockstep.attempt(lambda: pack(obj)) or pack(None)
-        parcels = Intracomm(self.group).allgather((packed.parcel, list(map(bytes, packed.frames))))
-        objects = lockstep.attempt(lambda: [unpack(*sent, device=own_gpu()) for sent in parcels])
+        payloads = Intracomm(self.group).allgather(
+            (packed.payload, list(map(bytes, packed.frames)))
+        )
+        objects = lockstep.attempt(lambda: [unpack(*sent, device=own_gpu()) for sent in payloads])
         raise_first(dict(enumerate(self.group.allgather(lockstep.failure))))
         return objects or []
 

@@ -14,7 +14,7 @@ import torch
 
 from nbdist.engine import ipyparallel_internals
 from nbdist.engine.rank import Rank
-from nbdist.messages.control import Spawn
+from nbdist.protocol.control import Spawn
 
 _PR_SET_PDEATHSIG = 1
 
@@ -22,7 +22,11 @@ _PR_SET_PDEATHSIG = 1
 def preload() -> None:
     """In the fork server: import what every rank will, so that it is done once and shared."""
     ipyparallel_internals.preload()
-    for name in ("nbdist.codec.parcel", "nbdist.codec.tensors", "nbdist.collectives.objects"):
+    for name in (
+        "nbdist.serialization.payload",
+        "nbdist.serialization.tensors",
+        "nbdist.collectives.objects",
+    ):
         importlib.import_module(name)
 
 

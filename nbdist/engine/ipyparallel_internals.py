@@ -13,8 +13,8 @@ from ipyparallel.engine.kernel import IPythonParallelKernel
 from traitlets.config import Config
 
 from nbdist.engine.shell import RankShell
-from nbdist.messages.control import Spawn
-from nbdist.messages.tasks import MESSAGE_TYPE
+from nbdist.protocol.control import Spawn
+from nbdist.protocol.tasks import MESSAGE_TYPE
 
 if TYPE_CHECKING:
     from nbdist.engine.rank import Rank

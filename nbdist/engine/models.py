@@ -11,7 +11,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from nbdist.group.lasting import LastingGroup
-from nbdist.messages.tasks import Model
+from nbdist.protocol.tasks import Model
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16}
 

@@ -19,7 +19,7 @@ from typing import Any
 
 from nbdist.engine.output_widgets import OutputWidgets
 from nbdist.group.torch_internals import not_compiled
-from nbdist.messages.tasks import Cleared, Displayed, Printed
+from nbdist.protocol.tasks import Cleared, Displayed, Printed
 
 _BATCH_SECONDS = 0.01
 _BUSY_POLL_SECONDS, _IDLE_POLL_SECONDS = 0.03, 0.5

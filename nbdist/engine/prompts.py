@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from IPython.core.debugger import Pdb
 
 from nbdist.frames import is_users
-from nbdist.messages.tasks import Prompt
+from nbdist.protocol.tasks import Prompt
 
 if TYPE_CHECKING:
     from nbdist.engine.rank import Rank

@@ -25,9 +25,9 @@ from nbdist.engine.usage import Gauge
 from nbdist.engine.variables import Variables
 from nbdist.frames import of_all_threads, site_of, users_frame
 from nbdist.group.world import World
-from nbdist.messages import tasks
-from nbdist.messages.control import Spawn
-from nbdist.messages.reports import Ending, Report
+from nbdist.protocol import tasks
+from nbdist.protocol.control import Spawn
+from nbdist.protocol.reports import Ending, Report
 
 _USERS_WORK = (tasks.RunCell, tasks.CallFunction, tasks.Push, tasks.Pull, tasks.PostMortem)
 
@@ -148,7 +148,7 @@ class Rank:
                 local = self.order.beside_notebook
                 clock = time.time if local else lambda: self.reporter.ask("clock")
                 return self._tracer and self._tracer.trace(clock)
-            case tasks.Survey() | tasks.Form() | tasks.RepairModels():
+            case tasks.QueryState() | tasks.Reconfigure() | tasks.RepairModels():
                 return self.recovery.do(work, self._shell.user_ns)
         return self._variables.do(work, frames)
 

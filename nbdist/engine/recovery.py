@@ -10,8 +10,8 @@ from nbdist.engine.unmanaged import UnmanagedGroups
 from nbdist.group import torch_internals
 from nbdist.group.ledger import Record
 from nbdist.group.world import World
-from nbdist.messages import tasks
-from nbdist.messages.reports import WORLD
+from nbdist.protocol import tasks
+from nbdist.protocol.reports import WORLD
 
 _DRAIN_SECONDS, _DRAIN_POLL_SECONDS = 0.3, 0.002
 
@@ -74,17 +74,17 @@ class Recovery:
         return world.disrupted or failed
 
     def do(self, work: Any, namespace: dict[str, Any]) -> Any:
-        if isinstance(work, tasks.Survey):
+        if isinstance(work, tasks.QueryState):
             return self._survey(work.failed_task)
-        if isinstance(work, tasks.Form):
+        if isinstance(work, tasks.Reconfigure):
             return self._form(work)
         exposed, self._exposed = self._exposed, False
         return models.repair(namespace, work.drop_gradients, exposed)
 
-    def _survey(self, failed_task: int) -> tasks.Standing:
+    def _survey(self, failed_task: int) -> tasks.StateReply:
         world = self._world
         if world is None:
-            return tasks.Standing([], 0, False, False)
+            return tasks.StateReply([], 0, False, False)
         ledger = world.ledger
         # Healthy calls may still be under way on a GPU, and aborting those would spoil tensors.
         deadline = time.monotonic() + _DRAIN_SECONDS
@@ -94,21 +94,21 @@ class Recovery:
             ledger.sweep()
         for group in world.groups.values():
             group.drop_batch()
-        return tasks.Standing(
+        return tasks.StateReply(
             groups=[group.spec for group in world.groups.values()],
             group_count=torch_internals.group_count(),
             made_calls=self._task == failed_task and ledger.calls > self._calls_before,
             mid_step=models.any_mid_step() or any(r.by_model() for r in list(ledger.open.values())),
         )
 
-    def _form(self, order: tasks.Form) -> tasks.Formed:
+    def _form(self, order: tasks.Reconfigure) -> tasks.Configured:
         world = self._world
         if world is None:
             assert self._unmanaged is not None
             self._unmanaged.discard(order.generation)
-            return tasks.Formed("none")
+            return tasks.Configured("none")
         self._exposed |= any(r.early and r.horizon for r in list(world.ledger.open.values()))
         world.form(order.generation, order.groups, order.group_count)
         transports = world.groups[WORLD].dispatcher.transports
         notes = dict.fromkeys(transport.note for transport in transports if transport.note)
-        return tasks.Formed(transports[-1].name, "; ".join(notes))
+        return tasks.Configured(transports[-1].name, "; ".join(notes))

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import zmq
 
-from nbdist import link
 from nbdist.frames import of_all_threads, site_of
 from nbdist.group.dispatch import Released
 from nbdist.group.transports import nccl
-from nbdist.messages.control import Abort, Answer, Ask, Hello, Interrupt, Probe, Reply, Stack
+from nbdist.protocol import channel
+from nbdist.protocol.control import Abort, Answer, Ask, Hello, Interrupt, Probe, Reply, Stack
 
 if TYPE_CHECKING:
     from nbdist.engine.rank import Rank
@@ -30,10 +30,10 @@ class Reporter:
         self.probe = 0
         self.answers: SimpleQueue[Answer] = SimpleQueue()
         self._rank = rank
-        self._outbox = link.Outbox()
+        self._outbox = channel.Outbox()
         self._tickets = itertools.count()
         self._asked: dict[int, SimpleQueue[Any]] = {}
-        self._socket = link.connect(url, key, rank.order.engine)
+        self._socket = channel.connect(url, key, rank.order.engine)
 
     def start(self) -> None:
         threading.Thread(target=self._serve, name="nbdist-reporter", daemon=True).start()
@@ -73,7 +73,7 @@ class Reporter:
         poller = zmq.Poller()
         poller.register(self._socket, zmq.POLLIN)
         poller.register(self._outbox.fd, zmq.POLLIN)
-        link.send(self._socket, Hello(os.getpid()))
+        channel.send(self._socket, Hello(os.getpid()))
         reported = 0.0
         while True:
             period = _BUSY_SECONDS if self._rank.ending is None else _IDLE_SECONDS
@@ -81,19 +81,19 @@ class Reporter:
             now = time.time()
             if now // period != reported // period:
                 reported = now
-                link.send(self._socket, self._rank.report())
+                channel.send(self._socket, self._rank.report())
             wait = _NUDGE_SECONDS if self._rank.interrupts.nudge() else period - now % period
             if self._outbox.fd in dict(poller.poll(int(wait * 1000) + 1)):
                 for message in filter(None, self._outbox.take()):
-                    link.send(self._socket, message)
-            for (frame,) in link.arrivals(self._socket):
+                    channel.send(self._socket, message)
+            for (frame,) in channel.arrivals(self._socket):
                 self._obey(pickle.loads(frame))
 
     def _obey(self, message: Any) -> None:
         match message:
             case Probe(number):
                 self.probe = number
-                link.send(self._socket, self._rank.report())
+                channel.send(self._socket, self._rank.report())
             case Abort(generation):
                 self._rank.recovery.abort(generation)
             case Interrupt(task):
@@ -103,7 +103,7 @@ class Reporter:
             case Reply(ticket, value) if replies := self._asked.get(ticket):
                 replies.put(value)
             case Ask(ticket, "stack"):
-                link.send(self._socket, Reply(ticket, _stack()))
+                channel.send(self._socket, Reply(ticket, _stack()))
 
 
 def _stack() -> Stack:

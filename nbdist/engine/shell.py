@@ -9,8 +9,8 @@ from IPython.core import page
 from IPython.core.completer import provisionalcompleter, rectify_completions
 from IPython.utils.tokenutil import token_at_cursor
 
-from nbdist.messages.reports import cell_file
-from nbdist.messages.tasks import Assist, RunCell
+from nbdist.protocol.reports import cell_file
+from nbdist.protocol.tasks import Assist, RunCell
 
 
 class RankShell(ZMQInteractiveShell):

@@ -3,8 +3,8 @@
 import traceback
 
 from nbdist.frames import is_users, listing, site_of
-from nbdist.messages.reports import Site
-from nbdist.messages.tasks import Failure
+from nbdist.protocol.reports import Site
+from nbdist.protocol.tasks import Failure
 
 _MOST_CHARACTERS = 20_000
 _LINKS = {

@@ -13,7 +13,7 @@ from nbdist.frames import site_of
 from nbdist.group.calls import Call
 from nbdist.group.ledger import HISTORY, Record, current_label
 from nbdist.group.world import World
-from nbdist.messages.reports import Site, Span, Trace
+from nbdist.protocol.reports import Site, Span, Trace
 
 TRACED_HISTORY = 250_000
 _TRACED_BY_ALL_RANKS = 1_000_000  # The notebook has to hold them all at once.

@@ -6,7 +6,7 @@ from contextlib import suppress
 import psutil
 import torch
 
-from nbdist.messages.reports import Usage
+from nbdist.protocol.reports import Usage
 
 _REFRESH_SECONDS = 0.4
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from nbdist.codec import parcel
-from nbdist.messages import tasks
+from nbdist.protocol import tasks
+from nbdist.serialization import payload
 
 
 class Variables:
@@ -14,13 +14,13 @@ class Variables:
         self._device = device
         self._nearby = nearby
         self._held: dict[str, Any] = {}
-        self._lent: parcel.Packed | None = None
+        self._lent: payload.Packed | None = None
         self._incoming: list[Any] = []
         self._outgoing: list[Any] = []
 
     def do(self, work: Any, frames: list[Any]) -> Any:
         if isinstance(work, tasks.Continue) and self._lent is not None:
-            self._outgoing = self._lent.take_instalment()
+            self._outgoing = self._lent.take_chunk()
             return None
         self._reclaim()
         held, self._held = self._held, {}
@@ -31,20 +31,20 @@ class Variables:
             case tasks.Deliver(first):
                 self._incoming = frames if first else delivered + frames
             case tasks.Push():
-                self._held = parcel.unpack(
-                    work.parcel, frames, device=self._device, namespace=names
+                self._held = payload.unpack(
+                    work.payload, frames, device=self._device, namespace=names
                 )
             case tasks.Commit(keep=True):
                 names.update(held)
             case tasks.CallFunction():
-                function, args, kwargs = parcel.unpack(work.parcel, frames, device=self._device)
+                function, args, kwargs = payload.unpack(work.payload, frames, device=self._device)
                 return self._lend(function(*args, **kwargs), "the result")
             case tasks.Look():
-                return [parcel.is_sharded(names[n]) if n in names else None for n in work.names]
+                return [payload.is_sharded(names[n]) if n in names else None for n in work.names]
             case tasks.Pull(name, send=True):
                 return self._lend(names[name], name)
             case tasks.Pull(name):
-                parcel.gather_only(names[name])
+                payload.gather_only(names[name])
         return None
 
     def take_frames(self) -> list[Any]:
@@ -53,9 +53,9 @@ class Variables:
 
     def _lend(self, value: Any, name: str) -> Any:
         """The data must stay until the notebook has read it."""
-        self._lent = parcel.pack(value, nearby=int(self._nearby), whole=True, name=name)
-        self._outgoing = self._lent.take_instalment()
-        return self._lent.parcel
+        self._lent = payload.pack(value, nearby=int(self._nearby), whole=True, name=name)
+        self._outgoing = self._lent.take_chunk()
+        return self._lent.payload
 
     def _reclaim(self) -> None:
         if self._lent is not None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nbdist.group import layout
-from nbdist.messages.reports import Signature
+from nbdist.protocol.reports import Signature
 
 ANY_SOURCE = -1
 BITWISE_OPS = ("band", "bor", "bxor")

@@ -15,7 +15,7 @@ from torch.distributed import ProcessGroup, ReduceOp, Store, Work
 from nbdist.group import torch_internals
 from nbdist.group.calls import ANY_SOURCE, Call
 from nbdist.group.dispatch import AllOf, CallWork, Dispatcher
-from nbdist.messages.reports import GroupSpec
+from nbdist.protocol.reports import GroupSpec
 
 Tensors = list[Tensor]
 

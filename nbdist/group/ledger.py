@@ -18,7 +18,7 @@ from typing import Any
 from nbdist.frames import is_users, site_of
 from nbdist.group.calls import ANY_SOURCE, Call
 from nbdist.group.transports.base import CallsDiffer, Pending
-from nbdist.messages.reports import Entry, GroupReport, Tally
+from nbdist.protocol.reports import Entry, GroupReport, Tally
 
 HISTORY = 4096
 _TAIL = 128

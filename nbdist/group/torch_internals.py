@@ -16,7 +16,7 @@ from torch.distributed import ProcessGroup, Store
 from torch.distributed import distributed_c10d as c10d
 
 from nbdist.group.after_import import after_import
-from nbdist.messages.reports import WORLD, GroupSpec
+from nbdist.protocol.reports import WORLD, GroupSpec
 
 if TYPE_CHECKING:
     from nbdist.group.lasting import LastingGroup

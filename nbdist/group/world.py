@@ -18,7 +18,7 @@ from nbdist.group.lasting import LastingGroup
 from nbdist.group.ledger import Ledger, Record, label
 from nbdist.group.transports import choice
 from nbdist.group.transports.base import Aborted, Seat, Transport
-from nbdist.messages.reports import WORLD, GroupSpec, Signature
+from nbdist.protocol.reports import WORLD, GroupSpec, Signature
 
 _SETTLE_POLL_SECONDS = 0.0005
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
-from nbdist.cluster.options import BACKENDS, DEVICES, LAUNCHERS
+from nbdist.protocol.options import BACKENDS, DEVICES, LAUNCHERS
 
 START_OPTIONS = ("n", "device", "gpus", "backend", "env", "launcher", "hosts", "launcher_args")
 

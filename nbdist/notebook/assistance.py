@@ -7,10 +7,11 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
-from nbdist.cluster import api, ranksets
-from nbdist.messages.tasks import Assist
+from nbdist import ranksets
+from nbdist.client import api
 from nbdist.notebook import arguments
 from nbdist.notebook.auto import AutoMode, goes_to_ranks
+from nbdist.protocol.tasks import Assist
 
 _MAGIC_LINE = re.compile(r"\s*%%distributed\b(.*)\n")
 

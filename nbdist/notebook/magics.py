@@ -9,15 +9,16 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 
-from nbdist.cluster import api, push_pull, ranksets
-from nbdist.cluster.observer import Observer
-from nbdist.cluster.options import Options, read
-from nbdist.cluster.ranksets import BadOption
-from nbdist.cluster.session import Session
-from nbdist.messages import tasks
+from nbdist import ranksets
+from nbdist.client import api, push_pull
+from nbdist.client.observer import Observer
+from nbdist.client.session import Session
 from nbdist.notebook import arguments, assistance, widget_relay
 from nbdist.notebook.auto import AutoMode
 from nbdist.notebook.display import cell, dashboard, timeline
+from nbdist.protocol import tasks
+from nbdist.protocol.options import Options, read
+from nbdist.ranksets import BadOption
 
 _HINT_SECONDS = 0.5
 _NO_RANKS = "No ranks are running. Start them with `%dist start`."
@@ -181,7 +182,7 @@ class DistributedMagics(Magics):
         print(f"Plain cells now run {where}.")
 
     def _doctor(self, given: Namespace) -> None:
-        from nbdist.cluster import doctor
+        from nbdist import doctor
 
         print(doctor.examine(api.session()))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import comm
 
-from nbdist.cluster.session import Session
+from nbdist.client.session import Session
 
 
 def connect(shell: Any, session: Session) -> None:

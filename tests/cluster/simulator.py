@@ -7,7 +7,7 @@ import copy
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nbdist.messages.reports import Entry, GroupReport, Report, Signature, Tally
+from nbdist.protocol.reports import Entry, GroupReport, Report, Signature, Tally
 
 
 class Op(NamedTuple):

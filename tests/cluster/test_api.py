@@ -11,9 +11,9 @@ import torch
 
 import nbdist
 from nbdist import DistributedError, RankError
-from nbdist.cluster import api, push_pull
-from nbdist.cluster import cluster as cluster_module
-from nbdist.cluster.observer import Observer
+from nbdist.client import api, push_pull
+from nbdist.client import cluster as cluster_module
+from nbdist.client.observer import Observer
 
 
 @pytest.fixture
@@ -94,7 +94,7 @@ def test_large_values_go_both_ways_and_no_pipe_is_kept(cluster):
     assert pipes() == before
 
 
-def test_an_abandoned_transfer_in_instalments_does_not_spoil_the_next(cluster, monkeypatch):
+def test_an_abandoned_transfer_in_chunks_does_not_spoil_the_next(cluster, monkeypatch):
     class Impatient(Observer):
         def notice(self, text):
             if "Sending big █" in text:

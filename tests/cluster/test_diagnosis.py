@@ -5,8 +5,8 @@ import random
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
-from nbdist.cluster.diagnosis import diagnose, in_step
-from nbdist.messages.reports import Entry, GroupReport, Report, Signature, Tally
+from nbdist.diagnostics.diagnosis import diagnose, in_step
+from nbdist.protocol.reports import Entry, GroupReport, Report, Signature, Tally
 from tests.cluster.simulator import Op, Simulator
 
 

@@ -1,6 +1,6 @@
-from nbdist.cluster.monitor import Member
-from nbdist.cluster.placement import Place
-from nbdist.messages.reports import Report
+from nbdist.coordinator.monitor import Member
+from nbdist.coordinator.placement import Place
+from nbdist.protocol.reports import Report
 
 
 def test_a_rank_is_busy_only_from_being_given_a_task_until_it_reports_the_end():

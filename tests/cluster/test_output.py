@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nbdist.cluster import ranksets
-from nbdist.cluster.output import merge
-from nbdist.cluster.output.page import Page
-from nbdist.messages.tasks import Cleared, Displayed, Printed
+from nbdist import ranksets
+from nbdist.client.output import merge
+from nbdist.notebook.display.page import Page
+from nbdist.protocol.tasks import Cleared, Displayed, Printed
 
 
 def shown(*by_rank, **options):

@@ -16,7 +16,7 @@ import pytest
 
 import nbdist
 from nbdist import DistributedError, StartError
-from nbdist.messages import tasks
+from nbdist.protocol import tasks
 from tests import leaks
 from tests.faults.healthy import assert_healthy, fails, press_stop, when
 from tests.supporting import agent_of, controller_of, fork_server_of

@@ -1,9 +1,9 @@
 """Statuses and traces of ranks that do not exist, for sizes and devices that a test cannot run."""
 
-from nbdist.cluster import status
-from nbdist.cluster.monitor import Member
-from nbdist.cluster.placement import Place
-from nbdist.messages.reports import (
+from nbdist.coordinator import status
+from nbdist.coordinator.monitor import Member
+from nbdist.coordinator.placement import Place
+from nbdist.protocol.reports import (
     WORLD,
     Entry,
     GroupReport,
@@ -15,7 +15,7 @@ from nbdist.messages.reports import (
     Usage,
     cell_file,
 )
-from nbdist.messages.tasks import Formed
+from nbdist.protocol.tasks import Configured
 
 ALL_REDUCE = Signature("all_reduce", "float32", ((1024,),), "sum")
 SITE = Site(cell_file(2), 7, "<module>", "dist.all_reduce(x)")
@@ -49,7 +49,7 @@ def members(size, late, waited=3.0):
             threads=1,
             env={},
         )
-        return Member(place, "", report, pid=rank, formed=Formed("nccl"), submitted=1)
+        return Member(place, "", report, pid=rank, formed=Configured("nccl"), submitted=1)
 
     return [member(rank) for rank in everyone]
 

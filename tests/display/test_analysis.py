@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from nbdist.cluster.ranksets import BadOption
-from nbdist.messages.reports import Signature, Site
 from nbdist.notebook.display import timeline
 from nbdist.notebook.display.timeline import chrome, packing, picture, summary
 from nbdist.notebook.display.timeline.analysis import analyse
+from nbdist.protocol.reports import Signature, Site
+from nbdist.ranksets import BadOption
 from tests.display.samples import loop, span, traces
 
 

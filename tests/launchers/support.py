@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from nbdist.cli import main
-from nbdist.cluster.observer import Observer
+from nbdist.client.observer import Observer
 from tests.faults.healthy import assert_healthy, states
 from tests.leaks import descendants
 
@@ -60,7 +60,7 @@ def assert_keys_are_hidden(cluster, lab, *folders):
     for process in {*descendants(os.getpid()), *lab.processes("alpha"), *lab.processes("beta")}:
         with suppress(psutil.NoSuchProcess):
             texts.append(" ".join(process.cmdline()))
-    assert any("nbdist.host" in text for text in texts)
+    assert any("nbdist.agent" in text for text in texts)
     for folder in folders:
         for made in folder.glob("nbdist-*"):
             assert not stat.S_IMODE(made.stat().st_mode) & 0o077

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from nbdist.cluster.doctor import examine, findings, machine, main
-from nbdist.messages.control import Checkup
+from nbdist.doctor import examine, findings, machine, main
+from nbdist.protocol.control import Checkup
 from tests.launchers.support import healthy
 
 WELL = Checkup(

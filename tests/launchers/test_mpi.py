@@ -10,7 +10,7 @@ import pytest
 
 import nbdist
 from nbdist import RankDiedError, RankError, StartError
-from nbdist.cluster.ranksets import BadOption
+from nbdist.ranksets import BadOption
 from tests import leaks
 from tests.faults.healthy import assert_healthy, fails
 from tests.kernel import Kernel

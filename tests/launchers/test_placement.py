@@ -6,15 +6,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from nbdist.cluster import launchers, monitor
-from nbdist.cluster.launchers import slurm_queue, slurm_requests
-from nbdist.cluster.launchers.slurm import arrange
-from nbdist.cluster.options import Options, read
-from nbdist.cluster.placement import Offer, counts, place
-from nbdist.cluster.ranksets import BadOption
-from nbdist.host import folders, inventory
-from nbdist.messages.control import Heartbeat, HostReady, LaunchedTask
-from nbdist.messages.reports import Report
+from nbdist.agent import folders, inventory
+from nbdist.coordinator import launchers, monitor
+from nbdist.coordinator.launchers import slurm_queue, slurm_requests
+from nbdist.coordinator.launchers.slurm import arrange
+from nbdist.coordinator.placement import Offer, counts, place
+from nbdist.protocol.control import Heartbeat, HostReady, LaunchedTask
+from nbdist.protocol.options import Options, read
+from nbdist.protocol.reports import Report
+from nbdist.ranksets import BadOption
 
 
 def host(name="a", gpus=0, **rest):

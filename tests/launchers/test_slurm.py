@@ -9,8 +9,8 @@ import pytest
 
 import nbdist
 from nbdist import RankDiedError, StartError
-from nbdist.cluster.options import Options
-from nbdist.cluster.session import Session
+from nbdist.client.session import Session
+from nbdist.protocol.options import Options
 from tests.faults.healthy import assert_healthy, fails, press_stop, when
 from tests.kernel import Kernel
 from tests.launchers.lab import run

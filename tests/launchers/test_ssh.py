@@ -15,13 +15,13 @@ import torch
 
 import nbdist
 from nbdist import MismatchError, RankDiedError, RankError, StartError
-from nbdist.cluster import push_pull
-from nbdist.cluster.cluster import Cluster
-from nbdist.cluster.doctor import examine
-from nbdist.cluster.observer import Observer
-from nbdist.cluster.options import Options, read
-from nbdist.cluster.ranksets import BadOption
-from nbdist.cluster.session import Session
+from nbdist.client import push_pull
+from nbdist.client.cluster import Cluster
+from nbdist.client.observer import Observer
+from nbdist.client.session import Session
+from nbdist.doctor import examine
+from nbdist.protocol.options import Options, read
+from nbdist.ranksets import BadOption
 from tests.faults.healthy import assert_healthy, fails, press_stop, states, when
 from tests.kernel import Kernel
 from tests.launchers.lab import HOSTS, NOTEBOOK
@@ -83,7 +83,7 @@ class TestRunningRanks:
         assert all(f"rank {rank} sees False" in printed for rank in range(4))
         assert torch.equal(cluster.pull("big", rank=3), big + 3)
 
-    def test_large_values_cross_in_instalments_with_a_moving_bar(self, cluster):
+    def test_large_values_cross_in_chunks_with_a_moving_bar(self, cluster):
         session, notices = cluster._session, Notices()
         big = [torch.arange(9_000_000), *torch.rand(5000, 1000).clone().unbind(), torch.ones(3)]
         push_pull.push(session, {"big": big}, [1, 2], notices)

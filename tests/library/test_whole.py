@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from nbdist.codec.parcel import gather_only, is_sharded, pack, unpack
+from nbdist.serialization.payload import gather_only, is_sharded, pack, unpack
 
 
 def make_model():
@@ -43,7 +43,7 @@ def test_a_parallel_model_arrives_as_an_ordinary_one(ranks, kind):
         if dist.get_rank() == 0:
             return gather_only(trained)
         packed = pack(trained, whole=True)
-        return packed.parcel, [bytes(frame) for frame in packed.frames]
+        return packed.payload, [bytes(frame) for frame in packed.frames]
 
     model, moments, state = unpack(*ranks().call(run)[1])
     expected_model, *expected = train(make_model())

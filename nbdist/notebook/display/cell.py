@@ -6,14 +6,14 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from nbdist.cluster import ranksets
-from nbdist.cluster.observer import Observer, Output
-from nbdist.cluster.output import merge
-from nbdist.cluster.output.console import Console, ask_user
-from nbdist.cluster.output.page import Page
-from nbdist.cluster.session import Session
+from nbdist import ranksets
+from nbdist.client.observer import Observer, Output
+from nbdist.client.output import merge
+from nbdist.client.output.console import Console, ask_user
+from nbdist.client.session import Session
 from nbdist.notebook.display import slots
 from nbdist.notebook.display.dashboard import Strip
+from nbdist.notebook.display.page import Page
 from nbdist.notebook.display.slots import Block, Slots
 
 _HOLD_SECONDS = 0.02  # For the other ranks to print the same.

@@ -1,6 +1,6 @@
 """How the ranks stand, live: the dashboard, and the strip under a slow cell."""
 
-from nbdist.cluster.session import Session
+from nbdist.client.session import Session
 from nbdist.notebook.display.dashboard import text
 from nbdist.notebook.display.dashboard.feed import Feed
 from nbdist.notebook.display.dashboard.scene import Watch

@@ -5,8 +5,8 @@ import time
 import uuid
 from dataclasses import replace
 
-from nbdist.cluster import stacks
-from nbdist.cluster.session import Session
+from nbdist.client.session import Session
+from nbdist.diagnostics import stacks
 from nbdist.errors import DistributedError
 from nbdist.notebook.display import markup
 from nbdist.notebook.display.dashboard import page, text

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from nbdist.cluster import wording
-from nbdist.cluster.status import RankStatus
+from nbdist.coordinator.status import RankStatus
+from nbdist.diagnostics import wording
 from nbdist.notebook.display.dashboard.scene import BUSY, HISTORY, SYMBOLS, Scene, wait_of
 from nbdist.notebook.display.markup import counted, duration, escape
 

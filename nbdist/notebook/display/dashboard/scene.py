@@ -5,8 +5,9 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from nbdist.cluster import ranksets, wording
-from nbdist.cluster.status import RankStatus
+from nbdist import ranksets
+from nbdist.coordinator.status import RankStatus
+from nbdist.diagnostics import wording
 from nbdist.notebook.display import markup
 from nbdist.notebook.display.dashboard import straggler
 

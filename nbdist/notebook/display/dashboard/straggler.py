@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from nbdist.cluster.status import RankStatus
+from nbdist.coordinator.status import RankStatus
 
 LOOKS = 12
 _FEWEST_LOOKS = 4

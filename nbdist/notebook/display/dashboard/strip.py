@@ -2,7 +2,7 @@
 
 import time
 
-from nbdist.cluster.session import Session
+from nbdist.client.session import Session
 from nbdist.notebook.display import markup
 from nbdist.notebook.display.dashboard import page
 from nbdist.notebook.display.dashboard.scene import BUSY, Scene, Watch, named

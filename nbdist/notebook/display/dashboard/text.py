@@ -1,7 +1,7 @@
 """The dashboard for a terminal."""
 
-from nbdist.cluster import wording
-from nbdist.cluster.status import RankStatus
+from nbdist.coordinator.status import RankStatus
+from nbdist.diagnostics import wording
 from nbdist.notebook.display import markup
 from nbdist.notebook.display.dashboard.scene import Scene, wait_of
 

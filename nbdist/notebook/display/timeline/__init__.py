@@ -5,17 +5,17 @@ import uuid
 from collections.abc import Sequence
 from functools import partial
 
-from nbdist import collector
-from nbdist.cluster.ranksets import BadOption
-from nbdist.messages.reports import Trace
+from nbdist import gc_pause
 from nbdist.notebook.display.markup import counted
 from nbdist.notebook.display.slots import Block, Slots
 from nbdist.notebook.display.timeline import chrome, packing, picture, summary
 from nbdist.notebook.display.timeline.analysis import analyse
+from nbdist.protocol.reports import Trace
+from nbdist.ranksets import BadOption
 
 
 # Analysis makes several objects a call and no cycles. Collecting would double its time.
-@collector.paused()
+@gc_pause.paused()
 def show(traces: Sequence[Trace], cell: int | None, slots: Slots | None) -> None:
     """Without `slots` there is no notebook, so it prints."""
     if not traces:
@@ -39,7 +39,7 @@ def show(traces: Sequence[Trace], cell: int | None, slots: Slots | None) -> None
     bridge.on_reload(view, send)
 
 
-@collector.paused()
+@gc_pause.paused()
 def save(traces: Sequence[Trace], file: str) -> None:
     timeline = analyse(traces)
     try:

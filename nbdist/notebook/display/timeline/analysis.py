@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from nbdist.messages.reports import Span, Trace
+from nbdist.protocol.reports import Span, Trace
 
 
 @dataclass(slots=True, eq=False)

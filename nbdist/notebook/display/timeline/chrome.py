@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from nbdist.cluster import ranksets, wording
+from nbdist import ranksets
+from nbdist.diagnostics import wording
 from nbdist.notebook.display.timeline.analysis import Part, Timeline
 
 Event = dict[str, Any]

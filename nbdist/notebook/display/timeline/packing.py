@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from nbdist.cluster import ranksets, wording
-from nbdist.messages.reports import Span
+from nbdist import ranksets
+from nbdist.diagnostics import wording
 from nbdist.notebook.display.timeline.analysis import Part, Timeline
+from nbdist.protocol.reports import Span
 
 TICKS = 2**32 - 1  # In the whole timeline: an hour still resolves a microsecond.
 

@@ -6,7 +6,7 @@ The lanes are an image, since sanitisers remove inline SVG.
 import base64
 from collections.abc import Iterator, Sequence
 
-from nbdist.cluster import ranksets
+from nbdist import ranksets
 from nbdist.notebook.display import markup
 from nbdist.notebook.display.markup import duration, escape
 from nbdist.notebook.display.timeline import summary

@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from nbdist.cluster import ranksets, wording
-from nbdist.messages.reports import Span
+from nbdist import ranksets
+from nbdist.diagnostics import wording
 from nbdist.notebook.display.markup import counted, duration
 from nbdist.notebook.display.timeline.analysis import Lane, Part, Timeline
+from nbdist.protocol.reports import Span
 
 _NOTABLE_SHARE = 0.1
 _MOST_OF_THE_WAITING = 0.7

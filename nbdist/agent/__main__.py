@@ -1,0 +1,3 @@
+from nbdist.agent.agent import main
+
+main()

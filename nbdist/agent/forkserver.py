@@ -1,0 +1,98 @@
+"""Imports torch once, forks each rank from that, and reports their exits.
+
+It must never start a thread, a ZeroMQ context or CUDA: none of them survives a fork.
+"""
+
+import gc
+import os
+import select
+import signal
+import time
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from nbdist.agent import dumps, folders, identity, network, processes
+from nbdist.protocol.control import (
+    AgentConfig,
+    Ask,
+    Exited,
+    Kill,
+    LaunchedTask,
+    Reply,
+    Spawn,
+    Stack,
+)
+
+_DUMP_SECONDS = 0.3
+
+
+def serve(pipe: Connection, config: AgentConfig, task: LaunchedTask | None, folder: Path) -> None:
+    url = config.urls[0]
+    gc.disable()  # The imports make almost no garbage, and collecting takes a tenth of their time.
+    from nbdist.agent import inventory
+    from nbdist.engine import bootstrap
+
+    bootstrap.preload()
+    gc.freeze()  # Or each rank's first collection would copy every shared page.
+    gc.enable()
+    pipe.send(inventory.take(config.urls, task, folder))
+    exits = processes.watch_signals(signal.SIGCHLD)
+    ranks: dict[str, int] = {}
+
+    def spawn(order: Spawn) -> None:
+        # The controller is where the notebook is, and cannot know by which address.
+        host = network.host_of(url)
+        where = {"interface": f"tcp://{host}", "location": host}
+        order = replace(order, connection={**order.connection, **where})
+
+        def run() -> None:
+            pipe.close()
+            if config.launcher == "mpi":
+                identity.join_mpi(order, folder)
+            dumps.enable(folder / f"{order.engine}.stack")
+            bootstrap.run(order, url, config.key, folder)
+
+        ranks[order.engine] = processes.fork(run, folder / f"{order.engine}.log")
+
+    with suppress(EOFError, OSError):
+        while True:
+            if exits in select.select([pipe.fileno(), exits], [], [])[0]:
+                os.read(exits, 1024)
+                codes = processes.reap()
+                for engine, pid in [item for item in ranks.items() if item[1] in codes]:
+                    del ranks[engine]
+                    processes.kill_group(pid)
+                    pipe.send(_obituary(engine, codes[pid], folder))
+                continue
+            match pipe.recv():
+                case Spawn() as order:
+                    spawn(order)
+                case Kill(engine) if engine in ranks:
+                    processes.kill_descendants(ranks[engine])
+                    os.kill(ranks[engine], signal.SIGKILL)
+                case Ask(ticket, "stack", engines):
+                    known = {engine: ranks[engine] for engine in engines if engine in ranks}
+                    pipe.send(Reply(ticket, _stacks(known, folder)))
+    # The agent was killed, so its last duties fall to us.
+    processes.end_descendants()
+    folders.remove(folder)
+
+
+def _obituary(engine: str, code: int, folder: Path) -> Exited:
+    log, stack = folder / f"{engine}.log", folder / f"{engine}.stack"
+    obituary = Exited(engine, code, processes.tail(log), dumps.crash_in(stack))
+    for file in (log, stack):
+        file.unlink(missing_ok=True)
+    return obituary
+
+
+def _stacks(ranks: dict[str, int], folder: Path) -> dict[str, Stack | None]:
+    files = {engine: folder / f"{engine}.stack" for engine in ranks}
+    for engine, pid in ranks.items():
+        if files[engine].exists():  # Until then the signal would end it.
+            os.truncate(files[engine], 0)
+            os.kill(pid, dumps.SIGNAL)
+    time.sleep(_DUMP_SECONDS)  # A dump has no closing mark, and a stopped rank writes none.
+    return {engine: dumps.stack_in(file) for engine, file in files.items()}

@@ -1,0 +1,47 @@
+"""How an agent learns that its notebook has gone."""
+
+import os
+import time
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from nbdist.agent import network
+from nbdist.protocol.control import AgentConfig
+
+_PROBE_SECONDS = 1.0
+
+
+class Lifeline:
+    """Silence is not enough: a notebook that is suspended, or holds its GIL, is silent too.
+
+    Its host still acknowledges our heartbeats, though, so the connection stands.
+    """
+
+    def __init__(self, config: AgentConfig, url: str) -> None:
+        self._config, self._url = config, url
+        self._heard_at = self._probed_at = time.monotonic()
+        self._connected = False
+
+    def watch(self, socket: zmq.Socket) -> None:
+        if self._config.parent is None:
+            socket.disconnect(self._url)  # Options and monitors apply only to later connections.
+            socket.tcp_maxrt = int(self._config.orphan_seconds * 1000)
+            wanted = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+            self._events = socket.get_monitor_socket(wanted)
+            socket.connect(self._url)
+
+    def heard(self) -> None:
+        self._heard_at = time.monotonic()
+
+    def is_cut(self) -> bool:
+        if self._config.parent is not None:
+            return os.getppid() != self._config.parent
+        while self._events.poll(0):
+            event = recv_monitor_message(self._events)["event"]
+            self._connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
+        now = time.monotonic()
+        if self._connected or now - self._probed_at < _PROBE_SECONDS:
+            return False
+        self._probed_at = now
+        return now - self._heard_at > self._config.orphan_seconds or network.refuses(self._url)

@@ -1,0 +1,85 @@
+"""A set of running ranks, and what can be done with them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+from nbdist import ranksets
+from nbdist.client import push_pull
+from nbdist.client.output.console import Console
+from nbdist.client.session import Session
+from nbdist.coordinator.status import RankStatus
+from nbdist.protocol.options import read
+from nbdist.ranksets import Ranks
+
+
+class Cluster:
+    """Running ranks. Get one from `nbdist.start`.
+
+    A fault raises a `nbdist.DistributedError` once the ranks are ready again.
+
+    >>> import nbdist
+    >>> with nbdist.start(n=2) as cluster:
+    ...     cluster.push({"scale": 3})
+    ...     cluster.run("y = rank * scale")
+    ...     cluster.pull("y")
+    [0, 3]
+    """
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def run(self, code: str, ranks: Ranks = None, timeout: float | None = None) -> None:
+        """Run code as a `%%distributed` cell would, printing what the ranks print."""
+        if not isinstance(code, str):
+            raise TypeError(f"run takes code as text, not {code!r}. For a function, use call.")
+        session = self._session
+        chosen = ranksets.parse(ranks, session.size)
+        with Console() as console:
+            session.run_cell(code, chosen, console, timeout=timeout)
+
+    def call(
+        self, function: Callable[..., Any], /, *args: Any, ranks: Ranks = None, **kwargs: Any
+    ) -> list[Any]:
+        """Call `function(*args, **kwargs)` on each rank. Gives the results by rank."""
+        if not callable(function):
+            raise TypeError(f"call takes a function, not {function!r}. For code as text, use run.")
+        chosen = ranksets.parse(ranks, self._session.size)
+        with Console() as console:
+            return push_pull.call(self._session, (function, args, kwargs), chosen, console)
+
+    def push(self, variables: Mapping[str, Any], ranks: Ranks = None) -> None:
+        """Set variables on the ranks: all of them on every one, or else none."""
+        chosen = ranksets.parse(ranks, self._session.size)
+        with Console() as console:
+            push_pull.push(self._session, variables, chosen, console)
+
+    def pull(self, name: str, rank: int | None = None) -> Any:
+        """A variable's values by rank, or one rank's. Sharded state comes as one whole value."""
+        with Console() as console:
+            return push_pull.pull(self._session, [name], rank, console)[name]
+
+    def status(self) -> list[RankStatus]:
+        """How each rank stands now. Any thread may ask, even while code runs."""
+        return self._session.status()
+
+    def stacks(self) -> str:
+        """Every rank's Python stack, merged where alike. Any thread may ask."""
+        return self._session.stacks()
+
+    def restart(self, ranks: Ranks = None, **options: Any) -> None:
+        """Get fresh ranks, changing any of `start`'s options; or replace only `ranks`."""
+        with Console() as console:
+            self._session.restart(ranks, read(**options), console)
+
+    def stop(self) -> None:
+        """End the ranks, and everything that they started."""
+        self._session.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return f"<nbdist.Cluster: {self._session.summary()}>"

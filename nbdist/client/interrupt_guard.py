@@ -1,0 +1,52 @@
+"""Counts interrupts instead of raising them, so that none can leave the cluster half changed."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+from nbdist.errors import message_only
+
+
+class InterruptGuard:
+    def __init__(self) -> None:
+        self.presses = 0
+        self._seen = 0
+        self._previous: Any = None
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = signal.signal(signal.SIGINT, self._press)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._previous is not None:
+            signal.signal(signal.SIGINT, self._previous)
+
+    def newly_pressed(self) -> bool:
+        seen, self._seen = self._seen, self.presses
+        return self._seen > seen
+
+    @contextmanager
+    def cutting_short(self) -> Iterator[None]:
+        """For a block that waits on the user: a press ends it, and is counted."""
+        try:
+            if self._previous is not None:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+            try:
+                yield
+            finally:
+                if self._previous is not None:
+                    signal.signal(signal.SIGINT, self._press)
+        except KeyboardInterrupt:
+            self._press()
+
+    def _press(self, *_: Any) -> None:
+        self.presses += 1
+
+
+def plain(error: BaseException) -> BaseException:
+    """Have IPython show a built-in exception without a traceback through our code."""
+    error._render_traceback_ = lambda: message_only(error)  # type: ignore[attr-defined]
+    return error

@@ -1,0 +1,36 @@
+"""Whoever shows a task to the user: a notebook cell, or a terminal."""
+
+from typing import Self
+
+from nbdist.protocol.tasks import Cleared, Displayed, Printed
+
+Output = Printed | Displayed | Cleared
+
+
+class Observer:
+    """Shows nothing. `output` is called from another thread, possibly after `close`."""
+
+    def output(self, rank: int, message: Output) -> None:
+        pass
+
+    def notice(self, text: str) -> None:
+        """Something that holds for now, such as progress. Each replaces the last."""
+
+    def remark(self, text: str) -> None:
+        """Something to keep."""
+
+    def ask(self, prompt: str, password: bool) -> str | None:
+        """None if there is nobody to ask."""
+        return None
+
+    def tick(self) -> None:
+        """Called often while the task runs."""
+
+    def close(self) -> None:
+        pass
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,138 @@
+"""One rank's output in a cell, as a terminal would hold it."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbdist.protocol.tasks import Displayed
+
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+_CURSOR_UP = "\x1b[A"
+_CONTROLS = re.compile(r"(\r|\n|\x1b\[A)")
+_MOST_RICH_KEPT = 200
+
+
+@dataclass(eq=False)
+class Rich:
+    """A display. It may be plain text, which `update_display` can still change."""
+
+    data: Mapping[str, Any]
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    key: str = ""
+
+    def show(self, message: Displayed) -> None:
+        self.data, self.metadata = message.data, message.metadata
+        # A picture's text form may hold its address, which differs from rank to rank.
+        shown = {kind: value for kind, value in self.data.items() if kind != "text/plain"}
+        self.key = hashlib.sha256(repr(shown).encode(errors="replace")).hexdigest()
+
+    @property
+    def text(self) -> str:
+        return str(self.data.get("text/plain", ""))
+
+    @property
+    def is_text(self) -> bool:
+        return self.data.keys() <= {"text/plain"}
+
+
+Item = str | Rich  # Text is one print, without its last line end.
+
+
+class Transcript:
+    def __init__(self) -> None:
+        self.head: list[Item] = []
+        self.omitted = 0
+        self.items: list[Item] = []
+        self.unfinished = ""
+        self.characters = 0
+        self.redrawn = False
+        self._lines_up = 0
+        self._returned = False
+        self._clear_next = False
+        self._named: dict[str, Rich] = {}
+
+    def write(self, pieces: list[str]) -> list[str]:
+        """Gives the prints that this has finished."""
+        self._clear_if_due()
+        text, before = "".join(pieces), len(self.items)
+        if self._lines_up or self._returned or "\r" in text or _CURSOR_UP in text:
+            for part in filter(None, _CONTROLS.split(text)):
+                self._type(part)
+        else:
+            pieces[0] = self.unfinished + pieces[0]
+            self.unfinished = ""
+            if not text.endswith("\n"):
+                finished, newline, self.unfinished = pieces.pop().rpartition("\n")
+                pieces += [finished + newline] * bool(newline)
+            self.items += [piece.removesuffix("\n") for piece in pieces]
+        prints: list[str] = self.items[before:]  # type: ignore[assignment]
+        self.characters += sum(map(len, prints))
+        return prints
+
+    def display(self, message: Displayed) -> None:
+        if message.update:
+            if message.display_id in self._named:
+                self._named[message.display_id].show(message)
+            return
+        self._clear_if_due()
+        if self.unfinished:
+            self._lines_up = 0
+            self._type("\n")
+        rich = Rich({})
+        rich.show(message)
+        self.items.append(rich)
+        self.characters += len(rich.text) if rich.is_text else 0
+        if message.display_id is not None:
+            self._named[message.display_id] = rich
+
+    def clear(self, wait: bool) -> None:
+        self._clear_next = True
+        if not wait:
+            self._clear_if_due()
+
+    def cut(self, keep: int) -> None:
+        """Keep that many items at each end, and some of the pictures between."""
+        if not self.head:
+            if len(self.items) <= 2 * keep:
+                return
+            self.head, self.items = self.items[:keep], self.items[keep:]
+        middle, self.items = self.items[:-keep], self.items[-keep:]
+        for item in middle:
+            if isinstance(item, str):
+                self.omitted += item.count("\n") + 1
+            elif not item.is_text and len(self.head) < keep + _MOST_RICH_KEPT:
+                self.head.append(item)
+            else:
+                self.omitted += item.text.count("\n") + 1
+
+    def _clear_if_due(self) -> None:
+        if self._clear_next:
+            self.__init__()  # type: ignore[misc]
+
+    def _type(self, part: str) -> None:
+        if part == "\r":
+            self._returned = True
+        elif part == _CURSOR_UP:
+            above = len(self.items) - self._lines_up - 1
+            if above >= 0 and isinstance(self.items[above], str):
+                self._lines_up += 1
+                self.redrawn = True
+        elif part == "\n":
+            self._returned = False
+            if self._lines_up:
+                self._lines_up -= 1
+            else:
+                self.items.append(self.unfinished)
+                self.unfinished = ""
+        else:
+            self._lines_up = min(self._lines_up, len(self.items))
+            line = self.items[-self._lines_up] if self._lines_up else self.unfinished
+            line = part if self._returned else f"{line}{part}"
+            self._returned = False
+            if self._lines_up:
+                self.items[-self._lines_up] = line
+            else:
+                self.unfinished = line

@@ -1,0 +1,188 @@
+"""The notebook's side of push, pull and call."""
+
+import keyword
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from nbdist import ranksets
+from nbdist.client.observer import Observer
+from nbdist.client.session import Session
+from nbdist.coordinator.supervision import Outcome
+from nbdist.diagnostics import wording
+from nbdist.errors import RankError
+from nbdist.protocol import tasks
+from nbdist.ranksets import BadOption
+
+if TYPE_CHECKING:
+    from nbdist.serialization.payload import Packed, Progress
+
+_LARGE_BYTES = 64 * 2**20
+_KEPT_BYTES = 2**20  # A rank may hold on to this much until its next task.
+_BAR_WIDTH = 24
+_TIDY_SECONDS = 5.0
+
+
+def push(
+    session: Session, variables: Mapping[str, Any], ranks: Sequence[int], observer: Observer
+) -> None:
+    from nbdist.serialization import payload
+
+    if not isinstance(variables, Mapping):
+        raise TypeError(
+            f'push takes a dict such as {{"name": value}}, not {type(variables).__name__}.'
+        )
+    _check_names(list(variables))
+    progress = _bar(f"Sending {', '.join(variables)}", observer, draws=False)
+    nearby = _nearby(session, ranks)
+    with (
+        session.exclusively(),
+        payload.pack(dict(variables), nearby=nearby, progress=progress, name="") as packed,
+    ):
+        _send(session, packed, tasks.Push, ranks, observer, progress)
+        session.perform(dict.fromkeys(ranks, tasks.Commit(keep=True)), observer)
+    observer.notice("")
+
+
+def pull(
+    session: Session,
+    names: Sequence[str],
+    rank: int | None,
+    observer: Observer,
+    namespace: dict[str, Any] | None = None,
+) -> dict[str, Any]:
+    _check_names(names)
+    asked = ranksets.parse(None if rank is None else [rank], session.size, "--rank")
+    values = {}
+    with session.exclusively():
+        for name, sharded in zip(names, _look(session, names, asked, observer), strict=True):
+            senders = asked[:1] if sharded else asked
+            takers = range(session.size) if sharded else senders
+            if sharded:
+                _look(session, [name], takers, observer)
+            outcome = session.perform({r: tasks.Pull(name, r in senders) for r in takers}, observer)
+            found = _collect(session, outcome, senders, f"Fetching {name}", observer, namespace)
+            values[name] = found if rank is None and not sharded else found[0]
+    return values
+
+
+def call(
+    session: Session,
+    request: tuple,
+    ranks: Sequence[int],
+    observer: Observer,
+    timeout: float | None = None,
+) -> list[Any]:
+    from nbdist.serialization import payload
+
+    with session.exclusively():
+        with payload.pack(request, nearby=_nearby(session, ranks), name="the call") as packed:
+            outcome = _send(session, packed, tasks.CallFunction, ranks, observer, timeout=timeout)
+        return _collect(session, outcome, ranks, "Fetching the results", observer, None)
+
+
+def _check_names(names: Sequence[str]) -> None:
+    for name in names:
+        if not (isinstance(name, str) and name.isidentifier()) or keyword.iskeyword(name):
+            raise BadOption(f"{name!r} is not a variable's name. Assign it to one, and give that.")
+
+
+def _nearby(session: Session, ranks: Sequence[int]) -> int:
+    """How many they are, if all are on the notebook's host."""
+    agents = {session.fleet.members[rank].place.agent for rank in ranks}
+    return len(ranks) if all(map(session.fleet.launcher.beside_notebook, agents)) else 0
+
+
+def _send(
+    session: Session,
+    packed: "Packed",
+    task: type[tasks.Push | tasks.CallFunction],
+    ranks: Sequence[int],
+    observer: Observer,
+    progress: "Progress" = lambda done, total: None,
+    timeout: float | None = None,
+) -> Outcome:
+    frames, sent = packed.take_chunk(), 0
+    try:
+        while frames and (sent or packed.frames):  # A single one goes with the task itself.
+            session.perform(dict.fromkeys(ranks, tasks.Deliver(not sent)), observer, frames)
+            sent += sum(map(len, frames))
+            progress(sent, packed.payload.nbytes)
+            frames = packed.take_chunk()
+        work = {rank: task(packed.payload_for(index)) for index, rank in enumerate(ranks)}
+        return session.perform(work, observer, frames, timeout=timeout)
+    except BaseException:
+        if packed.frames or sent or task is tasks.Push:
+            _tidy(session, ranks)
+        raise
+
+
+def _arrivals(session: Session, outcome: Outcome, rank: int, observer: Observer) -> Iterator[Any]:
+    """A rank's frames, fetched as they are needed."""
+    while frames := outcome.frames.pop(rank):
+        yield from frames
+        outcome = session.perform({rank: tasks.Continue()}, observer)
+
+
+def _look(
+    session: Session, names: Sequence[str], ranks: Sequence[int], observer: Observer
+) -> list[bool]:
+    """Whether each name is sharded."""
+    answers = session.perform(dict.fromkeys(ranks, tasks.Look(names)), observer).finished
+    for index, name in enumerate(names):
+        if lacking := [rank for rank in ranks if answers[rank].value[index] is None]:
+            having = [rank for rank in ranks if rank not in lacking]
+            remedy = f"Pull it with --rank {having[0]}." if having else "Check the spelling."
+            raise RankError(
+                f"`{name}` is not defined on {ranksets.named(lacking)}. {remedy}", lacking
+            )
+    return [any(answers[rank].value[index] for rank in ranks) for index in range(len(names))]
+
+
+def _collect(
+    session: Session,
+    outcome: Outcome,
+    ranks: Sequence[int],
+    doing: str,
+    observer: Observer,
+    namespace: dict[str, Any] | None,
+) -> list[Any]:
+    from nbdist.serialization import payload
+
+    payloads = {rank: outcome.finished[rank].value for rank in ranks}
+    try:
+        return [
+            payload.unpack(
+                own,
+                _arrivals(session, outcome, rank, observer),
+                progress=_bar(f"{doing} from rank {rank}", observer, draws=True),
+                namespace=namespace,
+            )
+            for rank, own in payloads.items()
+        ]
+    except FileNotFoundError:
+        # A rank has died. Any task that it is given says so properly, and heals.
+        session.perform(dict.fromkeys(ranks, tasks.Commit(keep=False)), observer)
+        raise
+    finally:
+        observer.notice("")
+        if lenders := [
+            rank for rank, own in payloads.items() if own.address or own.nbytes > _KEPT_BYTES
+        ]:
+            _tidy(session, lenders)
+
+
+def _tidy(session: Session, ranks: Sequence[int]) -> None:
+    session.query(dict.fromkeys(ranks, tasks.Commit(keep=False)), _TIDY_SECONDS)
+
+
+def _bar(doing: str, observer: Observer, draws: bool) -> "Progress":
+    """Without `draws` any thread may report, and the task's supervisor does the drawing."""
+
+    def show(done: int, total: int) -> None:
+        if total >= _LARGE_BYTES:
+            bar = ("█" * (_BAR_WIDTH * done // total)).ljust(_BAR_WIDTH, "░")
+            observer.notice(f"{doing} {bar} {wording.size(done)} of {wording.size(total)}")
+            if draws:
+                observer.tick()
+
+    return show

@@ -1,0 +1,144 @@
+"""Where each rank goes, and what it finds in its environment."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from nbdist.protocol.control import HostReady
+from nbdist.protocol.options import MOST_RANKS, MOST_RANKS_PER_HOST, Options
+from nbdist.ranksets import BadOption
+
+CPU_RANKS = 2
+_INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+
+
+@dataclass(frozen=True)
+class Offer:
+    """An agent that can run ranks. `count` is how many, where the launcher has decided."""
+
+    agent: str
+    host: HostReady
+    count: int | None = None
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int
+    agent: str
+    host: str
+    local_rank: int
+    device: str
+    threads: int | None
+    env: dict[str, str]
+
+
+def counts(given: Sequence[int | None], total: int | None) -> list[int | None]:
+    """Shares what is left of `total` evenly among those that have no count."""
+    free = [index for index, count in enumerate(given) if count is None]
+    shared = list(given)
+    if total is not None and free:
+        each, extra = divmod(total - sum(count or 0 for count in given), len(free))
+        for turn, index in enumerate(free):
+            shared[index] = each + (turn < extra)
+    return shared
+
+
+def place(offers: Sequence[Offer], options: Options) -> list[Place]:
+    """Ranks are numbered in the order of the offers. Agents at one address share a host."""
+    offers = _on_one_network(offers)
+    on_gpus = _uses_gpus(offers, options)
+    gpus = {offer.agent: _gpus(offer.host, options) if on_gpus else () for offer in offers}
+    seats = [
+        offer
+        for offer in offers
+        for _ in range(offer.count or options.n or len(gpus[offer.agent]) or CPU_RANKS)
+    ]
+    sizes = Counter(offer.host.address for offer in seats)
+    _check_sizes(seats, sizes)
+    sharing = Counter((offer.host.address, offer.host.first_core) for offer in seats)
+    host_numbers = {address: number for number, address in enumerate(sizes)}
+    master, taken = seats[0].host, Counter[str]()
+    places = []
+    for rank, offer in enumerate(seats):
+        host, own = offer.host, gpus[offer.agent]
+        local_rank = taken[host.address]
+        taken[host.address] += 1
+        env = {
+            "RANK": rank,
+            "WORLD_SIZE": len(seats),
+            "LOCAL_RANK": local_rank,
+            "LOCAL_WORLD_SIZE": sizes[host.address],
+            "GROUP_RANK": host_numbers[host.address],
+            "GROUP_WORLD_SIZE": len(sizes),
+            "MASTER_ADDR": master.address if len(sizes) > 1 else "127.0.0.1",
+            "MASTER_PORT": master.free_port,
+            "TORCHELASTIC_USE_AGENT_STORE": False,
+            "ACCELERATE_USE_CPU": "false" if on_gpus else "true",
+            "MPLBACKEND": "module://matplotlib_inline.backend_inline",
+            **_interfaces(host, one_host=len(sizes) == 1),
+        }
+        threads = max(1, host.cores // sharing[host.address, host.first_core])
+        places.append(
+            Place(
+                rank,
+                offer.agent,
+                host.hostname,
+                local_rank,
+                f"cuda:{own[local_rank % len(own)]}" if on_gpus else "cpu",
+                None if "OMP_NUM_THREADS" in host.own_variables else threads,
+                {name: str(value) for name, value in env.items()} | dict(options.env),
+            )
+        )
+    return places
+
+
+def _on_one_network(offers: Sequence[Offer]) -> Sequence[Offer]:
+    """Hosts that reach the same address of the notebook's are the likeliest to reach each other."""
+    for target in offers[0].host.routes:
+        if all(target in offer.host.routes for offer in offers):
+            routes = [offer.host.routes[target] for offer in offers]
+            return [
+                replace(offer, host=replace(offer.host, address=address, interface=interface))
+                for offer, (address, interface) in zip(offers, routes, strict=True)
+            ]
+    return offers
+
+
+def _interfaces(host: HostReady, one_host: bool) -> dict[str, str]:
+    if one_host:
+        return dict.fromkeys(_INTERFACE_VARIABLES, host.loopback)
+    unset = [name for name in _INTERFACE_VARIABLES if name not in host.own_variables]
+    return dict.fromkeys(unset, host.interface) if host.interface else {}
+
+
+def _check_sizes(seats: Sequence[Offer], sizes: Counter[str]) -> None:
+    address, size = sizes.most_common(1)[0]
+    if size > MOST_RANKS_PER_HOST:
+        name = next(offer.host.hostname for offer in seats if offer.host.address == address)
+        raise BadOption(f"{name} would get {size} ranks. The most is {MOST_RANKS_PER_HOST} a host.")
+    if len(seats) > MOST_RANKS:
+        raise BadOption(f"These hosts would get {len(seats)} ranks. The most is {MOST_RANKS}.")
+
+
+def _uses_gpus(offers: Sequence[Offer], options: Options) -> bool:
+    lacking = next((offer.host for offer in offers if not offer.host.gpus), None)
+    if options.demands_gpus and lacking:
+        raise BadOption(
+            f"{options.demands_gpus} needs a GPU, but torch {lacking.versions['torch']} sees none "
+            f"on {lacking.hostname}. Leave it out, or use --device cpu."
+        )
+    if lacking and options.device == "auto" and any(offer.host.gpus for offer in offers):
+        raise BadOption(
+            f"torch sees no GPU on {lacking.hostname}, but does on other hosts. "
+            "Leave that host out, or use --device cpu."
+        )
+    return lacking is None and options.device != "cpu"
+
+
+def _gpus(host: HostReady, options: Options) -> Sequence[int]:
+    for index in options.gpus or ():
+        if index >= len(host.gpus):
+            raise BadOption(
+                f"--gpus: {host.hostname} has no GPU {index}. Use 0 to {len(host.gpus) - 1}."
+            )
+    return options.gpus or range(len(host.gpus))

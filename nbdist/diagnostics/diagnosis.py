@@ -1,0 +1,278 @@
+"""From the ranks' reports to a verdict, by logic alone. A slow rank is never a fault.
+
+A rank is live if it runs, or if all that it waits for can come from live ranks. Any other
+waiting rank is stuck. The cost is linear in the number of ranks.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from nbdist.protocol.reports import Entry, GroupReport, Report, Tally
+
+Reports = Mapping[int, Report]
+
+_NO_CALLS = GroupReport(())
+_NO_TRANSFERS = Tally()
+_MOST_COMPARISONS = 4
+
+
+@dataclass(frozen=True)
+class Verdict:
+    # differ: two calls met and do not match. missing: a call will never come. cycle: a deadlock.
+    kind: Literal["differ", "missing", "cycle"]
+    ranks: Sequence[int]  # At fault.
+    calls: Mapping[int, Entry]  # What each rank concerned called, or waits in.
+    needs: Mapping[int, Sequence[int]] = field(default_factory=dict)  # Whom it waits for.
+    exact: bool = True  # False if the calls that differ came before `calls`, and are forgotten.
+
+    @property
+    def is_final(self) -> bool:
+        """Whether it holds even if the reports were taken at different moments."""
+        return self.kind == "differ" and all(entry.seq for entry in self.calls.values())
+
+
+@dataclass(eq=False)
+class Need:
+    """The ranks that have yet to do their part in a call."""
+
+    ranks: Sequence[int]
+    any_one: bool = False
+
+
+def diagnose(reports: Reports) -> Verdict | None:
+    return _differing_collectives(reports) or _differing_transfers(reports) or _stuck(reports)
+
+
+def in_step(reports: Reports) -> bool:
+    """Whether every call made so far has been matched and completed."""
+    for rank, report in reports.items():
+        if report.wait is not None:
+            return False
+        for name, group in report.groups.items():
+            if group.retired:
+                continue
+            if group.transfers or group.issued != _group(reports, group.ranks[0], name).issued:
+                return False
+            for peer, sent in group.sent.items():
+                if sent[:2] != _group(reports, peer, name).received.get(rank, _NO_TRANSFERS)[:2]:
+                    return False
+    return _differing_collectives(reports) is None
+
+
+def waits(reports: Reports) -> dict[int, tuple[Entry, Need]]:
+    """Each waiting rank's call. Ranks in the same call share one Need."""
+    shared: dict[tuple[str, int, int], Need] = {}
+
+    def need(rank: int, entry: Entry) -> Need:
+        members = reports[rank].groups.get(entry.group, _NO_CALLS).ranks
+        if not entry.seq:
+            return _transfer_need(reports, rank, entry, members)
+        key = entry.group, entry.seq, members[0] if members else rank
+        if key not in shared:
+            late = [m for m in members if _group(reports, m, entry.group).reached < entry.seq]
+            shared[key] = Need(late)
+        return shared[key]
+
+    found = {}
+    for rank, report in reports.items():
+        if report.ending in ("raised", "interrupted"):
+            continue
+        if report.wait is not None:
+            found[rank] = report.wait, need(rank, report.wait)
+        elif report.ending is not None:
+            for entry in _completed_alone(reports, rank):
+                unmet, retired = need(rank, entry), report.groups[entry.group].retired
+                if unmet.ranks and (not retired or entry.group in reports[unmet.ranks[0]].groups):
+                    found[rank] = entry, unmet
+                    break
+    return found
+
+
+def _group(reports: Reports, rank: int, name: str) -> GroupReport:
+    return reports[rank].groups.get(name, _NO_CALLS)
+
+
+def _completed_alone(reports: Reports, rank: int) -> Iterator[Entry]:
+    """NCCL can complete a broadcast or a send that no peer has matched."""
+    for name, group in reports[rank].groups.items():
+        if (last := group.entries.get(group.awaited)) and not last.checked:
+            yield last
+        for peer, sent in group.sent.items():
+            received = _group(reports, peer, name).received.get(rank, _NO_TRANSFERS)
+            if sent.last is not None and sent.awaited > received.number:
+                yield sent.last
+
+
+def _transfer_need(reports: Reports, rank: int, entry: Entry, members: Sequence[int]) -> Need:
+    own = _group(reports, rank, entry.group)
+    sending = entry.signature.name == "send"
+    peers = [m for m in members if m != rank] if entry.peer is None else [entry.peer]
+    for peer in peers:
+        theirs = _group(reports, peer, entry.group)
+        done_here = (own.sent if sending else own.received).get(peer, _NO_TRANSFERS)
+        done_there = (theirs.received if sending else theirs.sent).get(rank, _NO_TRANSFERS)
+        if done_there.number > done_here.number or _counterpart(theirs, rank, entry):
+            return Need(())
+    return Need(peers or [rank], any_one=entry.peer is None)
+
+
+def _counterpart(theirs: GroupReport, rank: int, entry: Entry) -> Entry | None:
+    """A peer's first open transfer that this one of `rank`'s could match."""
+    for other in theirs.transfers:
+        opposite = other.signature.name != entry.signature.name
+        if opposite and other.tag == entry.tag and other.peer in (rank, None):
+            return other
+    return None
+
+
+def _stuck(reports: Reports) -> Verdict | None:
+    waiting = waits(reports)
+    waiters: dict[Need, list[int]] = {}
+    for rank, (_, need) in waiting.items():
+        waiters.setdefault(need, []).append(rank)
+    lacking = {need: 1 if need.any_one and need.ranks else len(need.ranks) for need in waiters}
+    needed_by: dict[int, list[Need]] = {}
+    for need in waiters:
+        for rank in need.ranks:
+            needed_by.setdefault(rank, []).append(need)
+
+    def goes_on(rank: int) -> bool:
+        return reports[rank].ending in (None, "released")
+
+    # A released rank would have gone on, had its call been able to complete.
+    live = {
+        rank
+        for rank, report in reports.items()
+        if report.threads_calling or (goes_on(rank) and rank not in waiting)
+    }
+    live.update(r for need in waiters if not lacking[need] for r in waiters[need] if goes_on(r))
+    queue = list(live)
+    while queue:
+        for need in needed_by.get(queue.pop(), ()):
+            lacking[need] -= 1
+            if lacking[need] == 0:
+                woken = [rank for rank in waiters[need] if goes_on(rank) and rank not in live]
+                live.update(woken)
+                queue += woken
+    hopeless = [need for need in waiters if lacking[need] > 0]
+    stuck = {rank for need in hopeless for rank in waiters[need]}
+    if not stuck:
+        return None
+    unmet = {need: [rank for rank in need.ranks if rank not in live] for need in hopeless}
+    calls = {rank: waiting[rank][0] for rank in sorted(stuck)}
+    needs = {rank: unmet[waiting[rank][1]] for rank in calls}
+    absent = {rank for ranks in unmet.values() for rank in ranks if rank not in stuck}
+    if absent:
+        return Verdict("missing", sorted(absent), calls, needs)
+    return Verdict("cycle", _cycle(needs), calls, needs)
+
+
+def _cycle(needs: Mapping[int, Sequence[int]]) -> list[int]:
+    """Each rank in it waits for the next."""
+    visited: dict[int, int] = {}
+    rank = min(needs)
+    while rank not in visited:
+        visited[rank] = len(visited)
+        rank = needs[rank][0]
+    return list(visited)[visited[rank] :]
+
+
+def _differing_collectives(reports: Reports) -> Verdict | None:
+    by_group: dict[tuple[str, int], dict[int, GroupReport]] = {}
+    for rank, report in reports.items():
+        for name, group in report.groups.items():
+            by_group.setdefault((name, group.ranks[0]), {})[rank] = group
+    for members in by_group.values():
+        # Digests are cumulative, so a few late comparisons cover all the calls before them.
+        newest = sorted({group.issued for group in members.values()})[:_MOST_COMPARISONS]
+        oldest = sorted({min(group.entries, default=0) for group in members.values()})
+        for seq in sorted({*newest, *oldest[-_MOST_COMPARISONS:], *_refused(reports, members)}):
+            if _digests_differ(members, seq):
+                while _digests_differ(members, seq - 1):
+                    seq -= 1
+                return _blame(_calls_at(members, seq))
+        if verdict := _differing_splits(members):
+            return verdict
+    return None
+
+
+def _refused(reports: Reports, members: Mapping[int, GroupReport]) -> Iterator[int]:
+    for rank in members:
+        if (wait := reports[rank].wait) is not None and wait.refused:
+            yield wait.seq
+
+
+def _calls_at(members: Mapping[int, GroupReport], seq: int) -> dict[int, Entry]:
+    return {rank: group.entries[seq] for rank, group in members.items() if seq in group.entries}
+
+
+def _digests_differ(members: Mapping[int, GroupReport], seq: int) -> bool:
+    return len({entry.digest for entry in _calls_at(members, seq).values()}) > 1
+
+
+def _blame(calls: Mapping[int, Entry]) -> Verdict:
+    """The odd ones out, or everyone where no call has a majority."""
+    (usual, count), *_ = Counter(entry.digest for entry in calls.values()).most_common(1)
+    odd = [
+        rank for rank, entry in calls.items() if entry.digest != usual or 2 * count <= len(calls)
+    ]
+    exact = len({entry.signature for entry in calls.values()}) > 1
+    return Verdict("differ", sorted(odd), calls, exact=exact)
+
+
+def _differing_splits(members: Mapping[int, GroupReport]) -> Verdict | None:
+    first = next(iter(members.values()))
+    for seq in [seq for seq, entry in first.entries.items() if entry.splits]:
+        calls = _calls_at(members, seq)
+        splits = {
+            index: calls[rank].splits for index, rank in enumerate(first.ranks) if rank in calls
+        }
+        for sender, its in splits.items():
+            for receiver, theirs in splits.items():
+                if its and theirs and its[0][receiver] != theirs[1][sender]:
+                    pair = sorted({first.ranks[sender], first.ranks[receiver]})
+                    return Verdict("differ", pair, {rank: calls[rank] for rank in pair})
+    return None
+
+
+def _differing_transfers(reports: Reports) -> Verdict | None:
+    for rank, report in reports.items():
+        for name, group in report.groups.items():
+            if not (group.sent or group.transfers):
+                continue
+            for peer in {*group.sent, *(entry.peer for entry in group.transfers)}:
+                if peer is None:
+                    continue
+                if pair := _differing_pair(group, _group(reports, peer, name), rank, peer):
+                    exact = pair[0].digest != pair[1].digest
+                    calls = dict(sorted({rank: pair[0], peer: pair[1]}.items()))
+                    return Verdict("differ", list(calls), calls, exact=exact)
+    return None
+
+
+def _differing_pair(
+    sender: GroupReport, receiver: GroupReport, source: int, target: int
+) -> tuple[Entry, Entry] | None:
+    sends = [e for e in sender.transfers if e.signature.name == "send" and e.peer == target]
+    receives = [
+        e for e in receiver.transfers if e.signature.name == "recv" and e.peer in (source, None)
+    ]
+    for send in filter(lambda entry: entry.refused, sends):
+        for receive in receives:
+            if receive.refused and receive.tag == send.tag:
+                return send, receive
+    # The rest is for transports that do not compare calls.
+    sent, got = sender.sent.get(target, _NO_TRANSFERS), receiver.received.get(source, _NO_TRANSFERS)
+    if sent.number == got.number and sends and receives and receives[0].peer is not None:
+        if sends[0].tag == receives[0].tag and sends[0].digest != receives[0].digest:
+            return sends[0], receives[0]
+    elif sent.number == got.number and sent.digest != got.digest and not (sends or receives):
+        assert sent.last is not None and got.last is not None
+        return sent.last, got.last
+    elif sent.number == got.number + 1 and sent.last and receives and not sends:
+        only = len(receives) == 1 and receives[0].tag == sent.last.tag
+        if only and (sent.digest - got.digest) % 2**63 != receives[0].digest:
+            return (sent.last, receives[0]) if receives[0].peer is not None else None
+    return None

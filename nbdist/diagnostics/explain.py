@@ -1,0 +1,232 @@
+"""From a task's outcome to the error that the user reads: who, what, where, and what next."""
+
+import signal
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
+
+from nbdist.client.interrupt_guard import plain
+from nbdist.coordinator.recovery import Healing
+from nbdist.coordinator.supervision import Outcome
+from nbdist.diagnostics import recovery_report, stacks, wording
+from nbdist.diagnostics.diagnosis import Verdict
+from nbdist.errors import DistributedError, MismatchError, RankDiedError, RankError
+from nbdist.protocol.control import Exited
+from nbdist.protocol.reports import Entry, Site
+from nbdist.ranksets import label, named
+
+_MOST_TRACEBACKS = 8
+_MOST_LINKS = 6
+_SAME_CALLS = "Every rank of a group must make the same calls."
+_UNEVEN = (
+    "Do the ranks have uneven inputs? Give each the same number of batches "
+    "(DistributedSampler does), or wrap a DDP loop in `with model.join():`."
+)
+
+
+@dataclass(frozen=True)
+class Explainer:
+    cell: int | None = None
+    notebook_names: Container[str] = ()
+    managed: bool = True  # False with --backend none.
+
+    def error(self, outcome: Outcome, healing: Healing | None = None) -> BaseException:
+        """Without `healing`, what is known while some ranks still run."""
+        deaths = outcome.deaths | (healing.replaced if healing else {})
+        raised = outcome.ended("raised")
+        stopped = outcome.interrupted or outcome.timeout
+        kind: type[BaseException]
+        ranks: list[int] = []
+        if deaths:
+            kind, ranks = RankDiedError, list(deaths)
+            lines = [*self._deaths(deaths), *self._tracebacks(outcome, raised)]
+            lines += self._others(outcome, {*deaths, *raised})
+        elif outcome.broken:
+            kind, lines = DistributedError, [outcome.broken]
+        elif stopped:
+            kind = TimeoutError if outcome.timeout else KeyboardInterrupt
+            lines = [
+                f"The cell ran past its {outcome.timeout:g} s." if outcome.timeout else "Stopped."
+            ]
+            lines += [*self._others(outcome, raised, True), *self._tracebacks(outcome, raised)]
+        elif outcome.verdict and not self._caused_by(outcome.verdict, raised):
+            kind, ranks = MismatchError, list(outcome.verdict.ranks)
+            lines = [*self._mismatch(outcome.verdict, outcome), *self._tracebacks(outcome, raised)]
+        else:
+            kind, ranks = RankError, raised or outcome.ended("released", "interrupted")
+            lines = [*self._tracebacks(outcome, ranks), *self._others(outcome, ranks)]
+        if healing is None:
+            verb = named(outcome.busy, "is", "are")
+            lines.append(f"The cell goes on while {verb} still running. Press stop to end it.")
+        else:
+            lines += recovery_report.describe(outcome, healing, self.managed)
+        text = "\n".join(lines)
+        return kind(text, ranks) if issubclass(kind, DistributedError) else plain(kind(text))
+
+    def notice(self, outcome: Outcome) -> str:
+        error = self.error(outcome)
+        return f"{type(error).__name__}: {error}"
+
+    def _caused_by(self, verdict: Verdict, raised: list[int]) -> bool:
+        return verdict.kind == "missing" and any(rank in raised for rank in verdict.ranks)
+
+    def _tracebacks(self, outcome: Outcome, ranks: list[int]) -> Iterator[str]:
+        failures = {r: f for r in ranks if (f := outcome.finished[r].failure) is not None}
+        alike: dict[str, list[int]] = {}
+        for rank, failure in failures.items():
+            alike.setdefault(failure.traceback, []).append(rank)
+        if failures:
+            kinds = dict.fromkeys(
+                f.summary.partition(":")[0].split("\n")[0] for f in failures.values()
+            )
+            yield f"{named(failures)} raised {' and '.join(kinds)}."
+        for text, some in list(alike.items())[:_MOST_TRACEBACKS]:
+            yield f"[{label(some)}] Traceback:\n{text}"
+        if rest := [rank for some in list(alike.values())[_MOST_TRACEBACKS:] for rank in some]:
+            yield f"The errors of {named(rest)} are left out."
+        for name in dict.fromkeys(failure.missing_name for failure in failures.values()):
+            if name is not None and name in self.notebook_names:
+                yield f"`{name}` exists only in the notebook. Send it with `%dist push {name}`."
+        if poisoned := [rank for rank, failure in failures.items() if failure.fatal]:
+            remedy = f"%dist restart --ranks {label(poisoned)}"
+            yield f"After this CUDA error only a new process helps: `{remedy}`."
+
+    def _deaths(self, deaths: dict[int, Exited]) -> Iterator[str]:
+        for why in dict.fromkeys(death.lost for death in deaths.values() if death.lost):
+            lost = [rank for rank, death in deaths.items() if death.lost == why]
+            yield f"{named(lost, 'was', 'were')} lost. {why}"
+        deaths = {rank: death for rank, death in deaths.items() if not death.lost}
+        for rank, death in list(deaths.items())[:_MOST_TRACEBACKS]:
+            yield f"rank {rank} {wording.death(death.code)}."
+            if death.stack is not None:
+                yield from stacks.of_crash(death.stack)
+            if death.log:
+                yield "Its last words:"
+                yield from (f"  {line}" for line in death.log.splitlines()[-8:])
+        if any(death.code == -signal.SIGKILL for death in deaths.values()):
+            yield "SIGKILL often means that the machine ran out of memory."
+
+    def _others(self, outcome: Outcome, skipped: Container[int], all_: bool = False) -> list[str]:
+        """Where each remaining rank was."""
+        rows = []
+        for rank in outcome.asked:
+            report, done = outcome.reports[rank], outcome.finished.get(rank)
+            if rank in skipped:
+                continue
+            call = wording.name_of(report.wait.signature) if report.wait else None
+            site = (done.where if done else report.site) or (report.wait and report.wait.site)
+            if done is None:
+                what = f"waits in {call}" if call else "still running"
+            elif report.ending == "ok":
+                what, site = "had finished" * all_, None
+            elif all_ or report.ending == "interrupted":
+                what = f"interrupted in {call}" if call else "interrupted"
+            else:
+                what = f"released from {call or 'its wait'}"
+            if what:
+                rows.append((rank, [*self._at(site), what]))
+        return wording.table(rows)
+
+    def _at(self, site: Site | None) -> list[str]:
+        return [wording.place(site, self.cell), wording.source(site)]
+
+    def _row(self, outcome: Outcome, rank: int, entry: Entry, with_name: bool) -> list[str]:
+        group, done = outcome.reports[rank].groups.get(entry.group), outcome.finished.get(rank)
+        site = entry.site or (done.where if done else None)
+        return [*self._at(site), wording.call(entry, group.ranks if group else (), with_name)]
+
+    def _mismatch(self, verdict: Verdict, outcome: Outcome) -> Iterator[str]:
+        names = {wording.name_of(entry.signature) for entry in verdict.calls.values()}
+        rows = {
+            rank: self._row(outcome, rank, entry, len(names) > 1)
+            for rank, entry in verdict.calls.items()
+        }
+        by_model = any(entry.by_model for entry in verdict.calls.values())
+        if verdict.kind == "differ":
+            yield _difference(verdict)
+            advice = f"{_SAME_CALLS} Shape, dtype, op and root must agree too."
+            if not all(entry.seq for entry in verdict.calls.values()):
+                advice = "A receive needs a tensor of the same dtype and size as the one sent."
+            by_model &= len({entry.site for entry in verdict.calls.values()}) > 1 or len(names) > 1
+        elif verdict.kind == "cycle":
+            yield f"the ranks wait for each other in a cycle: {_ring(verdict.ranks)}."
+            advice = "Make the calls in the same order on every rank."
+            if not any(entry.seq for entry in verdict.calls.values()):
+                advice = "Let one side send first and the other receive, or use isend and irecv."
+        else:
+            headline, absent_rows, advice = _absence(verdict, outcome)
+            rows |= absent_rows
+            yield headline
+        yield from wording.table(rows.items())
+        yield f"{_SAME_CALLS} {_UNEVEN}" if by_model else advice
+
+
+def _ring(ranks: Sequence[int]) -> str:
+    chain = " waits for ".join(f"rank {rank}" for rank in ranks[:_MOST_LINKS])
+    if len(ranks) > _MOST_LINKS:
+        return f"{chain}, and so on round {len(ranks):,} ranks"
+    return f"{chain} waits for rank {ranks[0]}"
+
+
+def _difference(verdict: Verdict) -> str:
+    if not verdict.exact:
+        return f"{named(verdict.calls)} made different calls at some point before these."
+    first = min(verdict.calls)
+    one = verdict.calls[first]
+    second = next(
+        (r for r, e in verdict.calls.items() if e.digest != one.digest), max(verdict.calls)
+    )
+    other = verdict.calls[second]
+    names = wording.name_of(one.signature), wording.name_of(other.signature)
+    if one.seq and names[0] != names[1]:
+        ones, others = (
+            named([r for r, e in verdict.calls.items() if e.digest == side.digest], "calls", "call")
+            for side in (one, other)
+        )
+        return f"{ones} {names[0]} where {others} {names[1]}."
+    aspects = {
+        "dtype": "dtypes",
+        "shapes": "shapes",
+        "op": "ops",
+        "root": "roots",
+        "on_gpu": "devices",
+    }
+    differing = [
+        word
+        for field, word in aspects.items()
+        if getattr(one.signature, field) != getattr(other.signature, field)
+    ]
+    call = names[0] if one.seq else "send and recv"
+    what = " and ".join(differing) or "split sizes"
+    return f"{named(verdict.calls)} call {call} with different {what}."
+
+
+def _absence(verdict: Verdict, outcome: Outcome) -> tuple[str, dict[int, list[str]], str]:
+    absent = set(verdict.ranks)
+    first = next(rank for rank, needs in verdict.needs.items() if not absent.isdisjoint(needs))
+    entry = verdict.calls[first]
+    waiters = [
+        rank
+        for rank, other in verdict.calls.items()
+        if rank == first or (entry.seq and (other.group, other.seq) == (entry.group, entry.seq))
+    ]
+    missing = [rank for rank in verdict.needs[first] if rank in absent]
+    name = wording.name_of(entry.signature)
+    never = "call" if entry.seq else "receive" if entry.signature.name == "send" else "send"
+    wait = f"in {name}, which" if entry.seq else f"in {name} for a tensor that"
+    headline = f"{named(waiters, 'waits', 'wait')} {wait} {named(missing)} will never {never}."
+    rows = {}
+    for rank in absent:
+        group = outcome.reports[rank].groups.get(entry.group)
+        after = f" after call {group.issued}" if entry.seq and group and group.issued else ""
+        ran = rank in outcome.asked
+        rows[rank] = [f"finished the cell{after}" if ran else "was not asked to run the cell"]
+    if not absent & set(outcome.asked):
+        advice = "A call needs all its ranks. Run the cell without --ranks, or use a subgroup."
+    elif not entry.seq:
+        advice = "Every send needs a receive with the same tag, and every receive a send."
+    elif name.startswith("new_group"):
+        advice = "Every rank must call new_group, even one that is not in the new group."
+    else:
+        guard = f"== {waiters[0]}" if len(waiters) == 1 else f"!= {missing[0]}"
+        advice = f"{_SAME_CALLS} Is this one under `if rank {guard}`?"
+    return headline, rows, advice

@@ -1,0 +1,108 @@
+"""Calls, lines and sizes as they appear in messages."""
+
+import signal
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from pathlib import PurePath
+
+from nbdist import ranksets
+from nbdist.protocol.control import Exited
+from nbdist.protocol.reports import WORLD, Entry, Signature, Site, cell_number
+
+_MOST_ROWS = 12
+_MOST_SHAPES = 4
+_MOST_SOURCE = 60
+
+
+def name_of(signature: Signature) -> str:
+    return signature.label or signature.name
+
+
+def arguments(signature: Signature) -> str:
+    """`float32[4], op max, root 1`"""
+    shapes = [f"[{', '.join(map(str, shape))}]" for shape in signature.shapes]
+    if len(shapes) > _MOST_SHAPES:
+        shapes[_MOST_SHAPES:] = [f" and {len(shapes) - _MOST_SHAPES} more"]
+    dtypes = ",".join(dict.fromkeys(signature.dtype.split(",")))
+    parts = [dtypes + "".join(shapes) + (" on the GPU" if signature.on_gpu else "")]
+    if signature.label:  # Its tensors are the library's own, and would mean nothing to the user.
+        parts = []
+    if signature.op not in ("", "sum"):
+        parts.append(f"op {signature.op}")
+    if signature.root is not None:
+        parts.append(
+            f"{'dst' if signature.name in ('reduce', 'gather') else 'src'} {signature.root}"
+        )
+    return ", ".join(filter(None, parts))
+
+
+def group_of(name: str, members: Sequence[int]) -> str:
+    return "the world group" if name == WORLD else f"the group of {ranksets.named(members)}"
+
+
+def call(entry: Entry, members: Sequence[int], with_name: bool = False) -> str:
+    """`call 17 on the world group, float32[4]`"""
+    name, group = name_of(entry.signature), group_of(entry.group, members)
+    if entry.seq:
+        parts = [f"{name}: " * with_name + f"call {entry.seq} on {group}"]
+    else:
+        peer = "any rank" if entry.peer is None else f"rank {entry.peer}"
+        parts = [f"{name} {'to' if entry.signature.name == 'send' else 'from'} {peer}"]
+        parts += [f"tag {entry.tag}"] * bool(entry.tag) + [f"on {group}"] * (entry.group != WORLD)
+    parts.append(arguments(entry.signature))
+    if entry.splits:
+        parts.append(f"sends {list(entry.splits[0])} and expects {list(entry.splits[1])} elements")
+    return ", ".join(filter(None, parts))
+
+
+def place(site: Site | None, cell: int | None = None) -> str:
+    """`line 3` within `cell`, else with its cell or file."""
+    if site is None:
+        return ""
+    number = cell_number(site.file)
+    if number is None:
+        return f"{PurePath(site.file).name}, line {site.line}"
+    return f"line {site.line}" if number == cell else f"cell {number}, line {site.line}"
+
+
+def source(site: Site | None) -> str:
+    text = site.source if site else ""
+    return text if len(text) <= _MOST_SOURCE else text[: _MOST_SOURCE - 1] + "…"
+
+
+def table(rows: Iterable[tuple[int, Sequence[str]]]) -> list[str]:
+    """A line for each set of ranks with the same cells. A row's last cell is not padded."""
+    alike: dict[tuple[str, ...], list[int]] = {}
+    for rank, cells in sorted(rows):
+        alike.setdefault(tuple(filter(None, cells)), []).append(rank)
+    lines = [(ranksets.named(ranks), *cells) for cells, ranks in islice(alike.items(), _MOST_ROWS)]
+    widths: dict[int, int] = {}
+    for line in lines:
+        for column, cell in enumerate(line[:-1]):
+            widths[column] = max(widths.get(column, 0), len(cell))
+    texts = [
+        "  " + "   ".join([*(cell.ljust(widths[i]) for i, cell in enumerate(line[:-1])), line[-1]])
+        for line in lines
+    ]
+    return texts + [f"  … and {len(alike) - len(lines)} more"] * (len(alike) > len(lines))
+
+
+def death(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    try:
+        return f"was killed by {signal.Signals(-code).name}"
+    except ValueError:
+        return f"was killed by signal {-code}"
+
+
+def fate(exit: Exited) -> str:
+    return exit.lost or f"It {death(exit.code)}."
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if nbytes < 1000:
+            return f"{nbytes:.3g} {unit}"
+        nbytes /= 1024
+    return f"{nbytes:.3g} TiB"

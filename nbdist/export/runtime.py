@@ -1,0 +1,128 @@
+"""What a script from `nbdist export` uses in place of the notebook's own process."""
+
+import os
+import random
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from nbdist.collectives.env import init_distributed_env
+from nbdist.collectives.lockstep import Lockstep
+from nbdist.collectives.objects import broadcast_object, gather_object
+from nbdist.collectives.team import Team
+from nbdist.group.world import join
+from nbdist.serialization import payload
+
+
+class Notebook:
+    """Joins the ranks, and keeps the notebook's variables on rank 0, apart from that rank's own.
+
+    Inside `with notebook:` the script's globals and random state are the notebook's.
+    """
+
+    def __init__(self, script_globals: dict[str, Any]) -> None:
+        env = init_distributed_env()
+        self.rank, self.world_size = env.rank, env.world_size
+        self.local_rank, self.device = env.local_rank, env.device
+        if not dist.is_initialized():
+            # Cells call torch.distributed directly, so even one process needs a group.
+            join(dist.HashStore(), 0, 1, device=env.device)
+            os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+        self._globals = script_globals
+        self._other_globals = dict(script_globals)
+        self._other_random = _random_state()
+        self._inside = False
+        _reseed()
+
+    def __enter__(self) -> None:
+        self._swap()
+
+    def __exit__(self, *exception: object) -> None:
+        self._swap()
+
+    def _swap(self) -> None:
+        own = {name: value for name, value in self._globals.items() if value is self}
+        leaving, entering = dict(self._globals), self._other_globals | own
+        for name in leaving.keys() - entering.keys():
+            del self._globals[name]
+        self._globals.update(entering)
+        state = _random_state()
+        _set_random_state(*self._other_random)
+        self._other_globals, self._other_random = leaving, state
+        self._inside = not self._inside
+
+    def show(self, value: Any) -> None:
+        """Print a cell's last value."""
+        if value is not None:
+            prefix = "" if self._inside or self.world_size == 1 else f"[rank {self.rank}] "
+            print(f"{prefix}{value!r}\n", end="", flush=True)
+
+    def share(self, *names: str) -> None:
+        """Give the notebook these definitions too."""
+        self._other_globals.update({name: self._globals[name] for name in names})
+
+    def push(self, *names: str, ranks: list[int] | None = None) -> None:
+        """Copy the notebook's variables to every rank, or to `ranks`."""
+        lockstep, sent = Lockstep(), None
+        if self.rank == 0:
+            with self:
+                sent = lockstep.attempt(lambda: _pack(self._look_up(names, "the notebook")))
+        lockstep.share(Team(None), None)
+        sent = broadcast_object(sent)
+        if ranks is None or self.rank in ranks:
+            self._globals.update(payload.unpack(*sent, device=self.device, namespace=self._globals))
+
+    def pull(self, *names: str, rank: int | None = None) -> None:
+        """Copy the ranks' variables to the notebook: a list by rank, one rank's, or the whole."""
+        team = Team(None)
+        source = None if rank is None else team.root("rank", rank)
+        for name in names:
+            lockstep = Lockstep()
+            needed = source in (None, self.rank)
+            if needed:
+                lockstep.attempt(partial(self._look_up, [name], "the rank's namespace"))
+            value = {name: self._globals.get(name)}
+            sharded = any(lockstep.share(team, needed and payload.is_sharded(value)))
+            only = 0 if sharded and source is None else source
+            sent = None
+            if only in (None, self.rank):
+                sent = _pack(value, whole=True)
+            elif sharded:
+                payload.gather_only(value)
+            if gathered := gather_object(sent):
+                with self:
+                    scope = self._globals
+                    values = [
+                        payload.unpack(*one, namespace=scope)[name] for one in gathered if one
+                    ]
+                    scope[name] = values if only is None else values[0]
+
+    def _look_up(self, names: Any, where: str) -> dict[str, Any]:
+        if missing := [name for name in names if name not in self._globals]:
+            raise ValueError(f"There is no variable {' or '.join(missing)} in {where}.")
+        return {name: self._globals[name] for name in names}
+
+
+def _pack(variables: dict[str, Any], whole: bool = False) -> Any:
+    packed = payload.pack(variables, whole=whole, name="")
+    return packed.payload, [np.frombuffer(frame, np.uint8) for frame in packed.frames]
+
+
+def _random_state() -> tuple[Any, ...]:
+    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+
+def _set_random_state(pythons: Any, numpys: Any, torchs: Any) -> None:
+    random.setstate(pythons)
+    np.random.set_state(numpys)
+    torch.set_rng_state(torchs)
+
+
+def _reseed() -> None:
+    """Otherwise rank 0 would draw the same numbers as the notebook."""
+    random.seed()
+    np.random.seed()
+    torch.default_generator.manual_seed(int.from_bytes(os.urandom(7)))

@@ -1,3 +1,0 @@
-from nbdist.host.agent import main
-
-main()

@@ -1,0 +1,192 @@
+"""What must get through while a rank is busy. These travel over the link."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbdist.protocol.reports import Site
+
+ORPHAN_SECONDS = 60  # Remote ranks end by themselves once the notebook is out of reach this long.
+CONFIG_VARIABLE = "NBDIST_AGENT"
+
+# Between the notebook and a rank's reporter.
+
+
+@dataclass(frozen=True)
+class Hello:
+    pid: int
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Asks for a report at once."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Abort:
+    generation: int
+
+
+@dataclass(frozen=True)
+class Interrupt:
+    task: int
+
+
+@dataclass(frozen=True)
+class Answer:
+    task: int
+    text: str | None  # None: the notebook cannot take input.
+
+
+@dataclass(frozen=True)
+class Ask:
+    """Wants a Reply with the same ticket. `what` is a store operation, "clock" or "stack"."""
+
+    ticket: int
+    what: str
+    args: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True)
+class Reply:
+    ticket: int
+    value: Any
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Each thread's frames, outermost first. The main thread is "main"."""
+
+    threads: Mapping[str, Sequence[Site]]
+    current: str | None = None  # In a crash, the thread that had it, if that runs Python.
+
+
+# Between the notebook and a host's agent.
+
+
+@dataclass(frozen=True)
+class AgentConfig:
+    """Given on standard input or in CONFIG_VARIABLE, since it holds the link's key."""
+
+    urls: Sequence[str]  # The notebook's addresses, of which one must be reachable.
+    key: str
+    name: str
+    env: Mapping[str, str] = field(default_factory=dict)
+    controller_ip: str | None = None  # Run the controller here, listening on this address.
+    controller_ports: Sequence[int] = ()
+    forks_ranks: bool = True
+    parent: int | None = None  # The notebook's process, if it started this agent itself.
+    launcher: str = "local"  # Under mpi and slurm, the task's rank is added to `name`.
+    orphan_seconds: float = ORPHAN_SECONDS
+    parting: Sequence[str] = ()  # A command to run if the notebook is killed,
+    leftovers: Sequence[str] = ()  # and folders to remove then.
+
+
+@dataclass(frozen=True)
+class ControllerReady:
+    client: Mapping[str, Any]
+    engine: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class ControllerExited:
+    log: str
+
+
+@dataclass(frozen=True)
+class LaunchedTask:
+    """An agent's place among those of one mpiexec or srun."""
+
+    rank: int
+    size: int
+    node: str = ""  # Slurm's name for its host.
+
+
+@dataclass(frozen=True)
+class HostReady:
+    hostname: str
+    address: str  # The one from which it reaches the notebook.
+    interface: str
+    free_port: int
+    cores: int
+    gpus: Sequence[str]
+    versions: Mapping[str, str]
+    task: LaunchedTask | None = None
+    # For each of the notebook's addresses that it reaches, from which address and interface.
+    routes: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    loopback: str = "lo"
+    first_core: int = 0  # Agents that are bound to different cores differ in this.
+    own_variables: Sequence[str] = ()  # Which of those that we would set are set there already.
+
+
+@dataclass(frozen=True)
+class HostFailed:
+    log: str
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    pass
+
+
+@dataclass(frozen=True)
+class Leaving:
+    """The agent was signalled to end, as Slurm does at a time limit."""
+
+
+@dataclass(frozen=True)
+class Spawn:
+    engine: str  # Its name on the link and to the controller. A replacement has a new one.
+    rank: int
+    size: int
+    local_rank: int
+    device: str
+    backend: str
+    threads: int | None
+    env: Mapping[str, str]
+    connection: Mapping[str, Any]
+    beside_notebook: bool
+
+
+@dataclass(frozen=True)
+class Kill:
+    engine: str
+
+
+@dataclass(frozen=True)
+class Exited:
+    engine: str
+    code: int  # Negative for a signal.
+    log: str
+    stack: Stack | None = None
+    lost: str | None = None  # What became of its host or job, if that is all we know.
+
+
+@dataclass(frozen=True)
+class Shutdown:
+    pass
+
+
+# For `doctor`.
+
+
+@dataclass(frozen=True)
+class Checkup:
+    """One host, as a process with torch sees it."""
+
+    hostname: str
+    versions: Mapping[str, str]
+    cuda: str | None  # The version that torch was built for.
+    driver: bool  # Whether NVIDIA's is loaded.
+    visible: str | None  # CUDA_VISIBLE_DEVICES.
+    gpus: Sequence[str]
+    no_peer_access: Sequence[tuple[int, int]]
+    nccl: Sequence[int] | None
+    extension_missing: str | None
+    extension_has_cuda: bool
+    shm_free: int | None
+    interfaces: Mapping[str, str]
+    named_interfaces: Mapping[str, str]  # The *_SOCKET_IFNAME that are set.
+    resolves: bool  # Whether its own name does.

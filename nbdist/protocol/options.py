@@ -1,0 +1,164 @@
+"""What the user may ask of `start`."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from nbdist.protocol.control import ORPHAN_SECONDS
+from nbdist.ranksets import BadOption
+
+DEVICES = ("auto", "cuda", "cpu")
+BACKENDS = ("auto", "nccl", "gloo", "native", "none")
+LAUNCHERS = ("local", "mpi", "ssh", "slurm")
+MOST_RANKS = 1024
+MOST_RANKS_PER_HOST = 64
+LEAST_PORTS = 10  # The link's, and those of the controller that engines use.
+
+
+@dataclass(frozen=True)
+class Options:
+    n: int | None = None
+    device: str = "auto"
+    gpus: tuple[int, ...] | None = None
+    backend: str = "auto"
+    env: Mapping[str, str] = field(default_factory=dict)
+    launcher: str = "local"
+    hosts: tuple[tuple[str, int | None], ...] = ()
+    launcher_args: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name, allowed in (("device", DEVICES), ("backend", BACKENDS), ("launcher", LAUNCHERS)):
+            if getattr(self, name) not in allowed:
+                raise BadOption(f"--{name} {getattr(self, name)}: use {', '.join(allowed)}.")
+        most = MOST_RANKS_PER_HOST if self.launcher == "local" else MOST_RANKS
+        if self.n is not None and (type(self.n) is not int or not 1 <= self.n <= most):
+            where = " on one host" if self.launcher == "local" else ""
+            raise BadOption(f"-n {self.n}: give a whole number of ranks from 1 to {most}{where}.")
+        if self.device == "cpu" and (self.gpus is not None or self.backend == "nccl"):
+            other = "--gpus" if self.gpus is not None else "--backend nccl"
+            raise BadOption(f"--device cpu and {other} contradict each other. Leave one out.")
+        if self.launcher == "local" and (self.hosts or self.launcher_args):
+            flag = "--hosts" if self.hosts else "--launcher-arg"
+            raise BadOption(f"{flag} needs --launcher ssh, mpi or slurm.")
+        if self.launcher == "ssh" and not self.hosts:
+            raise BadOption("--launcher ssh needs --hosts, as in --hosts a:2,b:2.")
+        if self.hosts:
+            self._check_hosts()
+        _ = self.ports, self.orphan_seconds
+
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        """For a restart. What made sense only with the old launcher or hosts is dropped."""
+        dropped: dict[str, Any] = {}
+        if changes.get("launcher", self.launcher) != self.launcher:
+            dropped |= {"hosts": (), "launcher_args": ()}
+        if any(count for _, count in changes.get("hosts", ())):
+            dropped["n"] = None
+        return replace(self, **dropped | dict(changes))
+
+    def setting(self, name: str) -> str | None:
+        """NBDIST_`name`, from --env or else the notebook's environment."""
+        return self.env.get(f"NBDIST_{name}", os.environ.get(f"NBDIST_{name}")) or None
+
+    @property
+    def demands_gpus(self) -> str | None:
+        """The flag that does."""
+        demands = {
+            "--device cuda": self.device == "cuda",
+            "--gpus": self.gpus is not None,
+            "--backend nccl": self.backend == "nccl",
+        }
+        return next((flag for flag, made in demands.items() if made), None)
+
+    @property
+    def ports(self) -> range:
+        """Those on which the notebook may listen for other hosts. Empty for any."""
+        if self.launcher == "local" or (text := self.setting("PORTS")) is None:
+            return range(0)
+        match = re.fullmatch(r"([0-9]{1,5})-([0-9]{1,5})", text.strip())
+        ports = range(int(match[1]), int(match[2]) + 1) if match else range(0)
+        if len(ports) < LEAST_PORTS or ports[0] < 1 or ports[-1] > 65535:
+            raise BadOption(
+                f"NBDIST_PORTS={text}: give a range of at least {LEAST_PORTS} ports from 1 to "
+                "65535, as in 40000-40019."
+            )
+        return ports
+
+    @property
+    def orphan_seconds(self) -> int:
+        text = self.setting("ORPHAN_SECONDS") or str(ORPHAN_SECONDS)
+        if not (re.fullmatch(r"[0-9]{1,5}", text) and 5 <= int(text) <= 86400):
+            raise BadOption(f"NBDIST_ORPHAN_SECONDS={text}: give a whole number from 5 to 86400.")
+        return int(text)
+
+    def _check_hosts(self) -> None:
+        names = [host for host, _ in self.hosts]
+        for host, count in self.hosts:
+            if names.count(host) > 1:
+                raise BadOption(f"--hosts names {host} twice. Name it once, with all its ranks.")
+            if (count or 0) > MOST_RANKS_PER_HOST:
+                raise BadOption(
+                    f"--hosts {host}:{count}: a host takes at most {MOST_RANKS_PER_HOST} ranks."
+                )
+        counted = sum(count or 0 for _, count in self.hosts)
+        free = sum(count is None for _, count in self.hosts)
+        least, most = counted + free, counted + free * MOST_RANKS_PER_HOST
+        if least > MOST_RANKS:
+            raise BadOption(f"--hosts asks for {least} ranks. The most is {MOST_RANKS}.")
+        if self.n is not None and not least <= self.n <= most:
+            allowed = f"{least} to {most}" if free else least
+            raise BadOption(f"-n {self.n}: these --hosts take {allowed} ranks. Leave -n out.")
+        if self.launcher == "mpi" and self.n is None and counted and free:
+            raise BadOption("--hosts: for mpiexec, give every host its number of ranks, or add -n.")
+
+
+def read(**given: Any) -> dict[str, Any]:
+    """Options' fields from what a user passed, as text or as values. None means not given."""
+    readers = {"gpus": _gpus, "env": _env, "hosts": _hosts, "launcher_args": _words}
+    return {
+        name: readers[name](value) if name in readers else value
+        for name, value in given.items()
+        if value is not None
+    }
+
+
+def _words(given: str | Iterable[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
+
+
+def _gpus(given: str | int | Sequence[int]) -> tuple[int, ...]:
+    words = given.strip("[] ").replace(",", " ").split() if isinstance(given, str) else given
+    texts = [str(word) for word in ([words] if isinstance(words, int) else words)]
+    if not texts or not all(text.isdecimal() for text in texts):
+        raise BadOption(f"--gpus {given}: give GPU numbers, as in 0,2.")
+    return tuple(map(int, texts))
+
+
+def _env(given: Mapping[str, Any] | str | Iterable[str]) -> dict[str, str]:
+    if isinstance(given, Mapping):
+        pairs = [
+            (name, "=", os.fspath(v) if isinstance(v, os.PathLike) else str(v))
+            for name, v in given.items()
+        ]
+    else:
+        pairs = [text.partition("=") for text in _words(given)]
+    for name, equals, value in pairs:
+        if not (name and equals) or "=" in name or "\0" in name + value:
+            raise BadOption(f"--env {name}{equals}{value}: write it as KEY=VALUE.")
+    return {name: value for name, _, value in pairs}
+
+
+def _hosts(given: str | Mapping[str, int] | Iterable[str]) -> tuple[tuple[str, int | None], ...]:
+    if isinstance(given, Mapping):
+        given = [f"{host}:{count}" for host, count in given.items()]
+    hosts = []
+    for entry in given.split(",") if isinstance(given, str) else given:
+        host, colon, count = entry.strip().partition(":")
+        named = host and host.isprintable() and not host.startswith("-")
+        if not named or (colon and not (count.isdecimal() and int(count))):
+            raise BadOption(
+                f"--hosts {entry!r}: write each host as NAME or NAME:RANKS, as in a:2,b:2."
+            )
+        hosts.append((host, int(count) if colon else None))
+    return tuple(hosts)

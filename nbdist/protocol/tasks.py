@@ -1,0 +1,191 @@
+"""Work for a rank's main thread, and what comes of it. These travel through ipyparallel."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbdist.protocol.reports import GroupSpec, Report, Site
+
+MESSAGE_TYPE = "nbdist"
+
+
+@dataclass(frozen=True)
+class Ping:
+    """Answered with Pong, which shows that both of ipyparallel's routes are connected."""
+
+
+@dataclass(frozen=True)
+class Pong:
+    pass
+
+
+@dataclass(frozen=True)
+class RunCell:
+    code: str
+    number: int
+    first_line: int = 1
+    trace: bool = False
+    autoreload: Sequence[tuple[str, str]] = ()  # The notebook's setting, as magics and lines.
+
+
+@dataclass(frozen=True)
+class CallFunction:
+    payload: Any  # (function, args, kwargs)
+
+
+@dataclass(frozen=True)
+class Push:
+    """Unpack variables and hold them back, so that all ranks get them or none does."""
+
+    payload: Any
+
+
+@dataclass(frozen=True)
+class Deliver:
+    """Keep these frames for a Push or CallFunction that will come with none of its own."""
+
+    first: bool  # Drop any that an abandoned transfer has left.
+
+
+@dataclass(frozen=True)
+class Continue:
+    """Send the next frames of the last Pull's or CallFunction's payload."""
+
+
+@dataclass(frozen=True)
+class Commit:
+    """Bind what Push holds, or drop it. Also frees what a pull lent to the notebook."""
+
+    keep: bool
+
+
+@dataclass(frozen=True)
+class Look:
+    """For each name: None if it is missing, else whether it is sharded."""
+
+    names: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Pull:
+    name: str
+    send: bool  # Otherwise the rank only takes part in gathering shards.
+
+
+@dataclass(frozen=True)
+class Assist:
+    """Tab completion, or help for the name at the cursor."""
+
+    code: str
+    cursor: int
+    detail: int | None = None  # None completes.
+
+
+@dataclass(frozen=True)
+class PostMortem:
+    pass
+
+
+@dataclass(frozen=True)
+class FetchTrace:
+    pass
+
+
+@dataclass(frozen=True)
+class QueryState:
+    """Answered with StateReply."""
+
+    failed_task: int
+
+
+@dataclass(frozen=True)
+class StateReply:
+    groups: Sequence[GroupSpec]
+    group_count: int
+    made_calls: bool  # In the task that failed.
+    mid_step: bool  # A model was left in the middle of a training step.
+
+
+@dataclass(frozen=True)
+class Reconfigure:
+    """Join, or rejoin, exactly these groups. Answered with Configured."""
+
+    generation: int
+    groups: Sequence[GroupSpec]
+    group_count: int
+
+
+@dataclass(frozen=True)
+class Configured:
+    transport: str
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class RepairModels:
+    """Answered with a list of Model."""
+
+    drop_gradients: bool
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str  # The variable that holds it, if one does.
+    key: tuple[Any, ...] | None  # Equal among a DDP model's replicas. None for a sharded one.
+    checksum: int = 0
+    exposed: bool = False  # Its queued work may have read what an aborted call left behind.
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class Task:
+    id: int
+    work: Any
+    directory: str | None = None  # The notebook's, when it has changed.
+    path: Sequence[str] | None = None
+
+
+@dataclass(frozen=True)
+class Failure:
+    summary: str
+    traceback: str
+    missing_name: str | None = None
+    fatal: bool = False  # Only a new process helps.
+
+
+@dataclass(frozen=True)
+class Finished:
+    report: Report
+    value: Any = None
+    failure: Failure | None = None
+    where: Site | None = None  # The user's line at which it was cut short.
+
+
+@dataclass(frozen=True)
+class Printed:
+    """Each piece is one print or part of one, so that a table's lines stay together."""
+
+    task: int
+    pieces: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Displayed:
+    task: int
+    data: Mapping[str, Any]
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    display_id: str | None = None
+    update: bool = False
+
+
+@dataclass(frozen=True)
+class Cleared:
+    task: int
+    wait: bool = False
+
+
+@dataclass(frozen=True)
+class Prompt:
+    task: int
+    text: str
+    password: bool = False
