@@ -6,8 +6,9 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from benchmarks import spmd
 from nbdist.coordinator.monitor import Member, Monitor
+
+from benchmarks import spmd
 from nbdist.coordinator.placement import Place
 from nbdist.coordinator.supervision import Outcome
 from nbdist.diagnostics import diagnosis

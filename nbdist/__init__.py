@@ -9,7 +9,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from nbdist import comm, roles
-    from nbdist.client.api import current, start
+    from nbdist.client.api import attach, current, start
     from nbdist.client.cluster import Cluster
     from nbdist.collectives.env import (
         get_rank,
@@ -34,13 +34,13 @@ if TYPE_CHECKING:
         reduce_tensor,
         scatter,
     )
-    from nbdist.coordinator.status import RankStatus
+    from nbdist.protocol.snapshot import RankStatus
 
 # Imported on first use, so that the notebook's kernel never pays for torch.
 _HOMES = {
-    "client.api": "current start",
+    "client.api": "attach current start",
     "client.cluster": "Cluster",
-    "coordinator.status": "RankStatus",
+    "protocol.snapshot": "RankStatus",
     "collectives.env": "get_rank get_world_size init_distributed_env is_main_proc print_on_main",
     "collectives.objects": "all_gather_object broadcast_object gather_object scatter_object",
     "collectives.tensors": "ReduceOp all_gather all_reduce barrier broadcast reduce reduce_tensor "
@@ -49,8 +49,8 @@ _HOMES = {
 
 __all__ = [
     "Cluster", "DistributedError", "MismatchError", "RankDiedError", "RankError", "RankStatus",
-    "ReduceOp", "StartError", "all_gather", "all_gather_object", "all_reduce", "barrier",
-    "broadcast", "broadcast_object", "comm", "current", "gather_object", "get_rank",
+    "ReduceOp", "StartError", "all_gather", "all_gather_object", "all_reduce", "attach",
+    "barrier", "broadcast", "broadcast_object", "comm", "current", "gather_object", "get_rank",
     "get_world_size", "init_distributed_env", "is_main_proc", "print_on_main", "reduce",
     "reduce_tensor", "roles", "scatter", "scatter_object", "start",
 ]  # fmt: skip

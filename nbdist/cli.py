@@ -9,6 +9,15 @@ from importlib import import_module
 from pathlib import Path
 
 from nbdist import __version__
+from nbdist.errors import DistributedError
+from nbdist.ranksets import BadOption
+
+_ON_A_CLUSTER = {
+    "status": "show how a cluster's ranks stand",
+    "stacks": "show every rank's Python stack",
+    "logs": "show the logs of a cluster, even one that has ended",
+    "stop": "end a cluster",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,7 +34,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--strict", action="store_true", help="write nothing, and fail, unless all is translated"
     )
     commands.add_parser("doctor", help="check this machine")
+    commands.add_parser("list", help="show your clusters on this host")
+    for name, purpose in _ON_A_CLUSTER.items():
+        commands.add_parser(name, help=purpose).add_argument("name", metavar="NAME")
     options = parser.parse_args(arguments)
+    if options.command in ("list", *_ON_A_CLUSTER):
+        try:
+            print(_about_clusters(options.command, vars(options).get("name", "")))
+        except (BadOption, DistributedError, OSError) as error:
+            print(f"nbdist {options.command}: {error}", file=sys.stderr)
+            return 1
+        return 0
     if options.command == "doctor":
         return import_module("nbdist.doctor").main()
     from nbdist.export.reading import ExportError
@@ -36,6 +55,35 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"nbdist export: {error}", file=sys.stderr)
         return 1
     return 0
+
+
+def _about_clusters(command: str, name: str) -> str:
+    from nbdist import logs
+    from nbdist.client import discovery, overview
+    from nbdist.client.observer import Observer
+    from nbdist.client.session import Session
+    from nbdist.notebook.display.dashboard import feed, scene, text
+    from nbdist.protocol import registry
+
+    if command == "list":
+        return overview.clusters()
+    name = registry.checked(name)
+    if command == "logs":
+        if lines := logs.merged(registry.folder_of(name)):
+            return "\n".join(lines)
+        raise BadOption(f"No cluster named {name!r} has logs on this host. {discovery.known()}")
+    session = Session(None, Observer(), name, onlooker=command != "stop")
+    try:
+        if command == "stop":
+            session.stop()
+            return f"{name!r} has stopped."
+        if command == "stacks":
+            return session.stacks().text
+        snapshot = session.snapshot()
+        table = text.table(scene.Watch().look(snapshot.ranks, feed.title(snapshot)))
+        return f"{table}\nState: {overview.activity(snapshot)}"
+    finally:
+        session.detach()
 
 
 def _export(notebook: Path, output: Path | None, force: bool, strict: bool) -> None:

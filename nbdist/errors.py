@@ -37,3 +37,9 @@ class StartError(DistributedError):
 def message_only(error: BaseException) -> list[str]:
     """What IPython shows in place of a traceback, whose frames would all be ours."""
     return f"\x1b[31m{type(error).__name__}\x1b[39m: {error}".splitlines()
+
+
+def plain(error: BaseException) -> BaseException:
+    """Have IPython show a built-in exception without a traceback through our code."""
+    error._render_traceback_ = lambda: message_only(error)  # type: ignore[attr-defined]
+    return error

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import tempfile
 from pathlib import Path
 
 import cloudpickle
@@ -32,6 +33,10 @@ DEADLINE = pytest.StashKey()
 def pytest_configure(config):
     # Tools such as torchrun, mpiexec and jupyter, whether or not the environment is activated.
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    # The clusters' records and logs, apart from those of whoever runs the tests.
+    home = tempfile.TemporaryDirectory(prefix="clusters-")
+    os.environ["NBDIST_HOME"] = home.name
+    config.add_cleanup(home.cleanup)
 
 
 def pytest_collection_modifyitems(items):

@@ -11,6 +11,5 @@ def agent_of(cluster):
     return fork_server_of(cluster).parent()
 
 
-def controller_of(cluster):
-    (controller,) = set(agent_of(cluster).children()) - {fork_server_of(cluster)}
-    return controller
+def coordinator_of(cluster):
+    return agent_of(cluster).parent()

@@ -1,1 +1,1 @@
-"""What runs once on each host: the agent, the fork server and, on one, the controller."""
+"""What runs once on each host: the agent and its fork server."""

@@ -1,6 +1,6 @@
-"""A host's supervisor: it relays between the notebook and the fork server, and is the lifeline.
+"""A host's supervisor: it relays between the coordinator and the fork server, and is the lifeline.
 
-It stays small and never imports torch, so it can always notice that the notebook has gone.
+It stays small and never imports torch, so it can always notice that the coordinator has gone.
 """
 
 import json
@@ -18,11 +18,12 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from nbdist.agent import controller, folders, forkserver, identity, network, processes
+from nbdist import logs
+from nbdist.agent import folders, forkserver, identity, network, processes
+from nbdist.logs import log
 from nbdist.protocol.control import (
     CONFIG_VARIABLE,
     AgentConfig,
-    ControllerExited,
     Heartbeat,
     HostFailed,
     LaunchedTask,
@@ -45,27 +46,38 @@ def main() -> None:
     identity.forget_other_launchers(config)
     processes.adopt_orphans()
     folder = folders.make()
+    config = replace(config, logs=str(folders.for_logs(config.logs, folder)))
+    logs.start(Path(str(config.logs), f"agent-{config.name}.log"))
+    log.info("Process %d, for the coordinator at %s.", os.getpid(), config.urls[0])
     try:
         Agent(config, task, folder).serve()
     finally:
         processes.end_descendants()
+        log.info("All that it started has ended.")
         folders.remove(folder)
 
 
 class Agent:
+    """One host's loop, on the process's only Python thread. It returns when the ranks must end."""
+
     def __init__(self, config: AgentConfig, task: LaunchedTask | None, folder: Path) -> None:
         self._config = config
         self._folder = folder
-        self._pipes: dict[str, Connection] = {}
-        self._children: dict[int, str] = {}
+        self._forkserver: int | None = None
+        self._pipe: Connection | None = None
         self._signals = processes.watch_signals(
             signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGINT
         )
-        # Both are forked before this process has a ZeroMQ context, and so any thread.
+        # It is forked before this process has a ZeroMQ context, and so any thread.
         if config.forks_ranks:
-            self._fork("forkserver", lambda pipe: forkserver.serve(pipe, config, task, folder))
-        if config.controller_ip:
-            self._fork("controller", lambda pipe: controller.serve(pipe, config, folder))
+            ours, theirs = Pipe()
+
+            def run() -> None:
+                ours.close()  # Or the child would not see this process end.
+                forkserver.serve(theirs, config, task, folder)
+
+            self._pipe, self._forkserver = ours, processes.fork(run, folder / "forkserver.out")
+            theirs.close()
 
     def serve(self) -> None:
         import zmq
@@ -78,7 +90,7 @@ class Agent:
         socket = channel.connect(url, self._config.key, self._config.name)
         lifeline.watch(socket)
         poller = zmq.Poller()
-        pipes = {pipe.fileno(): pipe for pipe in self._pipes.values()}
+        pipes = {self._pipe.fileno(): self._pipe} if self._pipe else {}
         for source in (socket, self._signals, *pipes):
             poller.register(source, zmq.POLLIN)
         beaten = 0.0
@@ -91,6 +103,7 @@ class Agent:
                 lifeline.heard()
                 message = pickle.loads(frame)
                 if isinstance(message, Shutdown):
+                    log.info("Told to shut down.")
                     return
                 if not isinstance(message, Heartbeat):
                     self._tell_forkserver(message)
@@ -101,16 +114,19 @@ class Agent:
                     poller.unregister(fd)
             if self._signals in ready:
                 if set(os.read(self._signals, 1024)) - {signal.SIGCHLD, signal.SIGINT}:
+                    log.info("Signalled to end.")
                     if self._config.parent is None:
                         channel.send(socket, Leaving())
                         socket.context.destroy()  # Waits until that is sent.
                     return
-                for pid, code in processes.reap().items():
-                    if name := self._children.pop(pid, None):
-                        channel.send(socket, self._obituary(name, code))
-        self._tidy_for_notebook()
+                if (code := processes.reap().get(self._forkserver or 0)) is not None:
+                    log.error("The fork server has ended with code %d.", code)
+                    said = processes.tail(self._folder / "forkserver.out")
+                    channel.send(socket, HostFailed(said or f"It ended with code {code}."))
+        log.warning("The coordinator has gone.")
+        self._tidy_for_coordinator()
 
-    def _tidy_for_notebook(self) -> None:
+    def _tidy_for_coordinator(self) -> None:
         if self._config.parting:
             with suppress(OSError, subprocess.TimeoutExpired):
                 subprocess.run(self._config.parting, timeout=_PARTING_SECONDS)
@@ -118,23 +134,6 @@ class Agent:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _tell_forkserver(self, message: Any) -> None:
-        try:
-            self._pipes["forkserver"].send(message)
-        except OSError:
-            return  # It has ended, which SIGCHLD reports.
-
-    def _obituary(self, name: str, code: int) -> ControllerExited | HostFailed:
-        log = processes.tail(self._folder / f"{name}.log") or f"It ended with code {code}."
-        return ControllerExited(log) if name == "controller" else HostFailed(log)
-
-    def _fork(self, name: str, serve: Any) -> None:
-        ours, theirs = Pipe()
-        self._pipes[name] = ours
-
-        def run() -> None:
-            for pipe in self._pipes.values():  # Or the child would not see this process end.
-                pipe.close()
-            serve(theirs)
-
-        self._children[processes.fork(run, self._folder / f"{name}.log")] = name
-        theirs.close()
+        if self._pipe is not None:
+            with suppress(OSError):  # It has ended, which SIGCHLD reports.
+                self._pipe.send(message)

@@ -1,4 +1,4 @@
-"""An agent's private folder, for logs and ipyparallel's connection files."""
+"""An agent's private folder, for its ranks' raw output, stacks and profiles."""
 
 import fcntl
 import os
@@ -25,6 +25,14 @@ def make() -> Path:
     with suppress(OSError):
         fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
     return folder
+
+
+def for_logs(clusters: str | None, own: Path) -> Path:
+    """The cluster's folder if this host has it, since that one outlasts the agent."""
+    with suppress(OSError):
+        if clusters and os.stat(clusters).st_uid == os.geteuid() and os.access(clusters, os.W_OK):
+            return Path(clusters)
+    return own
 
 
 def adopt_segments(folder: Path, stem: str) -> None:

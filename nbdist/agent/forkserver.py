@@ -9,11 +9,12 @@ import select
 import signal
 import time
 from contextlib import suppress
-from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from nbdist.agent import dumps, folders, identity, network, processes
+from nbdist import logs
+from nbdist.agent import dumps, folders, identity, processes
+from nbdist.logs import log
 from nbdist.protocol.control import (
     AgentConfig,
     Ask,
@@ -29,7 +30,8 @@ _DUMP_SECONDS = 0.3
 
 
 def serve(pipe: Connection, config: AgentConfig, task: LaunchedTask | None, folder: Path) -> None:
-    url = config.urls[0]
+    url, log_folder = config.urls[0], Path(config.logs or folder)
+    logs.start(log_folder / f"forkserver-{config.name}.log")
     gc.disable()  # The imports make almost no garbage, and collecting takes a tenth of their time.
     from nbdist.agent import inventory
     from nbdist.engine import bootstrap
@@ -38,23 +40,21 @@ def serve(pipe: Connection, config: AgentConfig, task: LaunchedTask | None, fold
     gc.freeze()  # Or each rank's first collection would copy every shared page.
     gc.enable()
     pipe.send(inventory.take(config.urls, task, folder))
+    log.info("Process %d has imported torch.", os.getpid())
     exits = processes.watch_signals(signal.SIGCHLD)
     ranks: dict[str, int] = {}
 
     def spawn(order: Spawn) -> None:
-        # The controller is where the notebook is, and cannot know by which address.
-        host = network.host_of(url)
-        where = {"interface": f"tcp://{host}", "location": host}
-        order = replace(order, connection={**order.connection, **where})
-
         def run() -> None:
             pipe.close()
+            logs.start(log_folder / f"rank{order.rank}.log")
             if config.launcher == "mpi":
                 identity.join_mpi(order, folder)
             dumps.enable(folder / f"{order.engine}.stack")
             bootstrap.run(order, url, config.key, folder)
 
-        ranks[order.engine] = processes.fork(run, folder / f"{order.engine}.log")
+        ranks[order.engine] = processes.fork(run, folder / f"{order.engine}.out")
+        log.info("Forked %s as process %d.", order.engine, ranks[order.engine])
 
     with suppress(EOFError, OSError):
         while True:
@@ -63,8 +63,9 @@ def serve(pipe: Connection, config: AgentConfig, task: LaunchedTask | None, fold
                 codes = processes.reap()
                 for engine, pid in [item for item in ranks.items() if item[1] in codes]:
                     del ranks[engine]
+                    log.info("%s has ended with code %d.", engine, codes[pid])
                     processes.kill_group(pid)
-                    pipe.send(_obituary(engine, codes[pid], folder))
+                    pipe.send(_exit_report(engine, codes[pid], folder))
                 continue
             match pipe.recv():
                 case Spawn() as order:
@@ -80,12 +81,12 @@ def serve(pipe: Connection, config: AgentConfig, task: LaunchedTask | None, fold
     folders.remove(folder)
 
 
-def _obituary(engine: str, code: int, folder: Path) -> Exited:
-    log, stack = folder / f"{engine}.log", folder / f"{engine}.stack"
-    obituary = Exited(engine, code, processes.tail(log), dumps.crash_in(stack))
-    for file in (log, stack):
+def _exit_report(engine: str, code: int, folder: Path) -> Exited:
+    output, stack = folder / f"{engine}.out", folder / f"{engine}.stack"
+    report = Exited(engine, code, processes.tail(output), dumps.crash_in(stack))
+    for file in (output, stack):
         file.unlink(missing_ok=True)
-    return obituary
+    return report
 
 
 def _stacks(ranks: dict[str, int], folder: Path) -> dict[str, Stack | None]:

@@ -52,12 +52,12 @@ def _gpus(folder: Path) -> list[str]:
         found = torch.cuda.device_count() if torch.cuda.is_available() else 0
         theirs.send([torch.cuda.get_device_name(index) for index in range(found)])
 
-    child = processes.fork(count, folder / "gpus.log")
+    child = processes.fork(count, folder / "gpus.out")
     theirs.close()
     try:
         return ours.recv()
     except EOFError:
-        log = processes.tail(folder / "gpus.log")
+        log = processes.tail(folder / "gpus.out")
         raise SystemExit(f"torch could not list the GPUs.\n{log}") from None
     finally:
         ours.close()

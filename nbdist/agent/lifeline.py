@@ -1,4 +1,4 @@
-"""How an agent learns that its notebook has gone."""
+"""How an agent learns that its coordinator has gone."""
 
 import os
 import time
@@ -13,7 +13,7 @@ _PROBE_SECONDS = 1.0
 
 
 class Lifeline:
-    """Silence is not enough: a notebook that is suspended, or holds its GIL, is silent too.
+    """The agent's test of whether to go on. Silence is not enough: a suspended process is silent.
 
     Its host still acknowledges our heartbeats, though, so the connection stands.
     """

@@ -1,4 +1,4 @@
-"""This host's way to the notebook."""
+"""This host's way to the coordinator."""
 
 import errno
 import selectors
@@ -15,7 +15,7 @@ _LATECOMER_SECONDS = 0.3
 
 
 def reachable(urls: Sequence[str]) -> list[str]:
-    """Those of the notebook's addresses that answer, in their order."""
+    """Those of the coordinator's addresses that answer, in their order."""
     probes = {socket.socket(): url for url in urls}
     answered, deadline = set(), time.monotonic() + _CONNECT_SECONDS
     with selectors.DefaultSelector() as selector:

@@ -1,16 +1,17 @@
-"""The running cluster, of which a process has at most one that `start` and the magics see."""
+"""The clusters that this process uses, of which one is current: the last started or attached."""
 
+import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
-from typing import Any
 
+from nbdist.client import overview
 from nbdist.client.cluster import Cluster
 from nbdist.client.observer import Observer
 from nbdist.client.session import Session
+from nbdist.protocol import registry
 from nbdist.protocol.options import Options, read
-from nbdist.ranksets import BadOption
 
-_cluster: Cluster | None = None
+_clusters: dict[str | None, Cluster] = {}  # By name. At most one has none.
+_current: Cluster | None = None
 
 
 def start(
@@ -23,10 +24,15 @@ def start(
     launcher: str = "local",
     hosts: Mapping[str, int] | Sequence[str] | str | None = None,
     launcher_args: Sequence[str] | None = None,
+    name: str | None = None,
+    idle_timeout: float | None = None,
 ) -> Cluster:
     """Start one rank per GPU, or two CPU ranks where there is none. As `%dist start`.
 
     If ranks run already with the same options, they and their variables are kept.
+
+    With a `name` they outlive this process, until they are stopped or have had no client and no
+    job for `idle_timeout` seconds, an hour by default.
 
     >>> import nbdist, os
     >>> with nbdist.start(n=2) as cluster:
@@ -34,51 +40,78 @@ def start(
     ['0', '1']
     """
     given = read(gpus=gpus, env=env, hosts=hosts, launcher_args=launcher_args)
-    ensure(Options(n, device, backend=backend, launcher=launcher, **given), Observer())
-    assert _cluster is not None
-    return _cluster
+    options = Options(n, device, backend=backend, launcher=launcher, **given)
+    return _announced(ensure(options, Observer(), name, idle_timeout))
+
+
+def attach(name: str) -> Cluster:
+    """Use a named cluster that runs on this host, whichever process started it.
+
+    >>> import nbdist
+    >>> with nbdist.start(n=2, name="example") as cluster:
+    ...     cluster.run("y = 10 + rank")
+    >>> cluster = nbdist.attach("example")
+    >>> cluster.pull("y")
+    [10, 11]
+    >>> cluster.stop()
+    """
+    return _announced(make_current(named(name)))
 
 
 def current() -> Cluster | None:
-    """The running cluster, or None.
+    """The cluster that was last started or attached, or None once it is stopped or detached.
 
     >>> import nbdist
     >>> nbdist.current() is None
     True
     """
-    return _cluster if _cluster is not None and _cluster._session.running else None
+    return _current if _current is not None and _current._session.running else None
 
 
 def session() -> Session | None:
     return cluster._session if (cluster := current()) else None
 
 
-def ensure(options: Options, observer: Observer) -> Session:
-    global _cluster
-    running = session()
-    if running is None:
-        _cluster = Cluster(Session(options, observer))
-        return _cluster._session
-    if changed := _differences(options, running):
-        raise BadOption(
-            f"Ranks are running already ({running.summary()}), with another "
-            f"{' and '.join(changed)}. `%dist restart` takes the same options, and discards the "
-            "ranks' variables."
-        )
-    return running
+def usable(name: str | None) -> Session | None:
+    """This process's client of that cluster, if it has one and the cluster lives."""
+    cluster = _clusters.get(name)
+    alive = cluster is not None and cluster._session.running and not cluster._session.lost
+    return cluster._session if cluster and alive else None
 
 
-def _differences(wanted: Options, running: Session) -> list[str]:
-    """Spelling out what was chosen automatically is no difference."""
-    first = running.status()[0]
-    actual: dict[str, Any] = {
-        "n": running.size,
-        "device": first.device.partition(":")[0],
-        "backend": first.transport,
-    }
-    return [
-        "-n" if name == "n" else "--" + name.replace("_args", "-arg")
-        for name in (field.name for field in fields(Options))
-        if getattr(wanted, name) != getattr(running.options, name)
-        and (name not in actual or getattr(wanted, name) != actual[name])
-    ]
+def named(name: str) -> Session:
+    """Attaches if need be, and leaves the current cluster as it is."""
+    name = registry.checked(name)
+    return usable(name) or _keep(Session(None, Observer(), name))
+
+
+def ensure(
+    options: Options, observer: Observer, name: str | None = None, idle_timeout: float | None = None
+) -> Session:
+    name = None if name is None else registry.checked(name)
+    running = usable(name)
+    if running is None or (name is None and idle_timeout is not None):  # Which Session refuses.
+        return make_current(_keep(Session(options, observer, name, idle_timeout)))
+    running.check(options, idle_timeout, observer)
+    return make_current(running)
+
+
+def make_current(chosen: Session) -> Session:
+    global _current
+    _current = _clusters[chosen.name]
+    return chosen
+
+
+def _keep(new: Session) -> Session:
+    if old := _clusters.get(new.name):
+        old._session.stop()  # Its cluster has ended, so this only frees what it holds.
+    _clusters[new.name] = Cluster(new)
+    return new
+
+
+def _announced(chosen: Session) -> Cluster:
+    if chosen.name is not None and not chosen.started:
+        snapshot = chosen.snapshot()
+        if news := overview.unfinished_business(snapshot.last_cell):
+            print(news, file=sys.stderr)
+    return _clusters[chosen.name]

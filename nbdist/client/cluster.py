@@ -7,15 +7,17 @@ from nbdist import ranksets
 from nbdist.client import push_pull
 from nbdist.client.output.console import Console
 from nbdist.client.session import Session
-from nbdist.coordinator.status import RankStatus
 from nbdist.protocol.options import read
+from nbdist.protocol.snapshot import RankStatus
 from nbdist.ranksets import Ranks
 
 
 class Cluster:
-    """Running ranks. Get one from `nbdist.start`.
+    """Running ranks. Get one from `nbdist.start` or `nbdist.attach`.
 
-    A fault raises a `nbdist.DistributedError` once the ranks are ready again.
+    A fault raises a `nbdist.DistributedError` once the ranks are ready again. Any thread may use
+    it, and jobs run in the order of their arrival. `with` stops the ranks at its end, or
+    detaches if they have a name.
 
     >>> import nbdist
     >>> with nbdist.start(n=2) as cluster:
@@ -64,7 +66,7 @@ class Cluster:
 
     def stacks(self) -> str:
         """Every rank's Python stack, merged where alike. Any thread may ask."""
-        return self._session.stacks()
+        return self._session.stacks().text
 
     def restart(self, ranks: Ranks = None, **options: Any) -> None:
         """Get fresh ranks, changing any of `start`'s options; or replace only `ranks`."""
@@ -75,11 +77,17 @@ class Cluster:
         """End the ranks, and everything that they started."""
         self._session.stop()
 
+    def detach(self) -> None:
+        """Leave a named cluster running, for a later `nbdist.attach`."""
+        self._session.detach()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.stop()
+        self._session.leave()
 
     def __repr__(self) -> str:
-        return f"<nbdist.Cluster: {self._session.summary()}>"
+        session = self._session
+        name = "" if session.name is None else f" {session.name!r}"
+        return f"<nbdist.Cluster{name}: {'detached' if session.detached else session.summary()}>"

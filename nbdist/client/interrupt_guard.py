@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
-from nbdist.errors import message_only
-
 
 class InterruptGuard:
+    """Holds SIGINT back while it is entered on the main thread. On any other it does nothing."""
+
     def __init__(self) -> None:
         self.presses = 0
         self._seen = 0
@@ -44,9 +44,3 @@ class InterruptGuard:
 
     def _press(self, *_: Any) -> None:
         self.presses += 1
-
-
-def plain(error: BaseException) -> BaseException:
-    """Have IPython show a built-in exception without a traceback through our code."""
-    error._render_traceback_ = lambda: message_only(error)  # type: ignore[attr-defined]
-    return error

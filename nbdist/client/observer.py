@@ -2,13 +2,14 @@
 
 from typing import Self
 
-from nbdist.protocol.tasks import Cleared, Displayed, Printed
-
-Output = Printed | Displayed | Cleared
+from nbdist.protocol.tasks import Output
 
 
 class Observer:
-    """Shows nothing. `output` is called from another thread, possibly after `close`."""
+    """Shows nothing; its subclasses show a job.
+
+    The connection's thread calls `output`, possibly after `close`. The job's own calls the rest.
+    """
 
     def output(self, rank: int, message: Output) -> None:
         pass

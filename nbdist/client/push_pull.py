@@ -1,4 +1,4 @@
-"""The notebook's side of push, pull and call."""
+"""A client's side of push, pull and call."""
 
 import keyword
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbdist import ranksets
 from nbdist.client.observer import Observer
-from nbdist.client.session import Session
-from nbdist.coordinator.supervision import Outcome
+from nbdist.client.session import Result, Session
 from nbdist.diagnostics import wording
 from nbdist.errors import RankError
 from nbdist.protocol import tasks
@@ -32,10 +31,10 @@ def push(
             f'push takes a dict such as {{"name": value}}, not {type(variables).__name__}.'
         )
     _check_names(list(variables))
-    progress = _bar(f"Sending {', '.join(variables)}", observer, draws=False)
+    progress = _bar(f"Sending {', '.join(variables)}", session, observer, draws=False)
     nearby = _nearby(session, ranks)
     with (
-        session.exclusively(),
+        session.transaction(),
         payload.pack(dict(variables), nearby=nearby, progress=progress, name="") as packed,
     ):
         _send(session, packed, tasks.Push, ranks, observer, progress)
@@ -53,14 +52,14 @@ def pull(
     _check_names(names)
     asked = ranksets.parse(None if rank is None else [rank], session.size, "--rank")
     values = {}
-    with session.exclusively():
+    with session.transaction():
         for name, sharded in zip(names, _look(session, names, asked, observer), strict=True):
             senders = asked[:1] if sharded else asked
             takers = range(session.size) if sharded else senders
             if sharded:
                 _look(session, [name], takers, observer)
-            outcome = session.perform({r: tasks.Pull(name, r in senders) for r in takers}, observer)
-            found = _collect(session, outcome, senders, f"Fetching {name}", observer, namespace)
+            result = session.perform({r: tasks.Pull(name, r in senders) for r in takers}, observer)
+            found = _collect(session, result, senders, f"Fetching {name}", observer, namespace)
             values[name] = found if rank is None and not sharded else found[0]
     return values
 
@@ -70,14 +69,14 @@ def call(
     request: tuple,
     ranks: Sequence[int],
     observer: Observer,
-    timeout: float | None = None,
+    **rest: Any,
 ) -> list[Any]:
     from nbdist.serialization import payload
 
-    with session.exclusively():
+    with session.transaction():
         with payload.pack(request, nearby=_nearby(session, ranks), name="the call") as packed:
-            outcome = _send(session, packed, tasks.CallFunction, ranks, observer, timeout=timeout)
-        return _collect(session, outcome, ranks, "Fetching the results", observer, None)
+            result = _send(session, packed, tasks.CallFunction, ranks, observer, **rest)
+        return _collect(session, result, ranks, "Fetching the results", observer, None)
 
 
 def _check_names(names: Sequence[str]) -> None:
@@ -87,9 +86,8 @@ def _check_names(names: Sequence[str]) -> None:
 
 
 def _nearby(session: Session, ranks: Sequence[int]) -> int:
-    """How many they are, if all are on the notebook's host."""
-    agents = {session.fleet.members[rank].place.agent for rank in ranks}
-    return len(ranks) if all(map(session.fleet.launcher.beside_notebook, agents)) else 0
+    """How many they are, if all are on this host."""
+    return len(ranks) if session.nearby else 0
 
 
 def _send(
@@ -99,8 +97,8 @@ def _send(
     ranks: Sequence[int],
     observer: Observer,
     progress: "Progress" = lambda done, total: None,
-    timeout: float | None = None,
-) -> Outcome:
+    **rest: Any,
+) -> Result:
     frames, sent = packed.take_chunk(), 0
     try:
         while frames and (sent or packed.frames):  # A single one goes with the task itself.
@@ -109,38 +107,38 @@ def _send(
             progress(sent, packed.payload.nbytes)
             frames = packed.take_chunk()
         work = {rank: task(packed.payload_for(index)) for index, rank in enumerate(ranks)}
-        return session.perform(work, observer, frames, timeout=timeout)
+        return session.perform(work, observer, frames, **rest)
     except BaseException:
         if packed.frames or sent or task is tasks.Push:
             _tidy(session, ranks)
         raise
 
 
-def _arrivals(session: Session, outcome: Outcome, rank: int, observer: Observer) -> Iterator[Any]:
+def _arrivals(session: Session, result: Result, rank: int, observer: Observer) -> Iterator[Any]:
     """A rank's frames, fetched as they are needed."""
-    while frames := outcome.frames.pop(rank):
+    while frames := result.frames.pop(rank):
         yield from frames
-        outcome = session.perform({rank: tasks.Continue()}, observer)
+        result = session.perform({rank: tasks.Continue()}, observer)
 
 
 def _look(
     session: Session, names: Sequence[str], ranks: Sequence[int], observer: Observer
 ) -> list[bool]:
     """Whether each name is sharded."""
-    answers = session.perform(dict.fromkeys(ranks, tasks.Look(names)), observer).finished
+    answers = session.perform(dict.fromkeys(ranks, tasks.Look(names)), observer).values
     for index, name in enumerate(names):
-        if lacking := [rank for rank in ranks if answers[rank].value[index] is None]:
+        if lacking := [rank for rank in ranks if answers[rank][index] is None]:
             having = [rank for rank in ranks if rank not in lacking]
             remedy = f"Pull it with --rank {having[0]}." if having else "Check the spelling."
             raise RankError(
                 f"`{name}` is not defined on {ranksets.named(lacking)}. {remedy}", lacking
             )
-    return [any(answers[rank].value[index] for rank in ranks) for index in range(len(names))]
+    return [any(answers[rank][index] for rank in ranks) for index in range(len(names))]
 
 
 def _collect(
     session: Session,
-    outcome: Outcome,
+    result: Result,
     ranks: Sequence[int],
     doing: str,
     observer: Observer,
@@ -148,13 +146,13 @@ def _collect(
 ) -> list[Any]:
     from nbdist.serialization import payload
 
-    payloads = {rank: outcome.finished[rank].value for rank in ranks}
+    payloads = {rank: result.values[rank] for rank in ranks}
     try:
         return [
             payload.unpack(
                 own,
-                _arrivals(session, outcome, rank, observer),
-                progress=_bar(f"{doing} from rank {rank}", observer, draws=True),
+                _arrivals(session, result, rank, observer),
+                progress=_bar(f"{doing} from rank {rank}", session, observer, draws=True),
                 namespace=namespace,
             )
             for rank, own in payloads.items()
@@ -175,11 +173,12 @@ def _tidy(session: Session, ranks: Sequence[int]) -> None:
     session.query(dict.fromkeys(ranks, tasks.Commit(keep=False)), _TIDY_SECONDS)
 
 
-def _bar(doing: str, observer: Observer, draws: bool) -> "Progress":
-    """Without `draws` any thread may report, and the task's supervisor does the drawing."""
+def _bar(doing: str, session: Session, observer: Observer, draws: bool) -> "Progress":
+    """Without `draws` any thread may report, and the one that waits does the drawing."""
 
     def show(done: int, total: int) -> None:
         if total >= _LARGE_BYTES:
+            session.renew()
             bar = ("█" * (_BAR_WIDTH * done // total)).ljust(_BAR_WIDTH, "░")
             observer.notice(f"{doing} {bar} {wording.size(done)} of {wording.size(total)}")
             if draws:

@@ -1,91 +1,164 @@
-"""A cluster's life from start to stop. The magics and `Cluster` are thin layers over this."""
+"""One client's use of one cluster. The magics, `Cluster` and the command are layers over this."""
 
 import atexit
-import linecache
+import itertools
 import math
 import os
+import pickle
+import shlex
+import shutil
+import site
+import sys
 import threading
 import time
-from collections.abc import Container, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from numbers import Real
+from queue import Empty
 from typing import Any
 
 from nbdist import ranksets
-from nbdist.client.interrupt_guard import InterruptGuard, plain
+from nbdist.client import discovery
+from nbdist.client.connection import Connection
+from nbdist.client.interrupt_guard import InterruptGuard
 from nbdist.client.observer import Observer
-from nbdist.coordinator import launchers, status
-from nbdist.coordinator.fleet import Fleet
-from nbdist.coordinator.placement import Place
-from nbdist.coordinator.recovery import Healer, Healing, world_group
-from nbdist.coordinator.supervision import CellSupervisor, Outcome
-from nbdist.diagnostics import recovery_report, stacks, wording
-from nbdist.diagnostics.explain import Explainer
-from nbdist.errors import DistributedError, StartError
-from nbdist.protocol import tasks
+from nbdist.diagnostics import wording
+from nbdist.errors import DistributedError, plain
+from nbdist.protocol import registry, requests, tasks
 from nbdist.protocol.options import Options
-from nbdist.protocol.reports import Trace, cell_file
+from nbdist.protocol.reports import Trace
+from nbdist.protocol.snapshot import HistoryEvent, JobStatus, RankStatus, Snapshot
 from nbdist.ranksets import BadOption, Ranks
 
+_TICK_SECONDS = 0.02
 _ASSIST_SECONDS = 1.0
+_SILENCE_SECONDS = 3.0
+_STOP_SECONDS = 120.0
+_STOPPED = "These ranks have been stopped. Start new ones."
+_SILENT = "The cluster's coordinator does not answer. Is it suspended?"
+
+
+@dataclass(frozen=True)
+class Result:
+    """A task's value on each rank, and the bulk data that came with it."""
+
+    values: dict[int, Any]
+    frames: dict[int, list[Any]]
 
 
 class Session:
-    def __init__(self, options: Options, observer: Observer) -> None:
-        self.options = options
-        self.raised: Sequence[int] = ()  # In the last cell.
-        self.last_cell: int | None = None
-        self.on_comm: Any = None  # Takes (engine, message) for each widget message from a rank.
-        self._fleet: Fleet | None = None
-        self._lock = threading.RLock()
-        self._cells = 0
-        self._cell_ranks: Sequence[int] = ()
-        self._unhealed: int | None = None  # The failed task, while healing has to wait.
-        self._owner = os.getpid()
-        with InterruptGuard() as stop:
-            self._start(options, stop, observer)
+    """A client of one coordinator. Any thread may use it: jobs queue in the coordinator.
+
+    No call hangs on a coordinator that has died, and the stop button ends any wait.
+    """
+
+    def __init__(
+        self,
+        options: Options | None,
+        observer: Observer,
+        name: str | None = None,
+        idle_timeout: float | None = None,
+        onlooker: bool = False,
+    ) -> None:
+        """Start the ranks, or attach if `name` runs already. Without `options`, only attach.
+
+        An `onlooker` does not count as a client, so it puts off no idle timeout.
+        """
+        if idle_timeout is not None:
+            _check_seconds("--idle-timeout", idle_timeout)
+            if name is None:
+                raise BadOption("--idle-timeout needs --name: other ranks end with the kernel.")
+        self.name = None if name is None else registry.checked(name)
+        self.started = False  # By this client's last `start`, which may only have found it.
+        self.on_comm: Any = None  # Takes each widget message from a rank, and its buffers.
+        self._closed: str | None = _STOPPED  # What to say when it is used after that.
+        self._restarting = False
+        self._onlooker = onlooker
+        self._process = os.getpid()
+        self._transactions = itertools.count(1)
+        self._local = threading.local()
+        self._known = Snapshot(self.name or "", "new", options or Options())
+        self._open(options, idle_timeout, observer)
+
+    # How it stands.
 
     @property
     def running(self) -> bool:
-        return self._fleet is not None
+        """Until this client stops it or detaches. One that is `lost` can still be restarted."""
+        return self._closed is None
+
+    @property
+    def lost(self) -> str | None:
+        """What became of the cluster, if it has ended and this client did not end it."""
+        connection = self._connection
+        if connection.ended is None or not self.running:
+            return None
+        if not connection.died:
+            return f"The cluster {self._known.name!r} has stopped: {connection.ended.reason}."
+        logs = f"`nbdist logs {shlex.quote(self._known.name)}` shows what it last did."
+        said = discovery.crash_report(self._found.folder)
+        return f"The coordinator has died, and the ranks end with it. {logs}\n{said}".strip()
 
     @property
     def ended(self) -> bool:
-        """Stopped for good, and not just between old ranks and new in a restart."""
-        if self.running or not self._lock.acquire(blocking=False):
-            return False
-        try:
-            return not self.running
-        finally:
-            self._lock.release()
+        """Over for this client, and not just between old ranks and new in a restart."""
+        return not self._restarting and self._connection.ended is not None
 
     @property
-    def fleet(self) -> Fleet:
-        if self._fleet is None:
-            raise DistributedError("These ranks have been stopped. Start new ones.")
-        return self._fleet
+    def detached(self) -> bool:
+        return self._closed not in (None, _STOPPED)
+
+    @property
+    def options(self) -> Options:
+        return self._known.options
 
     @property
     def size(self) -> int:
-        return len(self.fleet.members)
+        self._check_open()
+        return len(self._known.ranks)
 
-    def status(self) -> list[status.RankStatus]:
-        if (fleet := self._fleet) is None:
-            return []
-        inbox = fleet.monitor.inbox
-        return status.of(fleet.members, inbox.task if inbox else None)
+    @property
+    def nearby(self) -> bool:
+        return self._known.nearby
 
-    def stacks(self, ranks: Ranks = None) -> str:
-        return stacks.describe(self.fleet, ranksets.parse(ranks, self.size))
+    def snapshot(self) -> Snapshot:
+        """If the coordinator cannot say, the ranks as they last were, marked with the reason."""
+        if not self.running:
+            return replace(self._known, state="stopped", ranks=(), job=None)
+        try:
+            return self._ask(requests.GetSnapshot())
+        except DistributedError as error:
+            why = str(error).partition("\n")[0]
+        state = "unresponsive" if why == _SILENT else "dead"
+        ranks = [
+            RankStatus(r.rank, state, r.host, r.pid, r.device, r.transport, why)
+            for r in self._known.ranks
+        ]
+        return replace(self._known, state=state, ranks=ranks, job=None, failure=why)
+
+    def status(self) -> list[RankStatus]:
+        return list(self.snapshot().ranks)
 
     def summary(self) -> str:
-        """`2 ranks on the CPU, over native`"""
-        ranks = self.status()
-        if not ranks:
-            return "stopped"
-        gpus = len({(rank.host, rank.device) for rank in ranks})
-        where = "the CPU" if ranks[0].device == "cpu" else f"{gpus} GPU{'s' * (gpus > 1)}"
-        over = "with no group" if ranks[0].transport == "none" else f"over {ranks[0].transport}"
-        return f"{len(ranks)} rank{'s' * (len(ranks) > 1)} on {where}, {over}"
+        return wording.summary(self._known.ranks if self.running and not self.lost else ())
+
+    def stacks(self, ranks: Ranks = None, insist: bool = True) -> requests.Stacks:
+        return self._ask(requests.GetStacks(ranksets.parse(ranks, self.size), insist))
+
+    def events(self, routine: bool = False) -> list[HistoryEvent]:
+        return self._ask(requests.GetEvents(routine))
+
+    def output(
+        self, cell: int | None, observer: Observer, follow: bool = False
+    ) -> tuple[JobStatus, BaseException | None]:
+        """Show a job's output again. With `follow`, go on until it ends, as its own client does."""
+        done, _ = self._wait(requests.GetOutput(cell, follow), observer)
+        if done.value is None and done.error is not None:
+            raise done.error.exception()
+        return done.value, done.error.exception() if done.error else None
+
+    # Jobs.
 
     def run_cell(
         self,
@@ -97,212 +170,279 @@ class Session:
         trace: bool = False,
         number: int = 0,
         first_line: int = 1,
-        notebook_names: Container[str] = (),
+        notebook_names: Collection[str] = (),
         autoreload: Sequence[tuple[str, str]] = (),
     ) -> None:
-        if timeout is not None and not (timeout > 0 and math.isfinite(timeout)):
-            raise BadOption(f"--timeout {timeout}: give a number of seconds above 0.")
-        self._cells = self.last_cell = number = max(number, self._cells + 1)
-        self._cell_ranks = ranks
-        # For stacks that come without their source, from a crash or a rank that cannot answer.
-        lines = ["\n"] * (first_line - 1) + code.splitlines(keepends=True)
-        linecache.cache[cell_file(number)] = len(code), None, lines, cell_file(number)
-        cell = tasks.RunCell(code, number, first_line, trace, autoreload)
-        explainer = Explainer(number, notebook_names, self.options.backend != "none")
-        self.perform(dict.fromkeys(ranks, cell), observer, timeout=timeout, explainer=explainer)
+        if timeout is not None:
+            _check_seconds("--timeout", timeout)
+        work = dict.fromkeys(ranks, tasks.RunCell(code, number, first_line, trace, autoreload))
+        self.perform(work, observer, timeout=timeout, notebook_names=notebook_names)
 
     def perform(
-        self,
-        work: dict[int, Any],
-        observer: Observer,
-        frames: Sequence[Any] = (),
-        *,
-        timeout: float | None = None,
-        explainer: Explainer | None = None,
-    ) -> Outcome:
-        """Run the user's work. A fault is healed, and then raised."""
-        explainer = explainer or Explainer(managed=self.options.backend != "none")
-        with self.exclusively(), InterruptGuard() as stop:
-            fleet = self.fleet
-            self._prepare(list(work), stop, observer, explainer)
-            supervisor = CellSupervisor(fleet, stop, observer, timeout, explainer.notice)
-            try:
-                outcome = supervisor.run(work, frames)
-            except BaseException:
-                self._unhealed = self._unhealed or max(member.submitted for member in fleet.members)
-                raise
-            if isinstance(next(iter(work.values())), tasks.RunCell | tasks.CallFunction):
-                self.raised = outcome.ended("raised")
-            damaged = fleet.aborted or any(report.damaged for report in outcome.reports.values())
-            if not (outcome.failed or (damaged and not any(m.mourned for m in fleet.members))):
-                return outcome
-            healing = self._heal(outcome.task, stop, observer, outcome.broken)
-            if outcome.failed or healing.replaced:
-                raise explainer.error(outcome, healing)
-            return outcome
-
-    @contextmanager
-    def exclusively(self) -> Iterator[None]:
-        with self._lock:
-            yield
+        self, work: dict[int, Any], observer: Observer, frames: Sequence[Any] = (), **rest: Any
+    ) -> Result:
+        """Run the user's work, with `requests.Run`'s other fields. A fault is healed and raised."""
+        run = requests.Run(work, self.size, *self._whereabouts(), **rest)
+        done, received = self._submit(run, observer, frames)
+        parts = iter(received)
+        return Result(
+            done.value, {r: [*itertools.islice(parts, n)] for r, n in done.frames.items()}
+        )
 
     def query(self, work: dict[int, Any], seconds: float) -> dict[int, Any]:
         """Answers from those ranks that are free and quick. Never waits for a busy one."""
-        fleet = self._fleet
-        if fleet is None or not self._lock.acquire(blocking=False):
-            return {}
         try:
-            free = {rank: own for rank, own in work.items() if self._is_free(rank)}
-            inbox, deadline = fleet.submit(free), time.monotonic() + seconds
-            while len(inbox.finished) < len(free) and time.monotonic() < deadline:
-                if any(fleet.members[rank].exit for rank in free):
-                    break
-                fleet.monitor.wait(0.02)
-            return {rank: done.value for rank, done in sorted(inbox.finished.items())}
-        finally:
-            fleet.monitor.inbox = None
-            self._lock.release()
+            query = self._as_step(requests.Query(work, seconds, *self._whereabouts()))
+            return self._ask(query)
+        except DistributedError:
+            return {}
 
     def assist(self, request: tasks.Assist, ranks: Sequence[int]) -> Any:
-        for rank in filter(self._is_free, ranks):
-            return self.query({rank: request}, _ASSIST_SECONDS).get(rank)
-        return None
+        return next(iter(self.query(dict.fromkeys(ranks, request), _ASSIST_SECONDS).values()), None)
 
     def traces(self) -> list[Trace]:
         """The last cell's calls, from each rank that ran it and can still say."""
-        answers = self.query(dict.fromkeys(self._cell_ranks, tasks.FetchTrace()), 60)
-        return [
-            trace for trace in answers.values() if trace is not None and trace.end > trace.start
-        ]
+        answers = self.query(dict.fromkeys(self.snapshot().cell_ranks, tasks.FetchTrace()), 60)
+        traces = [pickle.loads(answer) for answer in answers.values() if answer]
+        return [trace for trace in traces if trace.end > trace.start]
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """No other job comes between this thread's in here, as long as they keep coming."""
+        number = self._local.transaction = next(self._transactions)
+        self._local.continues = False
+        try:
+            yield
+        finally:
+            self._local.transaction = None
+            self._connection.send(requests.Release(number))
+
+    def renew(self) -> None:
+        """Say that the transaction is making progress."""
+        self._connection.send(requests.Renew())
+
+    def send_comm(self, comm: requests.Comm, buffers: Sequence[Any]) -> None:
+        self._connection.send(comm, frames=buffers)
+
+    # Its life.
+
+    def check(self, options: Options, idle_timeout: float | None, observer: Observer) -> None:
+        """Raises what differs, unless the ranks that run have these options."""
+        if idle_timeout is not None:
+            _check_seconds("--idle-timeout", idle_timeout)
+        self._submit(requests.Start(options, _surroundings(), idle_timeout), observer)
+        self.started = False
 
     def restart(self, ranks: Ranks, changes: Mapping[str, Any], observer: Observer) -> None:
-        with self.exclusively(), InterruptGuard() as stop:
-            if ranks is None:
-                self._start(self.options.changed(changes), stop, observer)
-            elif changes:
-                raise BadOption("--ranks replaces ranks as they were. Leave out the other options.")
-            else:
-                self._replace(ranksets.parse(ranks, self.size, "--ranks"), stop, observer)
+        if ranks is not None and changes:
+            raise BadOption("--ranks replaces ranks as they were. Leave out the other options.")
+        if ranks is not None:
+            self._submit(requests.Replace(ranksets.parse(ranks, self.size, "--ranks")), observer)
+            return
+        options = self.options.changed(changes)
+        if self.detached:
+            self._check_open()
+        if self._connection.ended is None:
+            self._submit(requests.Restart(options, _surroundings()), observer)
+            return
+        self._restarting = True
+        try:
+            self._close(_STOPPED)
+            self._open(options, self._known.idle_timeout, observer)
+        finally:
+            self._restarting = False
 
     def stop(self) -> None:
-        if os.getpid() != self._owner:  # A forked child of the kernel is exiting.
+        """Returns once the ranks, and all that they started, have ended."""
+        if os.getpid() != self._process or not self.running:  # A forked child may be exiting.
             return
-        fleet, self._fleet = self._fleet, None
-        atexit.unregister(self.stop)
-        if fleet is not None:
-            fleet.monitor.broken = "The ranks were stopped."
-            with self._lock, InterruptGuard():
-                fleet.close()
+        with InterruptGuard() as guard:
+            _, replies = self._connection.request(requests.Stop())
+            deadline = time.monotonic() + _STOP_SECONDS
+            while self._connection.ended is None:
+                silent = self._connection.silence > _SILENCE_SECONDS
+                if (silent and guard.presses) or time.monotonic() > deadline:
+                    raise DistributedError(f"{_SILENT} Its process is {self._found.record.pid}.")
+                with suppress(Empty):
+                    replies.get(timeout=_TICK_SECONDS)
+            self._close(_STOPPED)
 
-    def _is_free(self, rank: int) -> bool:
-        member = self.fleet.members[rank]
-        return member.connected and member.exit is None and not member.busy and member.responsive
-
-    def _start(self, options: Options, stop: InterruptGuard, observer: Observer) -> None:
-        # Before anything is ended, so that a bad option costs no variables.
-        launchers.for_options(options)
-        places: list[Place] | None = None
-        if self._fleet is not None and self._fleet.suits(options):
-            places = self._fleet.place(options)
-        elif self._fleet is not None and self._fleet.same_hosts(options):
-            self._fleet.place(options)
-        try:
-            if places is None:
-                self.stop()
-                self._fleet = Fleet(options)
-                atexit.register(self.stop)
-                self._fleet.on_comm = lambda *comm: self.on_comm and self.on_comm(*comm)
-                self._fleet.launch(stop, observer)
-                places = self._fleet.place(options)
-            fleet = self.fleet
-            fleet.clear(stop, observer)
-            fleet.options = self.options = options
-            self._unhealed, self._cell_ranks, self.raised = None, (), ()
-            fleet.spawn(places, stop, observer)
-            self._check_start(None)
-            observer.notice("Forming the group…")
-            self._check_start(Healer(fleet, stop, observer).form([world_group(fleet)], 1))
-        except BaseException:
-            self.stop()
-            raise
-        finally:
-            observer.notice("")
-
-    def _check_start(self, forming: Outcome | None) -> None:
-        dead = {member.rank: member.exit for member in self.fleet.members if member.exit}
-        if dead:
-            rank, death = next(iter(dead.items()))
-            text = f"rank {rank} {wording.death(death.code)} while starting.\n{death.log}"
-            raise StartError(death.lost or text.strip(), dead)
-        if forming is None:
-            return
-        if forming.interrupted:
-            raise plain(KeyboardInterrupt("Stopped while the ranks formed their group."))
-        if forming.failed or forming.busy:
-            ranks = forming.ended("raised") or forming.busy or forming.ended("released")
-            failure = next((done.failure for r in ranks if (done := forming.finished.get(r))), None)
-            cause = forming.broken or (failure.traceback if failure else "It does not answer.")
-            raise StartError(f"{ranksets.named(ranks)} could not join the group.\n{cause}", ranks)
-
-    def _replace(self, ranks: list[int], stop: InterruptGuard, observer: Observer) -> None:
-        fleet = self.fleet
-        if obstacle := fleet.cannot_replace():
-            raise BadOption(f"{obstacle} Use `%dist restart` without --ranks.")
-        fleet.kill(ranks, stop, observer)
-        healing = self._heal(self._unhealed or 0, stop, observer, fleet.failure())
-        if healing.problem is not None:
-            raise StartError(f"{healing.problem}\nRun `%dist restart` for fresh ranks.", ranks)
-        survivors = [rank for rank in range(self.size) if rank not in healing.replaced]
-        lines = [
-            *recovery_report.replaced(sorted(healing.replaced), survivors),
-            *recovery_report.models(healing),
-        ]
-        observer.remark(
-            "\n".join(lines + [recovery_report.still_busy(list(healing.busy))] * bool(healing.busy))
-        )
-
-    def _prepare(
-        self, ranks: list[int], stop: InterruptGuard, observer: Observer, explainer: Explainer
-    ) -> None:
-        """Deal with what happened between cells. A new, empty rank must not pass unnoticed."""
-        fleet = self.fleet
-        broken = fleet.failure()
-        if not (broken or self._unhealed is not None or any(m.exit for m in fleet.members)):
-            return
-        dead = [member for member in fleet.members if member.exit]
-        free = not any(fleet.members[rank].exit or fleet.members[rank].busy for rank in ranks)
-        if dead and free and not broken and all(member.mourned for member in dead):
-            return  # The survivors can still work alone.
-        healing = self._heal(self._unhealed or 0, stop, observer, broken)
-        reports = {member.rank: member.report for member in fleet.members}
-        if broken or healing.replaced or healing.interrupted:
-            between = Outcome(
-                0, (), {}, {}, reports, broken=broken, interrupted=healing.interrupted
+    def detach(self) -> None:
+        if self.name is None:
+            raise BadOption(
+                "These ranks have no name, so nobody could attach to them again. "
+                "Start a cluster with --name to leave it running."
             )
-            error = explainer.error(between, healing)
-            error.args = (f"{error}\nThis cell was not run.",)
-            raise error
-        # The others can still work alone, which lets the user save what they hold.
-        if stuck := [rank for rank in healing.busy if rank in ranks]:
-            rows = [
-                (r, [wording.place(reports[r].site), wording.source(reports[r].site)])
-                for r in stuck
-            ]
-            lines = ["This cell was not run: an earlier one is still running."]
-            lines += [
-                *wording.table(row for row in rows if row[1][0]),
-                recovery_report.still_busy(stuck),
-            ]
-            raise DistributedError("\n".join(lines), stuck)
-        if remarks := list(recovery_report.models(healing)):
-            observer.remark("\n".join(remarks))
+        if self.running:
+            self._close(f"This client has detached from {self.name!r}. Attach to it again.")
 
-    def _heal(
-        self, task: int, stop: InterruptGuard, observer: Observer, broken: str | None
-    ) -> Healing:
-        healing = (
-            Healing(problem=broken) if broken else Healer(self.fleet, stop, observer).heal(task)
+    def leave(self) -> None:
+        """As at this process's end: a cluster with no name ends, and any other goes on."""
+        if self.name is None:
+            self.stop()
+        elif os.getpid() == self._process:
+            self.detach()
+
+    def _open(
+        self, options: Options | None, idle_timeout: float | None, observer: Observer
+    ) -> None:
+        def tick() -> None:
+            if guard.newly_pressed():
+                raise plain(KeyboardInterrupt("Stopped while starting the coordinator."))
+            observer.tick()
+
+        with InterruptGuard() as guard:
+            if self.name is None:
+                self._found = discovery.start_unnamed(tick)
+            elif options is None:
+                self._found = discovery.find(self.name)
+            else:
+                self._found = discovery.find_or_start(self.name, tick)
+            self._connection = Connection(self._found.folder, self._found.record.port, self._hear)
+            self._closed = None
+            atexit.register(self.leave)
+            try:
+                greeting = requests.GetSnapshot() if self._onlooker else requests.Attach()
+                self._known = self._ask(greeting)
+                self._connection.log.info("Connected to a cluster that is %s.", self._known.state)
+                if options is not None:
+                    start = requests.Start(options, _surroundings(), idle_timeout)
+                    self.started = self._submit(start, observer, guard=guard)[0].value
+            except BaseException:
+                self.leave()
+                raise
+
+    def _close(self, why: str) -> None:
+        self._closed = why
+        atexit.unregister(self.leave)
+        self._connection.close()
+        if self._found.child is not None:
+            self._found.child.wait()
+        if self._found.temporary:
+            shutil.rmtree(self._found.folder.parent, ignore_errors=True)
+
+    def _check_open(self) -> None:
+        if self._closed is not None:
+            raise DistributedError(self._closed)
+
+    def _gone(self) -> DistributedError:
+        lost = self.lost
+        return DistributedError(
+            f"{lost}\nRun `%dist restart` for fresh ranks." if lost else self._closed or _STOPPED
         )
-        self._unhealed = None if healing.done else self._unhealed or task
-        observer.notice("")
-        return healing
+
+    def _hear(self, message: Any, frames: list[Any]) -> None:
+        if isinstance(message, Snapshot):
+            self._known = message
+        elif isinstance(message, requests.Comm) and self.on_comm is not None:
+            self.on_comm(message, frames)
+
+    # Requests.
+
+    def _whereabouts(self) -> tuple[str | None, list[str]]:
+        path = [str(entry) for entry in sys.path]
+        if self.options.launcher != "local":  # Another Python has its own library and packages.
+            installed = (sys.prefix, sys.base_prefix, site.getuserbase())
+            path = [e for e in path if not e.startswith(tuple(f"{p}/lib" for p in installed))]
+        return _directory(), path
+
+    def _as_step(self, spec: requests.JobSpec) -> requests.Submit:
+        if (transaction := getattr(self._local, "transaction", None)) is None:
+            return requests.Submit(spec)
+        continues, self._local.continues = self._local.continues, True
+        return requests.Submit(spec, transaction, continues)
+
+    def _ask(self, question: Any) -> Any:
+        """For what the coordinator answers by itself, and soon."""
+        connection = self._connection
+        ticket, replies = connection.request(question)
+        try:
+            while True:
+                try:
+                    message, _ = replies.get(timeout=requests.HEARTBEAT_SECONDS)
+                except Empty:
+                    if connection.silence > _SILENCE_SECONDS:
+                        raise DistributedError(_SILENT) from None
+                    continue
+                if isinstance(message, requests.Ended):
+                    raise self._gone()
+                if isinstance(message, requests.Done):
+                    if message.error is not None:
+                        raise message.error.exception()
+                    return message.value
+        finally:
+            connection.forget(ticket)
+
+    def _submit(
+        self,
+        spec: requests.JobSpec,
+        observer: Observer,
+        frames: Sequence[Any] = (),
+        guard: InterruptGuard | None = None,
+    ) -> tuple[requests.Done, list[Any]]:
+        done, received = self._wait(self._as_step(spec), observer, frames, guard)
+        if done.last and not isinstance(spec, requests.Run):  # A start that failed took it along.
+            self.stop()
+        if done.error is not None:
+            raise done.error.exception()
+        return done, received
+
+    def _wait(
+        self,
+        request: Any,
+        observer: Observer,
+        frames: Sequence[Any] = (),
+        guard: InterruptGuard | None = None,
+    ) -> tuple[requests.Done, list[Any]]:
+        """Pass on all that comes of a request, and each press of the stop button, until its end."""
+        connection, noticed = self._connection, False
+        with nullcontext(guard) if guard else InterruptGuard() as guard:
+            ticket, replies = connection.request(request, frames, observer)
+            try:
+                while True:
+                    message: Any = None
+                    with suppress(Empty):
+                        message, received = replies.get(timeout=_TICK_SECONDS)
+                    if isinstance(message, requests.Done):
+                        return message, received
+                    if isinstance(message, requests.Ended):
+                        raise self._gone()
+                    if isinstance(message, requests.Notice):
+                        observer.notice(message.text)
+                    elif isinstance(message, requests.Remark):
+                        observer.remark(message.text)
+                    elif isinstance(message, requests.InputWanted):
+                        with guard.cutting_short():
+                            text = observer.ask(message.prompt, message.password)
+                            connection.send(requests.Input(text), ticket)
+                    if guard.newly_pressed():
+                        connection.send(requests.Cancel(), ticket)
+                    silent = connection.silence > _SILENCE_SECONDS
+                    if silent != noticed:
+                        observer.notice(_SILENT * (noticed := silent))
+                    if silent and guard.presses:
+                        raise plain(KeyboardInterrupt(f"Stopped waiting. {_SILENT}"))
+                    observer.tick()
+            except BaseException:  # From a signal handler, say. Nobody would follow the job now.
+                connection.send(requests.Cancel(), ticket)
+                raise
+            finally:
+                connection.forget(ticket)
+
+
+def _check_seconds(flag: str, seconds: float) -> None:
+    if not (isinstance(seconds, Real) and seconds > 0 and math.isfinite(seconds)):
+        raise BadOption(f"{flag} {seconds}: give a number of seconds above 0.")
+
+
+def _directory() -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
+
+
+def _surroundings() -> requests.Surroundings:
+    folders = [*site.getsitepackages(), site.getusersitepackages()]
+    changed = [os.stat(folder).st_mtime_ns for folder in folders if os.path.isdir(folder)]
+    return requests.Surroundings(dict(os.environ), _directory(), changed)

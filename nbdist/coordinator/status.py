@@ -1,78 +1,87 @@
-"""How each rank stands, for `status` and the dashboard."""
+"""How each rank stands and where it is, for `status`, `stacks` and the dashboard."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection
 
-from nbdist.coordinator.monitor import Member
-from nbdist.diagnostics import diagnosis, wording
+from nbdist.coordinator.state import SILENCE_SECONDS, ClusterState, RankState, Steps
+from nbdist.diagnostics import diagnosis, stacks, wording
+from nbdist.protocol import requests
+from nbdist.protocol.control import Stack
+from nbdist.protocol.snapshot import RankStatus
 
-
-@dataclass(frozen=True)
-class RankStatus:
-    """One rank at one moment.
-
-    `state` is starting, idle, running, waiting, failed, unresponsive or dead. A rank is failed
-    from when it raises until the cell ends. Sizes are bytes, and times seconds.
-    """
-
-    rank: int
-    state: str
-    host: str
-    pid: int | None
-    device: str
-    transport: str
-    note: str = ""
-    elapsed: float = 0.0  # In the current cell, or the last.
-    line: str = ""  # Such as "cell 3, line 2".
-    source: str = ""
-    call: str = ""  # The one that it waits in.
-    waiting_for: Sequence[int] = ()
-    waited: float = 0.0
-    calls: int = 0
-    bytes_moved: int = 0
-    memory: int = 0
-    gpu_memory: int | None = None
-    gpu_utilization: int | None = None  # Percent.
+_ANSWER_SECONDS = 0.5
+_GLANCE_SECONDS = 0.2
 
 
-def of(members: Sequence[Member], task: int | None) -> list[RankStatus]:
-    """`task` is the one that the notebook is waiting for, if any."""
-    waits = diagnosis.waits({member.rank: member.report for member in members})
-    return [_one(member, task, waits.get(member.rank)) for member in members]
+def of(cluster: ClusterState) -> list[RankStatus]:
+    waits = diagnosis.waits({rank.rank: rank.report for rank in cluster.ranks})
+    return [_one(cluster, rank, waits.get(rank.rank)) for rank in cluster.ranks]
 
 
-def _one(member: Member, task: int | None, wait: tuple | None) -> RankStatus:
-    report, formed = member.report, member.formed
-    state = _state(member, task, wait is not None and bool(wait[1].ranks))
+def fetch_stacks(cluster: ClusterState, request: requests.GetStacks) -> Steps[requests.Stacks]:
+    """It needs no rank's main thread, so it runs beside any job."""
+    wanted = set(request.ranks)
+    asked = [rank for rank in cluster.ranks if rank.rank in wanted]
+    tickets = {rank: cluster.ask(rank.engine, "stack") for rank in asked if rank.exit is None}
+    seconds = _ANSWER_SECONDS if request.insist else _GLANCE_SECONDS
+    answers = yield from _answers(cluster, tickets.values(), seconds)
+    found: dict[int, Stack | None] = dict.fromkeys(rank.rank for rank in asked)
+    found |= {rank.rank: answer for rank, answer in zip(tickets, answers, strict=True)}
+    # A rank whose GIL is held cannot answer, but its agent can make it dump its stack.
+    silent: dict[str, list[str]] = {}
+    for rank in tickets:
+        if found[rank.rank] is None and request.insist:
+            silent.setdefault(rank.place.agent, []).append(rank.engine)
+    again = [cluster.ask(agent, "stack", tuple(engines)) for agent, engines in silent.items()]
+    for dumps in filter(None, (yield from _answers(cluster, again, 4 * _ANSWER_SECONDS))):
+        found |= {rank.rank: dumps[rank.engine] for rank in tickets if rank.engine in dumps}
+    return requests.Stacks(
+        stacks.describe(found, {rank.rank: rank.exit for rank in asked if rank.exit}),
+        {rank: stacks.frames(stack.threads["main"]) for rank, stack in found.items() if stack},
+    )
+
+
+def _answers(cluster: ClusterState, tickets: Collection[int], seconds: float) -> Steps[list]:
+    """One that does not come in time is None."""
+    deadline = cluster.clock.monotonic() + seconds
+    while cluster.clock.monotonic() < deadline and any(cluster.replies[t] is None for t in tickets):
+        yield
+    return [cluster.replies.pop(ticket) for ticket in tickets]
+
+
+def _one(cluster: ClusterState, rank: RankState, wait: tuple | None) -> RankStatus:
+    report, configured = rank.report, rank.configured
+    prompting = rank.busy and cluster.task is not None and rank.rank in cluster.task.prompts
+    state = _state(cluster, rank, prompting or (wait is not None and bool(wait[1].ranks)))
     active = state in ("running", "waiting", "unresponsive")
     entry = report.wait if active else None
     site = report.site if active else None
     call = entry and f"{wording.name_of(entry.signature)} {wording.arguments(entry.signature)}"
     return RankStatus(
-        rank=member.rank,
+        rank=rank.rank,
         state=state,
-        host=member.place.host,
-        pid=member.pid,
-        device=member.place.device,
-        transport=formed.transport if formed else "",
-        note=wording.fate(member.exit) if member.exit else formed.note if formed else "",
+        host=rank.place.host,
+        pid=rank.pid,
+        device=rank.place.device,
+        transport=configured.transport if configured else "",
+        note=wording.fate(rank.exit) if rank.exit else configured.note if configured else "",
         elapsed=report.elapsed,
         line=wording.place(site),
         source=wording.source(site),
-        call=(call or "").strip(),
+        call="input()" if prompting else (call or "").strip(),
         waiting_for=wait[1].ranks if wait and state == "waiting" else (),
         waited=report.waited if entry else 0.0,
         **vars(report.usage),
     )
 
 
-def _state(member: Member, task: int | None, waits_for_peers: bool) -> str:
-    if member.exit is not None:
+def _state(cluster: ClusterState, rank: RankState, waiting: bool) -> str:
+    if rank.exit is not None:
         return "dead"
-    if member.connected and not member.responsive:
+    if rank.connected and cluster.silence(rank) >= SILENCE_SECONDS:
         return "unresponsive"
-    if member.formed is None:
+    if rank.configured is None:
         return "starting"
-    if member.busy:
-        return "waiting" if waits_for_peers else "running"
-    return "failed" if member.report.task == task and member.report.ending == "raised" else "idle"
+    if rank.busy:
+        return "waiting" if waiting else "running"
+    current = cluster.task is not None and rank.report.task == cluster.task.id
+    return "failed" if current and rank.report.ending == "raised" else "idle"

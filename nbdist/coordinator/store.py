@@ -8,7 +8,7 @@ _GENERATION = re.compile(r"generation(\d+)/")
 
 
 class Store:
-    """Used by one thread only."""
+    """Keys and values, and the waits for them. The coordinator's thread owns it."""
 
     def __init__(self) -> None:
         self._values: dict[str, bytes] = {}

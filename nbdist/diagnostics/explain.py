@@ -4,12 +4,10 @@ import signal
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
-from nbdist.client.interrupt_guard import plain
-from nbdist.coordinator.recovery import Healing
-from nbdist.coordinator.supervision import Outcome
 from nbdist.diagnostics import recovery_report, stacks, wording
 from nbdist.diagnostics.diagnosis import Verdict
-from nbdist.errors import DistributedError, MismatchError, RankDiedError, RankError
+from nbdist.diagnostics.outcome import Healing, Outcome
+from nbdist.errors import DistributedError, MismatchError, RankDiedError, RankError, plain
 from nbdist.protocol.control import Exited
 from nbdist.protocol.reports import Entry, Site
 from nbdist.ranksets import label, named
@@ -25,6 +23,8 @@ _UNEVEN = (
 
 @dataclass(frozen=True)
 class Explainer:
+    """Words the errors of one job. It is pure, so any thread may use it."""
+
     cell: int | None = None
     notebook_names: Container[str] = ()
     managed: bool = True  # False with --backend none.

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from nbdist.coordinator.recovery import Healing
-from nbdist.coordinator.supervision import Outcome
 from nbdist.diagnostics import wording
+from nbdist.diagnostics.outcome import Healing, Outcome
 from nbdist.protocol.tasks import Model
 from nbdist.ranksets import label, named
 

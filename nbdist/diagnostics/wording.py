@@ -8,6 +8,7 @@ from pathlib import PurePath
 from nbdist import ranksets
 from nbdist.protocol.control import Exited
 from nbdist.protocol.reports import WORLD, Entry, Signature, Site, cell_number
+from nbdist.protocol.snapshot import RankStatus
 
 _MOST_ROWS = 12
 _MOST_SHAPES = 4
@@ -106,3 +107,27 @@ def size(nbytes: float) -> str:
             return f"{nbytes:.3g} {unit}"
         nbytes /= 1024
     return f"{nbytes:.3g} TiB"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 3600:
+        return f"{seconds // 3600:.0f} h {seconds % 3600 // 60:.0f} min"
+    if seconds >= 60:
+        return f"{seconds // 60:.0f} min {int(seconds % 60)} s"
+    if seconds >= 0.9995:
+        return f"{seconds:.1f} s"
+    return f"{seconds * 1e3:.3g} ms" if seconds >= 0.0009995 else f"{seconds * 1e6:.0f} µs"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def summary(ranks: Sequence[RankStatus]) -> str:
+    """`2 ranks on the CPU, over native`"""
+    if not ranks:
+        return "stopped"
+    gpus = len({(rank.host, rank.device) for rank in ranks})
+    where = "the CPU" if ranks[0].device == "cpu" else counted(gpus, "GPU")
+    over = "with no group" if ranks[0].transport == "none" else f"over {ranks[0].transport}"
+    return f"{len(ranks)} rank{'s' * (len(ranks) > 1)} on {where}, {over}"

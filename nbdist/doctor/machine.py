@@ -6,7 +6,8 @@ import socket
 import subprocess
 import sys
 
-from nbdist.coordinator.launchers import local, mpi
+from nbdist import spawn
+from nbdist.coordinator.launchers import mpi
 from nbdist.doctor import findings
 from nbdist.doctor.findings import Finding
 from nbdist.protocol.control import Checkup
@@ -56,7 +57,7 @@ def _mpi(seconds: float) -> Finding:
 
 def _python(code: str, seconds: float) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
-        [sys.executable, "-P", "-c", code, local.PACKAGE_PARENT],
+        [sys.executable, "-P", "-c", code, spawn.PACKAGE_PARENT],
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

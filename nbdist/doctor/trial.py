@@ -61,29 +61,28 @@ def with_running_ranks(session: Session, seconds: float) -> Iterator[Section]:
 
 
 def _unwell(session: Session) -> Iterator[Finding]:
-    if failure := session.fleet.failure():
+    snapshot = session.snapshot()
+    if failure := snapshot.failure:
         yield Finding("State", failure, "Run `%dist restart`.", fatal=True)
         return
     by_state: dict[str, list[int]] = {}
-    for status in session.status():
+    for status in snapshot.ranks:
         by_state.setdefault(status.state, []).append(status.rank)
     for state, ranks in by_state.items():
         if state != "idle":
-            some = "" if session.fleet.cannot_replace() else f" --ranks {ranksets.label(ranks)}"
+            some = f" --ranks {ranksets.label(ranks)}" * snapshot.can_replace
             remedy = f"Look with `%dist stacks`, or run `%dist restart{some}`."
             yield Finding("State", f"{ranksets.named(ranks, 'is', 'are')} {state}", remedy, True)
 
 
 def _hosts(session: Session, seconds: float) -> Iterator[Section]:
-    by_host: dict[str, list[int]] = {}
-    for member in session.fleet.members:
-        by_host.setdefault(member.place.env["GROUP_RANK"], []).append(member.rank)
+    by_host = session.snapshot().hosts
     try:
-        checkups = _call(session, [ranks[0] for ranks in by_host.values()], seconds, _checkup)
+        checkups = _call(session, [ranks[0] for ranks in by_host], seconds, _checkup)
     except (DistributedError, TimeoutError) as error:
         yield "The ranks' hosts", [Finding("Checks", str(error), "Run `nbdist doctor` there.")]
         return
-    for ranks, host in zip(by_host.values(), checkups, strict=True):
+    for ranks, host in zip(by_host, checkups, strict=True):
         yield f"{host.hostname} ({ranksets.named(ranks)})", list(findings.of_host(host))
 
 
@@ -109,11 +108,9 @@ def _collective(session: Session, seconds: float) -> Finding:
 def _call(
     session: Session, ranks: Sequence[int], seconds: float, function: Callable, *args: Any
 ) -> list[Any]:
-    raised = session.raised  # `%dist debug` still means the user's last cell.
-    try:
-        return push_pull.call(session, (function, args, {}), ranks, Observer(), seconds)
-    finally:
-        session.raised = raised
+    # `%dist debug` still means the user's last cell.
+    request: tuple = function, args, {}
+    return push_pull.call(session, request, ranks, Observer(), timeout=seconds, debuggable=False)
 
 
 # These two run on the ranks.

@@ -14,6 +14,7 @@ import torch
 
 from nbdist.engine import ipyparallel_internals
 from nbdist.engine.rank import Rank
+from nbdist.logs import log
 from nbdist.protocol.control import Spawn
 
 _PR_SET_PDEATHSIG = 1
@@ -46,5 +47,6 @@ def run(order: Spawn, url: str, key: str, folder: Path) -> None:
     device = torch.device(order.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    rank = Rank(order, device, url, key, folder / f"{order.engine}.log")
-    ipyparallel_internals.run_engine(order, folder, rank)
+    log.info("Process %d is %s of %d, on %s.", os.getpid(), order.engine, order.size, device)
+    rank = Rank(order, device, url, key, folder / f"{order.engine}.out")
+    ipyparallel_internals.run_engine(order, url, key, folder, rank)

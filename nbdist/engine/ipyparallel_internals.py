@@ -5,19 +5,19 @@ import json
 import pickle
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+from urllib.parse import urlsplit
 
 import ipyparallel.engine.app
 from ipyparallel.engine.app import IPEngine
 from ipyparallel.engine.kernel import IPythonParallelKernel
 from traitlets.config import Config
 
+from nbdist.engine.rank import Rank
 from nbdist.engine.shell import RankShell
+from nbdist.protocol import channel
 from nbdist.protocol.control import Spawn
-from nbdist.protocol.tasks import MESSAGE_TYPE
-
-if TYPE_CHECKING:
-    from nbdist.engine.rank import Rank
+from nbdist.protocol.tasks import MESSAGE_TYPE, Output
 
 _DISPLAYS = ("display_data", "update_display_data", "execute_result", "clear_output")
 
@@ -37,7 +37,7 @@ def preload() -> None:
         importlib.import_module(name)
 
 
-def run_engine(order: Spawn, folder: Path, rank: "Rank") -> None:
+def run_engine(order: Spawn, url: str, key: str, folder: Path, rank: Rank) -> None:
     """Serve tasks until this process is killed."""
 
     class Kernel(IPythonParallelKernel):
@@ -58,7 +58,8 @@ def run_engine(order: Spawn, folder: Path, rank: "Rank") -> None:
 
         def _publish(self, message: Any, frames: Any = ()) -> None:
             buffers = [pickle.dumps(message), *frames]
-            self._send(self.iopub_socket, MESSAGE_TYPE, {}, ident=b"nbdist", buffers=buffers)
+            content = {"output_of": message.task} if isinstance(message, Output) else {}
+            self._send(self.iopub_socket, MESSAGE_TYPE, content, ident=b"nbdist", buffers=buffers)
 
         def _divert(self, stream: Any, message: Any, content: Any = None, **rest: Any) -> Any:
             """Displays join the prints, so that they keep their order and their cell."""
@@ -80,6 +81,21 @@ def run_engine(order: Spawn, folder: Path, rank: "Rank") -> None:
             pass
 
     class Engine(IPEngine):
+        async def register(self) -> None:
+            """The coordinator knows its ranks, so this is the reply that a hub would have sent."""
+            content = {"status": "ok", "id": order.rank, "hb_period": 0}
+            reply = self.session.serialize(self.session.msg("registration_reply", content))
+            connect = self.init_connector()[0]
+
+            def connect_if_served(socket: Any, address: str, **keys: Any) -> None:
+                if urlsplit(address).port:
+                    connect(socket, address, **keys)
+
+            await self.complete_registration(reply, connect_if_served, str)
+
+        def start_heartbeat(self, *args: Any) -> None:
+            """The rank's reports are its heartbeat."""
+
         def init_signal(self) -> None:
             pass
 
@@ -95,13 +111,31 @@ def run_engine(order: Spawn, folder: Path, rank: "Rank") -> None:
     config.Session.session = order.engine
     engine = Engine.instance(
         config=config,
-        connection_info_env=json.dumps(dict(order.connection)),
+        connection_info_env=json.dumps(_connection(order, url, key)),
+        curve_secretkey=key.encode(),
+        curve_publickey=channel.public_half(key),
         enable_nanny=False,
-        max_heartbeat_misses=0,
-        timeout=3600,
     )
     # A profile of its own, so that the user's start-up files do not run on every rank.
     profile = folder / f"profile{order.rank}"
     profile.mkdir(exist_ok=True)
     engine.initialize([f"--profile-dir={profile}", f"--ipython-dir={folder}", "--log-level=ERROR"])
     engine.start()
+
+
+def _connection(order: Spawn, url: str, key: str) -> dict[str, Any]:
+    """As in a controller's file for engines. Port 0 stands for a socket that nobody serves."""
+    host, (tasks, output) = urlsplit(url).hostname, order.ports
+    unserved = dict.fromkeys(("registration", "task", "control", "hb_ping", "hb_pong"), 0)
+    return unserved | {
+        "interface": f"tcp://{host}",
+        "location": host,
+        "mux": tasks,
+        "iopub": output,
+        "broadcast": [0],
+        "curve_serverkey": channel.public_half(key).decode(),
+        "key": key,
+        "signature_scheme": "hmac-sha256",
+        "pack": "json",
+        "unpack": "json",
+    }

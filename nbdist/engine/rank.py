@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pickle
 import sys
 import threading
 import time
@@ -147,7 +148,7 @@ class Rank:
                 # A round trip's error would put the ranks of one host out of step with each other.
                 local = self.order.beside_notebook
                 clock = time.time if local else lambda: self.reporter.ask("clock")
-                return self._tracer and self._tracer.trace(clock)
+                return self._tracer and pickle.dumps(self._tracer.trace(clock))
             case tasks.QueryState() | tasks.Reconfigure() | tasks.RepairModels():
                 return self.recovery.do(work, self._shell.user_ns)
         return self._variables.do(work, frames)

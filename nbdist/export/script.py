@@ -56,6 +56,7 @@ class _Writer:
         self._size: int | None = None
         self._environment: dict[str, str] = {}
         self._started = False
+        self._name: str | None = None
         self._handle = "notebook"
         code = "\n".join(cell.source for cell in cells if cell.kind == "code")
         while re.search(rf"^[^#\n]*\b{self._handle}\b", code, re.M):
@@ -141,6 +142,8 @@ class _Writer:
         if magic.name != "distributed" or home == "ranks":
             raise _UntranslatableError(f"%%{magic.name} has no translation")
         options = parse_cell(magic.line)
+        if options.on is not None:
+            self._report(f"{magic}: a script has one set of ranks, so the cell runs on those.")
         self._started, self._size = True, self._size or options.n
         code = on_ranks = self._code(body, "ranks")
         if options.ranks is not None:
@@ -171,19 +174,28 @@ class _Writer:
                 self._auto = options.mode == "on"
             case "start" | "restart":
                 self._start(magic, options)
+            case "attach":
+                self._report(
+                    f"{magic}: a script has its own ranks, without that cluster's variables."
+                )
         return source.comment(str(magic))
 
     def _start(self, magic: Magic, options: argparse.Namespace) -> None:
         settings = read(env=options.env).get("env", {})
         if options.device == "cpu":
             settings["CUDA_VISIBLE_DEVICES"] = ""
-        if self._started:
+        name = vars(options).get("name")
+        if self._started and options.command == "start" and name != self._name:
+            self._report(f"{magic}: a script has one set of ranks, for all its clusters.")
+        elif self._started:
             changed = (
                 options.n not in (None, self._size) or settings.items() - self._environment.items()
             )
             if changed or options.command == "restart":
                 self._report(f"{magic}: a script keeps its first ranks, and their variables.")
+        if self._started:
             return
+        self._name = name
         self._started, self._size, self._environment = True, options.n, settings
         if options.gpus:
             self._report(f"{magic}: choose the GPUs with CUDA_VISIBLE_DEVICES when you launch.")

@@ -80,6 +80,7 @@ def cell_parser() -> Parser:
         help="merged (the default), all, or some ranks",
     )
     parser.add_argument("--trace", action="store_true", help="draw the cell's collectives")
+    parser.add_argument("--on", metavar="NAME", help="on this named cluster, not the current one")
     return parser
 
 
@@ -91,8 +92,14 @@ def dist_parser() -> Parser:
         root.commands[name] = Parser(prog=f"%dist {name}", description=description)
         return root.commands[name]
 
-    _start_options(command("start", "Start one rank per GPU, or two CPU ranks."))
-    command("stop", "End the ranks.")
+    start = command("start", "Start one rank per GPU, or two CPU ranks.")
+    _start_options(start)
+    start.add_argument("--name", help="so that the ranks outlive this kernel")
+    start.add_argument(
+        "--idle-timeout", type=float, metavar="S", help="end after S unused seconds, not 3600"
+    )
+    stop = command("stop", "End the ranks.")
+    stop.add_argument("name", nargs="?", metavar="NAME", help="the current cluster, if left out")
     restart = command("restart", "Get fresh ranks, without their variables.")
     _start_options(restart)
     _ranks(restart, "replace only these, and keep the others")
@@ -111,6 +118,17 @@ def dist_parser() -> Parser:
     auto = command("auto", "Run plain cells on the ranks. %%local keeps one in the notebook.")
     auto.add_argument("mode", choices=("on", "off"))
     command("doctor", "Check this machine and the running ranks.")
+    attach = command("attach", "Use a named cluster that is running.")
+    attach.add_argument("name", metavar="NAME")
+    command("detach", "Leave a named cluster running, and stop using it.")
+    command("list", "Show your clusters on this host.")
+    output = command("output", "Show a cell's output again.")
+    output.add_argument("cell", type=int, nargs="?", metavar="CELL", help="the last, if left out")
+    output.add_argument(
+        "--follow", action="store_true", help="take over a running cell: its prompts, and stop"
+    )
+    events = command("events", "Show what has happened to the cluster.")
+    events.add_argument("--all", action="store_true", help="with every rank's every task")
     return root
 
 

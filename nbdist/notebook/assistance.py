@@ -2,15 +2,19 @@
 
 import inspect
 import re
+import shlex
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from IPython.core.error import UsageError
 
 from nbdist import ranksets
 from nbdist.client import api
+from nbdist.errors import DistributedError
 from nbdist.notebook import arguments
 from nbdist.notebook.auto import AutoMode, goes_to_ranks
+from nbdist.protocol import registry
 from nbdist.protocol.tasks import Assist
 
 _MAGIC_LINE = re.compile(r"\s*%%distributed\b(.*)\n")
@@ -57,16 +61,23 @@ def _ask_a_rank(
     auto: AutoMode, code: str, cursor: int | None, detail: int | None
 ) -> tuple[Any, int]:
     """The answer, and where in the cell the code that it is about begins."""
-    session, magic = api.session(), _MAGIC_LINE.match(code)
+    magic = _MAGIC_LINE.match(code)
     cursor = len(code) if cursor is None else cursor
     shift = magic.end() if magic else 0
-    if session is None or cursor < shift or not (magic or (auto.on and goes_to_ranks(code))):
+    if cursor < shift or not (magic or (auto.on and goes_to_ranks(code))):
+        return None, 0
+    given = None
+    with suppress(UsageError):
+        given = arguments.parse_cell(magic[1] if magic else "")
+    try:
+        session = api.named(given.on) if given and given.on is not None else api.session()
+    except (DistributedError, ranksets.BadOption):
+        return None, 0
+    if session is None:
         return None, 0
     try:
-        ranks = ranksets.parse(
-            arguments.parse_cell(magic[1]).ranks if magic else None, session.size
-        )
-    except (UsageError, ranksets.BadOption):
+        ranks = ranksets.parse(given.ranks if given else None, session.size)
+    except ranksets.BadOption:
         ranks = list(range(session.size))
     return session.assist(Assist(code[shift:], cursor - shift, detail), ranks), shift
 
@@ -78,13 +89,21 @@ def _complete_dist(shell: Any, event: Any) -> list[str]:
     if len(typed) < 2 or typed[1] not in commands:
         return list(commands)
     names = [name for name in shell.user_ns if name[:1] != "_"] if typed[1] == "push" else []
+    if typed[1] in ("attach", "stop") or typed[-1] == "--name":
+        names = _cluster_names()
     return commands[typed[1]].choices_after(typed[-1]) + names
 
 
 def _complete_flags(shell: Any, event: Any) -> list[str]:
     previous = event.text_until_cursor.split(" ")[-2:][0]
+    if previous == "--on":
+        return _cluster_names()
     return (
         ["merged", "all"]
         if previous == "--output"
         else arguments.cell_parser().choices_after(previous)
     )
+
+
+def _cluster_names() -> list[str]:
+    return [shlex.quote(r.name) for r in registry.running().values() if r.owner is None]

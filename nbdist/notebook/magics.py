@@ -1,5 +1,7 @@
 """`%%distributed`, `%dist` and `%%local`."""
 
+import re
+import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -10,7 +12,7 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 
 from nbdist import ranksets
-from nbdist.client import api, push_pull
+from nbdist.client import api, overview, push_pull
 from nbdist.client.observer import Observer
 from nbdist.client.session import Session
 from nbdist.notebook import arguments, assistance, widget_relay
@@ -21,6 +23,7 @@ from nbdist.protocol.options import Options, read
 from nbdist.ranksets import BadOption
 
 _HINT_SECONDS = 0.5
+_HISTORY = re.compile(r"_i?\d+$")  # IPython adds such names with every cell.
 _NO_RANKS = "No ranks are running. Start them with `%dist start`."
 
 
@@ -46,7 +49,9 @@ class DistributedMagics(Magics):
     def distributed(self, line: str, code: str) -> None:
         given = arguments.parse_cell(line)
         with _usage_errors():
-            session = api.session()
+            session = api.session() if given.on is None else api.named(given.on)
+            if session is None and (unnamed := api.usable(None)):
+                session = api.make_current(unnamed)
             if session is None:
                 session = self._launch(Options(n=given.n))
             elif given.n not in (None, session.size):
@@ -60,7 +65,7 @@ class DistributedMagics(Magics):
                 shown = ranksets.parse(
                     given.output, session.size, "--output (merged, all or ranks)"
                 )
-            ran_before = session.last_cell
+            ran_before = _last_cell(session) if given.trace else None
             observer = self._observer(session, shown, given.output != "all")
             try:
                 with observer:
@@ -72,12 +77,12 @@ class DistributedMagics(Magics):
                         trace=given.trace,
                         number=self.auto.cell_number,
                         first_line=self.auto.first_line,
-                        notebook_names=self.shell.user_ns,
+                        notebook_names=[n for n in self.shell.user_ns if not _HISTORY.match(n)],
                         autoreload=_autoreload(self.shell),
                     )
             finally:
-                if given.trace and session.running and session.last_cell != ran_before:
-                    timeline.show(session.traces(), session.last_cell, cell.slots_after(observer))
+                if given.trace and session.running and (ran := _last_cell(session)) != ran_before:
+                    timeline.show(session.traces(), ran, cell.slots_after(observer))
         if given.local:
             self._run_here(code)
 
@@ -114,14 +119,50 @@ class DistributedMagics(Magics):
                 )
 
     def _start(self, given: Namespace) -> None:
+        options, name = Options(**_options(given)), vars(given).get("name")
         with self._observer() as observer:
-            session = api.ensure(Options(**_options(given)), observer)
-        dashboard.show(session, cell.slots_after(observer))
+            session = api.ensure(options, observer, name, vars(given).get("idle_timeout"))
+        if name is not None and not session.started:
+            return self._attached(session, "It was running already, so its variables are kept. ")
+        return dashboard.show(session, cell.slots_after(observer))
+
+    def _attach(self, given: Namespace) -> None:
+        self._attached(api.make_current(api.named(given.name)))
+
+    def _attached(self, session: Session, how: str = "") -> None:
+        snapshot = session.snapshot()
+        news = overview.unfinished_business(snapshot.job or snapshot.last_cell)
+        print(f"Attached to {session.name!r}. {how}{news}".strip())
+        dashboard.show(session, cell.slots_after(self._observer()))
+
+    def _detach(self, given: Namespace) -> None:
+        session = _running()
+        session.detach()
+        self.auto.on = False
+        print(f"Detached. Come back with `%dist attach {shlex.quote(session.name or '')}`.")
+
+    def _list(self, given: Namespace) -> None:
+        session = api.session()
+        print(overview.clusters(session.snapshot().name if session else None))
+
+    def _output(self, given: Namespace) -> None:
+        session = _running()
+        with self._observer(session) as observer:
+            job, error = session.output(given.cell, observer, given.follow)
+        if error is not None and given.follow:
+            raise error
+        if error is not None:
+            print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        elif news := overview.unfinished_business(job):
+            print(news)
+
+    def _events(self, given: Namespace) -> None:
+        print(overview.events(_running().events(given.all)))
 
     def _stop(self, given: Namespace) -> None:
-        if session := api.session():
+        if session := api.session() if given.name is None else api.named(given.name):
             session.stop()
-        self.auto.on = False
+        self.auto.on &= api.session() is not None
         print("The ranks have stopped." if session else "No ranks are running.")
 
     def _restart(self, given: Namespace) -> None:
@@ -139,7 +180,7 @@ class DistributedMagics(Magics):
             print(_NO_RANKS)
 
     def _stacks(self, given: Namespace) -> None:
-        print(_running().stacks())
+        print(_running().stacks().text)
 
     def _timeline(self, given: Namespace) -> None:
         session = _running()
@@ -147,7 +188,7 @@ class DistributedMagics(Magics):
         if not traces:
             raise BadOption("There is no cell to draw. Run a %%distributed cell first.")
         if given.save is None:
-            timeline.show(traces, session.last_cell, cell.slots_after(self._observer()))
+            timeline.show(traces, _last_cell(session), cell.slots_after(self._observer()))
         else:
             timeline.save(traces, given.save)
 
@@ -166,13 +207,14 @@ class DistributedMagics(Magics):
 
     def _debug(self, given: Namespace) -> None:
         session = _running()
-        if not session.raised:
+        raised = session.snapshot().raised
+        if not raised:
             raise BadOption(
                 "No rank raised in the last distributed cell, so there is none to debug."
             )
-        rank = session.raised[0] if given.rank is None else given.rank
-        if rank not in session.raised:
-            raise BadOption(f"rank {rank} did not raise. Debug {ranksets.named(session.raised)}.")
+        rank = raised[0] if given.rank is None else given.rank
+        if rank not in raised:
+            raise BadOption(f"rank {rank} did not raise. Debug {ranksets.named(raised)}.")
         with self._observer() as observer:
             session.perform({rank: tasks.PostMortem()}, observer)
 
@@ -210,6 +252,11 @@ def _running() -> Session:
     if session is None:
         raise BadOption(_NO_RANKS)
     return session
+
+
+def _last_cell(session: Session) -> int | None:
+    last = session.snapshot().last_cell
+    return last.cell if last else None
 
 
 def _autoreload(shell: Any) -> tuple[tuple[str, str], ...]:

@@ -6,6 +6,7 @@ from typing import Any
 import comm
 
 from nbdist.client.session import Session
+from nbdist.protocol.requests import Comm
 
 
 def connect(shell: Any, session: Session) -> None:
@@ -14,8 +15,8 @@ def connect(shell: Any, session: Session) -> None:
         session.on_comm = partial(_to_browser, kernel, kernel.get_parent(), session)
 
 
-def _to_browser(kernel: Any, parent: Any, session: Session, engine: str, message: Any) -> None:
-    kind, content = message["msg_type"], message["content"]
+def _to_browser(kernel: Any, parent: Any, session: Session, message: Comm, buffers: Any) -> None:
+    engine, kind, content = message.engine, message.kind, message.content
     manager = comm.get_comm_manager()
     if kind == "comm_open":
         stand_in = comm.create_comm(
@@ -24,6 +25,8 @@ def _to_browser(kernel: Any, parent: Any, session: Session, engine: str, message
         stand_in.on_msg(partial(_to_rank, session, engine))
         stand_in.on_close(partial(_to_rank, session, engine))
         manager.register_comm(stand_in)
+    elif content["comm_id"] not in manager.comms:  # It is another notebook's.
+        return
     elif kind == "comm_close":
         manager.comms.pop(content["comm_id"], None)
     kernel.session.send(
@@ -31,12 +34,11 @@ def _to_browser(kernel: Any, parent: Any, session: Session, engine: str, message
         kind,
         content,
         parent=parent,
-        metadata=message["metadata"],
-        buffers=message["buffers"],
+        metadata=message.metadata,
+        buffers=buffers,
     )
 
 
 def _to_rank(session: Session, engine: str, message: Any) -> None:
-    if session.running and session.fleet.client is not None:
-        parts = message["content"], message["buffers"], message["metadata"]
-        session.fleet.client.send(engine, message["msg_type"], *parts)
+    relayed = Comm(engine, message["msg_type"], message["content"], message["metadata"])
+    session.send_comm(relayed, message["buffers"])

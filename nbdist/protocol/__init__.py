@@ -1,1 +1,1 @@
-"""What crosses between the notebook and the ranks. Plain data: no torch, no IPython."""
+"""What crosses between processes, and the sockets that carry it. No torch, no IPython."""

@@ -1,7 +1,10 @@
-"""A rank's or an agent's end of the link to the notebook.
+"""Sockets to and from the coordinator, encrypted and authenticated with CurveZMQ.
 
-ipyparallel's routes queue behind a busy engine and end with the controller. The link does neither.
-It is encrypted with CurveZMQ, and only a holder of the notebook's key can connect.
+A key is a secret. Both ends prove that they hold it, so its public half lets nobody in. Ranks and
+agents have one key for the control channel and the engines' sockets, and clients have another.
+
+The control channel carries what must get through while a rank is busy, since an engine's own
+sockets queue behind its cell.
 """
 
 import os
@@ -14,26 +17,36 @@ from typing import Any
 import zmq
 
 
-def connect(url: str, key: str, name: str) -> zmq.Socket:
+def public_half(key: str) -> bytes:
+    return zmq.curve_public(key.encode())
+
+
+def dealer(key: str, name: str) -> zmq.Socket:
+    """With a context of its own, and yet to be connected."""
     socket = zmq.Context().socket(zmq.DEALER)
-    socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
-    socket.curve_serverkey = key.encode()
+    socket.curve_secretkey = key.encode()
+    socket.curve_publickey = socket.curve_serverkey = public_half(key)
     socket.identity = name.encode()
     socket.linger = 1000
+    return socket
+
+
+def connect(url: str, key: str, name: str) -> zmq.Socket:
+    socket = dealer(key, name)
     socket.connect(url)
     return socket
 
 
 def send(socket: zmq.Socket, message: Any) -> None:
-    with suppress(zmq.Again):  # The notebook has long been out of reach, and the queue is full.
+    with suppress(zmq.Again):  # The coordinator has long been out of reach, and the queue is full.
         socket.send(pickle.dumps(message), zmq.NOBLOCK)
 
 
-def arrivals(socket: zmq.Socket) -> Iterator[list[bytes]]:
+def arrivals(socket: zmq.Socket, copy: bool = True) -> Iterator[list[Any]]:
     """The messages that are there already."""
     while True:
         try:
-            yield socket.recv_multipart(zmq.NOBLOCK)
+            yield socket.recv_multipart(zmq.NOBLOCK, copy)
         except zmq.Again:
             return
 
@@ -43,13 +56,13 @@ class Outbox:
 
     def __init__(self) -> None:
         self._messages: deque[Any] = deque()
-        self.fd, self._bell = os.pipe()
-        os.set_blocking(self._bell, False)
+        self.fd, self._wake = os.pipe()
+        os.set_blocking(self._wake, False)
 
     def put(self, message: Any) -> None:
         self._messages.append(message)
         with suppress(BlockingIOError):
-            os.write(self._bell, b".")
+            os.write(self._wake, b".")
 
     def take(self) -> Iterator[Any]:
         """Call only when `fd` is readable."""
@@ -58,6 +71,6 @@ class Outbox:
             yield self._messages.popleft()
 
     def close(self) -> None:
-        bell, self._bell = self._bell, -1
-        os.close(bell)
+        wake, self._wake = self._wake, -1
+        os.close(wake)
         os.close(self.fd)

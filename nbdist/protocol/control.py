@@ -1,4 +1,4 @@
-"""What must get through while a rank is busy. These travel over the link."""
+"""What must get through while a rank is busy. These travel over the control channel."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,10 +6,11 @@ from typing import Any
 
 from nbdist.protocol.reports import Site
 
-ORPHAN_SECONDS = 60  # Remote ranks end by themselves once the notebook is out of reach this long.
+ORPHAN_SECONDS = 60  # Remote ranks end once the coordinator is out of reach this long.
 CONFIG_VARIABLE = "NBDIST_AGENT"
+LOCAL_AGENT = "local"  # The name of one that is the coordinator's own child.
 
-# Between the notebook and a rank's reporter.
+# Between the coordinator and a rank's reporter.
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Interrupt:
 @dataclass(frozen=True)
 class Answer:
     task: int
-    text: str | None  # None: the notebook cannot take input.
+    text: str | None  # None: the client cannot take input.
 
 
 @dataclass(frozen=True)
@@ -63,36 +64,24 @@ class Stack:
     current: str | None = None  # In a crash, the thread that had it, if that runs Python.
 
 
-# Between the notebook and a host's agent.
+# Between the coordinator and a host's agent.
 
 
 @dataclass(frozen=True)
 class AgentConfig:
-    """Given on standard input or in CONFIG_VARIABLE, since it holds the link's key."""
+    """Given on standard input or in CONFIG_VARIABLE, since it holds the ranks' key."""
 
-    urls: Sequence[str]  # The notebook's addresses, of which one must be reachable.
-    key: str
+    urls: Sequence[str]  # The coordinator's addresses, of which one must be reachable.
+    key: str = field(repr=False)
     name: str
     env: Mapping[str, str] = field(default_factory=dict)
-    controller_ip: str | None = None  # Run the controller here, listening on this address.
-    controller_ports: Sequence[int] = ()
+    logs: str | None = None  # The cluster's folder, which another host may not have.
     forks_ranks: bool = True
-    parent: int | None = None  # The notebook's process, if it started this agent itself.
+    parent: int | None = None  # The coordinator's process, if it started this agent itself.
     launcher: str = "local"  # Under mpi and slurm, the task's rank is added to `name`.
     orphan_seconds: float = ORPHAN_SECONDS
-    parting: Sequence[str] = ()  # A command to run if the notebook is killed,
+    parting: Sequence[str] = ()  # A command to run if the coordinator is killed,
     leftovers: Sequence[str] = ()  # and folders to remove then.
-
-
-@dataclass(frozen=True)
-class ControllerReady:
-    client: Mapping[str, Any]
-    engine: Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class ControllerExited:
-    log: str
 
 
 @dataclass(frozen=True)
@@ -107,14 +96,14 @@ class LaunchedTask:
 @dataclass(frozen=True)
 class HostReady:
     hostname: str
-    address: str  # The one from which it reaches the notebook.
+    address: str  # The one from which it reaches the coordinator.
     interface: str
     free_port: int
     cores: int
     gpus: Sequence[str]
     versions: Mapping[str, str]
     task: LaunchedTask | None = None
-    # For each of the notebook's addresses that it reaches, from which address and interface.
+    # For each of the coordinator's addresses that it reaches, from which address and interface.
     routes: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     loopback: str = "lo"
     first_core: int = 0  # Agents that are bound to different cores differ in this.
@@ -138,7 +127,7 @@ class Leaving:
 
 @dataclass(frozen=True)
 class Spawn:
-    engine: str  # Its name on the link and to the controller. A replacement has a new one.
+    engine: str  # Its name on the coordinator's sockets. A replacement has a new one.
     rank: int
     size: int
     local_rank: int
@@ -146,7 +135,7 @@ class Spawn:
     backend: str
     threads: int | None
     env: Mapping[str, str]
-    connection: Mapping[str, Any]
+    ports: tuple[int, int]  # The coordinator's, for tasks and for output.
     beside_notebook: bool
 
 

@@ -14,7 +14,7 @@ BACKENDS = ("auto", "nccl", "gloo", "native", "none")
 LAUNCHERS = ("local", "mpi", "ssh", "slurm")
 MOST_RANKS = 1024
 MOST_RANKS_PER_HOST = 64
-LEAST_PORTS = 10  # The link's, and those of the controller that engines use.
+LEAST_PORTS = 3  # For the control channel, tasks and output.
 
 
 @dataclass(frozen=True)

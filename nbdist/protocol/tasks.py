@@ -10,6 +10,29 @@ MESSAGE_TYPE = "nbdist"
 
 
 @dataclass(frozen=True)
+class Address:
+    """Where one of this user's other processes finds its pipe."""
+
+    pid: int
+    descriptor: int
+    inode: int
+
+
+@dataclass(frozen=True)
+class Payload:
+    """Describes a run of bytes: a manifest, a skeleton, then the blocks.
+
+    They come from `address` if there is one, and else as frames beside the payload.
+    """
+
+    nbytes: int
+    manifest_bytes: int
+    skeleton_bytes: int
+    name: str
+    address: Address | None = None
+
+
+@dataclass(frozen=True)
 class Ping:
     """Answered with Pong, which shows that both of ipyparallel's routes are connected."""
 
@@ -30,14 +53,14 @@ class RunCell:
 
 @dataclass(frozen=True)
 class CallFunction:
-    payload: Any  # (function, args, kwargs)
+    payload: Payload  # (function, args, kwargs)
 
 
 @dataclass(frozen=True)
 class Push:
     """Unpack variables and hold them back, so that all ranks get them or none does."""
 
-    payload: Any
+    payload: Payload
 
 
 @dataclass(frozen=True)
@@ -88,7 +111,7 @@ class PostMortem:
 
 @dataclass(frozen=True)
 class FetchTrace:
-    pass
+    """Answered with a pickled Trace, which is too large for the coordinator to open."""
 
 
 @dataclass(frozen=True)
@@ -189,3 +212,6 @@ class Prompt:
     task: int
     text: str
     password: bool = False
+
+
+Output = Printed | Displayed | Cleared

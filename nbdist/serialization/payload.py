@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from nbdist.protocol.tasks import Payload
 from nbdist.serialization import pipes
 from nbdist.serialization.blocks import Block, allocate, fault_in, in_host_memory, memory_of
 from nbdist.serialization.pickling import decode, encode, shards_in
@@ -19,20 +20,6 @@ Progress = Callable[[int, int], None]
 _PIPE_FROM_BYTES = 256 * 1024
 _OWN_FRAME_BYTES = 64 * 1024
 _PIECE_BYTES = _CHUNK_BYTES = 16 * 2**20
-
-
-@dataclass(frozen=True)
-class Payload:
-    """Describes a run of bytes: a manifest, a skeleton, then the blocks.
-
-    They come from `address` if there is one, and else as frames beside the payload.
-    """
-
-    nbytes: int
-    manifest_bytes: int
-    skeleton_bytes: int
-    name: str
-    address: pipes.Address | None = None
 
 
 @dataclass

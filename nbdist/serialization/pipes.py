@@ -11,23 +11,15 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 
 import numpy as np
+
+from nbdist.protocol.tasks import Address
 
 _CAPACITY_BYTES = 2**20  # The most that an ordinary user may ask for.
 _CHECK_MILLISECONDS = 50
 _SPLICE_F_NONBLOCK = 2
 _libc = ctypes.CDLL(None)
-
-
-@dataclass(frozen=True)
-class Address:
-    """Where one of this user's other processes finds its pipe."""
-
-    pid: int
-    descriptor: int
-    inode: int
 
 
 class Feeder:

@@ -7,8 +7,6 @@ import stat
 import subprocess
 import sys
 import textwrap
-import threading
-import time
 from pathlib import Path
 
 import psutil
@@ -16,10 +14,10 @@ import pytest
 
 import nbdist
 from nbdist import DistributedError, StartError
-from nbdist.protocol import tasks
+from nbdist.protocol import registry
 from tests import leaks
 from tests.faults.healthy import assert_healthy, fails, press_stop, when
-from tests.supporting import agent_of, controller_of, fork_server_of
+from tests.supporting import agent_of, coordinator_of, fork_server_of
 
 
 def hook(folder, code):
@@ -57,19 +55,20 @@ def test_ranks_do_not_share_their_random_state(ranks):
 @pytest.mark.parametrize("backend", ["native", "gloo"])
 def test_everything_listens_on_loopback_and_files_are_private(ranks, backend):
     cluster = ranks(2, backend)
-    agent = agent_of(cluster)
+    coordinator = coordinator_of(cluster)
     listeners = [
         connection.laddr.ip
-        for process in (psutil.Process(), agent, *agent.children(recursive=True))
+        for process in (psutil.Process(), coordinator, *coordinator.children(recursive=True))
         for connection in process.net_connections("tcp")
         if connection.status == psutil.CONN_LISTEN
     ]
-    assert len(listeners) > 5
+    assert len(listeners) >= 4
     assert all(ipaddress.ip_address(address).is_loopback for address in listeners)
     folder = Path(os.readlink(f"/proc/{cluster.status()[0].pid}/fd/1")).parent
-    keys = list(folder.glob("controller/security/*.json"))
-    assert keys
-    assert not any(stat.S_IMODE(path.stat().st_mode) & 0o077 for path in (folder, *keys))
+    own = registry.folder_of(cluster._session.snapshot().name)
+    files = list(own.iterdir())
+    assert {"key", "record.json", "coordinator.log", "rank1.log"} <= {file.name for file in files}
+    assert not any(stat.S_IMODE(path.stat().st_mode) & 0o077 for path in (folder, own, *files))
 
 
 @pytest.mark.slow
@@ -138,51 +137,32 @@ def test_an_interrupt_during_start_up(tmp_path, nothing_more_runs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("victim", ["controller", "fork server", "agent"])
+@pytest.mark.parametrize("victim", ["coordinator", "fork server", "agent"])
 def test_the_death_of_a_supporting_process(ranks, victim):
     cluster = ranks(2)
-    agent, server, controller = agent_of(cluster), fork_server_of(cluster), controller_of(cluster)
+    agent = agent_of(cluster)
     everything = [agent, *agent.children(recursive=True)]
-    doomed = {"controller": controller, "fork server": server, "agent": agent}[victim]
+    find = {"coordinator": coordinator_of, "fork server": fork_server_of, "agent": agent_of}
+    doomed = find[victim](cluster)
     with when(lambda: cluster.status()[0].state == "running", doomed.kill):
         message = fails(DistributedError, cluster, "import time; time.sleep(99)")
     assert "%dist restart" in message
-    assert ("controller has died" in message) == (victim == "controller")
+    assert ("coordinator has died" in message) == (victim == "coordinator")
     cluster.restart()
     leaks.assert_all_end(everything)
     healthy(cluster)
 
 
 @pytest.mark.slow
-def test_stopping_with_messages_queued_for_a_dead_controller(nothing_more_runs):
+def test_stopping_with_messages_queued_for_a_dead_coordinator(nothing_more_runs):
     cluster = nbdist.start(1, device="cpu")
-    controller = controller_of(cluster)
-    controller.kill()
-    leaks.assert_all_end([controller])
-    fleet, handled = cluster._session.fleet, threading.Event()
-    fleet.client.submit([fleet.members[0].engine] * 3000, tasks.Ping())
-    fleet.client._io_loop.add_callback(handled.set)
-    assert handled.wait(60)
+    coordinator = coordinator_of(cluster)
+    coordinator.suspend()
+    for _ in range(3000):
+        cluster._session.renew()
+    coordinator.kill()
     cluster.stop()
-
-
-def test_ranks_that_are_slow_to_answer_are_not_flooded(ranks, monkeypatch):
-    """Each ping gets an answer, so a steady stream of them would bury the ones that matter."""
-    cluster = ranks(2)
-    monitor, client = cluster._session.fleet.monitor, cluster._session.fleet.client
-    submit, pinged = client.submit, []
-
-    def lose_pings_for_a_second(engines, message, *frames):
-        if not isinstance(message, tasks.Ping):
-            return submit(engines, message, *frames)
-        pinged.extend(time.monotonic() for engine in engines if engine == monitor.members[0].engine)
-        if pinged and time.monotonic() > pinged[0] + 1:
-            submit(engines, message)
-
-    monkeypatch.setattr(client, "submit", lose_pings_for_a_second)
-    cluster.restart()
-    assert pinged and sum(moment < pinged[0] + 1 for moment in pinged) < 25
-    healthy(cluster)
+    assert nbdist.current() is None
 
 
 def test_loading_the_magics_does_not_import_torch():

@@ -1,8 +1,8 @@
 """Statuses and traces of ranks that do not exist, for sizes and devices that a test cannot run."""
 
 from nbdist.coordinator import status
-from nbdist.coordinator.monitor import Member
 from nbdist.coordinator.placement import Place
+from nbdist.coordinator.state import ClusterState, RankPhase, RankState
 from nbdist.protocol.reports import (
     WORLD,
     Entry,
@@ -16,17 +16,18 @@ from nbdist.protocol.reports import (
     cell_file,
 )
 from nbdist.protocol.tasks import Configured
+from tests.coordinator.simulation import Clock
 
 ALL_REDUCE = Signature("all_reduce", "float32", ((1024,),), "sum")
 SITE = Site(cell_file(2), 7, "<module>", "dist.all_reduce(x)")
 SLOW_SITE = Site(cell_file(2), 5, "<module>", "batch = load(step)")
 
 
-def members(size, late, waited=3.0):
+def cluster(size, late, waited=3.0):
     """GPU ranks, eight to a host, of which all but the `late` wait in a collective."""
     everyone, late = list(range(size)), set(late)
 
-    def member(rank):
+    def state(rank):
         calls = 40 + (rank not in late)
         report = Report(
             rank,
@@ -49,13 +50,15 @@ def members(size, late, waited=3.0):
             threads=1,
             env={},
         )
-        return Member(place, "", report, pid=rank, formed=Configured("nccl"), submitted=1)
+        return RankState(place, "", report, 0, RankPhase.BUSY, rank, True, Configured("nccl"), 1)
 
-    return [member(rank) for rank in everyone]
+    whole = ClusterState(Clock())
+    whole.ranks = [state(rank) for rank in everyone]
+    return whole
 
 
 def statuses(size, late, waited=3.0):
-    return status.of(members(size, late, waited), 1)
+    return status.of(cluster(size, late, waited))
 
 
 def span(start, end, seq=1, signature=ALL_REDUCE, **changes):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from nbdist.notebook.display import markup
+from nbdist.diagnostics import wording
 from nbdist.notebook.display.dashboard import page, straggler, strip, text
 from nbdist.notebook.display.dashboard.scene import SYMBOLS, Scene, Watch
 from tests.display.samples import statuses
@@ -110,4 +110,4 @@ def test_a_users_text_stays_text():
     ],
 )
 def test_durations(seconds, shown):
-    assert markup.duration(seconds) == shown
+    assert wording.duration(seconds) == shown

@@ -35,11 +35,10 @@ NAMES = {
         DistributedDataParallel._match_all_reduce_for_bwd_pass""",
     "torch.distributed._composable_state": "_module_state_mapping",
     "torch.distributed.fsdp._fully_shard._fsdp_state": "_get_module_fsdp_state",
-    "ipyparallel": """Client._dispatch_iopub Client._dispatch_reply Client._setup_profile_dir
-        Client._mux_socket Client._query_socket Client._engines Client._context""",
     "ipyparallel.engine.app": """Kernel._publish_status Kernel.pre_handler_hook
         Kernel.post_handler_hook IPEngine.init_signal IPEngine.redirect_output
-        IPEngine.init_crash_handler""",
+        IPEngine.init_crash_handler IPEngine.register IPEngine.complete_registration
+        IPEngine.init_connector IPEngine.start_heartbeat""",
     "ipyparallel.cluster.launcher": """MPILauncher._start_waiting MPILauncher._popen_process
         SlurmLauncher._insert_job_array_in_script SlurmLauncher._run_command""",
     "cloudpickle.cloudpickle": """_should_pickle_by_reference _class_setstate _make_function

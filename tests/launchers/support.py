@@ -9,6 +9,7 @@ import psutil
 
 from nbdist.cli import main
 from nbdist.client.observer import Observer
+from nbdist.protocol import registry
 from tests.faults.healthy import assert_healthy, states
 from tests.leaks import descendants
 
@@ -52,9 +53,11 @@ def assert_mixes_mpi_and_torch(cluster):
 
 
 def assert_keys_are_hidden(cluster, lab, *folders):
-    fleet = cluster._session.fleet
-    engine = fleet.monitor.controller.engine
-    keys = [fleet.switchboard.key, engine["curve_serverkey"], engine["key"]]
+    def ranks_key():
+        return sys.modules["IPython"].get_ipython().kernel.session.key.decode()
+
+    clients = registry.key_in(registry.folder_of(cluster._session.snapshot().name))
+    keys = [clients, *cluster.call(ranks_key, ranks=0)]
     assert all(len(key) >= 32 for key in keys)
     texts = []
     for process in {*descendants(os.getpid()), *lab.processes("alpha"), *lab.processes("beta")}:

@@ -7,13 +7,12 @@ import pytest
 import torch
 
 from nbdist.agent import folders, inventory
-from nbdist.coordinator import launchers, monitor
+from nbdist.coordinator import launchers
 from nbdist.coordinator.launchers import slurm_queue, slurm_requests
 from nbdist.coordinator.launchers.slurm import arrange
 from nbdist.coordinator.placement import Offer, counts, place
-from nbdist.protocol.control import Heartbeat, HostReady, LaunchedTask
+from nbdist.protocol.control import HostReady, LaunchedTask
 from nbdist.protocol.options import Options, read
-from nbdist.protocol.reports import Report
 from nbdist.ranksets import BadOption
 
 
@@ -127,7 +126,7 @@ def test_a_total_is_shared_among_hosts_without_a_count():
         ({"hosts": "a:65"}, "at most 64"),
         ({"hosts": {f"h{n}": 64 for n in range(17)}}, "1088 ranks. The most is 1024"),
         ({"hosts": "-oUser=x"}, "write each host as NAME"),
-        ({"hosts": "a", "env": "NBDIST_PORTS=1-3"}, "NBDIST_PORTS=1-3: give a range"),
+        ({"hosts": "a", "env": "NBDIST_PORTS=1-2"}, "NBDIST_PORTS=1-2: give a range"),
         ({"hosts": "a", "env": "NBDIST_ORPHAN_SECONDS=soon"}, "soon: give a whole number"),
         ({"hosts": "a", "env": "NBDIST_INTERFACE=wire9"}, "wire9: the notebook's host has only"),
         ({"launcher": "mpi", "n": 65}, "one host takes at most 64"),
@@ -163,23 +162,6 @@ def test_slurms_states_in_words():
     assert slurm_queue.ending(waiting, "") is None
     step = "*** STEP 7.0 ON a CANCELLED AT 2030-01-01T09:00:00 DUE TO TIME LIMIT ***"
     assert "time limit" in slurm_queue.ending(slurm_queue.Job("RUNNING"), step)
-
-
-def test_a_host_is_lost_by_its_own_silence_and_not_by_the_notebooks(monkeypatch):
-    now = 0.0
-    monkeypatch.setattr(monitor, "time", type("Clock", (), {"monotonic": lambda: now}))
-    watcher = monitor.Monitor()
-    member = monitor.Member(place([Offer("1", host())], Options())[0], "engine", Report(0))
-    watcher.seat([member])
-    watcher.receive("1", host())
-    watcher.receive("1", Heartbeat())
-    now = 600.0
-    while member.exit is None:
-        watcher.call_roll(lambda agent: False)
-        now += 0.5
-    assert (now, member.exit.lost) == (611, "The host a has not answered for 10 s.")
-    watcher.receive("1", Heartbeat())
-    assert member.exit is None and not watcher.lost
 
 
 def test_only_the_folders_of_killed_agents_are_swept(tmp_path, monkeypatch):

@@ -5,15 +5,17 @@ import sys
 import threading
 import time
 
-from nbdist.client.observer import Observer, Output
+from nbdist.client.observer import Observer
 from nbdist.client.output import merge
 from nbdist.client.output.transcript import Transcript
-from nbdist.protocol.tasks import Displayed, Printed
+from nbdist.protocol.tasks import Displayed, Output, Printed
 
 _HOLD_SECONDS = 0.3  # For the other ranks to print the same.
 
 
 class Console(Observer):
+    """Prints whole lines, merged across ranks. A lock lets any thread use it."""
+
     def __init__(self, shown: list[int] | None = None, merged: bool = True) -> None:
         self._shown = shown
         self._merge = merge.merge if merged else merge.by_rank

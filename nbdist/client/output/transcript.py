@@ -42,6 +42,8 @@ Item = str | Rich  # Text is one print, without its last line end.
 
 
 class Transcript:
+    """Finished items and the unfinished line, with `\\r` applied. Its owner does the locking."""
+
     def __init__(self) -> None:
         self.head: list[Item] = []
         self.omitted = 0

@@ -1,27 +1,41 @@
-"""What the fleet asks of a launcher."""
+"""What the coordinator asks of a launcher."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
 from nbdist.coordinator.placement import Offer
 from nbdist.protocol.control import HostReady
 from nbdist.protocol.options import Options
 
 
+@dataclass(frozen=True)
+class Contact:
+    """How agents reach the coordinator, and where they log if they can."""
+
+    port: int
+    key: str = field(repr=False)
+    logs: str
+
+
 class Launcher(ABC):
+    """Gets an agent running on each host. The launcher's thread owns it, so its calls may block."""
+
     can_replace = True
+    nearby = False  # Whether its ranks are on this host.
     listen_on = "127.0.0.1"
 
     def __init__(self, options: Options) -> None:
         """Checks what it can, and starts nothing."""
         self.options = options
+        self.host_names: Mapping[str, str] = {}  # What the user calls each agent's host.
         # At the end: the agents that were told to go, and whether that is all of them.
         self.told: Collection[str] = ()
         self.all_told = False
 
     @abstractmethod
-    def launch(self, port: int, key: str) -> None:
-        """Start the agents, one of them with the controller. Returns at once."""
+    def launch(self, contact: Contact) -> None:
+        """Start the agents, without waiting for them."""
 
     @abstractmethod
     def offers(self, hosts: Mapping[str, HostReady]) -> list[Offer] | None:
@@ -41,10 +55,3 @@ class Launcher(ABC):
 
     def inquire(self) -> None:  # noqa: B027
         """Something has ended. Find out now whether `failure` has more to say."""
-
-    def name_of(self, agent: str) -> str | None:
-        """What the user calls its host."""
-        return None
-
-    def beside_notebook(self, agent: str) -> bool:
-        return False

@@ -9,10 +9,11 @@ from ctypes.util import find_library
 from pathlib import Path
 
 from nbdist.coordinator import placement
-from nbdist.coordinator.launchers import local, remote
+from nbdist.coordinator.launchers import remote
+from nbdist.coordinator.launchers.base import Contact
 from nbdist.coordinator.launchers.process import Process
 from nbdist.coordinator.placement import Offer
-from nbdist.protocol.control import CONFIG_VARIABLE, HostReady
+from nbdist.protocol.control import CONFIG_VARIABLE, LOCAL_AGENT, HostReady
 from nbdist.protocol.options import MOST_RANKS_PER_HOST, Options
 from nbdist.ranksets import BadOption
 
@@ -54,16 +55,17 @@ class MpiLauncher(remote.RemoteLauncher):
         counts = placement.counts([count for _, count in options.hosts], options.n)
         self._size = options.n or sum(count or 0 for count in counts) or None
 
-    def launch(self, port: int, key: str) -> None:
-        self._briefing = self.briefing(port, key, "task")
-        self.start_beside(port, key, surveys=self._size is None)
-        if self._size is not None:
+    def launch(self, contact: Contact) -> None:
+        self._briefing = self.briefing(contact, "task")
+        if self._size is None:
+            self.start_beside(contact, surveys=True)
+        else:
             self._start(self._size)
 
     def offers(self, hosts: Mapping[str, HostReady]) -> list[Offer] | None:
-        if self._process is None and local.AGENT in hosts:
+        if self._process is None and LOCAL_AGENT in hosts:
             # mpiexec must be told a number, so take each host to be like the notebook's.
-            each = len(placement.place([Offer(local.AGENT, hosts[local.AGENT])], self.options))
+            each = len(placement.place([Offer(LOCAL_AGENT, hosts[LOCAL_AGENT])], self.options))
             self._start(each * max(1, len(self.options.hosts)))
         agents = remote.tasks(hosts)
         return [Offer(agent, host, 1) for agent, host in agents.items()] if agents else None
@@ -73,9 +75,6 @@ class MpiLauncher(remote.RemoteLauncher):
 
     def failure(self) -> str | None:
         return (self._process and self._process.ending("mpiexec")) or super().failure()
-
-    def beside_notebook(self, agent: str) -> bool:
-        return self._one_host
 
     def stop(self) -> None:
         if self._process is not None:

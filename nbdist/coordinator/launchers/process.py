@@ -22,7 +22,7 @@ class Process:
         with tempfile.TemporaryFile() as stdin:  # A pipe could fill while ssh connects.
             stdin.write(f"{line}\n".encode())
             stdin.seek(0)
-            # A session of its own, since the stop button signals the kernel's process group.
+            # A session of its own, so that it ends in order and not by a signal to our group.
             child = subprocess.Popen(
                 command, stdin=stdin, stdout=log, stderr=log, env=env, start_new_session=True
             )

@@ -10,11 +10,12 @@ from dataclasses import asdict
 from importlib import metadata
 
 import nbdist
+from nbdist import spawn
 from nbdist.coordinator.launchers import addresses, local
-from nbdist.coordinator.launchers.base import Launcher
+from nbdist.coordinator.launchers.base import Contact, Launcher
 from nbdist.coordinator.launchers.process import Process
 from nbdist.errors import StartError
-from nbdist.protocol.control import CONFIG_VARIABLE, AgentConfig, HostReady
+from nbdist.protocol.control import CONFIG_VARIABLE, LOCAL_AGENT, AgentConfig, HostReady
 from nbdist.protocol.options import Options
 from nbdist.ranksets import BadOption
 
@@ -51,32 +52,31 @@ _MISSING = f"%s on %s cannot import nbdist (%s). Install it there, {_REMEDY}"
 
 
 class RemoteLauncher(Launcher):
-    """The controller runs under an agent beside the notebook, which forks no ranks."""
+    """A launcher whose agents are not its own children, and so find the coordinator by address."""
 
     def __init__(self, options: Options, one_host: bool = False) -> None:
         super().__init__(options)
         self.python = options.setting("PYTHON") or sys.executable
         self._addresses = ["127.0.0.1"] if one_host else addresses.own(options.setting("INTERFACE"))
         self.listen_on = self._addresses[0] if len(self._addresses) == 1 else "0.0.0.0"
+        self.nearby = one_host
         self._beside: Process | None = None
 
     def start_beside(
         self,
-        port: int,
-        key: str,
+        contact: Contact,
         surveys: bool = False,
         parting: Sequence[str] = (),
         leftovers: Sequence[str] = (),
     ) -> None:
-        """With `surveys`, it also tells what the notebook's host has to offer."""
+        """An agent here that runs no ranks: it surveys this host, or tidies up if we are killed."""
         address = "127.0.0.1" if self.listen_on == "0.0.0.0" else self.listen_on
         config = AgentConfig(
-            [f"tcp://{address}:{port}"],
-            key,
-            local.AGENT,
+            [f"tcp://{address}:{contact.port}"],
+            contact.key,
+            LOCAL_AGENT,
             dict(self.options.env) if surveys else {},
-            self.listen_on,
-            addresses.for_controller(self.options.ports, self.listen_on),
+            contact.logs,
             forks_ranks=surveys,
             parent=os.getpid(),
             parting=parting,
@@ -87,18 +87,19 @@ class RemoteLauncher(Launcher):
     def agent_command(self) -> list[str]:
         return [self.python, "-c", _RESTART]
 
-    def briefing(self, port: int, key: str, name: str) -> str:
+    def briefing(self, contact: Contact, name: str) -> str:
         """One line for `agent_command`, on its standard input or in CONFIG_VARIABLE."""
         config = AgentConfig(
-            [f"tcp://{address}:{port}" for address in self._addresses],
-            key,
+            [f"tcp://{address}:{contact.port}" for address in self._addresses],
+            contact.key,
             name,
             dict(self.options.env),
+            contact.logs,
             launcher=self.options.launcher,
             orphan_seconds=self.options.orphan_seconds,
         )
         boot = _BOOT.format(
-            fallback=[local.PACKAGE_PARENT] if self.python == sys.executable else [],
+            fallback=[spawn.PACKAGE_PARENT] if self.python == sys.executable else [],
             python=f"{sys.version_info.major}.{sys.version_info.minor}",
             version=nbdist.__version__,
             mismatch=_MISMATCH,

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from nbdist.coordinator import placement
 from nbdist.coordinator.launchers import remote, slurm_queue, slurm_requests
+from nbdist.coordinator.launchers.base import Contact
 from nbdist.coordinator.launchers.process import Process, abridged
 from nbdist.coordinator.launchers.slurm_queue import Job
 from nbdist.coordinator.placement import Offer
@@ -38,17 +39,16 @@ class SlurmLauncher(remote.RemoteLauncher):
         self._starting = True
         self._ending: str | None = None
 
-    def launch(self, port: int, key: str) -> None:
-        briefing = self.briefing(port, key, "task")
+    def launch(self, contact: Contact) -> None:
+        briefing = self.briefing(contact, "task")
         if self._in_allocation:
-            self.start_beside(port, key)
             env = {name: v for name, v in os.environ.items() if not name.startswith(_STALE)}
             srun = ["srun", *slurm_requests.for_step(self.options, env), *self.agent_command()]
             self._step = Process.start(srun, briefing, env)
         else:
             self._submit(briefing)
             cancel = ["scancel", "--quiet", self._job]
-            self.start_beside(port, key, parting=cancel, leftovers=[str(self._folder)])
+            self.start_beside(contact, parting=cancel, leftovers=[str(self._folder)])
 
     def offers(self, hosts: Mapping[str, HostReady]) -> list[Offer] | None:
         if not (agents := remote.tasks(hosts)):

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 
 from nbdist.coordinator import placement
 from nbdist.coordinator.launchers import remote
+from nbdist.coordinator.launchers.base import Contact
 from nbdist.coordinator.launchers.process import Process
 from nbdist.coordinator.placement import Offer
 from nbdist.protocol.control import HostReady
@@ -27,12 +28,11 @@ class SshLauncher(remote.RemoteLauncher):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self._ssh = remote.program("ssh", "Install the OpenSSH client.")
-        self._hosts = {f"host{index}": host for index, (host, _) in enumerate(options.hosts)}
+        self.host_names = {f"host{index}": host for index, (host, _) in enumerate(options.hosts)}
         self._sessions: dict[str, Process] = {}
-        self._awaited = list(self._hosts)
+        self._awaited = list(self.host_names)
 
-    def launch(self, port: int, key: str) -> None:
-        self.start_beside(port, key)
+    def launch(self, contact: Contact) -> None:
         python, *arguments = self.agent_command()
         # The command starts in the home folder, and quoting would hide a ~ from the shell.
         command = [f"./{python[2:]}" if python.startswith("~/") else python, *arguments]
@@ -40,32 +40,29 @@ class SshLauncher(remote.RemoteLauncher):
             command = ["sh", "-c", _OURS_OR_PYTHON3, *command]
         ssh = [self._ssh, *_REQUIRED, *self.options.launcher_args, *_DEFAULTS, "--"]
         env = os.environ | {"SSH_ASKPASS_REQUIRE": "never"}  # A jump host ignores BatchMode.
-        for agent, host in self._hosts.items():
+        for agent, host in self.host_names.items():
             self._sessions[agent] = Process.start(
-                [*ssh, host, f"exec {shlex.join(command)}"], self.briefing(port, key, agent), env
+                [*ssh, host, f"exec {shlex.join(command)}"], self.briefing(contact, agent), env
             )
 
     def offers(self, hosts: Mapping[str, HostReady]) -> list[Offer] | None:
-        self._awaited = [agent for agent in self._hosts if agent not in hosts]
+        self._awaited = [agent for agent in self.host_names if agent not in hosts]
         if self._awaited:
             return None
         counts = placement.counts([count for _, count in self.options.hosts], self.options.n)
-        return [Offer(a, hosts[a], count) for a, count in zip(self._hosts, counts, strict=True)]
+        return [Offer(a, hosts[a], count) for a, count in zip(self.host_names, counts, strict=True)]
 
     def progress(self) -> str:
-        return f"waiting for {', '.join(self._hosts[agent] for agent in self._awaited)}"
+        return f"waiting for {', '.join(self.host_names[agent] for agent in self._awaited)}"
 
     def failure(self) -> str | None:
         """Once an agent is ready it needs ssh no more, and its heartbeat speaks for it."""
         for agent in self._awaited:
-            host, session = self._hosts[agent], self._sessions.get(agent)
+            host, session = self.host_names[agent], self._sessions.get(agent)
             if session is not None and (ending := session.ending(f"ssh to {host}")):
                 hint = f"\nCheck that `ssh {shlex.quote(host)} true` works without a prompt."
                 return ending + hint * (session.code == 255)
         return super().failure()
-
-    def name_of(self, agent: str) -> str | None:
-        return self._hosts.get(agent)
 
     def stop(self) -> None:
         deadline = time.monotonic() + remote.PATIENCE_SECONDS

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nbdist import ranksets
-from nbdist.client.observer import Observer, Output
+from nbdist.client.observer import Observer
 from nbdist.client.output import merge
 from nbdist.client.output.console import Console, ask_user
 from nbdist.client.session import Session
@@ -15,6 +15,7 @@ from nbdist.notebook.display import slots
 from nbdist.notebook.display.dashboard import Strip
 from nbdist.notebook.display.page import Page
 from nbdist.notebook.display.slots import Block, Slots
+from nbdist.protocol.tasks import Output
 
 _HOLD_SECONDS = 0.02  # For the other ranks to print the same.
 _REDRAW_SECONDS = 0.04
@@ -36,7 +37,10 @@ def slots_after(observer: Observer) -> Slots | None:
 
 
 class CellView(Observer):
-    """With a `session`, a cell that takes a while also gets a strip of the ranks' states."""
+    """One job's outputs under its cell. A lock lets any thread use it.
+
+    With a `session`, a cell that takes a while also gets a strip of the ranks' states.
+    """
 
     def __init__(
         self, shell: Any, session: Session | None, shown: list[int] | None, merged: bool

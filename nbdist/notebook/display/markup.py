@@ -31,17 +31,3 @@ def mount(view: str, picture: str) -> str:
     It goes by class, since sanitisers remove ids and data attributes.
     """
     return f'<div class="nbdist-mount nbdist-view-{view}">{picture}</div>'
-
-
-def duration(seconds: float) -> str:
-    if seconds >= 3600:
-        return f"{seconds // 3600:.0f} h {seconds % 3600 // 60:.0f} min"
-    if seconds >= 60:
-        return f"{seconds // 60:.0f} min {int(seconds % 60)} s"
-    if seconds >= 0.9995:
-        return f"{seconds:.1f} s"
-    return f"{seconds * 1e3:.3g} ms" if seconds >= 0.0009995 else f"{seconds * 1e6:.0f} µs"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -6,10 +6,9 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
-from nbdist.client.observer import Output
 from nbdist.client.output import merge
 from nbdist.client.output.transcript import Item, Transcript
-from nbdist.protocol.tasks import Cleared, Displayed, Printed
+from nbdist.protocol.tasks import Cleared, Displayed, Output, Printed
 
 LOGS = "nbdist-logs"
 _MOST_ITEMS = 2000
@@ -19,7 +18,7 @@ _KEPT_CHARACTERS = 40_000
 
 
 class Page:
-    """Not thread-safe."""
+    """Each rank's transcript, merged into rows of bounded size. Its owner does the locking."""
 
     def __init__(self, shown: Collection[int] | None = None, merged: bool = True) -> None:
         self._shown = shown

@@ -2,20 +2,22 @@
 
 from nbdist.client.session import Session
 from nbdist.notebook.display.dashboard import text
-from nbdist.notebook.display.dashboard.feed import Feed
+from nbdist.notebook.display.dashboard.feed import Feed, title
 from nbdist.notebook.display.dashboard.scene import Watch
 from nbdist.notebook.display.dashboard.strip import Strip
 from nbdist.notebook.display.slots import Slots
 
 __all__ = ["Strip", "show"]
 
-_feed: Feed | None = None
+_feeds: dict[Session, Feed] = {}
 
 
 def show(session: Session, slots: Slots | None) -> None:
     """Without `slots` there is no notebook, so it prints."""
-    global _feed
     if slots is None:
-        print(text.table(Watch().look(session.status(), session.summary())))
-    elif _feed is None or _feed.session is not session or not _feed.add(slots):
-        _feed = Feed(session, slots)
+        snapshot = session.snapshot()
+        print(text.table(Watch().look(snapshot.ranks, title(snapshot))))
+    elif session not in _feeds or not _feeds[session].add(slots):
+        for ended in [other for other in _feeds if other.ended]:
+            del _feeds[ended]
+        _feeds[session] = Feed(session, slots)

@@ -6,30 +6,42 @@ import uuid
 from dataclasses import replace
 
 from nbdist.client.session import Session
-from nbdist.diagnostics import stacks
+from nbdist.diagnostics import wording
 from nbdist.errors import DistributedError
 from nbdist.notebook.display import markup
 from nbdist.notebook.display.dashboard import page, text
 from nbdist.notebook.display.dashboard.scene import BUSY, Scene, Watch
 from nbdist.notebook.display.slots import Block, Slots
+from nbdist.protocol.snapshot import Snapshot
+from nbdist.ranksets import BadOption
 
 _LOOK_SECONDS = 0.25
 _STACK_SECONDS = 1.0
-_ANSWER_SECONDS = 0.2
 _PICTURE_SECONDS = 1.0
 _PICTURE_SECONDS_UNDER_LIVE_VIEW = 15.0
 _MOST_DASHBOARDS = 4
 _MOST_OF_A_CORE = 0.02
 _STOPPED = "The ranks have stopped. This is how they last stood."
+_DETACHED = "Detached. This is how the ranks last stood."
+
+
+def title(snapshot: Snapshot) -> str:
+    if not snapshot.ranks:
+        return "Starting the ranks…" if snapshot.state == "starting" else "Stopping the ranks…"
+    name = "" if snapshot.idle_timeout is None else f"{snapshot.name}: "
+    return name + wording.summary(snapshot.ranks)
 
 
 class Feed:
-    """The live view gets each change. The output under it, which is what a notebook saves, gets
+    """Draws one cluster's snapshots from its own thread, under a lock that `add` shares.
+
+    The live view gets each change. The output under it, which is what a notebook saves, gets
     a whole picture now and then; where there is no live view, that is the dashboard.
     """
 
     def __init__(self, session: Session, slots: Slots) -> None:
         self.session = session
+        self._over = False
         self._name = uuid.uuid4().hex
         self._lock = threading.Lock()
         self._outputs: dict[str, Slots] = {}
@@ -47,7 +59,7 @@ class Feed:
         from nbdist.notebook.display import live
 
         with self._lock:
-            if self._scene.title == _STOPPED:
+            if self._over:
                 return False
             newest = list(self._outputs.items())[1 - _MOST_DASHBOARDS :]
             self._outputs = dict(newest) | {uuid.uuid4().hex: slots}
@@ -58,26 +70,30 @@ class Feed:
 
     def _follow(self) -> None:
         pause = _LOOK_SECONDS
-        while self._scene.title != _STOPPED:
+        while not self._over:
             time.sleep(pause)
             began = time.thread_time()
             self._fetch_stacks()
             with self._lock:
-                ended = self.session.ended
-                self._show(replace(self._last, title=_STOPPED) if ended else self._look())
+                self._over = self.session.ended
+                self._show(self._last_look() if self._over else self._look())
             pause = max(_LOOK_SECONDS, (time.thread_time() - began) / _MOST_OF_A_CORE)
 
     def _look(self) -> Scene:
-        ranks = self.session.status()
-        between = "Starting the ranks…" if self.session.running else "Stopping the ranks…"
-        scene = self._watch.look(ranks, self.session.summary() if ranks else between)
-        self._last = scene if ranks else self._last
+        snapshot = self.session.snapshot()
+        scene = self._watch.look(snapshot.ranks, title(snapshot))
+        self._last = scene if snapshot.ranks and snapshot.state != "dead" else self._last
         return replace(scene, stacks=self._stacks)
+
+    def _last_look(self) -> Scene:
+        if self.session.lost:
+            return self._look()
+        return replace(self._last, title=_DETACHED if self.session.detached else _STOPPED)
 
     def _fetch_stacks(self) -> None:
         """Before anyone asks, since a kernel that runs a cell does not hear the browser.
 
-        Not `stacks.fetch`, which signals a silent rank: nobody has asked for that.
+        A silent rank is not signalled: nobody has asked for that.
         """
         slow = [r for r in self._scene.rows() if r.state in BUSY and r.elapsed >= _STACK_SECONDS]
         self._stacks = {r.rank: self._stacks[r.rank] for r in slow if r.rank in self._stacks}
@@ -85,14 +101,11 @@ class Feed:
             return
         self._stacks_at = time.monotonic()
         try:
-            fleet = self.session.fleet
-            questions = [(fleet.members[rank.rank].engine, "stack", ()) for rank in slow]
-            answers = fleet.switchboard.ask(questions, _ANSWER_SECONDS)
-        except (DistributedError, IndexError, OSError):  # Stopped or restarted meanwhile.
+            answers = self.session.stacks([rank.rank for rank in slow], insist=False).main
+        except (DistributedError, BadOption):  # Stopped or restarted meanwhile.
             return
-        for rank, stack in zip(slow, answers, strict=True):
-            if stack is not None:
-                lines = stacks.frames(stack.threads["main"])
+        for rank in slow:
+            if (lines := answers.get(rank.rank)) is not None:
                 self._stacks[rank.rank] = "\n".join(line.removeprefix("  ") for line in lines)
             elif rank.state == "unresponsive":
                 self._stacks[rank.rank] = "No answer. Interrupt the cell, then run %dist stacks."
@@ -114,11 +127,7 @@ class Feed:
             self._sent = pieces
         covered = bridge.mounted and scene.busy
         period = _PICTURE_SECONDS_UNDER_LIVE_VIEW if covered else _PICTURE_SECONDS
-        due = (
-            with_picture
-            or scene.title == _STOPPED
-            or time.monotonic() - self._pictured_at >= period
-        )
+        due = with_picture or self._over or time.monotonic() - self._pictured_at >= period
         if due and pieces != self._pictured:
             self._pictured, self._pictured_at = pieces, time.monotonic()
             picture, plain = "".join(pieces), text.table(scene)

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from nbdist.coordinator.status import RankStatus
 from nbdist.diagnostics import wording
+from nbdist.diagnostics.wording import counted, duration
 from nbdist.notebook.display.dashboard.scene import BUSY, HISTORY, SYMBOLS, Scene, wait_of
-from nbdist.notebook.display.markup import counted, duration, escape
+from nbdist.notebook.display.markup import escape
+from nbdist.protocol.snapshot import RankStatus
 
 _TILES_ABOVE = 8
 _SPARK_HEIGHT = 14

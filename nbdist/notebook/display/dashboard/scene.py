@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nbdist import ranksets
-from nbdist.coordinator.status import RankStatus
 from nbdist.diagnostics import wording
-from nbdist.notebook.display import markup
 from nbdist.notebook.display.dashboard import straggler
+from nbdist.protocol.snapshot import RankStatus
 
 # Each state has a shape as well as a word, so that nothing depends on colour.
 SYMBOLS = {
@@ -71,7 +70,7 @@ class Scene:
             return f"{who}: the others keep waiting for {them}"
         verb = "has" if len(waits) == 1 else "have"
         shortest, longest = min(waits.values()), max(waits.values())
-        long = "up to " * (shortest < 0.9 * longest) + markup.duration(longest)
+        long = "up to " * (shortest < 0.9 * longest) + wording.duration(longest)
         return f"{who}: {named(list(waits))} {verb} waited {long} for {them}"
 
     def notes(self) -> list[str]:

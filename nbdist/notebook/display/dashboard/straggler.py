@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from nbdist.coordinator.status import RankStatus
+from nbdist.protocol.snapshot import RankStatus
 
 LOOKS = 12
 _FEWEST_LOOKS = 4

@@ -3,6 +3,7 @@
 import time
 
 from nbdist.client.session import Session
+from nbdist.diagnostics import wording
 from nbdist.notebook.display import markup
 from nbdist.notebook.display.dashboard import page
 from nbdist.notebook.display.dashboard.scene import BUSY, Scene, Watch, named
@@ -36,7 +37,7 @@ class Strip:
 
 
 def html(scene: Scene, elapsed: float) -> str:
-    parts = [f"<b>{markup.duration(int(elapsed)).replace('.0 s', ' s')}</b>"]
+    parts = [f"<b>{wording.duration(int(elapsed)).replace('.0 s', ' s')}</b>"]
     for state, ranks in scene.by_state().items():
         members = [scene.ranks[rank] for rank in ranks]
         if state == "waiting":

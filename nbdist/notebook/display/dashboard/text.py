@@ -1,9 +1,8 @@
 """The dashboard for a terminal."""
 
-from nbdist.coordinator.status import RankStatus
 from nbdist.diagnostics import wording
-from nbdist.notebook.display import markup
 from nbdist.notebook.display.dashboard.scene import Scene, wait_of
+from nbdist.protocol.snapshot import RankStatus
 
 
 def table(scene: Scene) -> str:
@@ -14,7 +13,7 @@ def table(scene: Scene) -> str:
     widths = {name: max(len(row[name]) for row in rows) for name in columns}
     lines = ["  ".join(row[name].ljust(widths[name]) for name in columns) for row in rows]
     more = len(scene.ranks) - len(shown)
-    lines += [f"… and {markup.counted(more, 'more rank')}"] * bool(more)
+    lines += [f"… and {wording.counted(more, 'more rank')}"] * bool(more)
     lines = [scene.title, *lines, scene.alert(), *scene.notes()]
     return "\n".join(line.rstrip() for line in lines if line).encode(errors="replace").decode()
 
@@ -31,7 +30,7 @@ def _cells(rank: RankStatus) -> dict[str, str]:
         "memory": wording.size(rank.memory),
         "GPU memory": "" if rank.gpu_memory is None else wording.size(rank.gpu_memory),
         "GPU use": "" if rank.gpu_utilization is None else f"{rank.gpu_utilization}%",
-        "time": markup.duration(rank.elapsed) if rank.line else "",
+        "time": wording.duration(rank.elapsed) if rank.line else "",
         "line": rank.line,
         "waits": wait_of(rank),
     }

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from nbdist import gc_pause
-from nbdist.notebook.display.markup import counted
+from nbdist.diagnostics.wording import counted
 from nbdist.notebook.display.slots import Block, Slots
 from nbdist.notebook.display.timeline import chrome, packing, picture, summary
 from nbdist.notebook.display.timeline.analysis import analyse

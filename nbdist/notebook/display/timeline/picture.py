@@ -7,8 +7,9 @@ import base64
 from collections.abc import Iterator, Sequence
 
 from nbdist import ranksets
+from nbdist.diagnostics.wording import duration
 from nbdist.notebook.display import markup
-from nbdist.notebook.display.markup import duration, escape
+from nbdist.notebook.display.markup import escape
 from nbdist.notebook.display.timeline import summary
 from nbdist.notebook.display.timeline.analysis import Lane, Part, Timeline
 

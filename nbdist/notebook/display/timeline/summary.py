@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from nbdist import ranksets
 from nbdist.diagnostics import wording
-from nbdist.notebook.display.markup import counted, duration
+from nbdist.diagnostics.wording import counted, duration
 from nbdist.notebook.display.timeline.analysis import Lane, Part, Timeline
 from nbdist.protocol.reports import Span
 

@@ -1,0 +1,139 @@
+"""Finding a cluster's coordinator by its name, or starting one."""
+
+import json
+import os
+import secrets
+import shlex
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from nbdist import spawn
+from nbdist.errors import DistributedError, StartError
+from nbdist.protocol import registry
+from nbdist.protocol.requests import CoordinatorConfig
+from nbdist.ranksets import BadOption
+
+_POLL_SECONDS = 0.005
+_LISTEN_SECONDS = 120.0
+_CRASH_FILE = "coordinator.out"
+
+
+@dataclass(frozen=True)
+class Found:
+    folder: Path
+    record: registry.Record
+    child: subprocess.Popen | None = None  # If this process has to wait for it.
+    temporary: bool = False  # The folder is this process's to remove.
+
+
+def find(name: str) -> Found:
+    folder = registry.folder_of(name)
+    try:
+        record = _await_record(folder, name, lambda: None)
+    except OSError as error:
+        raise _unusable(error) from None
+    if record is None:
+        raise BadOption(f"No cluster named {name!r} runs on this host. {known()}")
+    return Found(folder, record)
+
+
+def find_or_start(name: str, tick: Callable[[], None]) -> Found:
+    """Of several processes that ask at once, one starts it and all find it."""
+    folder = registry.folder_of(name)
+    try:
+        while (lock := registry.claim(folder)) is None:
+            if record := _await_record(folder, name, tick):
+                return Found(folder, record)
+    except OSError as error:
+        raise _unusable(error) from None
+    return _start(CoordinatorConfig(name, str(folder), lock, None), tick)
+
+
+def start_unnamed(tick: Callable[[], None]) -> Found:
+    """It gets a name all the same, so that `nbdist list` can show it."""
+    name = f"unnamed-{secrets.token_hex(3)}"
+    folder, temporary = registry.folder_of(name), False
+    try:
+        lock = registry.claim(folder)
+    except OSError:  # Nobody else has to find it, so a read-only home need not stop it.
+        folder, temporary = Path(tempfile.mkdtemp(prefix="nbdist-"), "cluster"), True
+        lock = registry.claim(folder)
+    if lock is None:
+        return start_unnamed(tick)
+    found = _start(CoordinatorConfig(name, str(folder), lock, os.getpid()), tick)
+    return Found(folder, found.record, found.child, temporary)
+
+
+def known() -> str:
+    names = [shlex.quote(record.name) for record in registry.running().values()]
+    return f"Running: {', '.join(names)}." if names else "None is running."
+
+
+def crash_report(folder: Path) -> str:
+    """What a coordinator printed, which is nothing unless it failed."""
+    file = folder / _CRASH_FILE
+    return file.read_text(errors="replace")[-4000:].strip() if file.exists() else ""
+
+
+def _start(config: CoordinatorConfig, tick: Callable[[], None]) -> Found:
+    folder = Path(config.folder)
+    try:
+        output = os.open(folder / _CRASH_FILE, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        with open(output, "wb") as file:
+            # A session of its own, since the stop button signals the kernel's process group.
+            child = subprocess.Popen(
+                spawn.command("nbdist.coordinator"),
+                stdin=subprocess.PIPE,
+                stdout=file,
+                stderr=file,
+                pass_fds=[config.lock],
+                start_new_session=True,
+                bufsize=0,
+            )
+    finally:
+        os.close(config.lock)
+    try:
+        assert child.stdin is not None
+        with suppress(BrokenPipeError), child.stdin:
+            child.stdin.write(f"{json.dumps(asdict(config))}\n".encode())
+        record = _await_record(folder, config.name, tick)
+        if record is None:
+            raise StartError(f"The coordinator could not be started.\n{crash_report(folder)}")
+    except BaseException:
+        child.kill()
+        child.wait()
+        raise
+    if config.owner is None:  # That process has forked the coordinator, and ended.
+        child.wait()
+        return Found(folder, record)
+    return Found(folder, record, child)
+
+
+def _await_record(folder: Path, name: str, tick: Callable[[], None]) -> registry.Record | None:
+    """None if no coordinator is there, or it has ended."""
+    deadline = time.monotonic() + _LISTEN_SECONDS
+    while registry.is_held(folder):
+        if record := registry.read(folder):
+            if mismatch := record.mismatch():
+                raise BadOption(
+                    f"The cluster {name!r} runs under {mismatch}. Attach to it or stop it from "
+                    "the environment that started it, or use another name."
+                )
+            return record
+        if time.monotonic() > deadline:
+            raise DistributedError(f"The coordinator of {name!r} has no usable record in {folder}.")
+        tick()
+        time.sleep(_POLL_SECONDS)
+    return None
+
+
+def _unusable(error: OSError) -> BadOption:
+    return BadOption(
+        f"Named clusters are recorded in {registry.home().parent}, which cannot be used: {error}. "
+        "Set NBDIST_HOME to a folder of your own."
+    )

@@ -1,0 +1,105 @@
+"""Clusters as text, for `list`, `status` and `events` in a notebook or a terminal."""
+
+import shlex
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from pathlib import Path
+from queue import Empty
+
+from nbdist import ranksets
+from nbdist.client.connection import Connection
+from nbdist.diagnostics.wording import counted, duration
+from nbdist.protocol import registry, requests
+from nbdist.protocol.snapshot import HistoryEvent, JobStatus, RankStatus, Snapshot
+
+_ANSWER_SECONDS = 3.0
+_MOST_HOSTS = 4
+
+
+def clusters(current: str | None = None) -> str:
+    """This user's on this host. Looking does not count as using one."""
+    running = registry.running()
+    if not running:
+        return "No clusters are running."
+    with ThreadPoolExecutor(len(running)) as pool:
+        snapshots = list(pool.map(peek, running, running.values()))
+    rows = [["name", "ranks", "devices", "state", "age", "idle", "clients", "ends"]]
+    for record, snapshot in zip(running.values(), snapshots, strict=True):
+        name = shlex.quote(record.name) + " *" * (record.name == current)
+        if snapshot is None:
+            state = f"runs under {why}" if (why := record.mismatch()) else "does not answer"
+            rows.append([name, "?", "?", f"process {record.pid} {state}", "", "", "", ""])
+            continue
+        timeout = snapshot.idle_timeout
+        ends = f"with process {record.owner}" if timeout is None else f"unused {duration(timeout)}"
+        ranks, idle = snapshot.ranks, "-" if snapshot.job else _seconds(snapshot.idle)
+        state, age = activity(snapshot), _seconds(snapshot.age)
+        rows.append(
+            [name, str(len(ranks)), devices(ranks), state, age, idle, str(snapshot.clients), ends]
+        )
+    return _table(rows)
+
+
+def peek(folder: Path, record: registry.Record) -> Snapshot | None:
+    """None if it cannot be asked."""
+    if record.mismatch() is None:
+        with suppress(Empty, FileNotFoundError), closing(Connection(folder, record.port)) as to:
+            reply, _ = to.request(requests.GetSnapshot())[1].get(timeout=_ANSWER_SECONDS)
+            return reply.value if isinstance(reply, requests.Done) else None
+    return None
+
+
+def activity(snapshot: Snapshot) -> str:
+    """`running cell 3, 2 queued`"""
+    job = snapshot.job
+    if job is None or snapshot.state not in ("ready", "degraded"):
+        return "idle" if snapshot.state == "ready" else snapshot.state
+    doing = f"{job.label} waits for input" if job.prompts else f"{job.state} {job.label}"
+    return doing + f", {snapshot.queued} queued" * bool(snapshot.queued)
+
+
+def devices(ranks: Sequence[RankStatus]) -> str:
+    """`cuda:0-3`, after each host's name if there are several."""
+    hosts: dict[str, set[str]] = {}
+    for rank in ranks:
+        hosts.setdefault(rank.host, set()).add(rank.device)
+    parts = []
+    for host, own in list(hosts.items())[:_MOST_HOSTS]:
+        gpus = [int(device.partition(":")[2]) for device in own if device != "cpu"]
+        text = f"cuda:{ranksets.label(gpus)}" if gpus else "cpu"
+        parts.append(f"{host} {text}" if len(hosts) > 1 else text)
+    more = [f"and {counted(len(hosts) - _MOST_HOSTS, 'more host')}"] * (len(hosts) > _MOST_HOSTS)
+    return "; ".join(parts + more) or "-"
+
+
+def unfinished_business(job: JobStatus | None) -> str:
+    """What a client that has just come should know of a job. Empty if it went well."""
+    if job is None or job.state == "succeeded":
+        return ""
+    label = job.label.capitalize()
+    if job.error:
+        return f"{label} ended with {job.error}. `%dist output` shows it."
+    if job.prompts:
+        rank, prompt = job.prompts[0]
+        asks = f"{label} waits for input on rank {rank}: {prompt!r}"
+        return f"{asks}\nAnswer it with `%dist output --follow`."
+    return f"{label} is still running. `%dist output --follow` follows it, and can stop it."
+
+
+def events(history: Sequence[HistoryEvent]) -> str:
+    def moment(seconds: float) -> str:
+        return time.strftime("%b %d %H:%M:%S", time.localtime(seconds)) + f"{seconds % 1:.6f}"[1:5]
+
+    rows = [[moment(event.time), event.subject, event.change, event.cause] for event in history]
+    return _table([["time", "what", "change", "cause"], *rows])
+
+
+def _seconds(seconds: float) -> str:
+    return duration(seconds) if seconds >= 60 else f"{int(seconds)} s"
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,3 @@
+from nbdist.coordinator.server import main
+
+main()

@@ -1,0 +1,169 @@
+"""What goes into the state machine, and what comes out of it."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbdist.coordinator.placement import Offer
+from nbdist.protocol.control import ORPHAN_SECONDS, HostReady
+from nbdist.protocol.options import Options
+from nbdist.protocol.requests import JobError, Surroundings
+from nbdist.protocol.snapshot import HistoryEvent
+
+# Events: what has happened.
+
+
+@dataclass(slots=True)
+class FromHost:
+    """A message from a rank or an agent."""
+
+    sender: str
+    message: Any
+    frames: Sequence[Any] = ()
+
+
+@dataclass(slots=True)
+class RankOutput:
+    engine: str
+    task: int
+    data: bytes
+
+
+@dataclass(slots=True)
+class FromClient:
+    client: str
+    ticket: int
+    message: Any
+    frames: Sequence[Any] = ()
+
+
+@dataclass(frozen=True)
+class ClientGone:
+    client: str
+
+
+@dataclass(frozen=True)
+class LauncherTraits:
+    """What the state machine and the sockets need to know of a launcher."""
+
+    listen_on: str = "127.0.0.1"
+    ports: Sequence[int] = ()  # Empty for any.
+    remote: bool = False  # Its hosts can be lost, and it may know why a rank has ended.
+    nearby: bool = True  # Its ranks are on this host.
+    can_replace: bool = True
+    host_names: Mapping[str, str] = field(default_factory=dict)  # The user's, by agent.
+    orphan_seconds: int = ORPHAN_SECONDS
+
+
+@dataclass(frozen=True)
+class LauncherPrepared:
+    result: LauncherTraits | JobError
+
+
+@dataclass(frozen=True)
+class Listening:
+    ports: tuple[int, int]  # For tasks, and for output.
+
+
+@dataclass(frozen=True)
+class LauncherStatus:
+    progress: str = "starting the launcher"
+    offers: Sequence[Offer] | None = None  # Once every agent is ready.
+    failure: str | None = None  # Why its processes have ended.
+    error: JobError | None = None  # Why it could not start them.
+    inquiry: int = 0  # The last that it has answered.
+
+
+@dataclass(frozen=True)
+class LauncherStopped:
+    pass
+
+
+@dataclass(frozen=True)
+class Terminate:
+    cause: str
+
+
+Event = (
+    FromHost | RankOutput | FromClient | ClientGone | Terminate
+    | LauncherPrepared | Listening | LauncherStatus | LauncherStopped
+)  # fmt: skip
+
+# Commands: what is to be done.
+
+
+@dataclass(slots=True)
+class ToHost:
+    """Over the control channel, to a rank's reporter or an agent."""
+
+    name: str
+    message: Any
+
+
+@dataclass(slots=True)
+class ToEngine:
+    """To a rank's main thread, behind whatever it is doing."""
+
+    engine: str
+    message: Any
+    frames: Sequence[Any] = ()
+
+
+@dataclass(slots=True)
+class ToClient:
+    client: str
+    ticket: int
+    message: Any
+    frames: Sequence[Any] = ()
+
+
+@dataclass(frozen=True)
+class PrepareLauncher:
+    """Check that these options could be launched, and start nothing."""
+
+    options: Options
+    surroundings: Surroundings
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Open new sockets, and start the launcher that was last prepared."""
+
+    traits: LauncherTraits
+
+
+@dataclass(frozen=True)
+class HostsReady:
+    hosts: Mapping[str, HostReady]
+
+
+@dataclass(frozen=True)
+class Inquire:
+    """Something has ended. Does the launcher know why?"""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class StopLauncher:
+    told: Collection[str]  # The agents that were told to go.
+
+
+@dataclass(frozen=True)
+class RememberSource:
+    file: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Log:
+    event: HistoryEvent
+
+
+@dataclass(frozen=True)
+class Exit:
+    """Give up the cluster's name. The commands after this one are the last."""
+
+
+LauncherCommand = PrepareLauncher | HostsReady | Inquire | StopLauncher
+Command = ToHost | ToEngine | ToClient | Launch | LauncherCommand | RememberSource | Log | Exit

@@ -1,0 +1,151 @@
+"""A job: one client's request that needs the ranks to itself."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import Any
+
+from nbdist import ranksets
+from nbdist.coordinator import events
+from nbdist.coordinator.state import ClusterState, transitions
+from nbdist.protocol import requests, tasks
+from nbdist.protocol.snapshot import JobStatus
+
+Follower = tuple[str, int]  # A client, and the ticket under which it hears of the job.
+
+
+class JobPhase(StrEnum):
+    QUEUED = "queued"
+    PREPARING = "preparing"  # Recovering from what happened before it.
+    RUNNING = "running"
+    RECOVERING = "recovering"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+JOB_TRANSITIONS = transitions(
+    queued="preparing running failed cancelled",
+    preparing="running failed cancelled",
+    running="recovering succeeded failed cancelled",
+    recovering="succeeded failed cancelled",
+)
+_ENDS = (JobPhase.SUCCEEDED, JobPhase.FAILED, JobPhase.CANCELLED)
+
+
+class Job:
+    """A job's phase, and who hears of it. The coordinator's thread owns it.
+
+    It ends exactly once, and each follower then gets one `Done`. It outlives its followers.
+    """
+
+    def __init__(
+        self,
+        cluster: ClusterState,
+        number: int,
+        submit: requests.Submit,
+        submitter: Follower | None,
+        frames: Sequence[Any] = (),
+    ) -> None:
+        self.cluster = cluster
+        self.spec: Any = submit.spec
+        self.frames = frames
+        self.submitter = submitter
+        self.followers: list[Follower] = [submitter] if submitter else []
+        self.transaction = (
+            (submitter[0], submit.transaction) if submitter and submit.transaction else None
+        )
+        self.work = type(next(iter(getattr(self.spec, "work", {}).values()), self.spec))
+        self.label = f"job {number} ({self.work.__name__})"
+        self.phase = JobPhase.QUEUED
+        self.queued_at = cluster.clock.monotonic()
+        self.cell: int | None = None
+        self.task: int | None = None  # That which runs the user's work.
+        self.error: requests.JobError | None = None
+        self.results: dict[int, list[Any]] = {}  # Frames for the submitter, by rank.
+        self.remarks: list[str] = []
+        self.asked: tuple[Follower, int] | None = None  # Who has a prompt, and which rank's it is.
+        self.answer: requests.Input | None = None
+        self.cancelled = False  # It has been asked to stop, at some time.
+        self._notice = ""
+        self._cancels = 0
+        self._record("new", "submitted" if submitter else "a transaction was abandoned")
+
+    @property
+    def ended(self) -> bool:
+        return self.phase in _ENDS
+
+    @property
+    def runs_users_code(self) -> bool:
+        return self.work in (tasks.RunCell, tasks.CallFunction)
+
+    def move(self, phase: JobPhase, cause: str) -> None:
+        assert (self.phase, phase) in JOB_TRANSITIONS, (self.phase, phase)
+        old, self.phase = self.phase, phase
+        self._record(old, cause)
+
+    def cancel(self, cause: str) -> None:
+        self.cancelled, self._cancels = True, self._cancels + 1
+        self.cluster.record(self.label, "asked to stop", cause)
+
+    def take_cancel(self) -> bool:
+        """Whether it was asked to stop since this was last called."""
+        cancels, self._cancels = self._cancels, 0
+        return cancels > 0
+
+    def tell(self, message: Any) -> None:
+        self.cluster.commands += [events.ToClient(*whom, message) for whom in self.followers]
+
+    def notice(self, text: str) -> None:
+        if text != self._notice:
+            self._notice = text
+            self.tell(requests.Notice(text))
+
+    def remark(self, text: str) -> None:
+        self.remarks.append(text)
+        self.tell(requests.Remark(text))
+
+    def follow(self, follower: Follower) -> None:
+        self.followers.append(follower)
+        self.cluster.commands.append(events.ToClient(*follower, requests.Notice(self._notice)))
+
+    def forget(self, client: str) -> None:
+        self.followers = [whom for whom in self.followers if whom[0] != client]
+        if self.asked is not None and self.asked[0][0] == client and self.answer is None:
+            self.asked = None
+
+    def end(self, value: Any, error: BaseException | None = None, last: bool = False) -> None:
+        self.notice("")
+        if error is None:
+            self.move(JobPhase.SUCCEEDED, "it has ended")
+        else:
+            self.error = requests.JobError.of(error)
+            at_fault = f" at {ranksets.named(self.error.ranks)}" if self.error.ranks else ""
+            stopped = isinstance(error, KeyboardInterrupt)
+            self.move(
+                JobPhase.CANCELLED if stopped else JobPhase.FAILED, self.error.kind + at_fault
+            )
+        counts = {rank: len(frames) for rank, frames in self.results.items()}
+        frames = [frame for own in self.results.values() for frame in own]
+        for whom in self.followers:
+            if whom == self.submitter:
+                done = events.ToClient(
+                    *whom, requests.Done(value, self.error, counts, last), frames
+                )
+            else:
+                done = events.ToClient(*whom, requests.Done(self.status(), self.error))
+            self.cluster.commands.append(done)
+        self.spec, self.frames, self.results = None, (), {}  # It may be kept for its output.
+
+    def status(self) -> JobStatus:
+        task = self.cluster.task
+        prompts = task.prompts.items() if task is not None and task.id == self.task else ()
+        waiting = [(rank, own[0].text) for rank, own in sorted(prompts)]
+        return JobStatus(
+            self.label, self.phase.value, self.cell, self.error.kind if self.error else "", waiting
+        )
+
+    def _record(self, old: str, cause: str) -> None:
+        small = isinstance(self.spec, requests.Run | requests.Query) and not self.runs_users_code
+        uneventful = self.phase in (JobPhase.RUNNING, JobPhase.SUCCEEDED)
+        routine = self.phase is JobPhase.QUEUED or (small and uneventful)
+        self.cluster.record(self.label, f"{old} → {self.phase}", cause, routine)

@@ -1,0 +1,201 @@
+"""What each kind of job does, from its first step to its result or its error."""
+
+import shlex
+from dataclasses import fields, replace
+from typing import Any
+
+from nbdist import ranksets
+from nbdist.coordinator import events, lifecycle, recovery, status
+from nbdist.coordinator.job import Job, JobPhase
+from nbdist.coordinator.state import SILENCE_SECONDS, ClusterPhase, ClusterState, RankPhase, Steps
+from nbdist.coordinator.supervision import CellSupervisor
+from nbdist.diagnostics import recovery_report, wording
+from nbdist.diagnostics.explain import Explainer
+from nbdist.diagnostics.outcome import Outcome
+from nbdist.errors import DistributedError, StartError
+from nbdist.protocol import requests, tasks
+from nbdist.protocol.options import Options
+from nbdist.protocol.reports import cell_file
+from nbdist.ranksets import BadOption
+
+
+def run(job: Job, spec: requests.Run) -> Steps[dict[int, Any]]:
+    """The user's work. A fault is recovered from, and then raised."""
+    cluster = job.cluster
+    if spec.size != len(cluster.ranks):
+        raise DistributedError(
+            f"This was not run: meanwhile another client restarted the cluster with "
+            f"{wording.counted(len(cluster.ranks), 'rank')} instead of {spec.size}."
+        )
+    if job.cell is not None:
+        cell = replace(next(iter(spec.work.values())), number=job.cell)
+        spec, cluster.cell_ranks = replace(spec, work=dict.fromkeys(spec.work, cell)), [*spec.work]
+        source = "\n" * (cell.first_line - 1) + cell.code
+        cluster.commands.append(events.RememberSource(cell_file(job.cell), source))
+    explainer = Explainer(job.cell, spec.notebook_names, cluster.options.backend != "none")
+    yield from _prepare(job, list(spec.work), explainer)
+    job.move(JobPhase.RUNNING, f"on {ranksets.named(spec.work)}")
+    outcome = yield from CellSupervisor(job, spec.timeout, explainer.notice).supervise(spec)
+    if job.runs_users_code and spec.debuggable:
+        cluster.raised = outcome.ended("raised")
+    damaged = cluster.aborted or any(report.damaged for report in outcome.reports.values())
+    if outcome.failed or (damaged and not any(rank.death_reported for rank in cluster.ranks)):
+        job.move(JobPhase.RECOVERING, _trouble(outcome))
+        healing = yield from recovery.heal(job, outcome.task, outcome.broken)
+        if outcome.failed or healing.replaced:
+            raise explainer.error(outcome, healing)
+    job.results = outcome.frames
+    return {rank: done.value for rank, done in sorted(outcome.finished.items())}
+
+
+def query(job: Job, spec: requests.Query) -> Steps[dict[int, Any]]:
+    cluster = job.cluster
+    job.move(JobPhase.RUNNING, "its turn has come")
+    free = [
+        rank
+        for rank in cluster.ranks
+        if rank.rank in spec.work
+        and rank.phase is RankPhase.IDLE
+        and cluster.silence(rank) < SILENCE_SECONDS
+    ]
+    if job.work is tasks.Assist:  # One rank's answer will do.
+        free = free[:1]
+    task = cluster.submit({r.rank: spec.work[r.rank] for r in free}, (), spec.directory, spec.path)
+    deadline = cluster.clock.monotonic() + spec.seconds
+    while len(task.finished) < len(free) and cluster.clock.monotonic() < deadline:
+        if any(rank.exit for rank in free) or job.take_cancel():
+            break
+        yield
+    cluster.task = None
+    return {rank: done.value for rank, done in sorted(task.finished.items())}
+
+
+def start(job: Job, options: Options, surroundings: requests.Surroundings) -> Steps[None]:
+    """Fresh ranks. An error leaves the cluster as it was, unless it leaves it STARTING."""
+    cluster, places = job.cluster, None
+    job.move(JobPhase.RUNNING, "its turn has come")
+    # Before anything is ended, so that a bad option costs no variables.
+    traits = yield from lifecycle.prepare(cluster, options, surroundings)
+    if cluster.deployment.launched and lifecycle.same_hosts(cluster.options, options):
+        places = lifecycle.place(cluster, options)
+    cluster.move(ClusterPhase.STARTING, job.label)
+    if places is not None and lifecycle.suits(cluster, options, surroundings):
+        yield from lifecycle.kill(job, range(len(cluster.ranks)))
+        cluster.forget_ranks("a restart")
+        cluster.options = options
+    else:
+        yield from lifecycle.shut_down(cluster, "a restart")
+        cluster.options = options
+        yield from lifecycle.launch(job, traits, surroundings)
+        places = lifecycle.place(cluster, options)
+    yield from lifecycle.spawn(job, places)
+    _check_start(cluster, None)
+    job.notice("Forming the group…")
+    _check_start(cluster, (yield from recovery.form(job, [recovery.world_group(cluster)], 1)))
+    cluster.move(ClusterPhase.READY, wording.summary(status.of(cluster)))
+
+
+def replace_ranks(job: Job, spec: requests.Replace) -> Steps[None]:
+    cluster = job.cluster
+    ranks = ranksets.parse(spec.ranks, len(cluster.ranks), "--ranks")
+    if obstacle := cluster.cannot_replace():
+        raise BadOption(f"{obstacle} Use `%dist restart` without --ranks.")
+    job.move(JobPhase.RUNNING, f"on {ranksets.named(ranks)}")
+    yield from lifecycle.kill(job, ranks)
+    job.move(JobPhase.RECOVERING, f"{ranksets.named(ranks)} ended")
+    healing = yield from recovery.heal(job, cluster.failed_task or 0, cluster.failure)
+    if healing.problem is not None:
+        raise StartError(f"{healing.problem}\nRun `%dist restart` for fresh ranks.", ranks)
+    survivors = [rank for rank in range(len(cluster.ranks)) if rank not in healing.replaced]
+    lines = [
+        *recovery_report.replaced(sorted(healing.replaced), survivors),
+        *recovery_report.models(healing),
+        *[recovery_report.still_busy(list(healing.busy))] * bool(healing.busy),
+    ]
+    job.remark("\n".join(lines))
+
+
+def refusal(
+    cluster: ClusterState, wanted: requests.Start, name: str | None, idle_timeout: float | None
+) -> BadOption | None:
+    """Why the running cluster is not the wanted one. Spelling out a default is no difference."""
+    ranks = status.of(cluster)
+    actual: dict[str, Any] = {
+        "n": len(ranks),
+        "device": ranks[0].device.partition(":")[0],
+        "backend": ranks[0].transport,
+    }
+    changed = [
+        "-n" if option == "n" else "--" + option.replace("_args", "-arg")
+        for option in (field.name for field in fields(Options))
+        if getattr(wanted.options, option) != getattr(cluster.options, option)
+        and (option not in actual or getattr(wanted.options, option) != actual[option])
+    ]
+    if wanted.idle_timeout not in (None, idle_timeout) and idle_timeout is not None:
+        changed.append(f"--idle-timeout ({idle_timeout:g})")
+    if not changed:
+        return None
+    state = f"already ({wording.summary(ranks)}), with another {' and '.join(changed)}."
+    restart = "`%dist restart` takes the same options, and discards the ranks' variables."
+    if name is None:
+        return BadOption(f"Ranks are running {state} {restart}")
+    attach = f"`%dist attach {shlex.quote(name)}` takes it as it is."
+    return BadOption(f"The cluster {name!r} is running {state} {attach} After that, {restart}")
+
+
+def _check_start(cluster: ClusterState, forming: Outcome | None) -> None:
+    dead = {rank.rank: rank.exit for rank in cluster.ranks if rank.exit}
+    if dead:
+        rank, death = next(iter(dead.items()))
+        text = f"rank {rank} {wording.death(death.code)} while starting.\n{death.log}"
+        raise StartError(death.lost or text.strip(), dead)
+    if forming is None:
+        return
+    if forming.interrupted:
+        raise KeyboardInterrupt("Stopped while the ranks formed their group.")
+    if forming.failed or forming.busy:
+        ranks = forming.ended("raised") or forming.busy or forming.ended("released")
+        failure = next((done.failure for r in ranks if (done := forming.finished.get(r))), None)
+        cause = forming.broken or (failure.traceback if failure else "It does not answer.")
+        raise StartError(f"{ranksets.named(ranks)} could not join the group.\n{cause}", ranks)
+
+
+def _prepare(job: Job, asked: list[int], explainer: Explainer) -> Steps[None]:
+    """Deal with what happened between jobs. A new, empty rank must not pass unnoticed."""
+    cluster = job.cluster
+    while cluster.awaits_launcher:
+        yield
+    broken, dead = cluster.failure, [rank for rank in cluster.ranks if rank.exit]
+    if not (broken or dead or cluster.failed_task is not None):
+        return
+    free = all(cluster.ranks[rank].phase is RankPhase.IDLE for rank in asked)
+    if dead and free and not broken and all(rank.death_reported for rank in dead):
+        return  # The survivors can still work alone.
+    job.move(JobPhase.PREPARING, f"the cluster is {cluster.phase}")
+    healing = yield from recovery.heal(job, cluster.failed_task or 0, broken)
+    reports = {rank.rank: rank.report for rank in cluster.ranks}
+    absent = any(not cluster.ranks[rank].connected for rank in asked)
+    broken = broken or (healing.problem if absent else None)
+    if broken or healing.replaced or healing.interrupted:
+        between = Outcome(0, (), {}, {}, reports, broken=broken, interrupted=healing.interrupted)
+        error = explainer.error(between, healing)
+        error.args = (f"{error}\nThis cell was not run.",)
+        raise error
+    # The others can still work alone, which lets the user save what they hold.
+    if stuck := [rank for rank in healing.busy if rank in asked]:
+        sites = {rank: reports[rank].site for rank in stuck}
+        rows = [(r, [wording.place(s), wording.source(s)]) for r, s in sites.items() if s]
+        lines = ["This cell was not run: an earlier one is still running.", *wording.table(rows)]
+        raise DistributedError("\n".join([*lines, recovery_report.still_busy(stuck)]), stuck)
+    if remarks := list(recovery_report.models(healing)):
+        job.remark("\n".join(remarks))
+
+
+def _trouble(outcome: Outcome) -> str:
+    if outcome.deaths:
+        return f"{ranksets.named(outcome.deaths)} died"
+    if outcome.interrupted or outcome.timeout:
+        return "it was interrupted"
+    if raised := outcome.ended("raised"):
+        return f"{ranksets.named(raised)} raised"
+    return "the verdict" if outcome.verdict else "a process or a transport has failed"

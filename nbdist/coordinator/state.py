@@ -1,0 +1,436 @@
+"""The cluster's and the ranks' states, and how what the hosts say changes them.
+
+Nothing here touches a socket, a process or the time of day. Whatever should happen outside is
+appended to `commands`.
+"""
+
+import itertools
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Protocol, TypeVar
+
+from nbdist import ranksets
+from nbdist.coordinator import events
+from nbdist.coordinator.history import History
+from nbdist.coordinator.placement import Place
+from nbdist.coordinator.store import Store
+from nbdist.diagnostics import wording
+from nbdist.protocol import control, tasks
+from nbdist.protocol.options import Options
+from nbdist.protocol.reports import Report
+from nbdist.protocol.requests import JobError, Surroundings
+from nbdist.protocol.snapshot import HistoryEvent
+
+LOST_SECONDS = 10
+SILENCE_SECONDS = 2.0
+_UNKNOWN_CODE = 255
+
+T = TypeVar("T")
+Steps = Generator[None, None, T]
+"""A procedure that yields whenever it must wait. It is resumed after every batch of events."""
+
+
+class Clock(Protocol):
+    """The `time` module, or a test's stand-in."""
+
+    def monotonic(self) -> float: ...
+
+    def time(self) -> float: ...
+
+
+class RankPhase(StrEnum):
+    STARTING = "starting"  # Forked, but not yet taking tasks.
+    IDLE = "idle"
+    BUSY = "busy"  # From being sent a task until it reports the end.
+    LOST = "lost"  # Its host is gone, or seems so.
+    DEAD = "dead"
+
+
+class ClusterPhase(StrEnum):
+    NEW = "new"
+    STARTING = "starting"
+    READY = "ready"
+    DEGRADED = "degraded"  # The next job has to recover it first.
+    BROKEN = "broken"  # Only a restart helps.
+    STOPPING = "stopping"
+    STOPPED = "stopped"
+
+
+def transitions(**allowed: str) -> frozenset[tuple[str, str]]:
+    return frozenset((old, new) for old, some in allowed.items() for new in some.split())
+
+
+RANK_TRANSITIONS = transitions(
+    starting="idle lost dead",
+    idle="busy lost dead",
+    busy="idle lost dead",
+    lost="starting idle busy dead",
+)
+CLUSTER_TRANSITIONS = transitions(
+    new="starting stopping",
+    starting="ready stopping",
+    ready="degraded broken starting stopping",
+    degraded="ready broken starting stopping",
+    broken="starting stopping",
+    stopping="stopped",
+)
+_RUNNING = (ClusterPhase.READY, ClusterPhase.DEGRADED)
+
+
+@dataclass(eq=False)
+class RankState:
+    """One process that holds a rank; its replacement is another. `ClusterState` changes it."""
+
+    place: Place
+    engine: str  # Its identity, which no other process ever has.
+    report: Report
+    heard_at: float = 0.0
+    phase: RankPhase = RankPhase.STARTING
+    pid: int | None = None
+    connected: bool = False  # It has answered a ping, so tasks reach it and output comes back.
+    configured: tasks.Configured | None = None
+    submitted: int = 0  # The last task that it was sent.
+    exit: control.Exited | None = None  # While it is lost or dead.
+    death_reported: bool = False  # The user knows that it has gone and cannot be replaced.
+    directory: str | None = None  # As it was last told,
+    path: Sequence[str] | None = None  # and likewise.
+
+    @property
+    def rank(self) -> int:
+        return self.place.rank
+
+    @property
+    def busy(self) -> bool:
+        return self.phase is RankPhase.BUSY
+
+
+@dataclass
+class TaskState:
+    """What has come so far of the task that the current job waits for."""
+
+    id: int
+    finished: dict[int, tasks.Finished] = field(default_factory=dict)
+    frames: dict[int, list[Any]] = field(default_factory=dict)
+    prompts: dict[int, list[tasks.Prompt]] = field(default_factory=dict)  # Unanswered, by rank.
+
+
+@dataclass
+class Deployment:
+    """One run of a launcher, and its agents. A restart keeps it if it can."""
+
+    traits: events.LauncherTraits = field(default_factory=events.LauncherTraits)
+    surroundings: Surroundings = field(default_factory=Surroundings)
+    launched: bool = False
+    stopping: bool = False
+    ports: tuple[int, int] = (0, 0)
+    status: events.LauncherStatus = field(default_factory=events.LauncherStatus)
+    hosts: dict[str, control.HostReady] = field(default_factory=dict)
+    heard_at: dict[str, float] = field(default_factory=dict)
+    lost: dict[str, str] = field(default_factory=dict)  # What became of each agent that is gone.
+    silent: set[str] = field(default_factory=set)  # Those of the lost that may come back.
+    failure: str | None = None  # Of a fork server.
+    inquiries: int = 0
+
+
+class ClusterState:
+    """All that is known of the hosts and ranks. The coordinator's thread owns it.
+
+    A phase changes only along its table of transitions, and each change enters the history.
+    """
+
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
+        self.commands: list[events.Command] = []
+        self.history = History()
+        self.phase = ClusterPhase.NEW
+        self.options = Options()
+        self.prepared: list[events.LauncherTraits | JobError] = []  # Answers to PrepareLauncher.
+        self.deployment = Deployment()
+        self.ranks: list[RankState] = []
+        self.store = Store()
+        self.generation = 0
+        self.aborted = False  # This generation. The ranks may not have heard yet.
+        self.failed_task: int | None = None  # While recovery from it has to wait.
+        self.task: TaskState | None = None
+        self.last_task = 0
+        self.cell_ranks: Sequence[int] = ()  # Those that ran the last cell,
+        self.raised: Sequence[int] = ()  # and those that raised in it.
+        self.replies: dict[int, Any] = {}  # To our questions that are still open, by ticket.
+        self._by_engine: dict[str, RankState] = {}
+        self._serials = itertools.count(1)
+        self._checked_at = clock.monotonic()
+
+    # Questions.
+
+    @property
+    def failure(self) -> str | None:
+        """Why nothing more can be run, if that is so."""
+        own, launchers = self.deployment.failure, self.deployment.status.failure
+        # A remote launcher knows the cause, where we saw effects.
+        return launchers or own if self.deployment.traits.remote else own or launchers
+
+    @property
+    def awaits_launcher(self) -> bool:
+        """Whether it has yet to say what it knows of the latest death."""
+        return self.deployment.status.inquiry < self.deployment.inquiries
+
+    def cannot_replace(self) -> str | None:
+        """Why a dead rank would stay dead."""
+        if not self.deployment.traits.can_replace:
+            return f"The {self.options.launcher} launcher cannot replace a single rank."
+        if self.deployment.lost:
+            return (
+                "A lost host's ranks cannot be replaced. They carry on if it answers within "
+                f"{self.deployment.traits.orphan_seconds} s of going silent, and else end by "
+                "themselves."
+            )
+        return None
+
+    def silence(self, rank: RankState) -> float:
+        return self.clock.monotonic() - rank.heard_at
+
+    def rank_of(self, engine: str) -> RankState | None:
+        return self._by_engine.get(engine)
+
+    # What jobs do.
+
+    def record(self, subject: str | int, change: str, cause: str, routine: bool = False) -> None:
+        """The cause is logged, so it must not quote the user's code or data."""
+        now = self.clock.time()
+        self.history.add(now, subject, change, cause, routine)
+        if not routine:
+            whom = ranksets.named([subject]) if isinstance(subject, int) else subject
+            self.commands.append(events.Log(HistoryEvent(now, whom, change, cause)))
+
+    def move(self, phase: ClusterPhase, cause: str) -> None:
+        if phase is not self.phase:
+            assert (self.phase, phase) in CLUSTER_TRANSITIONS, (self.phase, phase)
+            self.record("cluster", f"{self.phase} → {phase}", cause)
+            self.phase = phase
+
+    def add_ranks(self, places: Sequence[Place], cause: str) -> list[RankState]:
+        """New processes for these places, instead of any that held them."""
+        now = self.clock.monotonic()
+        fresh = [
+            RankState(p, f"rank{p.rank}-{next(self._serials)}", Report(p.rank), now) for p in places
+        ]
+        self.ranks = list({rank.rank: rank for rank in (*self.ranks, *fresh)}.values())
+        self._by_engine = {rank.engine: rank for rank in self.ranks}
+        for rank in fresh:
+            self.record(rank.rank, f"new → {rank.phase}", cause)
+        return fresh
+
+    def forget_ranks(self, cause: str) -> None:
+        for rank in self.ranks:
+            if rank.phase is not RankPhase.DEAD:
+                self._move_rank(rank, RankPhase.DEAD, cause)
+        self.ranks, self._by_engine, self.store = [], {}, Store()
+        self.generation, self.aborted, self.failed_task = 0, False, None
+        self.cell_ranks = self.raised = ()
+
+    def submit(
+        self,
+        work: Mapping[int, Any],
+        frames: Sequence[Any] = (),
+        directory: str | None = None,
+        path: Sequence[str] | None = None,
+    ) -> TaskState:
+        self.last_task += 1
+        task = self.task = TaskState(self.last_task)
+        for number, own in work.items():
+            rank = self.ranks[number]
+            # Only changes, so that a rank's own `cd` lasts until the client makes one.
+            message = tasks.Task(
+                task.id,
+                own,
+                None if directory == rank.directory else directory,
+                None if path == rank.path else path,
+            )
+            rank.directory, rank.path = directory or rank.directory, path or rank.path
+            rank.submitted = task.id
+            self.commands.append(events.ToEngine(rank.engine, message, frames))
+            if rank.phase is RankPhase.IDLE:
+                self._move_rank(rank, RankPhase.BUSY, f"task {task.id}, {type(own).__name__}")
+        return task
+
+    def tell(self, message: Any, ranks: Iterable[int] | None = None) -> None:
+        for rank in self.ranks if ranks is None else [self.ranks[number] for number in ranks]:
+            self.commands.append(events.ToHost(rank.engine, message))
+
+    def ask(self, name: str, what: str, args: tuple[Any, ...] = ()) -> int:
+        """The answer takes the place of None in `replies`, under the ticket that this gives."""
+        ticket = next(self._serials)
+        self.replies[ticket] = None
+        self.commands.append(events.ToHost(name, control.Ask(ticket, what, args)))
+        return ticket
+
+    def abort(self, cause: str) -> None:
+        """Release every wait in this generation's groups. A new rank has yet to be told too."""
+        if not self.aborted:
+            self.record(f"generation {self.generation}", "aborted", cause)
+        self.aborted = True
+        self.tell(control.Abort(self.generation))
+
+    def next_generation(self, cause: str) -> None:
+        self.generation, self.aborted = self.generation + 1, False
+        self.store.forget_before(self.generation)
+        self.record(f"generation {self.generation}", "forming", cause)
+
+    # What the hosts, the launcher and the passing of time do.
+
+    def receive(self, sender: str, message: Any, frames: Sequence[Any] = ()) -> None:
+        rank = self._by_engine.get(sender)
+        if rank is not None:
+            rank.heard_at = self.clock.monotonic()
+        match message:
+            case Report():
+                if rank is not None:
+                    self._reported(rank, message)
+            case control.Ask(ticket, what, args):
+
+                def reply(value: Any) -> None:
+                    self.commands.append(events.ToHost(sender, control.Reply(ticket, value)))
+
+                if what == "clock":
+                    reply(self.clock.time())
+                else:
+                    self.store.serve(what, args, reply)
+            case control.Reply(ticket, value):
+                if ticket in self.replies:
+                    self.replies[ticket] = value
+            case _ if rank is not None:
+                self._from_rank(rank, message, frames)
+            case _ if self.deployment.launched and not self.deployment.stopping:
+                self._from_agent(sender, message)
+
+    def launcher_says(self, status: events.LauncherStatus) -> None:
+        deployment = self.deployment
+        news = status.failure is not None and deployment.status.failure is None
+        deployment.status = status
+        if news and deployment.traits.remote:  # For good, whatever is heard of them later.
+            deployment.silent.clear()
+            for rank in self.ranks:
+                rank.exit = control.Exited(rank.engine, _UNKNOWN_CODE, "", lost=status.failure)
+                if rank.phase is not RankPhase.DEAD:
+                    self._move_rank(rank, RankPhase.DEAD, _headline(status.failure))
+
+    def check_hosts(self) -> None:
+        """Give up on those that have long been silent."""
+        now, deployment = self.clock.monotonic(), self.deployment
+        pause, self._checked_at = now - self._checked_at, now
+        heard = deployment.heard_at
+        if pause > SILENCE_SECONDS:  # It is we who were suspended.
+            heard.update({agent: min(now, at + pause) for agent, at in heard.items()})
+            for rank in self.ranks:
+                rank.heard_at = min(now, rank.heard_at + pause)
+        if deployment.traits.nearby or deployment.stopping:
+            return
+        for agent in [agent for agent, at in heard.items() if now - at > LOST_SECONDS]:
+            if agent not in deployment.lost and agent != control.LOCAL_AGENT:
+                deployment.silent.add(agent)
+                self._lose(agent, f"has not answered for {LOST_SECONDS} s")
+
+    def check_health(self) -> None:
+        """Move between ready, degraded and broken."""
+        if self.phase not in _RUNNING:
+            return
+        if failure := self.failure:
+            self.move(ClusterPhase.BROKEN, _headline(failure))
+        elif gone := [rank.rank for rank in self.ranks if rank.exit]:
+            self.move(ClusterPhase.DEGRADED, f"{ranksets.named(gone, 'has', 'have')} gone")
+        elif self.failed_task is not None:
+            self.move(ClusterPhase.DEGRADED, f"task {self.failed_task} has failed")
+        else:
+            self.move(ClusterPhase.READY, "it has recovered")
+
+    def _move_rank(self, rank: RankState, phase: RankPhase, cause: str) -> None:
+        assert (rank.phase, phase) in RANK_TRANSITIONS, (rank.phase, phase)
+        routine = {rank.phase, phase} == {RankPhase.IDLE, RankPhase.BUSY}
+        self.record(rank.rank, f"{rank.phase} → {phase}", cause, routine)
+        rank.phase = phase
+
+    def _reported(self, rank: RankState, report: Report) -> None:
+        if report.serial > rank.report.serial:
+            rank.report = report
+            if rank.busy and not _has_work(rank):
+                self._move_rank(rank, RankPhase.IDLE, f"task {report.task} ended: {report.ending}")
+
+    def _from_rank(self, rank: RankState, message: Any, frames: Sequence[Any]) -> None:
+        task = self.task
+        match message:
+            case control.Hello(pid):
+                rank.pid = pid
+            case tasks.Pong():
+                rank.connected = True
+                if rank.phase is RankPhase.STARTING:
+                    self._move_rank(rank, RankPhase.IDLE, "it takes tasks")
+            case tasks.Finished(report):
+                self._reported(rank, report)
+                if task is not None and task.id == report.task:
+                    task.finished[rank.rank], task.frames[rank.rank] = message, list(frames)
+                    task.prompts.pop(rank.rank, None)
+            case tasks.Prompt(number) if task is not None and task.id == number:
+                task.prompts.setdefault(rank.rank, []).append(message)
+
+    def _from_agent(self, agent: str, message: Any) -> None:
+        deployment = self.deployment
+        match message:
+            case control.Heartbeat():
+                deployment.heard_at[agent] = self.clock.monotonic()
+                self.commands.append(events.ToHost(agent, message))
+                if agent in deployment.silent:
+                    self._welcome_back(agent)
+            case control.Leaving():
+                self._lose(agent, "ended its ranks on a signal")
+            case control.HostReady():
+                deployment.hosts[agent] = message
+                self.commands.append(events.HostsReady(dict(deployment.hosts)))
+            case control.Exited(engine) if rank := self._by_engine.get(engine):
+                if rank.phase is not RankPhase.DEAD:
+                    rank.exit = message
+                    self._move_rank(rank, RankPhase.DEAD, f"it {wording.death(message.code)}")
+                    self._inquire()
+            case control.HostFailed(log):
+                name = deployment.traits.host_names.get(agent)
+                died = f"The process that starts ranks{f' on {name}' if name else ''} has died."
+                deployment.failure = deployment.failure or f"{died}\n{log}"
+                self._inquire()
+
+    def _inquire(self) -> None:
+        if self.deployment.traits.remote:
+            self.deployment.inquiries += 1
+            self.commands.append(events.Inquire(self.deployment.inquiries))
+
+    def _lose(self, agent: str, what: str) -> None:
+        deployment = self.deployment
+        host = deployment.hosts.get(agent)
+        name = deployment.traits.host_names.get(agent) or (host and host.hostname)
+        why = deployment.lost[agent] = f"The host {name} {what}." if name else f"A host {what}."
+        for rank in self.ranks:
+            if rank.place.agent == agent and rank.exit is None:
+                rank.exit = control.Exited(rank.engine, _UNKNOWN_CODE, "", lost=why)
+                self._move_rank(rank, RankPhase.LOST, why)
+        self._inquire()
+
+    def _welcome_back(self, agent: str) -> None:
+        """Its ranks still have their variables, and the next job re-forms their groups."""
+        self.deployment.silent.remove(agent)
+        del self.deployment.lost[agent]
+        for rank in self.ranks:
+            if rank.place.agent == agent and rank.phase is RankPhase.LOST:
+                rank.exit, rank.death_reported, rank.heard_at = None, False, self.clock.monotonic()
+                phase = RankPhase.BUSY if _has_work(rank) else RankPhase.IDLE
+                phase = phase if rank.connected else RankPhase.STARTING
+                self._move_rank(rank, phase, "its host answers again")
+
+
+def _has_work(rank: RankState) -> bool:
+    if not rank.submitted:  # A new one may not have reported yet.
+        return False
+    return rank.report.task < rank.submitted or not rank.report.ending
+
+
+def _headline(text: str | None) -> str:
+    """The rest is what some process printed, which is not for the log."""
+    return (text or "").partition("\n")[0]

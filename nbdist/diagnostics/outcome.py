@@ -1,0 +1,51 @@
+"""What came of a task, and of the recovery after it. The coordinator fills these in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbdist.diagnostics.diagnosis import Verdict
+from nbdist.protocol import control, tasks
+from nbdist.protocol.reports import Report
+
+
+@dataclass
+class Outcome:
+    """How a task ended on each rank that was asked, and what went wrong, if anything."""
+
+    task: int
+    asked: Sequence[int]
+    finished: dict[int, tasks.Finished]
+    frames: dict[int, list[Any]]
+    reports: dict[int, Report] = field(default_factory=dict)
+    verdict: Verdict | None = None
+    deaths: dict[int, control.Exited] = field(default_factory=dict)
+    busy: Sequence[int] = ()  # Still at it.
+    interrupted: bool = False
+    timeout: float | None = None  # Set if it ran out.
+    broken: str | None = None
+
+    def ended(self, *endings: str) -> list[int]:
+        return sorted(r for r, done in list(self.finished.items()) if done.report.ending in endings)
+
+    @property
+    def failed(self) -> bool:
+        trouble = self.verdict or self.deaths or self.interrupted or self.timeout or self.broken
+        return bool(trouble or self.ended("raised", "released", "interrupted"))
+
+
+@dataclass
+class Healing:
+    """What a recovery changed, and what kept it from finishing, if anything."""
+
+    replaced: dict[int, control.Exited] = field(default_factory=dict)
+    busy: Sequence[int] = ()  # Healing has to wait for these.
+    reformed: bool = False
+    dropped_gradients: bool = False
+    models: dict[int, Sequence[tasks.Model]] = field(default_factory=dict)
+    problem: str | None = None  # Why it cannot be done.
+    interrupted: bool = False
+
+    @property
+    def done(self) -> bool:
+        return not self.busy and self.problem is None

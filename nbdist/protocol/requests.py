@@ -1,0 +1,252 @@
+"""Between a client and the coordinator.
+
+Each message travels as a pickled `(ticket, message)`, followed by any frames of bulk data. The
+client chooses a request's ticket. All that comes of the request carries it, and `Done` is last.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from nbdist import errors
+from nbdist.protocol.options import Options
+from nbdist.ranksets import BadOption
+
+HEARTBEAT_SECONDS = 0.5
+IDLE_TIMEOUT_SECONDS = 3600.0
+
+_ERRORS = {
+    kind.__name__: kind
+    for kind in (
+        errors.DistributedError,
+        errors.MismatchError,
+        errors.RankDiedError,
+        errors.RankError,
+        errors.StartError,
+        BadOption,
+        KeyboardInterrupt,
+        TimeoutError,
+    )
+}
+
+
+@dataclass(frozen=True)
+class CoordinatorConfig:
+    """Given to a new coordinator on its standard input."""
+
+    name: str
+    folder: str
+    lock: int  # The descriptor that holds the name.
+    owner: int | None  # The process with which it ends, if it has no name of the user's.
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What new ranks take from the client that starts them."""
+
+    environ: Mapping[str, str] = field(default_factory=dict, repr=False)
+    directory: str | None = None
+    packages: Sequence[int] = ()  # Changes when a package is installed or removed.
+
+
+# Jobs. They run one at a time, in the order of their arrival.
+
+
+@dataclass(frozen=True)
+class Start:
+    """Start the ranks, or check that those which run have these options. Gives which it did."""
+
+    options: Options
+    surroundings: Surroundings
+    idle_timeout: float | None = None
+
+
+@dataclass(frozen=True)
+class Restart:
+    options: Options
+    surroundings: Surroundings
+
+
+@dataclass(frozen=True)
+class Replace:
+    ranks: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Run:
+    """The user's work, by rank. A fault is recovered from, and then given as the job's error."""
+
+    work: Mapping[int, Any]
+    size: int  # How many ranks the client believes there are.
+    directory: str | None = None
+    path: Sequence[str] | None = None
+    timeout: float | None = None
+    notebook_names: Collection[str] = ()
+    debuggable: bool = True  # Whether `%dist debug` refers to it afterwards.
+
+
+@dataclass(frozen=True)
+class Query:
+    """Answers from those ranks that are free and quick. It never queues behind another job."""
+
+    work: Mapping[int, Any]
+    seconds: float
+    directory: str | None = None
+    path: Sequence[str] | None = None
+
+
+JobSpec = Start | Restart | Replace | Run | Query
+
+
+@dataclass(frozen=True)
+class Submit:
+    """Jobs of one transaction, such as a push's steps, run with no other job between them."""
+
+    spec: JobSpec
+    transaction: int | None = None
+    continues: bool = False  # It is not the transaction's first.
+
+
+@dataclass(frozen=True)
+class Renew:
+    """The client is still at work on its transaction."""
+
+
+@dataclass(frozen=True)
+class Release:
+    transaction: int
+
+
+@dataclass(frozen=True)
+class Cancel:
+    """A press of the stop button, for the job with this ticket."""
+
+
+@dataclass(frozen=True)
+class Input:
+    text: str | None  # None: this client cannot take input.
+
+
+# Requests that are answered whatever job runs.
+
+
+@dataclass(frozen=True)
+class Attach:
+    """Count as a client until the connection closes, and get a Snapshot at each (re)start."""
+
+
+@dataclass(frozen=True)
+class GetSnapshot:
+    pass
+
+
+@dataclass(frozen=True)
+class GetEvents:
+    routine: bool = False  # With each rank's turns from idle to busy, and each small job.
+
+
+@dataclass(frozen=True)
+class GetStacks:
+    """Answered with Stacks."""
+
+    ranks: Sequence[int]
+    insist: bool = True  # Signal a rank that does not answer.
+
+
+@dataclass(frozen=True)
+class GetOutput:
+    """A job's kept output, and then its status and error. None means the running or last one."""
+
+    cell: int | None = None
+    follow: bool = False  # Subscribe to a running job, as if this client had submitted it.
+
+
+@dataclass(frozen=True)
+class Stop:
+    pass
+
+
+# From the coordinator.
+
+
+@dataclass(frozen=True)
+class Output:
+    """Pickled prints and displays, each after its rank. The coordinator never opens them."""
+
+    pieces: Sequence[tuple[int, bytes]]
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something that holds for now, such as progress. Each replaces the last."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Remark:
+    """Something to keep."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class InputWanted:
+    prompt: str
+    password: bool
+
+
+@dataclass(frozen=True)
+class Stacks:
+    text: str
+    main: Mapping[int, Sequence[str]]  # The main thread's lines, for each rank that answered.
+
+
+@dataclass(frozen=True)
+class JobError:
+    """An exception as data."""
+
+    kind: str
+    text: str
+    ranks: Sequence[int] = ()
+
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        return cls(type(error).__name__, str(error), getattr(error, "ranks", ()))
+
+    def exception(self) -> BaseException:
+        kind = _ERRORS[self.kind]
+        if issubclass(kind, errors.DistributedError):
+            return kind(self.text, self.ranks)
+        return errors.plain(kind(self.text))
+
+
+@dataclass(frozen=True)
+class Done:
+    value: Any = None
+    error: JobError | None = None
+    frames: Mapping[int, int] = field(default_factory=dict)  # How many follow, from each rank.
+    last: bool = False  # The cluster ends with it.
+
+
+@dataclass(frozen=True)
+class Ended:
+    reason: str
+
+
+# Both ways.
+
+
+@dataclass(frozen=True)
+class Comm:
+    """A message between a rank's widget and the browser. Its buffers are the frames."""
+
+    engine: str
+    kind: str
+    content: Mapping[str, Any]
+    metadata: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    received: int = 0  # From a client: the bytes of output that it has dealt with.
