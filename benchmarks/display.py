@@ -160,10 +160,10 @@ def ranks(folder: Path) -> Rows:
     """Half of the ranks wait for the other half, which is where a quadratic cost would hide."""
 
     def refresh(size: int) -> float:
-        members, watch, times = samples.members(size, range(0, size, 2)), Watch(), []
+        cluster, watch, times = samples.cluster(size, range(0, size, 2)), Watch(), []
         for _ in range(15):
             began = time.perf_counter()
-            scene = watch.look(status.of(members, 1))
+            scene = watch.look(status.of(cluster))
             page.pieces(scene), text.table(scene)
             times.append(time.perf_counter() - began)
         return statistics.median(times)

@@ -132,7 +132,7 @@ def rows() -> Iterator[list[str]]:
     yield versus("200,000 lines from each rank", "flood", 1)
     sizes = [f"{found['memory'] / 2**20:.0f} MiB" for found in (ours, stock)]
     ratio = stock["memory"] / ours["memory"]
-    work = "Memory (PSS) of 4 idle ranks and the controller"
+    work = "Memory (PSS) of 4 idle ranks and their supporting processes"
     yield [work, sizes[0], f"ipyparallel {sizes[1]}", f"{ratio:.2f}x", "≥ 2x", spmd.met(ratio >= 2)]
     loads = f"{ours['idle']:.1%}", f"ipyparallel {stock['idle']:.1%}"
     yield ["CPU of 4 idle ranks and the kernel", *loads, "", "< 5%", spmd.met(ours["idle"] < 0.05)]

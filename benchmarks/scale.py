@@ -1,18 +1,19 @@
-"""The monitor and the diagnosis, fed simulated ranks: python -m benchmarks.scale"""
+"""The coordinator's state and the diagnosis, fed simulated ranks: python -m benchmarks.scale"""
 
+import gc
 import pickle
 import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from nbdist.coordinator.monitor import Member, Monitor
-
 from benchmarks import spmd
+from nbdist import gc_pause
 from nbdist.coordinator.placement import Place
-from nbdist.coordinator.supervision import Outcome
+from nbdist.coordinator.state import ClusterState
 from nbdist.diagnostics import diagnosis
 from nbdist.diagnostics.explain import Explainer
+from nbdist.diagnostics.outcome import Outcome
 from nbdist.protocol.reports import WORLD, Entry, GroupReport, Report, Signature, Site, cell_file
 
 SMALL, LARGE = 128, 1024
@@ -47,18 +48,20 @@ def report(fault: str, rank: int, size: int) -> Report:
 
 def seconds_to_verdict(fault: str, size: int) -> float:
     """From a round of reports, as bytes, to the message."""
-    monitor, times = Monitor(), []
-    places = (Place(rank, "agent", "host", 0, "cpu", 1, {}) for rank in range(size))
-    monitor.seat([Member(place, str(place.rank), Report(place.rank)) for place in places])
+    cluster, times = ClusterState(time), []
+    places = [Place(rank, "agent", "host", 0, "cpu", 1, {}) for rank in range(size)]
+    engines = [rank.engine for rank in cluster.add_ranks(places, "a benchmark")]
     for serial in range(1, ROUNDS + 1):
         wire = [pickle.dumps(replace(report(fault, r, size), serial=serial)) for r in range(size)]
         began = time.perf_counter()
-        for rank, data in enumerate(wire):
-            monitor.receive(str(rank), pickle.loads(data))
-        reports = {member.rank: member.report for member in monitor.members}
-        verdict = diagnosis.diagnose(reports)
-        assert verdict is not None and verdict.kind == fault
-        Explainer().error(Outcome(0, range(size), {}, {}, reports, verdict))
+        with gc_pause.paused():  # As in the coordinator's loop. What that puts off is timed too.
+            for engine, data in zip(engines, wire, strict=True):
+                cluster.receive(engine, pickle.loads(data))
+            reports = {rank.rank: rank.report for rank in cluster.ranks}
+            verdict = diagnosis.diagnose(reports)
+            assert verdict is not None and verdict.kind == fault
+            Explainer().error(Outcome(0, range(size), {}, {}, reports, verdict))
+        gc.collect(0)
         times.append(time.perf_counter() - began)
     return statistics.median(times)
 

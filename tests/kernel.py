@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -37,9 +38,10 @@ class Cell:
 
 
 class Kernel:
-    def __init__(self, folder, env=None, load=True):
+    def __init__(self, folder, env=None, load=True, python=None):
         self.folder = folder
         self.manager = KernelManager()
+        self.manager.kernel_spec.argv[0] = python or sys.executable
         self.manager.start_kernel(cwd=str(folder), env=os.environ | (env or {}))
         self.pid = self.manager.provisioner.pid
         self.client = self.manager.client()

@@ -1,16 +1,26 @@
-"""Random faults at random moments in one four-rank cluster: `python -m tests.faults.chaos`."""
+"""Random faults at random moments in one four-rank cluster: `python -m tests.faults.chaos`.
+
+The client of one cell in four is killed while it runs, and another attaches and takes it over.
+"""
 
 import argparse
 import os
 import random
 import signal
+import subprocess
+import sys
 import threading
+import time
 from collections import Counter
 
 import psutil
 
 import nbdist
 from nbdist import MismatchError, RankDiedError, RankError
+from nbdist.client.observer import Observer
+from nbdist.client.session import Session
+from tests.leaks import wait_until
+from tests.supporting import coordinator_of
 
 SIZE = 4
 EXPECTED = {
@@ -79,13 +89,41 @@ def footprints_of(cluster, watched):
     return {name: footprint(pid) for name, pid in watched.items()}
 
 
-def inject(cluster, dice, fault, victim):
+class FirstTick(Observer):
+    def __init__(self, action):
+        self._actions = [action]
+
+    def tick(self):
+        if self._actions:
+            self._actions.pop()()
+
+
+def run_for_a_killed_client(cluster, code, delay, when_followed):
+    before = cluster._session.snapshot()
+    client = f"import nbdist; nbdist.attach({before.name!r}).run({code!r}); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([sys.executable, "-c", client], **pipes) as doomed:
+        wait_until(lambda: cluster._session.snapshot().last_cell.cell != before.last_cell.cell)
+        time.sleep(delay)
+        doomed.kill()
+    heir = Session(None, Observer(), before.name)
+    try:
+        _, error = heir.output(None, FirstTick(when_followed), follow=True)
+    finally:
+        heir.detach()
+    if error is not None:
+        raise error
+
+
+def inject(cluster, dice, fault, victim, orphaned):
     code = f"work({dice.random()}, {fault!r}, {victim})"
     calls, pid = cluster.status()[victim].calls, cluster.status()[victim].pid
-    over, delay = threading.Event(), dice.random() * 0.1
+    over, followed, delay = threading.Event(), threading.Event(), dice.random() * 0.1
 
     def strike():
         while cluster.status()[victim].calls == calls and not over.wait(0.002):
+            continue
+        while orphaned and fault == "interrupt" and not followed.is_set() and not over.wait(0.002):
             continue
         if not over.wait(delay):
             os.kill(*((pid, signal.SIGKILL) if fault == "kill" else (os.getpid(), signal.SIGINT)))
@@ -93,7 +131,10 @@ def inject(cluster, dice, fault, victim):
     striker = threading.Thread(target=strike if fault in ("kill", "interrupt") else None)
     striker.start()
     try:
-        cluster.run(code)
+        if orphaned:
+            run_for_a_killed_client(cluster, code, dice.random() * 0.05, followed.set)
+        else:
+            cluster.run(code)
     except (nbdist.DistributedError, KeyboardInterrupt) as error:
         assert type(error) is EXPECTED[fault], f"{code}: {error}"
         assert fault == "interrupt" or error.ranks == [victim], f"{code}: {error}"
@@ -123,14 +164,15 @@ def run(cluster, faults, seed):
     cluster.run("dist.new_group([0, 1]); dist.new_group([2, 3]);")
     cluster.run(SETUP)
     rank = psutil.Process(cluster.status()[spared].pid)
-    watched = {"notebook": os.getpid(), "rank": rank.pid, "fork server": rank.ppid()}
+    watched = {"client": os.getpid(), "rank": rank.pid, "fork server": rank.ppid()}
+    watched["coordinator"] = coordinator_of(cluster).pid
     warm_up = list(EXPECTED)
     for number in range(-len(warm_up), faults):
         if number == 0:
             before = footprints_of(cluster, watched)
         fault = warm_up[number] if number < 0 else dice.choice(warm_up)
         victim = dice.choice([r for r in range(SIZE) if r != spared or "kill" not in fault])
-        inject(cluster, dice, fault, victim)
+        inject(cluster, dice, fault, victim, orphaned=number % 4 == 0)
         check(cluster, victim if "kill" in fault else None)
         counts[fault] += number >= 0
     after = footprints_of(cluster, watched)
