@@ -24,10 +24,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     export.add_argument(
         "--strict", action="store_true", help="write nothing, and fail, unless all is translated"
     )
-    commands.add_parser("doctor", help="check this machine")
+    doctor = commands.add_parser("doctor", help="check this machine")
+    doctor.add_argument(
+        "--drill", action="store_true", help="cause each kind of fault, and check the recovery"
+    )
+    add = doctor.add_argument_group("the drill's ranks").add_argument
+    add("-n", type=int, help="how many (default: one per GPU, and at least 2)")
+    add("--device", choices=("auto", "cuda", "cpu"))
+    add("--gpus", metavar="0,2", help="which GPUs to use")
+    add("--backend", choices=("auto", "nccl", "gloo", "native"))
+    add("--env", action="append", metavar="KEY=VALUE", help="set a variable on the ranks")
     options = parser.parse_args(arguments)
     if options.command == "doctor":
-        return import_module("nbdist.cluster.doctor").main()
+        names = ("n", "device", "gpus", "backend", "env")
+        given = {name: value for name in names if (value := getattr(options, name)) is not None}
+        if given and not options.drill:
+            doctor.error("these options choose the drill's ranks. Add --drill.")
+        module = import_module("nbdist.cluster.doctor")
+        return module.run_drill(given) if options.drill else module.main()
     from nbdist.notebook.export.reading import ExportError
 
     try:

@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+from collections.abc import Sequence
 from functools import cache
 from itertools import takewhile
 from typing import Any, NoReturn
@@ -110,17 +111,25 @@ def dist_parser() -> Parser:
     debug.add_argument("rank", type=int, nargs="?", metavar="RANK", help="the lowest, if left out")
     auto = command("auto", "Run plain cells on the ranks. %%local keeps one in the notebook.")
     auto.add_argument("mode", choices=("on", "off"))
-    command("doctor", "Check this machine and the running ranks.")
+    doctor = command("doctor", "Check this machine and the running ranks.")
+    doctor.add_argument("--drill", action="store_true", help="cause faults in ranks of its own")
+    _local_options(doctor, [backend for backend in BACKENDS if backend != "none"])
     return root
 
 
-def _start_options(parser: Parser) -> None:
+def _local_options(parser: Parser, backends: Sequence[str]) -> None:
     add = parser.add_argument
     add("-n", type=_count, help="how many ranks")
     add("--device", choices=DEVICES)
     add("--gpus", metavar="0,2", help="which GPUs to use")
-    add("--backend", choices=BACKENDS, help="none leaves init_process_group to you")
+    own_group = "none leaves init_process_group to you" if "none" in backends else None
+    add("--backend", choices=backends, help=own_group)
     add("--env", action="append", metavar="KEY=VALUE", help="set a variable on the ranks")
+
+
+def _start_options(parser: Parser) -> None:
+    _local_options(parser, BACKENDS)
+    add = parser.add_argument
     add("--launcher", choices=LAUNCHERS)
     add("--hosts", metavar="a:2,b:2", help="each host and its number of ranks")
     add("--launcher-arg", action="append", dest="launcher_args", metavar="ARG", help="pass it on")

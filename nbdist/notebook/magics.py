@@ -183,7 +183,14 @@ class DistributedMagics(Magics):
     def _doctor(self, given: Namespace) -> None:
         from nbdist.cluster import doctor
 
-        print(doctor.examine(api.session()))
+        chosen = {name: getattr(given, name, None) for name in arguments.START_OPTIONS}
+        options = {name: value for name, value in chosen.items() if value is not None}
+        if given.drill:
+            doctor.run_drill_in_child(options)
+        elif options:
+            raise BadOption("These options choose the drill's ranks. Add --drill.")
+        else:
+            print(doctor.examine(api.session()))
 
     def _launch(self, options: Options) -> Session:
         with self._observer() as observer:

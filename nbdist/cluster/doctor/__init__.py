@@ -1,14 +1,25 @@
 """`nbdist doctor` and `%dist doctor`: what is wrong, and what to do about it."""
 
+import json
+import subprocess
+import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from nbdist.cluster.doctor import machine, trial
+from nbdist.cluster.doctor import drill, machine, trial
 from nbdist.cluster.doctor.findings import Finding
+from nbdist.cluster.launchers import local
+from nbdist.cluster.options import Options, read
+from nbdist.cluster.ranksets import BadOption
 from nbdist.cluster.session import Session
 
 DEADLINE_SECONDS = 60.0
 _TOPIC_WIDTH = 13
+_DRILL = (
+    "import json, sys; sys.path.append(sys.argv.pop()); "
+    f"from {__name__} import run_drill; sys.exit(run_drill(json.load(sys.stdin)))"
+)
 
 
 def main() -> int:
@@ -31,6 +42,50 @@ def examine(session: Session | None, seconds: float = DEADLINE_SECONDS) -> str:
     return "\n".join([*(_render(*section) for section in sections), verdict])
 
 
+def run_drill(options: Mapping[str, Any], seconds: float = DEADLINE_SECONDS) -> int:
+    """Prints each step as it ends, and gives the exit code. `options` are `nbdist.start`'s."""
+    try:
+        if Options(**read(**options)).n == 1:
+            raise BadOption("-n 1: a drill needs at least 2 ranks.")
+        found = machine.for_bug_report(DEADLINE_SECONDS, read(**options).get("env", {}))
+        print(_render("This host", found), flush=True)
+        if not any(finding.fatal for finding in found):
+            print("The drill", flush=True)
+            for finding in drill.run(options, seconds):
+                print(_row(finding), flush=True)
+                found.append(finding)
+    except BadOption as error:
+        print(f"nbdist doctor: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    failed = any(finding.fatal for finding in found)
+    print(f"\nThe drill {'failed. Put this table in a bug report' if failed else 'passed'}.")
+    return int(failed)
+
+
+def run_drill_in_child(options: Mapping[str, Any]) -> None:
+    """For a kernel, whose own ranks and stop button the drill must leave alone."""
+    with subprocess.Popen(
+        [sys.executable, "-P", "-c", _DRILL, local.PACKAGE_PARENT],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    ) as child:
+        assert child.stdin is not None and child.stdout is not None
+        try:
+            with child.stdin:
+                json.dump(options, child.stdin)
+            for line in child.stdout:
+                print(line, end="", flush=True)
+        except BaseException:
+            child.terminate()  # Its ranks end with it.
+            child.wait()
+            raise
+
+
 def _sections(session: Session | None, seconds: float) -> Iterator[trial.Section]:
     yield (here := machine.examine(seconds))
     if session is not None and session.running:
@@ -40,13 +95,14 @@ def _sections(session: Session | None, seconds: float) -> Iterator[trial.Section
 
 
 def _render(title: str, found: list[Finding]) -> str:
-    lines = [title]
-    for finding in found:
-        mark = "FAIL" if finding.fatal else "warn" if finding.remedy else "ok"
-        head = f"  {mark:<5}{finding.topic:<{_TOPIC_WIDTH}}"
-        body = finding.text + (f"\nRemedy: {finding.remedy}" if finding.remedy else "")
-        lines.append(head + textwrap.indent(body, " " * len(head)).lstrip())
-    return "\n".join(lines) + "\n"
+    return "\n".join([title, *map(_row, found)]) + "\n"
+
+
+def _row(finding: Finding) -> str:
+    mark = "FAIL" if finding.fatal else "warn" if finding.remedy else "ok"
+    head = f"  {mark:<5}{finding.topic:<{_TOPIC_WIDTH}}"
+    body = finding.text + (f"\nRemedy: {finding.remedy}" if finding.remedy else "")
+    return head + textwrap.indent(body, " " * len(head))[len(head) :]
 
 
 def _verdict(found: list[Finding]) -> str:

@@ -2,9 +2,11 @@
 
 import json
 import os
+import platform
 import socket
 import subprocess
 import sys
+from collections.abc import Mapping
 
 from nbdist.cluster.doctor import findings
 from nbdist.cluster.doctor.findings import Finding
@@ -24,6 +26,27 @@ _MPI_LIBRARY = (
 
 def examine(seconds: float) -> tuple[str, list[Finding]]:
     return f"This host, {socket.gethostname()}", [*_with_torch(seconds), _mpi(seconds)]
+
+
+def for_bug_report(seconds: float, env: Mapping[str, str]) -> list[Finding]:
+    """Versions and settings, without the host's name or addresses unless they are a problem."""
+    found = [f for f in _with_torch(seconds) if f.remedy or f.topic != "Interfaces"]
+    settings = [
+        f"{name}={value}"
+        for name, value in sorted({**os.environ, **env}.items())
+        if name.startswith(("NCCL_", "TORCH_NCCL_", "CUDA_VISIBLE_DEVICES"))
+    ]
+    system = Finding("System", platform.platform() + _driver(seconds))
+    return [system, *found, *[Finding("Settings", " ".join(settings))] * bool(settings)]
+
+
+def _driver(seconds: float) -> str:
+    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader", "--id=0"]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=seconds, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return f", NVIDIA driver {done.stdout.strip()}"
 
 
 def _with_torch(seconds: float) -> list[Finding]:
