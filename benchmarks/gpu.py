@@ -3,7 +3,7 @@
 Run `python -m benchmarks.gpu`.
 """
 
-import itertools
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -15,15 +15,15 @@ from nbdist.group import packing
 from nbdist.group.transports import native
 
 KIB, MIB = 2**10, 2**20
+CALLS = {"all_reduce": dist.all_reduce, "broadcast": partial(dist.broadcast, group_src=0)}
 Rows = list[list[str]]
 
 
-def collectives(store: dist.Store, rank: int, size: int, device: torch.device) -> Rows:
+def collectives(store: dist.Store, rank: int, size: int, device: torch.device, name: str) -> Rows:
     spmd.join_native(store, rank, size, device)
     gloo, rows = spmd.stock_gloo(store, rank, size, device.type), []
-    calls = {"all_reduce": dist.all_reduce, "broadcast": partial(dist.broadcast, group_src=0)}
-    for name, nbytes in itertools.product(calls, (4, 64 * KIB, MIB, 16 * MIB, 64 * MIB, 256 * MIB)):
-        call = partial(calls[name], torch.zeros(nbytes // 4, device=device))  # type: ignore[arg-type]
+    for nbytes in (4, 64 * KIB, MIB, 16 * MIB, 64 * MIB, 256 * MIB):
+        call = partial(CALLS[name], torch.zeros(nbytes // 4, device=device))  # type: ignore[arg-type]
         times = spmd.race({"ours": call, "gloo": partial(call, group=gloo)})
         work, target = f"{name}, {spmd.size_text(nbytes)}", 5 if nbytes >= 16 * MIB else None
         rows.append(spmd.compared(work, times["ours"], "gloo", times["gloo"], target))
@@ -62,8 +62,11 @@ def buckets(store: dist.Store, rank: int, size: int, device: torch.device) -> Ro
     ]
 
 
-def measure(device: torch.device) -> Rows:
-    return spmd.launch(collectives, 2, device) + spmd.launch(buckets, 1, device)
+def measure(device: torch.device) -> Iterator[list[str]]:
+    """In parts, so that a run that is cut short still prints some."""
+    yield from spmd.launch(buckets, 1, device)
+    for name in CALLS:
+        yield from spmd.launch(collectives, 2, device, name)
 
 
 if __name__ == "__main__":

@@ -8,11 +8,19 @@ import torch
 
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
+# Ranks that share a GPU pass for separate hosts (site/sitecustomize.py), which must then not look
+# for InfiniBand or an NVLink fabric between them.
+AS_SEPARATE_HOSTS = {"NCCL_NET": "Socket", "NCCL_MNNVL_ENABLE": "0", "NCCL_NVLS_ENABLE": "0"}
+
 
 def on_nccl(n):
     """The options that put `n` ranks on NCCL, which by default refuses ranks that share a GPU."""
+    if torch.cuda.device_count() >= n:
+        return {"backend": "nccl", "device": "cuda", "env": None}
+    if why := os.environ.get("NBDIST_TEST_NO_SHARED_NCCL"):
+        pytest.skip(f"NCCL cannot share a GPU here: {why}", allow_module_level=True)
     path = [str(Path(__file__).parent / "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
-    env = {"PYTHONPATH": os.pathsep.join(path)} if torch.cuda.device_count() < n else None
+    env = {"PYTHONPATH": os.pathsep.join(path), **AS_SEPARATE_HOSTS}
     return {"backend": "nccl", "device": "cuda", "env": env}
 
 

@@ -1,0 +1,41 @@
+"""What runs when, and for how long at most."""
+
+from dataclasses import dataclass
+
+LONGEST_MINUTES = 7.75
+MARKERS = "gpu and not simulator"
+# They hold no GPU test, and import packages that are too large to bring.
+_NEVER = ("tests/browser",)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A test belongs to the first stage that has its path. `minutes` include the setting up."""
+
+    name: str
+    minutes: float
+    paths: tuple[str, ...] = ()
+
+
+STAGES = (
+    Stage("drill", 6, ("tests/gpu", "tests/transports/test_gpu.py", "tests/group")),
+    Stage("faults", 7, ("tests/faults",)),
+    Stage("training", 4.5, ("tests/frameworks", "tests/lessons", "tests/library")),
+    Stage("collectives", 4.5, ("tests",)),  # And every GPU test that no other stage has.
+    Stage("benchmarks", 2.5),
+)
+
+
+def selection(stage):
+    """pytest's arguments."""
+    ignored = list(_NEVER)
+    for earlier in STAGES:
+        if earlier.name == stage.name:
+            break
+        ignored += earlier.paths
+    return ["-m", MARKERS, *stage.paths, *(f"--ignore={path}" for path in ignored)]
+
+
+def seconds_for(stage, saved):
+    """A stage may also use what earlier ones `saved`, and must make up for what they overran."""
+    return min(60 * stage.minutes + saved, 60 * max(LONGEST_MINUTES, stage.minutes))
