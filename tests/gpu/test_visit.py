@@ -54,7 +54,7 @@ def test_results_and_their_order(report):
     tests = """
 @pytest.mark.huge
 def test_huge(): pass
-@pytest.mark.parametrize("case", ["ipc-1", "ipc-2", "nccl-1", "nccl-2"])
+@pytest.mark.parametrize("case", ["ipc-1", "ipc-2", "nccl-1", "nccl-2", "nccl-3"])
 def test_cases(case, record_property): record_property("report", f"table of {case}")
 def test_fails(): print("a clue"); assert 1 == 2
 def test_skips(): pytest.skip("no such thing")
@@ -68,13 +68,14 @@ def test_simulated(): pass
     broken, *outcomes = run(report, tests)
     assert broken[1] == "failed"
     assert outcomes == [
-        ("test_cases[nccl-1]", "passed"),
+        ("test_cases[nccl-2]", "passed"),
         ("test_cases[ipc-1]", "passed"),
         ("test_fails", "failed"),
         ("test_skips", "skipped"),
         ("test_crashes", "failed"),
         ("test_untidy", "failed"),
-        ("test_cases[nccl-2]", "passed"),
+        ("test_cases[nccl-1]", "passed"),
+        ("test_cases[nccl-3]", "passed"),
         ("test_cases[ipc-2]", "passed"),
         ("test_huge", "passed"),
     ]

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -24,15 +24,20 @@ def pytest_configure(config):
 
 def most_telling_first(items, paths):
     """One case of each test on NCCL and one off it, before any second case: time may run out."""
-    seen = Counter()
 
-    def rank(item):
-        on_nccl = "nccl" in item.nodeid.lower()
-        seen[kind := (item.nodeid.partition("[")[0], on_nccl)] += 1
+    def on_nccl(item):
+        return "nccl" in item.nodeid.lower()
+
+    cases = defaultdict(list)
+    for item in items:
+        cases[item.nodeid.partition("[")[0], on_nccl(item)].append(item)
+    samples = {each[(len(each) - 1) // 2] for each in cases.values()}  # The first is often trivial.
+
+    def order(item):
         place = next(n for n, path in enumerate(paths) if item.path.is_relative_to(path))
-        return bool(item.get_closest_marker("huge")), seen[kind] > 1, place, not on_nccl
+        return bool(item.get_closest_marker("huge")), item not in samples, place, not on_nccl(item)
 
-    return sorted(items, key=rank)
+    return sorted(items, key=order)
 
 
 class Events:
