@@ -70,8 +70,8 @@ def measure(device: torch.device) -> Iterator[list[str]]:
 
 
 if __name__ == "__main__":
-    # Counting does not initialise CUDA, which must wait until the ranks have forked.
-    if not torch.cuda.device_count():
+    # Counting can initialise CUDA, which must wait until the ranks have forked.
+    if not spmd.launch(lambda *_: torch.cuda.device_count(), 1):
         raise SystemExit("This benchmark needs a GPU.")
     if not native.has_cuda():
         raise SystemExit("This benchmark needs nbdist to be built with nvcc.")

@@ -11,6 +11,8 @@ from importlib import metadata
 import torch
 import torch.distributed as dist
 
+from tests.gpu.visit import stacks
+
 _PACKAGES = ("ipykernel", "ipyparallel", "ipython", "numpy", "pytest", "pyzmq")
 _MOST_RANKS = 5  # That any test asks for.
 
@@ -46,19 +48,18 @@ def nccl():
     """With stock torch, so that a failure here is the machine's and not nbdist's."""
     from tests.gpu.support import AS_SEPARATE_HOSTS
 
-    gpus = torch.cuda.device_count()  # Does not initialise CUDA, which must wait for the forks.
+    gpus = torch.cuda.device_count()
     size = min(gpus + 1, _MOST_RANKS)
     os.environ.update(NCCL_DEBUG="WARN", NCCL_SOCKET_IFNAME="lo")
     if size > gpus:
         os.environ.update(AS_SEPARATE_HOSTS)
         print(f"{size} ranks share {gpus} GPU(s), each with its own NCCL_HOSTID.", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.start_processes(
-            _nccl_rank, (size, gpus, f"file://{folder}/store"), size, start_method="fork"
-        )
+        torch.multiprocessing.spawn(_nccl_rank, (size, gpus, f"file://{folder}/store"), size)
 
 
 def _nccl_rank(rank, size, gpus, store):
+    stacks.enable(f"rank{rank}")
     if size > gpus:
         os.environ["NCCL_HOSTID"] = str(os.getpid())
     torch.cuda.set_device(rank % gpus)

@@ -67,17 +67,18 @@ def _set_up(report, results, until, needs_nccl):
     found = step("Versions", _probe("versions"))
     if found.outcome != PASSED:
         return None
+    env = {}
+    if needs_nccl:
+        nccl = step("NCCL alone", _probe("nccl"), min(until, time.monotonic() + _NCCL_SECONDS))
+        if nccl.outcome != PASSED:
+            env["NBDIST_TEST_NO_SHARED_NCCL"] = "see `NCCL alone` in the report"
     # For these GPUs alone, which is several times quicker.
     architectures = {"CUDAARCHS": ";".join(set(re.findall(r", sm_(\d+)$", found.text, re.M)))}
     make = ["make", "extension", f"PYTHON={sys.executable}"]
     make += [f"EXTENSION_BUILD={offline.BUILD.relative_to(ROOT)}/extension"]
     step("Building", make, env=architectures, quiet=True)
     step("Loading the extension", _probe("extension"))
-    if needs_nccl:
-        nccl = step("NCCL alone", _probe("nccl"), min(until, time.monotonic() + _NCCL_SECONDS))
-        if nccl.outcome != PASSED:
-            return {"NBDIST_TEST_NO_SHARED_NCCL": "see `NCCL alone` in the report"}
-    return {}
+    return env
 
 
 def _module(*words):
