@@ -57,5 +57,7 @@ bench: setup ## Measure against the peers
 	for name in $(BENCHMARKS); do $(PYTHON) -m benchmarks.$$name || exit; done
 
 include extension/extension.mk
+include tests/gpu/gpu.mk
 include tests/launchers/launchers.mk
+include tests/simulator/simulator.mk
 include tests/install/install.mk

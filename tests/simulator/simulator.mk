@@ -1,0 +1,18 @@
+# The including Makefile defines PYTHON and setup.
+SIMULATED_VENV ?= .venv-simulated
+SIMULATED = $(SIMULATED_VENV)/bin/python -m tests.simulator $(SIMULATED_VENV)/bin/python
+
+.PHONY: setup-simulated test-simulated bench-simulated
+
+# The extension's own copy of the CUDA runtime would go round the simulator.
+setup-simulated:
+	@command -v nvcc >/dev/null || { echo "The simulator needs CUDA 13's nvcc on PATH."; exit 1; }
+	CUDAARCHS=90-virtual CMAKE_ARGS=-DCMAKE_CUDA_RUNTIME_LIBRARY=Shared \
+		$(MAKE) setup TORCH=2.14.1 VENV=$(SIMULATED_VENV)
+	$(SIMULATED) -c pass
+
+test-simulated: setup-simulated ## Run the GPU tests on simulated GPUs, under torch's CUDA build
+	$(SIMULATED) -m pytest -m 'gpu and not (hardware or huge)'
+
+bench-simulated: setup-simulated ## Time diagnosis and healing over simulated NCCL
+	$(SIMULATED) -m benchmarks.faults --nccl
