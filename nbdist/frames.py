@@ -38,7 +38,11 @@ def of_all_threads() -> Iterator[dict[int, FrameType]]:
     the GIL, the frame's thread moves on, and the process crashes or deadlocks.
     """
     with collector.paused() if sys.version_info < (3, 12) else nullcontext():
-        yield sys._current_frames()
+        frames = sys._current_frames()
+        try:
+            yield frames
+        finally:
+            frames.clear()  # Held for longer, a frame could free its tensors on this thread.
 
 
 def site_of(code: CodeType, line: int | None) -> Site:

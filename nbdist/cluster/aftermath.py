@@ -6,11 +6,11 @@ from nbdist.cluster import wording
 from nbdist.cluster.healing import Healing
 from nbdist.cluster.ranksets import label, named
 from nbdist.cluster.supervision import Outcome
-from nbdist.messages.tasks import Model
+from nbdist.messages.tasks import LostGraph, Model
 
 
 def describe(outcome: Outcome, healing: Healing, managed: bool) -> Iterator[str]:
-    yield from _in_flight(outcome)
+    yield from _in_flight(outcome, healing.reformed)
     if healing.problem is not None:
         if healing.problem != outcome.broken:
             yield f"The ranks could not be brought back together. {healing.problem}"
@@ -49,7 +49,11 @@ def replaced(ranks: list[int], survivors: list[int]) -> Iterator[str]:
 
 
 def models(healing: Healing) -> Iterator[str]:
-    everyones = [(rank, model) for rank, own in sorted(healing.models.items()) for model in own]
+    found = [(rank, each) for rank, own in sorted(healing.models.items()) for each in own]
+    everyones = [(rank, each) for rank, each in found if isinstance(each, Model)]
+    for name in dict.fromkeys(each.name for _, each in found if isinstance(each, LostGraph)):
+        graph = f"The CUDA graph `{name}`" if name else "A CUDA graph"
+        yield f"{graph} held calls of the old group, and was reset. Capture it again."
     if healing.dropped_gradients and everyones:
         yield "The unfinished step's gradients were dropped."
     for name, problem in dict.fromkeys((_name(m), m.problem) for _, m in everyones if m.problem):
@@ -58,11 +62,14 @@ def models(healing: Healing) -> Iterator[str]:
     for rank, model in everyones:
         if model.key is not None and not model.problem:
             replicas.setdefault(model.key, {})[rank] = model
+    vouched_for = set()  # Equal to a replica that no aborted call came near.
     for copies in replicas.values():
         alike: dict[int, list[int]] = {}
         for rank, model in copies.items():
             alike.setdefault(model.checksum, []).append(rank)
-        source, model = next(iter(copies.items()))
+        source, model = min(copies.items(), key=lambda copy: copy[1].exposed)
+        if len(alike) == 1 and not model.exposed:
+            vouched_for.add(model.key)
         if len(alike) > 1 and model.key is not None:
             variable = model.name or "model"
             sides = " against ".join(named(ranks) for ranks in alike.values())
@@ -76,10 +83,11 @@ def models(healing: Healing) -> Iterator[str]:
                 "  optimizer.load_state_dict(nbdist.broadcast_object(optimizer.state_dict(), "
                 f"src={source}, group={variable}.process_group))"
             )
-    if exposed := dict.fromkeys(_name(model) for _, model in everyones if model.exposed):
+    doubtful = (model for _, model in everyones if model.exposed and model.key not in vouched_for)
+    if exposed := dict.fromkeys(map(_name, doubtful)):
         yield (
-            f"An aborted NCCL call leaves garbage, which the weights of {', '.join(exposed)} may "
-            "have taken in. Check them, or load a checkpoint."
+            "An aborted NCCL call leaves garbage. An optimiser's step waits for such calls, but if "
+            f"the cell changed {', '.join(exposed)} in any other way, check the weights."
         )
 
 
@@ -87,11 +95,11 @@ def _name(model: Model) -> str:
     return f"`{model.name}`" if model.name else "a DDP model" if model.key else "an FSDP model"
 
 
-def _in_flight(outcome: Outcome) -> Iterator[str]:
+def _in_flight(outcome: Outcome, reformed: bool) -> Iterator[str]:
     """Calls are compared before data moves, so only one that all had reached can be half done."""
     spoiled: dict[str, list[int]] = {}
     for rank, report in outcome.reports.items():
-        entry = report.wait
+        entry = report.wait or (report.in_flight if reformed else None)
         if entry is None or not entry.writes or entry.refused or rank in outcome.deaths:
             continue
         members = report.groups[entry.group].ranks if entry.group in report.groups else ()

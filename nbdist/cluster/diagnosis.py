@@ -68,7 +68,9 @@ def waits(reports: Reports) -> dict[int, tuple[Entry, Need]]:
     def need(rank: int, entry: Entry) -> Need:
         members = reports[rank].groups.get(entry.group, _NO_CALLS).ranks
         if not entry.seq:
-            return _transfer_need(reports, rank, entry, members)
+            return (_transfer_need if entry.checked else _launch_need)(
+                reports, rank, entry, members
+            )
         key = entry.group, entry.seq, members[0] if members else rank
         if key not in shared:
             late = [m for m in members if _group(reports, m, entry.group).reached < entry.seq]
@@ -81,6 +83,12 @@ def waits(reports: Reports) -> dict[int, tuple[Entry, Need]]:
             continue
         if report.wait is not None:
             found[rank] = report.wait, need(rank, report.wait)
+        elif report.ending is None and (entry := report.in_flight) is not None:
+            # It may be running or blocked. That makes no difference once the cell has failed.
+            unmet = need(rank, entry)
+            hopeless = ("raised", "ok") if entry.by_model else ("raised",)
+            if any(reports[peer].ending in hopeless for peer in unmet.ranks):
+                found[rank] = entry, unmet
         elif report.ending is not None:
             for entry in _completed_alone(reports, rank):
                 unmet, retired = need(rank, entry), report.groups[entry.group].retired
@@ -116,6 +124,22 @@ def _transfer_need(reports: Reports, rank: int, entry: Entry, members: Sequence[
         if done_there.number > done_here.number or _counterpart(theirs, rank, entry):
             return Need(())
     return Need(peers or [rank], any_one=entry.peer is None)
+
+
+def _launch_need(reports: Reports, rank: int, entry: Entry, members: Sequence[int]) -> Need:
+    """NCCL matches transfers by their order alone, and a batch completes only as a whole."""
+    own = _group(reports, rank, entry.group)
+    together = [e for e in own.transfers if e.batch == entry.batch] if entry.batch else [entry]
+    lacking = set()
+    for (name, peer), count in Counter((e.signature.name, e.peer) for e in together).items():
+        assert peer is not None
+        theirs, sending = _group(reports, peer, entry.group), name == "send"
+        here = (own.sent if sending else own.received).get(peer, _NO_TRANSFERS).number
+        there = (theirs.received if sending else theirs.sent).get(rank, _NO_TRANSFERS).number
+        there += sum(e.peer == rank and e.signature.name != name for e in theirs.transfers)
+        if there < here + (count if entry in own.transfers else 0):
+            lacking.add(peer)
+    return Need(sorted(lacking))
 
 
 def _counterpart(theirs: GroupReport, rank: int, entry: Entry) -> Entry | None:

@@ -146,12 +146,19 @@ class Explainer:
             advice = f"{_SAME_CALLS} Shape, dtype, op and root must agree too."
             if not all(entry.seq for entry in verdict.calls.values()):
                 advice = "A receive needs a tensor of the same dtype and size as the one sent."
+            if _batched_on_one_side(verdict):
+                advice = (
+                    "On NCCL a transfer in batch_isend_irecv meets only another in a batch. Batch "
+                    "both sides or neither."
+                )
             by_model &= len({entry.site for entry in verdict.calls.values()}) > 1 or len(names) > 1
         elif verdict.kind == "cycle":
             yield f"the ranks wait for each other in a cycle: {_ring(verdict.ranks)}."
             advice = "Make the calls in the same order on every rank."
             if not any(entry.seq for entry in verdict.calls.values()):
-                advice = "Let one side send first and the other receive, or use isend and irecv."
+                in_order = not all(entry.checked for entry in verdict.calls.values())
+                at_once = "batch_isend_irecv" if in_order else "isend and irecv"
+                advice = f"Let one side send first and the other receive, or use {at_once}."
         else:
             headline, absent_rows, advice = _absence(verdict, outcome)
             rows |= absent_rows
@@ -165,6 +172,10 @@ def _ring(ranks: Sequence[int]) -> str:
     if len(ranks) > _MOST_LINKS:
         return f"{chain}, and so on round {len(ranks):,} ranks"
     return f"{chain} waits for rank {ranks[0]}"
+
+
+def _batched_on_one_side(verdict: Verdict) -> bool:
+    return len({entry.signature.batched for entry in verdict.calls.values()}) > 1
 
 
 def _difference(verdict: Verdict) -> str:
@@ -189,6 +200,7 @@ def _difference(verdict: Verdict) -> str:
         "op": "ops",
         "root": "roots",
         "on_gpu": "devices",
+        "batched": "batching",
     }
     differing = [
         word

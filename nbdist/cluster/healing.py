@@ -24,7 +24,7 @@ class Healing:
     busy: Sequence[int] = ()  # Healing has to wait for these.
     reformed: bool = False
     dropped_gradients: bool = False
-    models: dict[int, Sequence[tasks.Model]] = field(default_factory=dict)
+    models: dict[int, Sequence[tasks.Model | tasks.LostGraph]] = field(default_factory=dict)
     problem: str | None = None  # Why it cannot be done.
     interrupted: bool = False
 

@@ -49,6 +49,7 @@ def call(entry: Entry, members: Sequence[int], with_name: bool = False) -> str:
         peer = "any rank" if entry.peer is None else f"rank {entry.peer}"
         parts = [f"{name} {'to' if entry.signature.name == 'send' else 'from'} {peer}"]
         parts += [f"tag {entry.tag}"] * bool(entry.tag) + [f"on {group}"] * (entry.group != WORLD)
+        parts += ["in a batch"] * entry.signature.batched
     parts.append(arguments(entry.signature))
     if entry.splits:
         parts.append(f"sends {list(entry.splits[0])} and expects {list(entry.splits[1])} elements")

@@ -14,6 +14,8 @@ from nbdist.group.lasting import LastingGroup
 from nbdist.messages.tasks import Model
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16}
+_CHECKSUM_ELEMENTS = 3 * 2**22
+_FSDP_STREAMS = ("all_gather_copy_in", "all_gather", "reduce_scatter", "all_reduce")
 
 # The key says where in its group's ledger a model was built, which is the same on each rank.
 _replicas: "weakref.WeakKeyDictionary[Any, tuple[Any, ...]]" = weakref.WeakKeyDictionary()
@@ -52,7 +54,8 @@ def _use_python_hooks() -> None:
 def any_mid_step() -> bool:
     for model in list(_replicas):
         try:
-            model._check_reducer_finalized()
+            if getattr(model, "reducer", None) is not None:
+                model._check_reducer_finalized()
         except RuntimeError:
             return True
     return any(
@@ -61,8 +64,8 @@ def any_mid_step() -> bool:
     )
 
 
-def repair(namespace: dict[str, Any], drop_gradients: bool, exposed: bool) -> list[Model]:
-    names = {id(value): name for name, value in reversed(namespace.items()) if name[:1] != "_"}
+def repair(names: dict[int, str], drop_gradients: bool, exposed: bool) -> list[Model]:
+    """`names` are the variables', by their values' ids. This needs no spare memory."""
     models = []
     for model, key, mend in (
         *((model, key, _rebuild_reducer) for model, key in list(_replicas.items())),
@@ -70,6 +73,8 @@ def repair(namespace: dict[str, Any], drop_gradients: bool, exposed: bool) -> li
     ):
         name, problem, checksum = names.get(id(model), ""), "", 0
         try:
+            if drop_gradients:
+                model.zero_grad()  # First too, since they may be views that keep DDP's buckets.
             mend(model)
             if drop_gradients:
                 model.zero_grad()
@@ -82,9 +87,22 @@ def repair(namespace: dict[str, Any], drop_gradients: bool, exposed: bool) -> li
 
 def _rebuild_reducer(model: Any) -> None:
     """On every rank alike, or their buckets would differ."""
-    if not hasattr(model, "reducer"):
+    if getattr(model, "reducer", None) is None:
         return
     model._remove_autograd_hooks()
+    model.reducer = model.logger = None  # The new buckets take the place of the old.
+    try:
+        _build_reducer(model)
+    except torch.OutOfMemoryError:  # By its next step, the failed cell's tensors have gone.
+
+        def build_first(*_: Any) -> None:
+            _build_reducer(model)
+            hook.remove()
+
+        hook = model.register_forward_pre_hook(build_first)
+
+
+def _build_reducer(model: Any) -> None:
     parameters, expect_sparse = model._build_params_for_reducer()
     names = model._build_debug_param_to_name_mapping(parameters)
     model._ddp_init_helper(parameters, expect_sparse, names, model.static_graph)
@@ -115,8 +133,9 @@ def _reset_sharded(model: Any) -> None:
     """torch's `reset_iter_state` is missing before 2.13, and keeps a failed step's gradients."""
     root = model._get_fsdp_state()
     idle = type(root._training_state).IDLE
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()  # So that no dropped event was still holding a stream back.
+    for name in _FSDP_STREAMS:  # So that no dropped event was still holding a stream back.
+        if isinstance(stream := getattr(root._comm_ctx, f"{name}_stream", None), torch.Stream):
+            stream.synchronize()
     for state in root._state_ctx.all_states:
         state._modules_to_run_forward.clear()
         state._training_state = idle
@@ -146,9 +165,18 @@ def _forget(owner: Any, *names: str) -> None:
 
 def _checksum(model: Any) -> int:
     """Of the bits, so that NaN equals itself. Buffers may rightly differ, and are left out."""
-    sums = []
+    sums, on_host = [], False
     for parameter in model._module_parameters:
-        data = parameter.detach().contiguous().view(-1)
+        # In memory's order, so that channels-last weights need no copy.
+        data = parameter.detach().permute(parameter.dim_order()).reshape(-1)
         bits = data.view(_INTEGERS.get(data.element_size(), torch.int32))
-        sums += [int(bits.sum()), int(bits[::3].sum())]
+        for chunk in bits.split(_CHECKSUM_ELEMENTS):
+            try:
+                sums += _sums(chunk.cpu() if on_host else chunk)
+            except torch.OutOfMemoryError:
+                sums, on_host = sums + _sums(chunk.cpu()), True
     return hash(tuple(sums))
+
+
+def _sums(bits: torch.Tensor) -> list[int]:
+    return [int(bits.sum()), int(bits[::3].sum())]

@@ -1,5 +1,6 @@
 """One rank: it performs the notebook's tasks, and can say at any moment how it stands."""
 
+import gc
 import itertools
 import os
 import sys
@@ -8,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
@@ -24,12 +26,14 @@ from nbdist.engine.tracing import Tracer
 from nbdist.engine.usage import Gauge
 from nbdist.engine.variables import Variables
 from nbdist.frames import of_all_threads, site_of, users_frame
+from nbdist.group import device_waits
 from nbdist.group.world import World
 from nbdist.messages import tasks
 from nbdist.messages.control import Spawn
 from nbdist.messages.reports import Ending, Report
 
 _USERS_WORK = (tasks.RunCell, tasks.CallFunction, tasks.Push, tasks.Pull, tasks.PostMortem)
+_MAY_ALLOCATE = (tasks.RunCell, tasks.CallFunction, tasks.Push)
 
 
 class Rank:
@@ -48,6 +52,8 @@ class Rank:
             self.world = World(store, order.rank, order.size, order.backend, device, True)
             self.world.take_interrupt = self.interrupts.take
             self._tracer = Tracer(self.world)
+            if device.type == "cuda":
+                device_waits.install(self.world)
         self.recovery = Recovery(self.world, store)
         self._gauge = Gauge(device)
         self._serials = itertools.count(1)
@@ -83,7 +89,9 @@ class Rank:
             error = raised
         if os.getpid() != self._gauge.pid:  # The cell forked, and this is the child.
             os._exit(0 if error is None else 1)
-        return self._finish(task, users, value, error)
+        self._finish(task, users, value, error)
+        del error  # Its traceback holds this frame, and a cycle would keep every frame's tensors.
+        return None
 
     def report(self) -> Report:
         on_main = threading.current_thread() is threading.main_thread()
@@ -97,13 +105,14 @@ class Rank:
                 if wait is not None:
                     waited = time.perf_counter() - (wait.waited_from or wait.start)
                     state.update(wait=wait.entry(), waited=waited)
+                if in_flight := self.recovery.in_flight():
+                    state["in_flight"] = in_flight.entry()
                 state.update(progress=ledger.progress, threads_calling=ledger.threads_calling())
             if self.ending is None:
-                with of_all_threads() as frames:
-                    innermost = frames[threading.main_thread().ident or 0]
-                    frame = users_frame(innermost)
-                state["in_distributed"] = "torch/distributed" in innermost.f_code.co_filename
-                state["site"] = site_of(frame.f_code, frame.f_lineno) if frame else None
+                innermost, users_line = _main_threads_place()
+                state["in_distributed"] = "torch/distributed" in innermost.co_filename
+                state["site"] = users_line and site_of(*users_line)
+            self._gauge.refresh(on_main, gpu_may_be_stuck=self.recovery.gpu_may_be_stuck())
             return Report(
                 rank=self.order.rank,
                 serial=next(self._serials),
@@ -112,7 +121,7 @@ class Rank:
                 probe=self.reporter.probe,
                 damaged=self.recovery.damaged,
                 elapsed=(self._ended or time.monotonic()) - self._began if self._began else 0.0,
-                usage=self._gauge.read(calls, bytes_moved, refresh=not on_main),
+                usage=self._gauge.read(calls, bytes_moved),
                 **state,
             )
 
@@ -122,6 +131,7 @@ class Rank:
             if users:
                 self._began, self._ended = time.monotonic(), 0.0
         self.recovery.begin(task.id, users)
+        self._forget_last_error(task.work)
         self.interrupts.delivered = False
         if task.directory is not None:
             with suppress(OSError):  # Another host may not have it.
@@ -154,7 +164,6 @@ class Rank:
 
     async def _run_cell(self, cell: tasks.RunCell) -> None:
         self._provide_names()
-        self._last_error = None  # Its frames may hold the very tensors that filled the GPU.
         if self._tracer is None:
             return await self._shell.run(cell)
         self._tracer.begin(cell.trace)
@@ -162,6 +171,16 @@ class Rank:
             return await self._shell.run(cell)
         finally:
             self._tracer.end()
+
+    def _forget_last_error(self, work: Any) -> None:
+        """It is kept for `%dist debug`, but its frames may hold the tensors that filled memory."""
+        if self._last_error is None or not isinstance(work, _MAY_ALLOCATE):
+            return
+        if tracebacks.is_out_of_memory(self._last_error):
+            self._last_error = None
+            gc.collect()  # A library may have left the error in a cycle.
+        elif isinstance(work, tasks.RunCell):
+            self._last_error = None
 
     def _provide_names(self) -> None:
         """Again for each cell, so that they come back after %reset."""
@@ -188,6 +207,8 @@ class Rank:
         failure = where = None
         if error is not None:
             failure, where = tracebacks.failure(error), tracebacks.innermost_users_line(error)
+            if failure.fatal and self.world is not None:
+                self.world.ledger.gpu_failed = True
             if isinstance(task.work, tasks.RunCell | tasks.CallFunction):
                 self._last_error = error
         self.output.flush()
@@ -197,3 +218,11 @@ class Rank:
             self._ended = time.monotonic() if users else self._ended
         finished = tasks.Finished(self.report(), value, failure, where)
         self._publish(finished, self._variables.take_frames())
+
+
+def _main_threads_place() -> tuple[CodeType, tuple[CodeType, int] | None]:
+    """Its innermost code, and the innermost line of the user's."""
+    with of_all_threads() as frames:
+        innermost = frames[threading.main_thread().ident or 0]
+        frame = users_frame(innermost)
+        return innermost.f_code, (frame.f_code, frame.f_lineno) if frame else None

@@ -36,6 +36,7 @@ class Recovery:
     def begin(self, task: int, users: bool) -> None:
         if self._world is not None:
             self._world.disrupted = False
+            self._world.ledger.spent.clear()
             self._began = time.perf_counter()
             if users:
                 self._task, self._calls_before = task, self._world.ledger.calls
@@ -46,6 +47,12 @@ class Recovery:
         """A task ends only when its calls have, even those that returned early."""
         if self._world is not None:
             self._world.settle(self._awaited_now)
+
+    def in_flight(self) -> Record | None:
+        return self._world.ledger.in_flight(after=self._calls_before) if self._world else None
+
+    def gpu_may_be_stuck(self) -> bool:
+        return self._world is not None and self._world.ledger.in_flight(after=0) is not None
 
     def _awaited_now(self, record: Record) -> bool:
         return record.horizon > 0 and (record.waited_from or 0) >= self._began
@@ -79,7 +86,10 @@ class Recovery:
         if isinstance(work, tasks.Form):
             return self._form(work)
         exposed, self._exposed = self._exposed, False
-        return models.repair(namespace, work.drop_gradients, exposed)
+        names = {id(value): name for name, value in reversed(namespace.items()) if name[:1] != "_"}
+        lost = self._world.lost_graphs if self._world else set()
+        graphs = [tasks.LostGraph(names.get(id(lost.pop()), "")) for _ in range(len(lost))]
+        return [*models.repair(names, work.drop_gradients, exposed), *graphs]
 
     def _survey(self, failed_task: int) -> tasks.Standing:
         world = self._world

@@ -1,4 +1,7 @@
-"""The thread that keeps a rank in touch while its main thread is busy."""
+"""The thread that keeps a rank in touch while its main thread is busy.
+
+It obeys aborts, so it never calls CUDA or frees a tensor: either can wait for a stuck kernel.
+"""
 
 import itertools
 import os
@@ -13,8 +16,8 @@ import zmq
 
 from nbdist import link
 from nbdist.frames import of_all_threads, site_of
+from nbdist.group import device_waits
 from nbdist.group.dispatch import Released
-from nbdist.group.transports import nccl
 from nbdist.messages.control import Abort, Answer, Ask, Hello, Interrupt, Probe, Reply, Stack
 
 if TYPE_CHECKING:
@@ -63,7 +66,7 @@ class Reporter:
     def _serve(self) -> None:
         try:
             if self._rank.device.type == "cuda":
-                nccl.prepare_to_poll(self._rank.device)
+                device_waits.keep_garbage_from_this_thread()
             self._loop()
         except BaseException:  # Without its reporter a rank would only hang, so it dies aloud.
             os.write(2, traceback.format_exc().encode())
@@ -108,11 +111,14 @@ class Reporter:
 
 def _stack() -> Stack:
     with of_all_threads() as frames:
-        walks = {ident: list(traceback.walk_stack(frame)) for ident, frame in frames.items()}
+        walks = {
+            ident: [(each.f_code, line) for each, line in traceback.walk_stack(frame)]
+            for ident, frame in frames.items()
+        }
     return Stack(
         {
             "main" if thread is threading.main_thread() else thread.name: [
-                site_of(frame.f_code, line) for frame, line in reversed(walks[thread.ident])
+                site_of(code, line) for code, line in reversed(walks[thread.ident])
             ]
             for thread in threading.enumerate()
             if thread.ident in walks

@@ -48,8 +48,12 @@ class RankShell(ZMQInteractiveShell):
         # Magics such as %time show an exception and swallow it.
         error = result.error_before_exec or result.error_in_exec or self._shown
         self._shown = self.last_execution_result = None
-        if error is not None:
-            raise error
+        result.error_before_exec = result.error_in_exec = None
+        try:
+            if error is not None:
+                raise error
+        finally:
+            del error  # In a cycle with this frame, it would keep the failed frames' tensors.
 
     def assist(self, request: Assist) -> Any:
         if request.detail is not None:

@@ -2,6 +2,8 @@
 
 import traceback
 
+import torch
+
 from nbdist.frames import is_users, listing, site_of
 from nbdist.messages.reports import Site
 from nbdist.messages.tasks import Failure
@@ -24,6 +26,20 @@ def failure(error: BaseException) -> Failure:
         missing_name=error.name if isinstance(error, NameError) else None,
         fatal=_poisons_cuda(summary),
     )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a GPU or the CPU, also if another error was raised while it was handled."""
+    seen: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and not any(link is earlier for earlier in seen):
+        if isinstance(link, MemoryError | torch.OutOfMemoryError) or (
+            type(link) is RuntimeError and "can't allocate memory" in str(link)
+        ):
+            return True
+        seen.append(link)
+        link = link.__cause__ or link.__context__
+    return False
 
 
 def innermost_users_line(error: BaseException) -> Site | None:

@@ -1,32 +1,71 @@
 """A rank's use of memory and of its GPU."""
 
+import ctypes
 import time
+from collections import deque
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import psutil
 import torch
 
+from nbdist.group import cuda_internals
 from nbdist.messages.reports import Usage
 
 _REFRESH_SECONDS = 0.4
 
 
 class Gauge:
+    """The latest readings. The reporter takes them, but for the one that needs the main thread."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._process = psutil.Process()
         self.pid = self._process.pid
         self._read_at = 0.0
-        self._levels: tuple[int, int | None, int | None] = 0, None, None
+        self._memory = 0
+        self._utilization: int | None = None
+        self._allocator = _AllocatorReading(device) if device.type == "cuda" else None
 
-    def read(self, calls: int, bytes_moved: int, refresh: bool) -> Usage:
-        if refresh and time.monotonic() - self._read_at > _REFRESH_SECONDS:
+    def refresh(self, on_main: bool, gpu_may_be_stuck: bool) -> None:
+        due = not on_main and time.monotonic() - self._read_at > _REFRESH_SECONDS
+        if self._allocator is not None and not gpu_may_be_stuck:
+            self._allocator.take() if on_main else self._allocator.request()
+        if due:
             self._read_at = time.monotonic()
-            gpu_memory = utilization = None
-            if self._device.type == "cuda":
-                # Utilisation needs NVML's bindings, and a failed GPU answers nothing.
+            self._memory = self._process.memory_info().rss
+            if self._allocator is not None:
+                # It needs NVML's bindings, and a failed GPU answers nothing.
                 with suppress(Exception):
-                    gpu_memory = torch.cuda.memory_allocated(self._device)
-                    utilization = torch.cuda.utilization(self._device)
-            self._levels = self._process.memory_info().rss, gpu_memory, utilization
-        return Usage(calls, bytes_moved, *self._levels)
+                    self._utilization = torch.cuda.utilization(self._device)
+
+    def read(self, calls: int, bytes_moved: int) -> Usage:
+        gpu_memory = self._allocator.allocated() if self._allocator else None
+        return Usage(calls, bytes_moved, self._memory, gpu_memory, self._utilization)
+
+
+class _AllocatorReading:
+    """torch's count of GPU memory, read on the main thread between two of its bytecodes.
+
+    Reading it holds the GIL while it waits for the allocator, which `empty_cache` and a retry near
+    the limit keep locked until every kernel ends. From another thread it could stop the process.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._latest: deque[dict[str, Any]] = deque(maxlen=1)
+        self._fresh: dict[str, Any] | None = None
+        self._requested = False
+        # No Python frame, in which an interrupt would be lost or a debugger would stop.
+        readings = iter(cuda_internals.memory_statistics(device), None)
+        self.take = partial(next, map(bool, map(self._latest.append, readings)))
+        self._callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(self.take)
+
+    def request(self) -> None:
+        if not self._requested:
+            self._requested = ctypes.pythonapi.Py_AddPendingCall(self._callback, None) == 0
+
+    def allocated(self) -> int | None:
+        if self._latest:
+            self._fresh, self._requested = self._latest.pop(), False
+        return self._fresh["allocated_bytes"]["all"]["current"] if self._fresh else None

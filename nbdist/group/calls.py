@@ -81,6 +81,14 @@ class Call:
         for tensor in self.outputs:
             layout.check_writable(tensor, self.name)
 
+    def check_device(self, device: torch.device) -> None:
+        for tensor in self.inputs if self.inputs is self.outputs else self.inputs + self.outputs:
+            if tensor.get_device() != device.index:
+                raise ValueError(
+                    f"{self.name} got a tensor on {tensor.device}, but this rank's GPU is "
+                    f"{device}. Move it with .to(device)."
+                )
+
     def make_plain(self) -> Callable[[], None]:
         """Swap in plain copies where needed. The result writes them back to the real outputs."""
         return self._swap(layout.plain, layout.plain)

@@ -9,8 +9,8 @@ import torch
 from torch.distributed import Work
 
 from nbdist.errors import DistributedError, MismatchError
-from nbdist.group import torch_internals
-from nbdist.group.calls import Call, describe, digest_of
+from nbdist.group import graphs, torch_internals
+from nbdist.group.calls import ANY_SOURCE, Call, describe, digest_of
 from nbdist.group.ledger import Book, Record, current_label
 from nbdist.group.transports.base import Aborted, CallsDiffer, Completion, Pending, Transport
 
@@ -65,7 +65,7 @@ class Dispatcher:
 
     def defer(self, call: Call) -> "CallWork":
         """Record a send or receive, for `run_deferred` to start with others."""
-        return CallWork(self, self._admit(call, False), call)
+        return CallWork(self, self._admit(call, False, batched=True), call)
 
     def run_deferred(self, works: list["CallWork"]) -> None:
         for on_gpu, transport in enumerate(self.transports):
@@ -78,7 +78,25 @@ class Dispatcher:
                 raise self.failure(batch[0].record, error) from None
             for work, pending in zip(batch, started, strict=True):
                 work.record.early = transport.returns_early
+                work.record.batch = batch[0].record.ticket if transport.returns_early else 0
                 work.attach(pending)
+
+    def check_replay(self, calls: list[Call]) -> None:
+        if self.book.down:
+            raise self.failure(Record(self.book, calls[0], 0), Aborted("an earlier call failed"))
+
+    def record_replay(self, calls: list[Call]) -> None:
+        """The current stream waits for a graph's calls, and only the whole graph's end shows."""
+        records = [self.ledger.begin(self.book, call, False) for call in calls]
+        try:
+            pending = self.transports[True].follow_stream()
+        except BaseException as error:
+            raise self.failure(records[0], error) from None
+        for record in records:
+            record.early, record.batch = True, records[0].ticket
+            record.writes = record.signature.name != "send"
+            self.ledger.hand_over(record, pending)
+            self.ledger.awaits(record)
 
     def failure(self, record: Record, error: BaseException) -> BaseException:
         """What to raise for a call that failed. The group is unusable until it is re-formed."""
@@ -106,7 +124,7 @@ class Dispatcher:
             return Released(f"{name} was abandoned, because of a fault among the ranks.")
         return DistributedError(f"{name} cannot complete: {error or 'a peer has gone'}")
 
-    def _admit(self, call: Call, blocking: bool) -> Record:
+    def _admit(self, call: Call, blocking: bool, batched: bool = False) -> Record:
         inputs, label = call.inputs, current_label.get()
         if inputs is call.outputs and len(inputs) == 1:
             t = inputs[0]
@@ -121,6 +139,13 @@ class Dispatcher:
         book = self.book
         if book.down and self.world.disrupted:
             raise self.failure(Record(book, call, 0), Aborted("an earlier call failed"))
+        if call.on_gpu and not book.down:
+            self.ledger.spent.clear()
+            capturing = torch.cuda.is_current_stream_capturing()
+            self.transports[True].check(call, batched, capturing)
+            if capturing:  # It does not run now, so it has no place in the ledger.
+                graphs.note(self, call)
+                return Record(book, call, 0)
         record = self.ledger.begin(book, call, blocking)
         if book.down:
             raise self.failure(record, Aborted("an earlier call failed"))
@@ -214,7 +239,8 @@ class CallWork(Work):
         self.wait()
 
     def source_rank(self) -> int:
-        return self.pending.source
+        named = self.call.root
+        return self.pending.source if named is None or named == ANY_SOURCE else named
 
     _source_rank = source_rank
 

@@ -7,7 +7,7 @@ torn state, which is harmless: a verdict needs two readings with the same `progr
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from threading import get_ident
@@ -15,7 +15,7 @@ from time import perf_counter
 from types import CodeType
 from typing import Any
 
-from nbdist.frames import is_users, site_of
+from nbdist.frames import is_users, of_all_threads, site_of
 from nbdist.group.calls import ANY_SOURCE, Call
 from nbdist.group.transports.base import CallsDiffer, Pending
 from nbdist.messages.reports import Entry, GroupReport, Tally
@@ -56,6 +56,8 @@ class Record:
     error: type[BaseException] | None = None  # Not the error, whose frames hold tensors.
     horizon = 0  # Set once awaited: calls with a later ticket were issued behind the wait.
     early = False  # Its transport returns early.
+    queue: Any = None  # Its Pending's.
+    batch = 0
     via: CodeType | None = None  # The library function that the user's line called.
     in_backward = False
     writes = False
@@ -87,6 +89,7 @@ class Record:
             self.by_model(),
             not self.early,
             self.writes,
+            self.batch,
         )
 
 
@@ -116,6 +119,10 @@ class Ledger:
         self.bytes_moved = 0
         self.progress = 0
         self.callers: set[threading.Thread] = set()
+        self.gpu_failed = False  # So no call that returned early will ever run.
+        # Closed on a thread that must not free CUDA memory, and left for a caller to drop.
+        self.spent: list[Pending] = []
+        self._waits_for_device = False
         self._main = threading.main_thread().ident
         self._closing = threading.RLock()
         self._sweep_at = 64
@@ -131,6 +138,8 @@ class Ledger:
                 record.code, record.line, record.via = code, frame.f_lineno, via
                 break
             via, frame = code, frame.f_back
+        else:
+            self._find_backward_call(record)
         if call.name in ("send", "recv"):
             assert call.root is not None
             record.peer = None if call.root == ANY_SOURCE else book.ranks[call.root]
@@ -159,6 +168,8 @@ class Ledger:
     def retract(self, record: Record) -> None:
         """Forget the newest call, which its transport turned down before any peer saw it."""
         book = record.book
+        if not record.ticket:
+            return
         if record.seq:
             book.issued -= 1
             book.awaited = min(book.awaited, book.issued)
@@ -169,7 +180,7 @@ class Ledger:
         self.progress += 1
 
     def hand_over(self, record: Record, pending: Pending) -> None:
-        record.pending = pending
+        record.pending, record.queue = pending, pending.queue
         if len(self.open) > self._sweep_at:
             self.sweep()
             self._sweep_at = 64 + 2 * len(self.open)
@@ -183,6 +194,17 @@ class Ledger:
         record.book.awaited = max(record.book.awaited, record.seq)
         self.progress += 1
 
+    @contextmanager
+    def waiting_for_device(self) -> Iterator[None]:
+        """For as long as this block lasts, it is waiting for every kernel that was launched."""
+        self._waits_for_device = get_ident() == self._main
+        self.progress += 1
+        try:
+            yield
+        finally:
+            self._waits_for_device = False
+            self.progress += 1
+
     def sweep(self) -> None:
         for record in list(self.open.values()):
             self.poll(record)
@@ -194,18 +216,24 @@ class Ledger:
             if pending is None or not pending.done():
                 return
             record.pending = None
+            if record.signature.on_gpu and get_ident() != self._main:
+                self.spent.append(pending)
             if pending.error is not None:
                 record.error = type(pending.error)
                 record.book.down = True
             else:
                 record.end = pending.finished_at
-                if not record.seq:
+                if not record.seq and record.ticket:
                     self._count_transfer(record, pending)
                 self.open.pop(record.ticket, None)
             self.progress += 1
 
     def waiting_for(self) -> Record | None:
         return next((record for record in list(self.open.values()) if record.horizon), None)
+
+    def in_flight(self, after: int) -> Record | None:
+        """The oldest open call that returned early, of those with a later ticket."""
+        return next((r for r in list(self.open.values()) if r.early and r.ticket > after), None)
 
     def retire(self, book: Book) -> None:
         """Keep a destroyed group's book a while: peers may still be completing its last call."""
@@ -217,7 +245,10 @@ class Ledger:
             del self.books[old.name]
 
     def reset(self) -> None:
+        for record in list(self.open.values()):
+            record.pending = None  # The history would keep its tensors.
         self.books.clear()
+        self.spent.clear()
         self.open.clear()
         self.callers.clear()
         self.progress += 1
@@ -225,15 +256,33 @@ class Ledger:
     def read(self) -> tuple[dict[str, GroupReport], Record | None]:
         with self._closing:
             self.sweep()
-            wait = self.waiting_for()
-            horizon = wait.horizon if wait is not None and wait.early else sys.maxsize
+            records = list(self.open.values())
+            wait, held_up = self._blockage(records)
             opened: dict[str, list[Record]] = {}
-            for record in list(self.open.values()):
+            for record in records:
                 opened.setdefault(record.book.name, []).append(record)
             return {
-                book.name: _read_book(book, opened.get(book.name, []), horizon)
+                book.name: _read_book(book, opened.get(book.name, []), held_up)
                 for book in list(self.books.values())
             }, wait
+
+    def _blockage(self, records: list[Record]) -> tuple[Record | None, Callable[[Record], bool]]:
+        """The call that the rank waits for, and which calls cannot start until that one ends."""
+        wait = next((record for record in records if record.horizon), None)
+        horizon = wait.horizon if wait is not None and wait.early else sys.maxsize
+        if wait is None and self._waits_for_device:
+            wait = next((r for r in records if r.queue is not None and r.queue.is_free()), None)
+        if self.gpu_failed:
+            return wait, lambda record: record.early
+        if wait is None or wait.queue is None:
+            return wait, lambda record: record.ticket > horizon
+        head = next(record for record in records if record.queue is wait.queue)
+
+        def held_up(record: Record) -> bool:
+            with_head = record is head or (head.batch and record.batch == head.batch)
+            return record.ticket > horizon or (record.queue is head.queue and not with_head)
+
+        return head, held_up
 
     def threads_calling(self) -> bool:
         return any(thread.is_alive() for thread in list(self.callers))
@@ -246,6 +295,16 @@ class Ledger:
         self.callers.add(thread)
         return False
 
+    def _find_backward_call(self, record: Record) -> None:
+        """On a GPU autograd works on a thread of its own, while the user's line waits for it."""
+        with of_all_threads() as frames:
+            frame: Any = frames.get(self._main or 0)
+            via = None
+            while frame is not None and not is_users(frame.f_code.co_filename):
+                via, frame = frame.f_code, frame.f_back
+            if frame is not None and via is not None and via.co_name in ("backward", "grad"):
+                record.code, record.line, record.via = frame.f_code, frame.f_lineno, via
+
     def _count_transfer(self, record: Record, pending: Pending) -> None:
         book = record.book
         if record.peer is None:
@@ -257,7 +316,7 @@ class Ledger:
         tallies[record.peer] = number, digest, record, number if record.horizon else awaited
 
 
-def _read_book(book: Book, opened: list[Record], horizon: int) -> GroupReport:
+def _read_book(book: Book, opened: list[Record], held_up: Callable[[Record], bool]) -> GroupReport:
     issued = book.issued
     collectives = [record for record in opened if record.seq]
     # A transport that checks calls stops at the first that differs, which is the oldest open one.
@@ -265,10 +324,10 @@ def _read_book(book: Book, opened: list[Record], horizon: int) -> GroupReport:
     return GroupReport(
         ranks=book.ranks,
         issued=issued,
-        reached=next((r.seq - 1 for r in collectives if r.ticket > horizon), issued),
+        reached=next((r.seq - 1 for r in collectives if held_up(r)), issued),
         awaited=book.awaited,
         entries={r.seq: r.entry() for r in (*collectives[:_OLDEST_OPEN], *tail)},
-        transfers=tuple(r.entry() for r in opened if not r.seq and r.ticket <= horizon),
+        transfers=tuple(r.entry() for r in opened if not r.seq and not held_up(r)),
         sent=_tallies(book.sent),
         received=_tallies(book.received),
         retired=book.retired,

@@ -226,7 +226,8 @@ def _new_group(world: "World", original: Any, **given: Any) -> tuple[Any, Store 
     )
     # Groups that only their members create are named by a hash, not by the common count.
     everyone = name == str(_registry.group_count - 1)
-    group = world.create(spec, given.get("backend_options"), everyone) if ranks else None
+    options, device_id = given.get("backend_options"), given.get("device_id") is not None
+    group = world.create(spec, options, everyone, device_id) if ranks else None
     if group is None:
         return dist.GroupMember.NON_GROUP_MEMBER, None
     return group, group.get_group_store()
@@ -242,7 +243,7 @@ def _compact(ranks: list[int]) -> Sequence[int]:
 
 
 def _init_process_group(world: "World", original: Any, **given: Any) -> None:
-    """A pasted script finds its group ready. `device_id` is dropped: the device is set."""
+    """A pasted script finds its group ready, and its device set."""
     if not world.supervised:
         return original(**given)
     for name, actual in (("world_size", world.size), ("rank", world.rank)):
@@ -251,6 +252,7 @@ def _init_process_group(world: "World", original: Any, **given: Any) -> None:
                 f"init_process_group was given {name}={given[name]}, but here {name} is {actual}. "
                 "Leave it out, or start the ranks with --backend none."
             )
+    world.set_device_id(world.groups[WORLD], given.get("device_id") is not None)
     return None
 
 
@@ -273,15 +275,23 @@ def _batch_isend_irecv(world: "World", original: Any, p2p_op_list: Any) -> Any:
 
 
 def _watch_future_waits() -> None:
-    original = torch._C.Future.wait
+    original_wait, original_then = torch._C.Future.wait, torch._C.Future.then
 
     @not_compiled
     def wait(future: Any) -> Any:
-        if (world := _active()) and not future.done():
+        if world := _active():
             world.awaits_future(future)
-        return original(future)
+        return original_wait(future)
+
+    @not_compiled
+    def then(future: Any, callback: Any) -> Any:
+        derived = original_then(future, callback)
+        if world := _active():
+            world.note_callback(future, derived)
+        return derived
 
     torch._C.Future.wait = wait  # type: ignore[method-assign,assignment]
+    torch._C.Future.then = then  # type: ignore[method-assign,assignment]
 
 
 def _let_compiler_see_groups(module: Any) -> None:

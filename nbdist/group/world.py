@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from datetime import timedelta
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch.distributed import PrefixStore, Store
 
-from nbdist.group import torch_internals
+from nbdist.group import graphs, torch_internals
 from nbdist.group.calls import Call, digest_of
 from nbdist.group.dispatch import Dispatcher, Released
 from nbdist.group.lasting import LastingGroup
@@ -19,8 +20,6 @@ from nbdist.group.ledger import Ledger, Record, label
 from nbdist.group.transports import choice
 from nbdist.group.transports.base import Aborted, Seat, Transport
 from nbdist.messages.reports import WORLD, GroupSpec, Signature
-
-_SETTLE_POLL_SECONDS = 0.0005
 
 
 class World:
@@ -45,12 +44,15 @@ class World:
         self.disrupted = False  # A call has failed here through no fault of this rank's.
         self.tracer: Callable[[Call], Any] | None = None
         self.take_interrupt: Callable[[], bool] = lambda: False
+        self.lost_graphs: WeakSet[graphs.Graph] = WeakSet()
         self._aborted_through = -1
         self._aborting = threading.RLock()
-        self._woken = threading.Event()
         self._locations: list[choice.Location] = []
-        self._futures: deque[tuple[int, Record]] = deque(maxlen=256)
+        self._futures: WeakKeyDictionary[torch.Future, Record] = WeakKeyDictionary()
+        self._with_futures: deque[Record] = deque(maxlen=256)
         torch_internals.adopt(self)
+        if device.type == "cuda":
+            graphs.watch()
 
     @property
     def aborted(self) -> bool:
@@ -76,18 +78,21 @@ class World:
                 del self.groups[group.spec.name]
         with self._aborting:
             self.ledger.reset()
-            self._futures.clear()
-            self._woken.clear()
+            self._with_futures.clear()
             self.generation = generation
             self.disrupted = False
         torch_internals.set_group_count(group_count)
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()  # The new transports need what the old ones have given back.
         # First the part that cannot fail, so that a fault below leaves no group half known.
         mine = [self._enrol(spec) for spec in specs if self.rank in spec.ranks]
         self._locations = choice.exchange_locations(self._store("locations"), self)
         for group in mine:
             self._connect(group, f"formed/{group.spec.name}")
 
-    def create(self, spec: GroupSpec, options: Any, everyone: bool) -> LastingGroup | None:
+    def create(
+        self, spec: GroupSpec, options: Any, everyone: bool, device_id: bool
+    ) -> LastingGroup | None:
         """torch's `new_group`. `everyone` is whether all ranks must call it, or only members."""
         world = self.groups[WORLD]
         name = f"new_group({list(spec.ranks)})"
@@ -98,6 +103,7 @@ class World:
             return None
         group = self._enrol(spec)
         group.options = options
+        self.set_device_id(group, device_id or world.dispatcher.transports[-1].has_device_id)
         # Recorded as the new group's first call, so that an absent member is diagnosed.
         call = Call("barrier", [], [])
         call.signature, call.nbytes = Signature("barrier", label=name), 0
@@ -118,26 +124,42 @@ class World:
             return
         book = group.dispatcher.book
         self.settle(lambda record: record.book is book and bool(record.seq or record.horizon))
+        group.abort()
+        graphs.release([group.dispatcher])
+        for transport in dict.fromkeys(group.dispatcher.transports):
+            transport.close()
         with self._aborting:
             del self.groups[group.spec.name]
             self.ledger.retire(book)
-        group.abort()
-        for transport in dict.fromkeys(group.dispatcher.transports):
-            transport.close()
 
-    def settle(self, wanted: Callable[[Record], bool]) -> None:
-        """Wait until these open calls have completed or failed."""
+    def set_device_id(self, group: LastingGroup, given: bool) -> None:
+        """Kept in the store, where this rank's replacement finds it too."""
+        if self.device.type == "cuda":
+            self.store.set(self._device_id_key(group), "given" if given else "")
+            for transport in group.dispatcher.transports:
+                transport.has_device_id = given
+
+    def settle(self, wanted: Callable[[Record], bool]) -> Record | None:
+        """Wait until these open calls have completed. Gives the first that fails instead."""
         for record in list(self.ledger.open.values()):
             if not wanted(record):
                 continue
             self.ledger.awaits(record)
-            while record.pending is not None and not self.aborted:
+            self.ledger.poll(record)
+            while (pending := record.pending) is not None and not self.aborted:
+                pending.synchronize()
                 self.ledger.poll(record)
-                if record.pending is not None:
-                    self._woken.wait(_SETTLE_POLL_SECONDS)
             if record.end is None:
                 self.disrupted = True
-                return
+                return record
+        return None
+
+    def complete(self, wanted: Callable[[Record], bool]) -> None:
+        """As `settle`, for the user's code, which must not go on if a call has failed."""
+        failed = self.settle(lambda record: wanted(record) and record.queue is not None)
+        if failed is not None and (group := self.groups.get(failed.book.name)):
+            timed_out = failed.error is TimeoutError
+            raise group.dispatcher.failure(failed, TimeoutError() if timed_out else Aborted())
 
     def abort(self, generation: int) -> None:
         """Release every wait of that generation, now and later. Any thread may call this."""
@@ -148,27 +170,38 @@ class World:
             for book in list(self.ledger.books.values()):
                 book.down = True
             choice.abort_together(self.transports())
-            self._woken.set()
 
     def close(self) -> None:
         self.abort(self.generation)
+        self.lost_graphs |= graphs.release([group.dispatcher for group in self.groups.values()])
         for transport in self.transports():
             transport.close()
 
     def note_future(self, future: torch.Future, record: Record) -> None:
-        self._futures.append((id(future), record))
+        self._futures[future] = record
+        self._with_futures.append(record)
+
+    def note_callback(self, future: torch.Future, derived: torch.Future) -> None:
+        if (record := self._futures.get(future)) is not None:
+            self._futures[derived] = record
 
     def awaits_future(self, future: torch.Future) -> None:
-        """A future made by `then` is not one of ours, and stands for the oldest that is open."""
-        opened = [(key, record) for key, record in list(self._futures) if record.pending]
-        exact = [record for key, record in opened if key == id(future)]
-        unfinished = (r for _, r in opened if (pending := r.pending) and not pending.done())
-        if record := exact[-1] if exact else next(unfinished, None):
-            self.ledger.awaits(record)
-        # The caller may be a future's callback, on the very thread that would run the call.
-        if exact and not exact[-1].early and (pending := exact[-1].pending):
-            with suppress(Exception):  # The future says so.
-                pending.wait()
+        """One that waits for more than its own call stands for the oldest that is open."""
+        record = self._futures.get(future)
+        if record is not None and (pending := record.pending) is not None:
+            if record.early or not future.done():  # NCCL's are done before their calls are.
+                self.ledger.awaits(record)
+            # The caller may be a future's callback, on the very thread that would run the call.
+            if not record.early:
+                with suppress(Exception):  # The future says so.
+                    pending.wait()
+        if not future.done():
+            opened = (r for r in list(self._with_futures) if (p := r.pending) and not p.done())
+            if oldest := next(opened, None):
+                self.ledger.awaits(oldest)
+
+    def _device_id_key(self, group: LastingGroup) -> str:
+        return f"device_id/{group.spec.name}/{self.rank}"
 
     def _enrol(self, spec: GroupSpec) -> LastingGroup:
         group = self.groups.get(spec.name)
@@ -197,6 +230,8 @@ class World:
                 if dispatcher.transports.count(transport) == 1:
                     transport.connect()
                 dispatcher.book.checked &= not transport.returns_early
+        if self.device.type == "cuda" and self.store.check([key := self._device_id_key(group)]):
+            dispatcher.transports[-1].has_device_id = bool(self.store.get(key))
 
     def _store(self, prefix: str) -> Store:
         return PrefixStore(f"generation{self.generation}/{prefix}/", self.store)

@@ -41,6 +41,7 @@ class Signature(NamedTuple):
     root: int | None = None
     on_gpu: bool = False
     label: str = ""  # What the user called, where that is not `name`: "broadcast_object".
+    batched: bool = False  # A transfer in a batch, on a transport that keeps those apart.
 
 
 class Entry(NamedTuple):
@@ -58,6 +59,7 @@ class Entry(NamedTuple):
     by_model: bool = False  # Made by a model's forward or backward pass, not by the user's line.
     checked: bool = True  # Its transport compares calls before it moves data.
     writes: bool = False  # It was under way, and has tensors to write.
+    batch: int = 0  # Equal for a rank's calls that complete only together.
 
 
 class Tally(NamedTuple):
@@ -115,6 +117,8 @@ class Report:
     progress: int = 0  # Changes whenever the ledger does.
     groups: Mapping[str, GroupReport] = field(default_factory=dict)
     wait: Entry | None = None
+    # The task's oldest open call on a GPU. Unseen, CUDA may wait for it, as to free memory.
+    in_flight: Entry | None = None
     waited: float = 0.0  # Seconds in `wait` so far.
     threads_calling: bool = False  # A user's thread makes calls, so more may come at any time.
     damaged: bool = False  # A transport has failed or been aborted.

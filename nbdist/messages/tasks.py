@@ -123,7 +123,7 @@ class Formed:
 
 @dataclass(frozen=True)
 class RepairModels:
-    """Answered with a list of Model."""
+    """Answered with a list of Model and LostGraph."""
 
     drop_gradients: bool
 
@@ -135,6 +135,13 @@ class Model:
     checksum: int = 0
     exposed: bool = False  # Its queued work may have read what an aborted call left behind.
     problem: str = ""
+
+
+@dataclass(frozen=True)
+class LostGraph:
+    """A CUDA graph that held a communicator of the generation before."""
+
+    name: str  # The variable that holds it, if one does.
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import random
 import signal
 import threading
 from collections import Counter
+from pathlib import Path
 
 import psutil
 
@@ -28,7 +29,7 @@ keep = 41
 pair = dist.distributed_c10d._resolve_process_group(str(1 + rank // 2))
 
 def step(kind, size, dtype=torch.float32):
-    x = torch.full((size,), rank + 1, dtype=dtype)
+    x = torch.full((size,), rank + 1, dtype=dtype, device=device)
     if kind == 0:
         dist.all_reduce(x)
         expected = 10
@@ -70,7 +71,10 @@ wrong = []
 def footprint(pid):
     process = psutil.Process(pid)
     memory = process.memory_info()
-    return process.num_threads(), process.num_fds(), (memory.rss - memory.shared) // 2**20
+    # The simulator gives a thread to each of the streams in torch's pool, as they come into use.
+    names = [file.read_text() for file in Path(f"/proc/{pid}/task").glob("*/comm")]
+    threads = sum(name.strip() != "simulated-gpu" for name in names)
+    return threads, process.num_fds(), (memory.rss - memory.shared) // 2**20
 
 
 def footprints_of(cluster, watched):
@@ -142,8 +146,9 @@ if __name__ == "__main__":
     parser.add_argument("--faults", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--backend", default="native")
+    parser.add_argument("--device", default="cpu")
     given = parser.parse_args()
-    with nbdist.start(SIZE, device="cpu", backend=given.backend) as running:
+    with nbdist.start(SIZE, device=given.device, backend=given.backend) as running:
         kinds, footprints = run(running, given.faults, given.seed)
     print(f"Survived {given.faults} faults: {dict(kinds)}")
     for process, (first, last) in footprints.items():

@@ -92,9 +92,12 @@ def test_a_receive_cancelled_by_healing_says_so(cluster):
     assert "Make the call again" in fails(RankError, cluster, "work.wait()", [0], ranks=0)
 
 
-def test_models_are_named_where_an_abort_leaves_garbage(cluster, transport):
+def test_models_are_named_where_an_abort_may_have_left_garbage_in_them(cluster, transport):
     cluster.run("""layer = torch.nn.Linear(1, 1, device=device)
-net = torch.nn.parallel.DistributedDataParallel(layer, init_sync=False)""")
-    message = fails(RankError, cluster, "assert rank == 0\ndist.all_reduce(x)", [1])
-    assert ("weights of `net` may have taken in" in message) == (transport == "nccl")
+net = torch.nn.parallel.DistributedDataParallel(layer)""")
+    assert "`net`" not in fails(RankError, cluster, "assert rank == 0\ndist.all_reduce(x)", [1])
+    code = "assert rank == 0\ndist.all_reduce(x); layer.bias.data += x[0]"
+    message = fails(RankError, cluster, code, [1])
+    assert ("changed `net` in any other way" in message) == (transport == "nccl")
+    assert ("dist.broadcast(p.data, src=1" in message) == (transport == "nccl")
     cluster.run("del net; import gc; gc.collect();")

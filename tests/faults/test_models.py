@@ -79,17 +79,11 @@ def build(cluster):
 @pytest.mark.parametrize("steps_before", [0, 1, 3])
 @pytest.mark.parametrize("where", ["forward", "backward"])
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_an_error_in_the_middle_of_a_step(cluster, build, transport, wrapper, where, steps_before):
+def test_an_error_in_the_middle_of_a_step(cluster, build, wrapper, where, steps_before):
     build(wrapper)
     cluster.run(f"for step in range({steps_before}): train(step)")
-    cluster.run("saved = copy.deepcopy((model.state_dict(), optimizer.state_dict()))")
     code = f"Trap.armed = {where!r} if rank else None\ntrain({steps_before})"
-    message = fails(RankError, cluster, code, [1])
-    if transport == "nccl":
-        assert "`model` may have taken in" in message
-        cluster.run("model.load_state_dict(saved[0]); optimizer.load_state_dict(saved[1])")
-    else:
-        assert "differ" not in message
+    assert "differ" not in fails(RankError, cluster, code, [1])
     cluster.run(
         f"Trap.armed = None; hooked.clear()\nfor step in range({steps_before}, 6): train(step)"
     )
@@ -107,11 +101,11 @@ def test_the_same_error_on_every_rank(cluster, build, wrapper):
 @pytest.mark.parametrize("afterwards", ["", "dist.barrier()"])
 @pytest.mark.parametrize("steps", [1, 3])
 @pytest.mark.parametrize("wrapper", ["ddp", "static graph", "fsdp"])
-def test_uneven_inputs(cluster, build, transport, wrapper, steps, afterwards):
+def test_uneven_inputs(cluster, build, wrapper, steps, afterwards):
     build(wrapper)
     code = f"for step in range({steps} + rank): train(step)\n{afterwards}"
     assert "uneven inputs" in fails(MismatchError, cluster, code, [0, 1] if afterwards else [0])
-    cluster.run(f"train({steps})" + ("" if transport == "nccl" else f"; check({steps + 1})"))
+    cluster.run(f"train({steps}); check({steps + 1})")
 
 
 def test_join_is_the_remedy_for_uneven_inputs(cluster, build):

@@ -1,5 +1,7 @@
 import pytest
 
+from tests.faults.conftest import options
+
 # Ranks take disjoint halves of each batch, so that the mean over them is one process's gradient.
 COMMON = """
 import copy, os
@@ -35,7 +37,7 @@ def run(ranks, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(code, n=2, backend="native"):
-        cluster = ranks(n, backend)
+        cluster = ranks(n, **options(backend, n))
         cluster.run(COMMON)
         cluster.run(code)
         return cluster

@@ -2,11 +2,15 @@
 
 import pytest
 
+from tests.faults.conftest import IPC, NCCL
+
 pytestmark = pytest.mark.slow
 BACKENDS = pytest.mark.parametrize("backend", ["native", "gloo"])
+EVERYWHERE = pytest.mark.parametrize("backend", ["native", "gloo", NCCL, IPC])
+HERE_AND_ON_NCCL = pytest.mark.parametrize("backend", ["native", NCCL])
 
 
-@BACKENDS
+@EVERYWHERE
 def test_ddp(run, backend):
     run(
         "assert_trained_as_alone(train(nn.parallel.DistributedDataParallel(build()), mine))",
@@ -15,13 +19,15 @@ def test_ddp(run, backend):
     )
 
 
-def test_ddp_with_a_hook_that_waits_inside_its_callback(run):
-    run("""from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
+@HERE_AND_ON_NCCL
+def test_ddp_with_a_hook_that_waits_inside_its_callback(run, backend):
+    code = """from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
 model = nn.parallel.DistributedDataParallel(build())
 state = power.PowerSGDState(None, 2, start_powerSGD_iter=2, min_compression_rate=0.5)
 model.register_comm_hook(state, power.powerSGD_hook)
 weights = nbdist.all_gather(train(train(model, mine), mine).module[0].weight.detach())
-assert weights[0].equal(weights[1]) and state.iter == 6""")
+assert weights[0].equal(weights[1]) and state.iter == 6"""
+    run(code, 2, backend)
 
 
 def test_zero_redundancy_optimizer(run):
@@ -33,7 +39,7 @@ for batch in data:
 assert_trained_as_alone(model)""")
 
 
-@BACKENDS
+@EVERYWHERE
 def test_fsdp2(run, backend):
     code = """from torch.distributed.fsdp import fully_shard
 model = build()
@@ -42,7 +48,8 @@ assert_trained_as_alone(train(model, mine))"""
     run(code, 2, backend)
 
 
-def test_tensor_parallelism_and_fsdp2_on_a_two_dimensional_mesh(run):
+@HERE_AND_ON_NCCL
+def test_tensor_parallelism_and_fsdp2_on_a_two_dimensional_mesh(run, backend):
     code = """from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 dist.init_process_group(device_id=device)
@@ -50,10 +57,10 @@ mesh = dist.device_mesh.init_device_mesh(device.type, (2, 2), mesh_dim_names=("d
 model = parallelize_module(build(), mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
 fully_shard(model, mesh=mesh["dp"])
 assert_trained_as_alone(train(model, lambda batch: batch.chunk(2)[mesh["dp"].get_local_rank()]))"""
-    run(code, 4)
+    run(code, 4, backend)
 
 
-@BACKENDS
+@EVERYWHERE
 @pytest.mark.parametrize("schedule", ["ScheduleGPipe", "Schedule1F1B"])
 def test_pipelining(run, schedule, backend):
     code = f"""from torch.distributed import pipelining
@@ -65,6 +72,35 @@ schedule.step(data[0]) if rank == 0 else schedule.step(target=data[1])
 for got, expected in zip(part.parameters(), alone[2 * rank].parameters(), strict=True):
     torch.testing.assert_close(got.grad, expected.grad)"""
     run(code, 2, backend)
+
+
+@HERE_AND_ON_NCCL
+@pytest.mark.parametrize("device_id", ["None", "device"])
+@pytest.mark.parametrize(
+    ("schedule", "stages"),
+    [
+        ("Schedule1F1B", "[rank]"),
+        ("ScheduleInterleaved1F1B", "[rank, rank + 3]"),
+        ("ScheduleZBVZeroBubble", "[rank, 5 - rank]"),
+    ],
+)
+def test_pipelines_of_three_ranks(run, schedule, stages, device_id, backend):
+    code = f"""from torch.distributed import pipelining
+dist.init_process_group(device_id={device_id})
+own = {stages}
+count = 3 * len(own)
+alone = nn.Sequential(*(build() for _ in range(count)))
+inputs, targets = data.view(24, 8), data.view(24, 8).flip(0)
+parts = [copy.deepcopy(alone[index]) for index in own]
+nn.functional.mse_loss(alone(inputs), targets).backward()
+stages = [pipelining.PipelineStage(part, index, count, device) for part, index in zip(parts, own)]
+schedule = pipelining.{schedule}(stages if count > 3 else stages[0], 6, nn.functional.mse_loss)
+schedule.step(*[inputs] * (0 in own), target=targets if count - 1 in own else None)
+for part, index in zip(parts, own):
+    for got, expected in zip(part.parameters(), alone[index].parameters(), strict=True):
+        torch.testing.assert_close(got.grad, expected.grad)
+dist.init_process_group()"""
+    run(code, 3, backend)
 
 
 @pytest.mark.parametrize("save", ["dcp.save({})", "dcp.async_save({}).result()"])
@@ -133,6 +169,7 @@ assert flat.tolist() == [[0, 0, 0, 1, 1, 1]]"""
 
 
 @pytest.mark.gpu
+@pytest.mark.hardware  # Its operators have no CPU kernels for the simulator to run.
 def test_sync_batch_norm(ranks):
     if not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("no GPU")

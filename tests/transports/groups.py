@@ -37,7 +37,7 @@ def _on_rank(kind, size, function, args):
     group = dist.new_group(range(MOST_RANKS - size, MOST_RANKS))
     if group is dist.GroupMember.NON_GROUP_MEMBER:
         return None
-    on_gpu = kind in ON_GPU
+    on_gpu = kind.startswith("cuda-")
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     if kind != "cuda-nccl":
         store = dist.PrefixStore("table", group.get_group_store())

@@ -1,11 +1,11 @@
-"""What only a real GPU can show: stream order, and faults under CUDA IPC and NCCL."""
+"""What needs a GPU, real or simulated: stream order, and which transport serves."""
 
 import pytest
 import torch
 import torch.distributed as dist
 
-import nbdist
-from tests.transports.groups import ON_GPU, needs_gpu, run_over, start_on_gpus
+from tests.gpu.support import ON_ONE_GPU, needs_gpu
+from tests.transports.groups import ON_GPU, run_over
 
 pytestmark = needs_gpu
 LONG_KERNEL_CYCLES = 200_000_000
@@ -34,39 +34,21 @@ def test_a_call_follows_the_callers_stream_and_precedes_its_next_kernel(ranks, k
     assert run_over(ranks, kind, 2, body) == [[2], [2]]
 
 
-def test_reports_do_not_spoil_the_capture_of_a_cuda_graph(ranks):
-    cluster = start_on_gpus(ranks, 2, "nccl")
-    cluster.run("""import time
-x, graph = torch.ones(4, device=device), torch.cuda.CUDAGraph()
-dist.all_reduce(x)
-with torch.cuda.graph(graph):
-    time.sleep(0.3)  # Long enough for a report, which polls the call above.
-    dist.all_reduce(x)
-graph.replay()
-total = x.tolist()
-del graph""")
-    assert cluster.pull("total") == [[4] * 4] * 2
+def transport_and_sum():
+    tensor = torch.full((5,), dist.get_rank() + 1.0, device="cuda")
+    dist.all_reduce(tensor)
+    transport = dist.group.WORLD.dispatcher.transports[-1]
+    return type(transport).__name__, transport.note, tensor.tolist()
 
 
-FAULTS = {
-    "raise": ("assert rank == 0\ndist.all_reduce(x)\nx.sum().item()", nbdist.RankError),
-    "skip": ("if rank == 0: dist.all_reduce(x)", nbdist.MismatchError),
-    "dtype": ("dist.all_reduce(x.int() if rank else x)", nbdist.MismatchError),
-    "cycle": ("dist.recv(x, 1 - rank)\nx.sum().item()", nbdist.MismatchError),
-    "kill": (
-        "import os\nif rank: os.kill(os.getpid(), 9)\ndist.all_reduce(x)",
-        nbdist.RankDiedError,
-    ),
-}
+def test_ranks_that_share_a_gpu_use_cuda_ipc(ranks):
+    cluster = ranks(2, **ON_ONE_GPU | {"backend": "auto"})
+    assert cluster.call(transport_and_sum) == [("IpcTransport", "", [3] * 5)] * 2
 
 
-@pytest.mark.parametrize("backend", ["native", "nccl"])
-@pytest.mark.parametrize(("cell", "error"), FAULTS.values(), ids=FAULTS)
-def test_a_fault_is_diagnosed_and_the_group_heals(ranks, backend, cell, error):
-    cluster = start_on_gpus(ranks, 2, backend)
-    cluster.run("keep = 41\nx = torch.ones(8, device=device)\ndist.all_reduce(x)")
-    with pytest.raises(error):
-        cluster.run(cell)
-    cluster.run("x = torch.ones(8, device=device)\ndist.all_reduce(x)\ntotal = x.sum().item()")
-    assert cluster.pull("total") == [16, 16]
-    assert cluster.pull("keep", rank=0) == 41
+@pytest.mark.simulator
+def test_without_cuda_ipc_they_go_through_the_host_and_say_why(ranks):
+    cluster = ranks(2, env={"SIMULATOR_IPC": "0"}, **ON_ONE_GPU)
+    why = "cudaIpcGetMemHandle failed: operation not supported"
+    expected = "StagedTransport", f"GPU data is staged through the host: {why}", [3] * 5
+    assert cluster.call(transport_and_sum) == [expected] * 2

@@ -19,7 +19,7 @@ def kind(request):
 
 def boundaries(kind, size):
     """The sizes, in bytes, at which a transport takes another round or another algorithm."""
-    if kind in ("small-buffers", "emulated-gpu"):
+    if kind in ("small-buffers", "emulated-gpu", "cuda-small-ipc"):
         slot, others = SMALL_SLOT, [3 * SMALL_SLOT, 32 * KIB]
     elif kind in ("native", "cuda-ipc"):
         slot, others = (1024 if kind == "native" else 8192) * KIB, [32 * KIB]
@@ -41,6 +41,16 @@ def test_every_collective_from_every_root(ranks, kind, size):
 @pytest.mark.slow
 @pytest.mark.parametrize("size", range(1, MOST_RANKS + 1))
 def test_sizes_around_the_buffer_boundaries(ranks, kind, size):
+    run_around_boundaries(ranks, "cuda-small-ipc" if kind == "cuda-ipc" else kind, size)
+
+
+@pytest.mark.hardware  # The simulator takes minutes over these sizes.
+@pytest.mark.parametrize("size", [pytest.param(size, marks=needs_gpu) for size in (2, 5)])
+def test_sizes_around_the_boundaries_of_full_gpu_buffers(ranks, size):
+    run_around_boundaries(ranks, "cuda-ipc", size)
+
+
+def run_around_boundaries(ranks, kind, size):
     def body(group, device, counts):
         return table.run(group, device, EVERYTHING, counts)
 
@@ -168,9 +178,6 @@ def test_a_premultiplied_sum(ranks, kind):
 
 @pytest.mark.parametrize("size", [1, 3])
 def test_sparse_gradients_add_up(ranks, kind, size):
-    if kind == "cuda-nccl":
-        pytest.skip("NCCL takes no sparse tensors")
-
     def body(group, device):
         def gradient(rank):
             weights = torch.ones(10, 2, device=device, requires_grad=True)

@@ -27,6 +27,7 @@ OPENERS = {
     # The buffers cannot be divided, so CUDA IPC is given up, with or without a GPU.
     "staged": lambda seat: native.open_shared_gpu(seat, slot_bytes=1),
     "ipc": native.open_shared_gpu,
+    "small-ipc": lambda seat: native.open_shared_gpu(seat, slot_bytes=SMALL_SLOT),
 }
 
 

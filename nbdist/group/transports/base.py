@@ -15,6 +15,7 @@ from nbdist.group.calls import Call
 
 # Only the notebook decides who is alive. Longer would overflow a 32-bit count of milliseconds.
 FOREVER = timedelta(days=24)
+_MOMENT_SECONDS = 0.005
 
 
 class Aborted(Exception):
@@ -50,13 +51,17 @@ class Pending(Protocol):
 
     error: BaseException | None
     finished_at: float  # By time.perf_counter.
-    source: int  # Who sent it, for a receive.
+    source: int  # Who sent it, for a receive from any source.
+    queue: Any  # Calls that share one run in order. None where they all make progress together.
 
     def done(self) -> bool:
         """Whether it has completed or failed. Never blocks; any thread may ask."""
 
     def wait(self, timeout: float | None = None) -> None:
         """Return when the caller may use the result, or raise the call's error."""
+
+    def synchronize(self) -> None:
+        """Block until it is done, or at least for a moment. It does not raise the call's error."""
 
     def future(self, value: Any) -> torch.Future:
         """A future that yields `value`, or fails, as the call does."""
@@ -69,9 +74,22 @@ class Transport(ABC):
     # True where `wait` only orders the caller's stream, and calls are not checked before they run.
     returns_early = False
     note = ""  # For `%dist status`: how this differs from what the user would expect.
+    has_device_id = False  # The user gave the group one, which changes how torch routes transfers.
 
     def connect(self) -> None:  # noqa: B027
         """The part of building that may block outside the store, and that `abort` cuts short."""
+
+    def check(self, call: Call, batched: bool, capturing: bool) -> None:
+        """Refuse a call on CUDA tensors before it is recorded, or note how it will be matched."""
+        if capturing:
+            raise ValueError(
+                f"This {call.name} cannot be captured in a CUDA graph: only NCCL's calls can. Make "
+                "it outside the graph, or give each rank a GPU of its own."
+            )
+
+    def follow_stream(self) -> Pending:
+        """Stands for the calls of a graph that was just replayed on the current stream."""
+        raise NotImplementedError
 
     @abstractmethod
     def issue(self, call: Call, blocking: bool) -> Pending | None:
@@ -92,6 +110,8 @@ class Transport(ABC):
 
 class Completion:
     """A Pending that some thread of this process finishes."""
+
+    queue = None
 
     def __init__(self, device: torch.device | None = None) -> None:
         self.error: BaseException | None = None
@@ -116,6 +136,14 @@ class Completion:
         if self.error is not None:
             raise self.error
 
+    def synchronize(self) -> None:
+        self._finished.wait(_MOMENT_SECONDS)
+
+    def when_done(self, callback: Callable[[], None]) -> None:
+        self._callbacks.append(callback)
+        if self.done():
+            self._run_callbacks()
+
     def future(self, value: Any) -> torch.Future:
         trigger: torch.futures.Future[Any] = torch.futures.Future(devices=self._devices)
 
@@ -126,9 +154,7 @@ class Completion:
             return value
 
         future = trigger.then(result)
-        self._callbacks.append(lambda: trigger.set_result(None))
-        if self.done():
-            self._run_callbacks()
+        self.when_done(lambda: trigger.set_result(None))
         return future
 
     def _run_callbacks(self) -> None:

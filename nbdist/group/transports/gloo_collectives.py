@@ -56,7 +56,8 @@ def _all_reduce(complete: Complete, call: Call, tensor: Tensor, size: int) -> No
         op = OPS_ON_BOOL.get(op, op)
     wide = tensor.detach().to(_WIDER.get(tensor.dtype, tensor.dtype))
     if call.op == "premul_sum":
-        wide = wide * call.torch_op.__getstate__()[1]
+        factor = call.torch_op.__getstate__()[1]
+        wide = wide * (factor.item() if isinstance(factor, Tensor) else factor)
     torch_op = ReduceOp(getattr(ReduceOp, op.upper()))
     complete(Call("all_reduce", [wide], [wide], op, None, torch_op))
     if call.op == "avg":

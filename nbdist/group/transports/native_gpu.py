@@ -70,6 +70,10 @@ class IpcTransport(_StreamOrdered):
     def __init__(self, seat: Seat, board: _native.Board, memory: _native.GpuMemory) -> None:
         super().__init__(seat, lambda mail_stream: _native.Group(board, memory, mail_stream))
 
+    def check(self, call: Call, batched: bool, capturing: bool) -> None:
+        super().check(call, batched, capturing)
+        call.check_device(self.seat.device)
+
     def _stream(self) -> int:
         return _handle(self._current_stream())
 

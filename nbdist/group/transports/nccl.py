@@ -1,239 +1,193 @@
-"""CUDA tensors, a GPU per rank. Written from torch's source: see docs/gpu.md for what has run."""
+"""CUDA tensors, a GPU per rank. docs/gpu.md says what has run where."""
 
-import ctypes
-import os
+import copy
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from datetime import timedelta
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch.distributed import PrefixStore
 
-from nbdist.group import torch_internals
-from nbdist.group.calls import ANY_SOURCE, Call
+from nbdist.group.calls import ANY_SOURCE, BITWISE_OPS, Call
 from nbdist.group.transports import stock
-from nbdist.group.transports.base import FOREVER, Aborted, Completion, Pending, Seat, Transport
+from nbdist.group.transports.base import Aborted, Pending, Seat, Transport
+from nbdist.group.transports.nccl_communicator import Communicator, Launch, Step
 
-# Only the notebook decides who is alive. Left alone, NCCL's watchdog would kill the rank.
-ENVIRONMENT = {
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-    "TORCH_NCCL_ENABLE_MONITORING": "0",
-    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
-    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",
-    "TORCH_NCCL_NONBLOCKING_TIMEOUT": str(int(FOREVER.total_seconds())),
-}
-_ISSUE_GRACE_SECONDS = 0.5
-_POLL_SECONDS = 0.0005
-_CAPTURE_MODE_THREAD_LOCAL = 1
+_CLOSE_SECONDS = 10.0  # An abort never ends while a graph that we did not see holds its calls.
+_MADE_OF_TRANSFERS = ("gather", "scatter", "all_to_all", "all_to_all_single")
+_CANNOT_REDUCE = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
 
 
 class NcclTransport(Transport):
+    """Routes calls as torch does, so that what works under torchrun works here.
+
+    Collectives and batches of transfers share the group's communicator. Other transfers go by
+    one of their pair's own, unless the group was given a `device_id`.
+    """
+
     name = "nccl"
     returns_early = True
 
     def __init__(self, seat: Seat) -> None:
         self.seat = seat
-        self.aborted = False
-        self.issuing = threading.Lock()
-        self.aborter: threading.Thread | None = None
-        self.backend, self._group = self._make_backend()
+        # All at once, since pinning memory can wait for the GPU.
+        self._counters = torch.zeros(seat.size, dtype=torch.int32, device="cpu", pin_memory=True)
+        self._shared = Communicator(seat, self._counters[seat.rank])
+        self._communicators = {seat.rank: self._shared}
+        self._used: set[tuple[Communicator, Any]] = (
+            set()
+        )  # What NCCL has connected, or is about to.
+        self._lock = threading.RLock()
 
-    def _make_backend(self) -> tuple[Any, Any]:
-        seat = self.seat
-        if seat.timeout is None:  # With a timeout, the watchdog is what enforces it.
-            os.environ.update(ENVIRONMENT)
-        nccl: Any = dist.ProcessGroupNCCL  # type: ignore[attr-defined]
-        options = seat.options if isinstance(seat.options, nccl.Options) else nccl.Options()
-        options.config.blocking = 0  # Only a nonblocking communicator can be aborted mid-call.
-        options._timeout = timedelta(seconds=seat.timeout) if seat.timeout else FOREVER
-        backend = nccl(seat.store, seat.rank, seat.size, options)
-        return backend, torch_internals.stock_group(seat.store, backend, "nccl", "cuda")
+    @property
+    def backend(self) -> Any:
+        return self._shared.backend
 
     def connect(self) -> None:
-        # A first call makes the communicator. Connecting eagerly would also put sends and
-        # receives on its stream, where a pending receive blocks every later collective.
-        token = [torch.zeros(1, device=self.seat.device)]
-        call = Call("all_reduce", token, token, "sum", None, dist.ReduceOp(dist.ReduceOp.SUM))
-        pending = self.issue_batch([call])[0]
-        while not pending.done():
-            time.sleep(_POLL_SECONDS)
-        pending.wait()
+        launch = self.follow_stream()
+        launch.synchronize()
+        launch.wait()
+
+    def check(self, call: Call, batched: bool, capturing: bool) -> None:
+        call.check_device(self.seat.device)
+        call.check_writable()
+        if call.op in BITWISE_OPS or (
+            call.op and any(t.dtype in _CANNOT_REDUCE for t in call.inputs)
+        ):
+            raise ValueError(
+                f"NCCL cannot take the {call.op} of {call.signature.dtype} tensors. Reduce a copy "
+                "on the CPU."
+            )
+        if _is_transfer(call):
+            if call.root == ANY_SOURCE:
+                raise ValueError("NCCL cannot receive from any source. Give recv a `src`.")
+            if call.root == self.seat.rank and not batched:
+                raise ValueError("On NCCL a rank reaches itself only through batch_isend_irecv.")
+            call.tag = 0  # NCCL matches by order alone.
+            if batched and not self.has_device_id:  # It cannot meet an unbatched one.
+                call.signature, call.digest = call.signature._replace(batched=True), call.digest ^ 1
+        if capturing:
+            communicator, (routed,) = self._route([call], batched)
+            if not communicator.is_free() or self._unconnected(communicator, [routed]):
+                raise ValueError(
+                    f"This {call.name} is the first of its kind since its group was formed, so it "
+                    "cannot be captured. Run it once before capturing the graph."
+                )
 
     def issue(self, call: Call, blocking: bool) -> Pending | None:
-        if call.name == "recv" and call.root == ANY_SOURCE:
-            raise ValueError("NCCL cannot receive from any source. Give recv a `src`.")
-        if any(tensor.is_sparse for tensor in call.inputs):
-            dense = [tensor.to_dense() for tensor in call.inputs]
-            summed = Call("all_reduce", dense, dense, call.op, None, call.torch_op)
-            pending = self.issue_batch([summed])[0]
-            pending.wait()
-            for tensor, total in zip(call.inputs, dense, strict=True):
-                tensor.copy_(total.to_sparse(tensor.sparse_dim()))
-            return pending
-        pending = self.issue_batch([call])[0]
-        if self.capturing():  # A captured call does not run now, so there is nothing to poll.
-            pending.wait()
-            return None
-        return pending
+        return self._submit([call], batched=False)
 
     def issue_batch(self, calls: list[Call]) -> list[Pending]:
-        write_backs = [call.make_plain() for call in calls if not call.is_plain()]
-        with self.issuing, self.explaining_failure():
-            if self.aborted:
-                raise Aborted
-            if len(calls) == 1:
-                work = stock.launch(self._group, calls[0])
-            else:
-                work = self._launch_together(calls)
-        started: list[Pending] = [_StreamCall(self, work, call, write_backs) for call in calls]
-        return started
+        return [self._submit(calls, batched=True)] * len(calls)
+
+    def follow_stream(self) -> Launch:
+        return self._shared.submit(lambda: None)
 
     def abort(self) -> None:
         abort_together([self])
 
     def close(self) -> None:
-        if self.aborter is not None:
-            self.aborter.join()
-        self._group = self.backend = None
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        for communicator in self._communicators.values():
+            communicator.close(deadline)
 
-    def _launch_together(self, calls: list[Call]) -> dist.Work:
-        self._group._start_coalescing(self.seat.device)
-        try:
-            for call in calls:
-                stock.launch(self._group, call)
-        finally:
-            work = self._group._end_coalescing(self.seat.device)
-        return work
+    def _route(self, calls: list[Call], batched: bool) -> tuple[Communicator, list[Call]]:
+        """Their communicator, and the calls with ranks as that one counts them."""
+        seat, call = self.seat, calls[0]
+        if batched or self.has_device_id or not _is_transfer(call):
+            return self._shared, calls
+        assert call.root is not None
+        peer = call.root
+        if peer not in self._communicators:
+            store = PrefixStore(f"pair {sorted([seat.rank, peer])}", seat.store)
+            pair = replace(seat, store=store, rank=int(seat.rank > peer), size=2)
+            communicator = Communicator(pair, self._counters[peer])
+            with self._lock:
+                if self._shared.aborted.is_set():
+                    raise Aborted
+                self._communicators.setdefault(peer, communicator)
+        routed = copy.copy(call)
+        routed.root = int(peer > seat.rank)
+        return self._communicators[peer], [routed]
 
-    @contextmanager
-    def explaining_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            if self.aborted or isinstance(error, dist.DistBackendError):
-                raise Aborted(str(error)) from None
-            raise
+    def _unconnected(self, communicator: Communicator, calls: list[Call]) -> set[Any]:
+        """The links that these transfers are the first to use, or this collective's kind."""
+        call, rank = calls[0], communicator.seat.rank
+        wanted: set[Any] = set()
+        if _is_transfer(call):
+            away = (c for c in calls if c.root != rank)
+            wanted = {(rank, c.root) if c.name == "send" else (c.root, rank) for c in away}
+        elif call.name in _MADE_OF_TRANSFERS:
+            wanted = {f"{call.name} {call.root}"}
+        return {each for each in wanted if (communicator, each) not in self._used}
 
-    def mark(self) -> Any:
-        """An event at the current stream's end."""
-        event = torch.cuda.Event()
-        event.record()
-        return event
-
-    def capturing(self) -> bool:
-        return self.seat.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
-def prepare_to_poll(device: torch.device) -> None:
-    """For a background thread that will query events.
-
-    It would otherwise open a context on GPU 0, and spoil a CUDA graph that a cell is capturing.
-    """
-    torch.cuda.set_device(device)
-    with suppress(OSError):  # ROCm has no such library.
-        mode = ctypes.c_int(_CAPTURE_MODE_THREAD_LOCAL)
-        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+    def _submit(self, calls: list[Call], batched: bool) -> Launch:
+        communicator, calls = self._route(calls, batched)
+        meet: Step | None = None
+        if new := self._unconnected(communicator, calls):
+            self._used |= {(communicator, each) for each in new}
+            meetings = communicator.meetings
+            along = _is_transfer(calls[0])
+            meet = partial(meetings.along, new) if along else partial(meetings.of_everyone, *new)
+        run = partial(_run, communicator, calls)
+        if any(tensor.is_sparse for tensor in calls[0].inputs):
+            # Counting the sum's entries waits for it, which only the launching thread may do.
+            run, meet = partial(_sum_sparse, communicator, calls[0]), lambda: None
+        return communicator.submit(run, [(call.inputs, call.outputs) for call in calls], meet)
 
 
 def abort_together(transports: Sequence[NcclTransport]) -> None:
-    """Abort in one NCCL group call: one at a time, each could wait for another's kernel."""
-    live = [transport for transport in transports if not transport.aborted]
-    if not live:
-        return
-
-    def abort() -> None:
-        with ExitStack() as held:
-            for transport in live:
-                # A call that is still connecting holds the lock, and only the abort ends it.
-                if transport.issuing.acquire(timeout=_ISSUE_GRACE_SECONDS):
-                    held.callback(transport.issuing.release)
-            if live[0].seat.device.type == "cuda":
-                torch.cuda.set_device(live[0].seat.device)
-            live[0].backend._group_start()
-            try:
-                for transport in live:
-                    transport.backend.abort()
-            finally:
-                live[0].backend._group_end()
-
-    for transport in live:
-        transport.aborted = True  # First: aborted streams simply unblock, and look completed.
-    if threading.current_thread() is threading.main_thread():
-        abort()
-        return
-    aborter = threading.Thread(target=abort, name="nbdist-abort", daemon=True)  # It takes seconds.
-    aborter.start()
-    for transport in live:
-        transport.aborter = aborter
+    communicators: list[Communicator] = []
+    for transport in transports:
+        with transport._lock:
+            transport._shared.stop_counting()
+            communicators += transport._communicators.values()
+    for communicator in communicators:  # All first: one's abort lets another's stream run on.
+        communicator.stop_counting()
+    for communicator in communicators:
+        communicator.abort()
 
 
-class _StreamCall:
-    """Completion is an event on NCCL's stream, polled without synchronising."""
+def _is_transfer(call: Call) -> bool:
+    return call.name in ("send", "recv")
 
-    def __init__(
-        self, transport: NcclTransport, work: dist.Work, call: Call, write_backs: list[Any]
-    ) -> None:
-        self.error: BaseException | None = None
-        self.finished_at = 0.0
-        self.source = call.root if call.root is not None else -1
-        self._transport = transport
-        self._work: Any = work
-        self._query = work.is_completed
-        self._waited: Any = None
-        self._write_backs = write_backs
 
-    def done(self) -> bool:
-        if not self.finished_at:
-            try:
-                completed = not self._transport.aborted and self._query()
-            except RuntimeError as error:
-                completed, self.error = True, error
-            if self._transport.aborted:
-                completed, self.error = True, Aborted()
-            if completed:
-                self.finished_at = time.perf_counter()
-        return bool(self.finished_at)
+def _run(communicator: Communicator, calls: list[Call]) -> None:
+    """On the communicator's stream, to which any copies therefore belong."""
+    calls = [call if call.is_plain() else copy.copy(call) for call in calls]
+    write_backs = [call.make_plain() for call in calls if not call.is_plain()]
+    group, device = communicator.group, communicator.seat.device
+    if _is_transfer(calls[0]):
+        # Even one alone, or torch would make a communicator of its own for it.
+        group._start_coalescing(device)
+        try:
+            for call in calls:
+                stock.launch(group, call)
+        finally:
+            works = [group._end_coalescing(device)]
+    else:
+        works = [stock.launch(group, part, on_this_stream=True) for part in _by_dtype(calls[0])]
+    for work in filter(None, works):
+        work.wait()
+    for write_back in write_backs:
+        write_back()
 
-    def wait(self, timeout: float | None = None) -> None:
-        if timeout is not None:  # NCCL's own timed wait would abort the communicator.
-            deadline = time.monotonic() + timeout
-            while not self.done():
-                if time.monotonic() > deadline:
-                    raise TimeoutError
-                time.sleep(_POLL_SECONDS)
-        if self._transport.aborted:
-            self.done()
-        if self.error is not None:
-            raise self.error
-        if self._waited is not None:
-            self._waited.wait()
-            return
-        with self._transport.explaining_failure():
-            self._work.wait()
-        self._write_back()
-        if not self._transport.capturing():
-            # NCCL's Work holds its tensors, which FSDP counts on being freed before they are done.
-            self._waited = self._transport.mark()
-            self._query, self._work = self._waited.query, None
 
-    def future(self, value: Any) -> torch.Future:
-        if self._waited is not None:
-            self._waited.wait()
-            completion = Completion(self._transport.seat.device)
-            completion.finish()
-            return completion.future(value)
+def _by_dtype(call: Call) -> list[Call]:
+    """torch coalesces only tensors of one dtype."""
+    if not call.op or "," not in call.signature.dtype:
+        return [call]
+    pairs = zip(call.inputs, call.outputs, strict=True)
+    return [Call(call.name, [a], [b], call.op, call.root, call.torch_op) for a, b in pairs]
 
-        def result(future: Any) -> Any:
-            future.value()
-            self._write_back()
-            return value
 
-        return self._work.get_future().then(result)
-
-    def _write_back(self) -> None:
-        while self._write_backs:
-            self._write_backs.pop()()
+def _sum_sparse(communicator: Communicator, call: Call) -> None:
+    summed = copy.copy(call)
+    with torch.no_grad():
+        summed.inputs = summed.outputs = [tensor.to_dense() for tensor in call.inputs]
+        _run(communicator, [summed])
+        for tensor, total in zip(call.inputs, summed.outputs, strict=True):
+            tensor.copy_(total.to_sparse(tensor.sparse_dim()) if tensor.is_sparse else total)

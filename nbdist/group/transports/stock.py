@@ -11,14 +11,17 @@ from nbdist.group.calls import Call
 from nbdist.group.torch_internals import stock_method
 
 
-def launch(group: Any, call: Call) -> dist.Work:
-    """The call's tensors must be plain. Data that is only moved goes as bytes, of any dtype."""
+def launch(group: Any, call: Call, on_this_stream: bool = False) -> dist.Work:
+    """The call's tensors must be plain. Data that is only moved goes as bytes, of any dtype.
+
+    With `on_this_stream`, NCCL may give None in place of a Work.
+    """
     view = _numbers if call.op else layout.as_bytes
     inputs, outputs = [view(t) for t in call.inputs], [view(t) for t in call.outputs]
 
     def options(kind: Any) -> Any:
         made = kind()
-        made.asyncOp = True
+        made.asyncOp = not on_this_stream
         if call.op:
             made.reduceOp = call.torch_op
         if call.root is not None:

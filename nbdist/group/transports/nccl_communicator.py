@@ -1,0 +1,274 @@
+"""One NCCL communicator: the order of its launches, their completion, and its abort."""
+
+import ctypes
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nbdist.group import cuda_internals, torch_internals
+from nbdist.group.transports.base import FOREVER, Aborted, Completion, Seat
+from nbdist.group.transports.nccl_meeting import Meetings
+
+# Only the notebook decides who is alive. Left alone, NCCL's watchdog would kill the rank.
+ENVIRONMENT = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_BLOCKING_WAIT": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
+}
+_LAUNCH_GRACE_SECONDS = 0.2
+_POLL_SECONDS = 0.0005
+
+Step = Callable[[], None]
+
+
+class Communicator:
+    """Launches calls on a stream of its own, in the order given. Any thread may use it.
+
+    A launch that may block on the host, and any behind it, runs on a thread that an abort can
+    leave behind. The stream counts its launches in `counter`, which is pinned memory, so
+    `has_completed` and `abort` never call CUDA, where they could wait for a stuck kernel.
+    """
+
+    def __init__(self, seat: Seat, counter: torch.Tensor) -> None:
+        self.seat = seat
+        self.aborted = threading.Event()
+        self.meetings = Meetings(seat, self.aborted)
+        self.backend, options = _backend(seat)
+        self.group = torch_internals.stock_group(seat.store, self.backend, "nccl", "cuda")
+        self.stream = torch.cuda.Stream(seat.device, -1 if options.is_high_priority_stream else 0)
+        self.launched = 0
+        self.cut_short: list[Launch] = []  # Their tensors must outlive their kernels.
+        self._counter = counter
+        self._count = ctypes.c_uint32.from_address(counter.data_ptr())
+        self._count_at_abort: int | None = None
+        self._connected = False
+        self._backlog: deque[tuple[Launch, Step | None, Step, torch.cuda.Event]] = deque()
+        self._queueing = threading.RLock()
+        self._launching = threading.Lock()
+        self._launcher: threading.Thread | None = None
+        self._aborter: threading.Thread | None = None
+
+    def submit(self, run: Step, tensors: Sequence[Any] = (), meet: Step | None = None) -> "Launch":
+        """`run` makes the calls, after what the current stream holds. With `meet`, it may block."""
+        launch = Launch(self, tensors)
+        inputs_ready = torch.cuda.current_stream(self.seat.device).record_event()
+        with self._queueing:
+            if self.aborted.is_set():
+                raise Aborted
+            if meet is not None or self._backlog or not self._connected:
+                launch.start = Completion()
+                self._backlog.append((launch, meet, run, inputs_ready))
+                if len(self._backlog) == 1:
+                    self._launcher = _thread(self._work_off_backlog, "nbdist-connect")
+                return launch
+        self._launch(launch, run, inputs_ready)
+        return launch
+
+    def is_free(self) -> bool:
+        return self._connected and not self._backlog
+
+    def has_completed(self, number: int) -> bool:
+        count = self._count.value
+        if self._count_at_abort is not None:  # An aborted stream simply runs on.
+            count = self._count_at_abort
+        return (count - number) % 2**32 < 2**31
+
+    def failure(self) -> BaseException | None:
+        """Why the launches that have not completed never will."""
+        backend = self.backend
+        if self.aborted.is_set():
+            return Aborted()
+        if (state := backend.get_error().name) == "SUCCESS":  # What torch's watchdog has seen.
+            return None
+        self.abort()
+        return TimeoutError() if state == "TIMEOUT" else Aborted("NCCL reported a failure")
+
+    def stop_counting(self) -> None:
+        """Whatever completes from now on may have read the garbage of an aborted call."""
+        with self._queueing:
+            if self._count_at_abort is None:
+                self._count_at_abort = self._count.value
+                self.aborted.set()
+
+    def abort(self) -> None:
+        # On a thread of its own: it takes seconds, and waits for other communicators' kernels.
+        self.stop_counting()
+        with self._queueing:
+            self._aborter = self._aborter or _thread(self._abort, "nbdist-abort")
+
+    def close(self, deadline: float) -> None:
+        """A launcher is left behind if its peer died just as NCCL began to connect them."""
+        if self._aborter is not None:
+            self._aborter.join(max(0, deadline - time.monotonic()))
+        if self._launcher is not None:
+            self._launcher.join(_LAUNCH_GRACE_SECONDS)
+        if not any(thread and thread.is_alive() for thread in (self._aborter, self._launcher)):
+            self.backend = self.group = None
+
+    def _launch(self, launch: "Launch", run: Step, inputs_ready: torch.cuda.Event) -> None:
+        with self._launching, torch.cuda.stream(self.stream):
+            if self.aborted.is_set():
+                raise Aborted
+            self.stream.wait_event(inputs_ready)
+            try:
+                run()
+            except RuntimeError as error:
+                if self.aborted.is_set() or isinstance(error, dist.DistBackendError):
+                    raise Aborted(str(error)) from None
+                raise
+            if not torch.cuda.is_current_stream_capturing():
+                self.launched += 1
+                cuda_internals.write_in_turn(self.stream, self._counter.data_ptr(), self.launched)
+            launch.end = self.stream.record_event()
+            launch.number = self.launched
+
+    def _work_off_backlog(self) -> None:
+        more = True
+        while more:
+            launch, meet, run, inputs_ready = self._backlog[0]
+            error = None
+            try:
+                torch.cuda.set_device(self.seat.device)
+                self._connect()
+                if meet is not None:
+                    meet()
+                self._launch(launch, run, inputs_ready)
+            except BaseException as failure:
+                error = Aborted() if self.aborted.is_set() else failure.with_traceback(None)
+                self.abort()  # The peers have made this call, so no later one could match.
+            with self._queueing:
+                self._backlog.popleft()
+                more = bool(self._backlog)
+            launch.started(error)
+
+    def _connect(self) -> None:
+        if self._connected:
+            return
+        self.meetings.of_everyone("start")
+        self.backend.eager_connect_single_device(self.seat.device)
+        self._connected = True
+        if self.aborted.is_set():  # Until now there was nothing for the abort to find.
+            self.backend.abort()
+
+    def _abort(self) -> None:
+        with self._queueing:
+            waiting = [launch for launch, *_ in self._backlog]
+        # A launch that is still blocked after this long is one that only the abort will end.
+        if self._launching.acquire(timeout=_LAUNCH_GRACE_SECONDS):
+            self._launching.release()
+        with suppress(RuntimeError):  # After a device-side assert, every CUDA call fails.
+            try:
+                if self._connected:
+                    torch.cuda.set_device(self.seat.device)
+                    self.backend.abort()
+            finally:
+                for launch in waiting:
+                    launch.started(Aborted())
+            self.stream.synchronize()
+        while self.cut_short:
+            self.cut_short.pop().tensors = ()
+
+
+class Launch:
+    """A Pending for one call on a communicator, or for a batch, which completes as one."""
+
+    source = -1
+
+    def __init__(self, communicator: Communicator, tensors: Sequence[Any]) -> None:
+        self.queue = communicator
+        self.tensors = tensors  # Kept from the allocator until the caller's stream has waited.
+        self.error: BaseException | None = None
+        self.finished_at = 0.0
+        self.start: Completion | None = None  # If it is launched by another thread.
+        self.end: Any = None  # An event, once it is launched.
+        self.number: int | None = None
+
+    def started(self, error: BaseException | None) -> None:
+        assert self.start is not None
+        if not self.start.done():
+            self.start.finish(error)
+
+    def done(self) -> bool:
+        if not self.finished_at:
+            if self.number is None or not self.queue.has_completed(self.number):
+                self.error = (self.start and self.start.error) or self.queue.failure()
+                if self.error is None:
+                    return False
+                self.queue.cut_short.append(self)
+            self.finished_at = time.perf_counter()
+        return True
+
+    def wait(self, timeout: float | None = None) -> None:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while deadline is not None and not self.done():
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            time.sleep(_POLL_SECONDS)
+        if self.start is not None:
+            self.start.wait()
+        if self.queue.aborted.is_set() and self.done() and self.error is not None:
+            raise self.error
+        torch.cuda.current_stream(self.queue.seat.device).wait_event(self.end)
+        self.tensors = ()
+
+    def synchronize(self) -> None:
+        """Block until it is done. Unlike polling, this raises if the GPU itself has failed."""
+        if self.start is not None:
+            with suppress(Exception):  # `done` says so.
+                self.start.wait()
+        if self.end is not None:
+            self.end.synchronize()
+
+    def future(self, value: Any) -> torch.Future:
+        """As NCCL's own, it is complete once launched, and waiting for it orders a stream."""
+        device = self.queue.seat.device
+        launched: torch.futures.Future[Any] = torch.futures.Future(devices=[device])
+
+        def complete() -> None:
+            # A future records where the current stream ends, and ours may hold later calls by now.
+            is_last = self.number == self.queue.launched
+            with torch.cuda.stream(self.queue.stream if is_last else torch.cuda.Stream(device)):
+                if self.end is not None and not is_last:
+                    self.end.wait()
+                launched.set_result(value)
+
+        def result(_: Any) -> Any:
+            if self.start is not None and self.start.error is not None:
+                raise RuntimeError(f"The collective failed: {self.start.error!r}")
+            return value
+
+        if self.start is None:
+            complete()
+            return launched
+        self.start.when_done(complete)
+        return launched.then(result)
+
+
+def _backend(seat: Seat) -> tuple[Any, Any]:
+    if seat.timeout is None:  # Unsupervised and with a timeout, the watchdog is what enforces it.
+        os.environ.update(ENVIRONMENT)
+    # Connect every algorithm with the communicator: which one a call will use cannot be known.
+    os.environ["NCCL_RUNTIME_CONNECT"] = "0"
+    nccl: Any = dist.ProcessGroupNCCL  # type: ignore[attr-defined]
+    options = seat.options if isinstance(seat.options, nccl.Options) else nccl.Options()
+    # A nonblocking one starts a thread for every call, and torch polls it under the abort's lock.
+    options.config.blocking = 1
+    options._timeout = timedelta(seconds=seat.timeout) if seat.timeout else FOREVER
+    return nccl(seat.store, seat.rank, seat.size, options), options
+
+
+def _thread(target: Step, name: str) -> threading.Thread:
+    thread = threading.Thread(target=target, name=name, daemon=True)
+    thread.start()
+    return thread

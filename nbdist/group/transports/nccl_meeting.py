@@ -1,0 +1,55 @@
+"""Ranks meet in the store before NCCL connects them.
+
+NCCL connects at first use, on the host, and torch holds a lock meanwhile that an abort needs.
+So nobody enters NCCL until all who must take part are about to. This wait can be aborted.
+"""
+
+import json
+import threading
+import time
+from collections.abc import Callable, Collection
+
+from nbdist.group.transports.base import Aborted, Seat
+
+Link = tuple[int, int]  # A sender and a receiver.
+
+_LEAST_POLL_SECONDS, _MOST_POLL_SECONDS = 0.001, 0.1
+
+
+class Meetings:
+    """One communicator's. Each occasion and each link is met once, by its launching thread."""
+
+    def __init__(self, seat: Seat, aborted: threading.Event) -> None:
+        self._seat = seat
+        self._aborted = aborted
+
+    def of_everyone(self, occasion: str) -> None:
+        store, key = self._seat.store, f"meeting/{occasion}"
+        if store.add(key, 1) < self._seat.size:
+            self._wait(lambda: store.add(key, 0) >= self._seat.size)
+
+    def along(self, links: Collection[Link]) -> None:
+        """A peer enters NCCL only when its own peers have come, so wait for those too."""
+        store, rank = self._seat.store, self._seat.rank
+        for link in links:
+            store.set(_key(link, rank), json.dumps(list(links)))
+        unseen, seen = set(links), set(links)
+        while unseen:
+            keys = [_key(link, end) for link in unseen for end in link]
+            self._wait(lambda: store.check(keys))  # noqa: B023
+            theirs = {(a, b) for text in store.multi_get(keys) for a, b in json.loads(text)}
+            unseen = theirs - seen
+            seen |= theirs
+
+    def _wait(self, met: Callable[[], bool]) -> None:
+        began = time.monotonic()
+        while not met():
+            waited = time.monotonic() - began
+            if self._seat.timeout is not None and waited > self._seat.timeout:
+                raise TimeoutError
+            if self._aborted.wait(min(max(waited / 10, _LEAST_POLL_SECONDS), _MOST_POLL_SECONDS)):
+                raise Aborted
+
+
+def _key(link: Link, end: int) -> str:
+    return f"meeting/{link[0]} to {link[1]}/{end}"
