@@ -1,4 +1,4 @@
-"""The coordinator's state and the diagnosis, fed simulated ranks: python -m benchmarks.scale"""
+"""The coordinator's state machine, fed simulated ranks: python -m benchmarks.scale"""
 
 import gc
 import pickle
@@ -9,11 +9,14 @@ from dataclasses import replace
 
 from benchmarks import spmd
 from nbdist import gc_pause
+from nbdist.coordinator import events
+from nbdist.coordinator.machine import StateMachine
 from nbdist.coordinator.placement import Place
-from nbdist.coordinator.state import ClusterState
+from nbdist.coordinator.state import ClusterPhase
 from nbdist.diagnostics import diagnosis
 from nbdist.diagnostics.explain import Explainer
 from nbdist.diagnostics.outcome import Outcome
+from nbdist.protocol import control, requests, tasks
 from nbdist.protocol.reports import WORLD, Entry, GroupReport, Report, Signature, Site, cell_file
 
 SMALL, LARGE = 128, 1024
@@ -46,24 +49,44 @@ def report(fault: str, rank: int, size: int) -> Report:
     return Report(rank, 1, groups=groups, wait=wait)
 
 
-def seconds_to_verdict(fault: str, size: int) -> float:
-    """From a round of reports, as bytes, to the message."""
-    cluster, times = ClusterState(time), []
+def running_a_cell(size: int) -> StateMachine:
+    machine = StateMachine("benchmark", False, time)
+    cluster = machine.cluster
+    cluster.phase = ClusterPhase.READY
     places = [Place(rank, "agent", "host", 0, "cpu", 1, {}) for rank in range(size)]
-    engines = [rank.engine for rank in cluster.add_ranks(places, "a benchmark")]
-    for serial in range(1, ROUNDS + 1):
-        wire = [pickle.dumps(replace(report(fault, r, size), serial=serial)) for r in range(size)]
-        began = time.perf_counter()
+    for rank in cluster.add_ranks(places, "a benchmark"):
+        cluster.receive(rank.engine, tasks.Pong())
+    run = requests.Run(dict.fromkeys(range(size), tasks.RunCell("", 1)), size)
+    machine.handle(events.FromClient("client", 1, requests.Submit(run)))
+    return machine
+
+
+def whole_verdict(fault: str, size: int) -> float:
+    """From the first round of reports as bytes, through the probe's answers, to the message."""
+    machine = running_a_cell(size)
+    cluster = machine.cluster
+    first = [replace(report(fault, rank, size), task=1) for rank in range(size)]
+    rounds = [first, [control.Unchanged(probe=1, serial=1)] * size]
+    wires = [[pickle.dumps(message) for message in each] for each in rounds]
+    engines = [rank.engine for rank in cluster.ranks]
+    expected = diagnosis.diagnose(dict(enumerate(first)))
+    del first, rounds
+    gc.collect()
+    began = time.perf_counter()
+    for wire in wires:
         with gc_pause.paused():  # As in the coordinator's loop. What that puts off is timed too.
-            for engine, data in zip(engines, wire, strict=True):
-                cluster.receive(engine, pickle.loads(data))
-            reports = {rank.rank: rank.report for rank in cluster.ranks}
-            verdict = diagnosis.diagnose(reports)
-            assert verdict is not None and verdict.kind == fault
-            Explainer().error(Outcome(0, range(size), {}, {}, reports, verdict))
-        gc.collect(0)
-        times.append(time.perf_counter() - began)
-    return statistics.median(times)
+            arrived = map(events.FromHost, engines, map(pickle.loads, wire))
+            for command in machine.handle(*arrived):
+                pickle.dumps(command.message if isinstance(command, events.ToHost) else None)
+    reports = {rank.rank: rank.report for rank in cluster.ranks}
+    Explainer().error(Outcome(1, range(size), {}, {}, reports, expected))
+    seconds = time.perf_counter() - began
+    assert f"verdict: {fault}" in [event.change for event in cluster.history.events(False)]
+    return seconds
+
+
+def seconds_to_verdict(fault: str, size: int) -> float:
+    return statistics.median(whole_verdict(fault, size) for _ in range(ROUNDS))
 
 
 def rows() -> Iterator[list[str]]:

@@ -123,6 +123,7 @@ class PrepareLauncher:
 
     options: Options
     surroundings: Surroundings
+    orphan_seconds: int  # Unless the options name another time.
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,7 @@ class LauncherThread:
                 launcher.nearby,
                 launcher.can_replace,
                 launcher.host_names,
-                options.orphan_seconds,
+                options.orphan_seconds or command.orphan_seconds,
             )
         except Exception as error:
             return _as_start_error(error)

@@ -8,7 +8,7 @@ from nbdist.coordinator.job import Job
 from nbdist.coordinator.state import ClusterState, Deployment, Steps
 from nbdist.errors import StartError
 from nbdist.protocol import control, tasks
-from nbdist.protocol.options import Options
+from nbdist.protocol.options import MOST_ORPHAN_SECONDS, Options
 from nbdist.protocol.requests import JobError, Surroundings
 
 _PING_SECONDS = 0.01
@@ -40,7 +40,9 @@ def prepare(
     cluster: ClusterState, options: Options, surroundings: Surroundings
 ) -> Steps[events.LauncherTraits]:
     """Raises what is wrong with these options. Nothing that runs is touched."""
-    cluster.commands.append(events.PrepareLauncher(options, surroundings))
+    # A named cluster's coordinator may be on a laptop, which sleeps for longer than a minute.
+    outlast = min(max(control.ORPHAN_SECONDS, int(cluster.idle_timeout or 0)), MOST_ORPHAN_SECONDS)
+    cluster.commands.append(events.PrepareLauncher(options, surroundings, outlast))
     while not cluster.prepared:
         yield
     result = cluster.prepared.pop()

@@ -44,7 +44,7 @@ class StateMachine:
         self.job: Job | None = None
         self.outputs = OutputArchive()
         self.clients: dict[str, float] = {}  # When each attached one was last heard from.
-        self.idle_timeout = requests.IDLE_TIMEOUT_SECONDS if named else None
+        self.cluster.idle_timeout = requests.IDLE_TIMEOUT_SECONDS if named else None
         self._named = named
         self._now = clock.monotonic
         self._steps: Steps[Any] | None = None  # Those of `job`.
@@ -87,7 +87,7 @@ class StateMachine:
             nearby=cluster.deployment.traits.nearby,
             age=now - self._born,
             idle=0.0 if self.job else now - self._worked_at,
-            idle_timeout=self.idle_timeout,
+            idle_timeout=self.cluster.idle_timeout,
             clients=len(self.clients),
             job=self.job.status() if self.job else None,
             queued=len(self.queue),
@@ -235,9 +235,8 @@ class StateMachine:
         job.notice("")
         if isinstance(spec, requests.Start):
             if self.cluster.phase is ClusterPhase.NEW:
-                self.idle_timeout = (
-                    (spec.idle_timeout or self.idle_timeout) if self._named else None
-                )
+                if self._named and spec.idle_timeout is not None:
+                    self.cluster.idle_timeout = spec.idle_timeout
                 yield from procedures.start(job, spec.options, spec.surroundings)
                 return True
             job.move(JobPhase.RUNNING, "the ranks run already")
@@ -316,7 +315,7 @@ class StateMachine:
 
     def _refusal(self, wanted: requests.Start) -> BadOption | None:
         name = self.name if self._named else None
-        return procedures.refusal(self.cluster, wanted, name, self.idle_timeout)
+        return procedures.refusal(self.cluster, wanted, name)
 
     # Answers that need no turn.
 
@@ -354,11 +353,12 @@ class StateMachine:
     def _end_if_unwanted(self) -> None:
         if self.clients or self.job or self.queue:
             return
+        limit = self.cluster.idle_timeout
         unwanted = self._now() - max(self._worked_at, self._attended_at)
         if self.cluster.phase is ClusterPhase.NEW and unwanted > _UNUSED_SECONDS:
             self._stop("nobody started its ranks")
-        elif self.idle_timeout is not None and unwanted > self.idle_timeout:
-            self._stop(f"it had no client and no job for {wording.duration(self.idle_timeout)}")
+        elif limit is not None and unwanted > limit:
+            self._stop(f"it had no client and no job for {wording.duration(limit)}")
 
     def _stop(self, cause: str, failed: tuple[Job, BaseException | None] | None = None) -> None:
         if self.cluster.phase in _ENDING:

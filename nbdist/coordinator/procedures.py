@@ -115,11 +115,9 @@ def replace_ranks(job: Job, spec: requests.Replace) -> Steps[None]:
     job.remark("\n".join(lines))
 
 
-def refusal(
-    cluster: ClusterState, wanted: requests.Start, name: str | None, idle_timeout: float | None
-) -> BadOption | None:
+def refusal(cluster: ClusterState, wanted: requests.Start, name: str | None) -> BadOption | None:
     """Why the running cluster is not the wanted one. Spelling out a default is no difference."""
-    ranks = status.of(cluster)
+    ranks, idle_timeout = status.of(cluster), cluster.idle_timeout
     actual: dict[str, Any] = {
         "n": len(ranks),
         "device": ranks[0].device.partition(":")[0],

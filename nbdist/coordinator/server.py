@@ -145,7 +145,7 @@ class Server:
         self._watch(hosts.control, hosts.receive_control)
         self._watch(hosts.iopub, hosts.receive_output)
         self._events.append(events.Listening(hosts.engine_ports))
-        self._launcher.put(Contact(hosts.port, hosts.key, str(self._folder)))
+        self._launcher.put(Contact(hosts.port, hosts.key, str(self._folder), traits.orphan_seconds))
 
     def _remember(self, file: str, text: str) -> None:
         """For stacks that come without their source, from a crash or a rank that cannot answer."""

@@ -17,11 +17,12 @@ from nbdist.coordinator import events
 from nbdist.errors import StartError
 from nbdist.logs import log
 from nbdist.protocol import channel, requests
-from nbdist.protocol.options import LEAST_PORTS
+from nbdist.protocol.options import LEAST_PORTS, MOST_RANKS
 from nbdist.protocol.tasks import MESSAGE_TYPE
 
 MOST_UNREAD_BYTES = 64 * 2**20  # Of output, for one client.
 _BATCH = 256  # From one socket at a time, or a flood would keep the others waiting.
+CONTROL_BATCH = MOST_RANKS  # A whole round of reports, which is then diagnosed once.
 _SKIPPED = "Output came faster than it was read, and some was skipped. See `%dist output`."
 
 
@@ -134,7 +135,7 @@ class HostServer:
 
     def receive_control(self) -> Iterator[events.Event]:
         _ = self._session  # At an agent's first heartbeat its import costs no time.
-        for name, frame in itertools.islice(channel.arrivals(self.control), _BATCH):
+        for name, frame in itertools.islice(channel.arrivals(self.control), CONTROL_BATCH):
             yield events.FromHost(name.decode(), pickle.loads(frame))
 
     def receive_output(self) -> Iterator[events.Event]:

@@ -91,6 +91,7 @@ class RankState:
     connected: bool = False  # It has answered a ping, so tasks reach it and output comes back.
     configured: tasks.Configured | None = None
     submitted: int = 0  # The last task that it was sent.
+    probe: int = 0  # The last at which `report` is known to have held.
     exit: control.Exited | None = None  # While it is lost or dead.
     death_reported: bool = False  # The user knows that it has gone and cannot be replaced.
     directory: str | None = None  # As it was last told,
@@ -145,6 +146,7 @@ class ClusterState:
         self.history = History()
         self.phase = ClusterPhase.NEW
         self.options = Options()
+        self.idle_timeout: float | None = None  # None if it ends with its owner instead.
         self.prepared: list[events.LauncherTraits | JobError] = []  # Answers to PrepareLauncher.
         self.deployment = Deployment()
         self.ranks: list[RankState] = []
@@ -153,7 +155,8 @@ class ClusterState:
         self.aborted = False  # This generation. The ranks may not have heard yet.
         self.failed_task: int | None = None  # While recovery from it has to wait.
         self.task: TaskState | None = None
-        self.last_task = 0
+        self.last_task = self.last_probe = 0
+        self.revision = 0  # Changes whenever a rank's report or phase does.
         self.cell_ranks: Sequence[int] = ()  # Those that ran the last cell,
         self.raised: Sequence[int] = ()  # and those that raised in it.
         self.replies: dict[int, Any] = {}  # To our questions that are still open, by ticket.
@@ -287,6 +290,9 @@ class ClusterState:
             case Report():
                 if rank is not None:
                     self._reported(rank, message)
+            case control.Unchanged(probe, serial):
+                if rank is not None and rank.report.serial == serial:
+                    rank.probe = probe
             case control.Ask(ticket, what, args):
 
                 def reply(value: Any) -> None:
@@ -349,10 +355,12 @@ class ClusterState:
         routine = {rank.phase, phase} == {RankPhase.IDLE, RankPhase.BUSY}
         self.record(rank.rank, f"{rank.phase} → {phase}", cause, routine)
         rank.phase = phase
+        self.revision += 1
 
     def _reported(self, rank: RankState, report: Report) -> None:
         if report.serial > rank.report.serial:
-            rank.report = report
+            rank.report, rank.probe = report, report.probe
+            self.revision += 1
             if rank.busy and not _has_work(rank):
                 self._move_rank(rank, RankPhase.IDLE, f"task {report.task} ended: {report.ending}")
 

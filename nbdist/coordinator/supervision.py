@@ -9,6 +9,7 @@ from nbdist.coordinator import events
 from nbdist.coordinator.job import Job
 from nbdist.coordinator.state import Steps
 from nbdist.diagnostics import diagnosis
+from nbdist.diagnostics.diagnosis import Verdict
 from nbdist.diagnostics.outcome import Outcome
 from nbdist.protocol import control, requests
 from nbdist.protocol.reports import Report
@@ -119,6 +120,7 @@ class CellSupervisor(Supervisor):
         self._diagnosed_at = self._noticed_at = float("-inf")
         self._interrupted_at: float | None = None
         self._failed_at: float | None = None
+        self._diagnosis: _Diagnosis | None = None
         self._suspicion: _Suspicion | None = None
         self._floor: tuple[int, float] | None = None
 
@@ -153,10 +155,15 @@ class CellSupervisor(Supervisor):
             self._after_fault(now - self._failed_at)
         if self.cluster.aborted or self.cluster.options.backend == "none":
             return True
-        if outcome.busy and now - self._diagnosed_at < _DIAGNOSIS_SECONDS:
-            return False
-        self._diagnosed_at = now
-        return self._diagnose()
+        if self._diagnosis is None or self._diagnosis.revision != self.cluster.revision:
+            if outcome.busy and now - self._diagnosed_at < _DIAGNOSIS_SECONDS:
+                return False
+            reports = self.reports()
+            self._diagnosis = _Diagnosis(
+                self.cluster.revision, reports, diagnosis.diagnose(reports)
+            )
+            self._diagnosed_at = now
+        return self._confirm(self._diagnosis.reports, self._diagnosis.verdict)
 
     def _release(self, since: float) -> None:
         """A signal does not end a wait inside a transport."""
@@ -179,10 +186,9 @@ class CellSupervisor(Supervisor):
             if inside and since > 2 * _ABORT_SECONDS:
                 self._interrupt()
 
-    def _diagnose(self) -> bool:
+    def _confirm(self, reports: Mapping[int, Report], verdict: Verdict | None) -> bool:
         """A verdict needs a second round of reports, with no progress between the two."""
-        reports, suspicion = self.reports(), self._suspicion
-        verdict = diagnosis.diagnose(reports)
+        cluster, suspicion = self.cluster, self._suspicion
         if verdict is None:
             self._suspicion = None
             if self.outcome.ended("released") and not self.outcome.ended("raised"):
@@ -192,12 +198,11 @@ class CellSupervisor(Supervisor):
         progress = {} if verdict.is_final else {r: reports[r].progress for r in concerned}
         if suspicion is None or not progress.items() <= suspicion.progress.items():
             everyones = {rank: report.progress for rank, report in reports.items()}
-            probe = 1 + max(report.probe for report in reports.values())
-            probe = max(probe, suspicion.probe + 1 if suspicion else 0)
+            probe = cluster.last_probe = cluster.last_probe + 1
             self._suspicion = _Suspicion(probe, everyones, self.now())
             self.cluster.tell(control.Probe(probe))
             return False
-        if any(reports[rank].probe < suspicion.probe for rank in concerned):
+        if any(cluster.ranks[rank].probe < suspicion.probe for rank in concerned):
             return False
         running = any(r.ending is None and r.wait is None for r in reports.values())
         if running and self.now() - suspicion.raised_at < _LATECOMER_SECONDS:
@@ -237,6 +242,13 @@ class CellSupervisor(Supervisor):
         prompt, job.asked = prompts[rank][0], (job.followers[0], rank)
         wanted = requests.InputWanted(f"[rank {rank}] {prompt.text}", prompt.password)
         self.cluster.commands.append(events.ToClient(*job.followers[0], wanted))
+
+
+@dataclass(frozen=True)
+class _Diagnosis:
+    revision: int
+    reports: Mapping[int, Report]
+    verdict: Verdict | None
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,18 @@ from nbdist.frames import of_all_threads, site_of
 from nbdist.group import device_waits
 from nbdist.group.dispatch import Released
 from nbdist.protocol import channel
-from nbdist.protocol.control import Abort, Answer, Ask, Hello, Interrupt, Probe, Reply, Stack
+from nbdist.protocol.control import (
+    Abort,
+    Answer,
+    Ask,
+    Hello,
+    Interrupt,
+    Probe,
+    Reply,
+    Stack,
+    Unchanged,
+)
+from nbdist.protocol.reports import Report
 
 if TYPE_CHECKING:
     from nbdist.engine.rank import Rank
@@ -33,6 +44,7 @@ class Reporter:
         self.probe = 0
         self.answers: SimpleQueue[Answer] = SimpleQueue()
         self._rank = rank
+        self._last: Report | None = None
         self._outbox = channel.Outbox()
         self._tickets = itertools.count()
         self._asked: dict[int, SimpleQueue[Any]] = {}
@@ -84,7 +96,7 @@ class Reporter:
             now = time.time()
             if now // period != reported // period:
                 reported = now
-                channel.send(self._socket, self._rank.report())
+                self._report()
             wait = _NUDGE_SECONDS if self._rank.interrupts.nudge() else period - now % period
             if self._outbox.fd in dict(poller.poll(int(wait * 1000) + 1)):
                 for message in filter(None, self._outbox.take()):
@@ -92,11 +104,20 @@ class Reporter:
             for (frame,) in channel.arrivals(self._socket):
                 self._obey(pickle.loads(frame))
 
+    def _report(self, briefly: bool = False) -> None:
+        """Reading whole reports is most of what a verdict on a thousand ranks costs."""
+        report, last = self._rank.report(), self._last
+        if briefly and last is not None and report.diagnosed_alike(last):
+            channel.send(self._socket, Unchanged(report.probe, last.serial))
+        else:
+            self._last = report
+            channel.send(self._socket, report)
+
     def _obey(self, message: Any) -> None:
         match message:
             case Probe(number):
                 self.probe = number
-                channel.send(self._socket, self._rank.report())
+                self._report(briefly=True)
             case Abort(generation):
                 self._rank.recovery.abort(generation)
             case Interrupt(task):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbdist.protocol.reports import Site
 
@@ -20,9 +20,16 @@ class Hello:
 
 @dataclass(frozen=True)
 class Probe:
-    """Asks for a report at once."""
+    """Asks for a report at once, or for Unchanged."""
 
     number: int
+
+
+class Unchanged(NamedTuple):
+    """Since that probe, the rank has found its calls as its report of that serial gave them."""
+
+    probe: int
+    serial: int
 
 
 @dataclass(frozen=True)

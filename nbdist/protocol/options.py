@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from nbdist.protocol.control import ORPHAN_SECONDS
 from nbdist.ranksets import BadOption
 
 DEVICES = ("auto", "cuda", "cpu")
@@ -14,6 +13,7 @@ BACKENDS = ("auto", "nccl", "gloo", "native", "none")
 LAUNCHERS = ("local", "mpi", "ssh", "slurm")
 MOST_RANKS = 1024
 MOST_RANKS_PER_HOST = 64
+MOST_ORPHAN_SECONDS = 86400
 LEAST_PORTS = 3  # For the control channel, tasks and output.
 
 
@@ -73,7 +73,7 @@ class Options:
 
     @property
     def ports(self) -> range:
-        """Those on which the notebook may listen for other hosts. Empty for any."""
+        """Those on which the coordinator may listen for other hosts. Empty for any."""
         if self.launcher == "local" or (text := self.setting("PORTS")) is None:
             return range(0)
         match = re.fullmatch(r"([0-9]{1,5})-([0-9]{1,5})", text.strip())
@@ -86,10 +86,13 @@ class Options:
         return ports
 
     @property
-    def orphan_seconds(self) -> int:
-        text = self.setting("ORPHAN_SECONDS") or str(ORPHAN_SECONDS)
-        if not (re.fullmatch(r"[0-9]{1,5}", text) and 5 <= int(text) <= 86400):
-            raise BadOption(f"NBDIST_ORPHAN_SECONDS={text}: give a whole number from 5 to 86400.")
+    def orphan_seconds(self) -> int | None:
+        if (text := self.setting("ORPHAN_SECONDS")) is None:
+            return None
+        if not (re.fullmatch(r"[0-9]{1,5}", text) and 5 <= int(text) <= MOST_ORPHAN_SECONDS):
+            raise BadOption(
+                f"NBDIST_ORPHAN_SECONDS={text}: give a whole number from 5 to {MOST_ORPHAN_SECONDS}."
+            )
         return int(text)
 
     def _check_hosts(self) -> None:

@@ -127,6 +127,11 @@ class Report:
     elapsed: float = 0.0
     usage: Usage = Usage()
 
+    def diagnosed_alike(self, other: "Report") -> bool:
+        """Whether they differ only in their moment, and in what is just for display."""
+        shown = ("serial", "probe", "waited", "site", "elapsed", "usage")
+        return all(v == vars(other)[k] for k, v in vars(self).items() if k not in shown)
+
 
 class Span(NamedTuple):
     """One call on the timeline. Times are seconds since the epoch, by the notebook's clock."""

@@ -45,6 +45,7 @@ class Process:
     issued: int = 0
     called_in: int = 0
     left_in_call: bool = False
+    last_report: Report | None = None
     cells: list = field(default_factory=list)
 
     def report(self):
@@ -145,7 +146,7 @@ class Simulation:
         before, self.clock.now = self.clock.now, self.clock.now + TICK
         if before // 0.1 != self.clock.now // 0.1:
             for process in self.processes.values():
-                self._say(process, "control", process.report())
+                self._report(process)
         if before // 0.5 != self.clock.now // 0.5:
             for agent in set(self.agents if self.launched else ()) - self.cut:
                 self._from_agent(agent, control.Heartbeat())
@@ -185,12 +186,21 @@ class Simulation:
         engine = process.order.engine
         self._routes[route, process.agent, engine].append(events.FromHost(engine, message))
 
+    def _report(self, process, briefly=False):
+        report, last = process.report(), process.last_report
+        if briefly and last and report.diagnosed_alike(last):
+            self._say(process, "control", control.Unchanged(report.probe, last.serial))
+        else:
+            process.last_report = report
+            self._say(process, "control", report)
+
     def _obey(self, command):
         launcher = self._routes["launcher", ""]
         match command:
             case events.ToClient(client, ticket, message):
                 self.inbox[client, ticket].append(message)
             case events.PrepareLauncher():
+                self.orphan_seconds = command.orphan_seconds
                 remote = len(self.agents) > 1
                 names = {agent: agent for agent in self.agents}
                 traits = events.LauncherTraits(remote=remote, nearby=not remote, host_names=names)
@@ -237,7 +247,7 @@ class Simulation:
         match message:
             case control.Probe(number):
                 process.probe = number
-                self._say(process, "control", process.report())
+                self._report(process, briefly=True)
             case control.Abort(generation):
                 process.aborted_through = max(process.aborted_through, generation)
             case control.Interrupt(task):

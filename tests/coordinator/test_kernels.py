@@ -7,6 +7,10 @@ import signal
 import pytest
 
 import nbdist
+from nbdist.client.cluster import Cluster
+from nbdist.client.observer import Observer
+from nbdist.client.session import Session
+from nbdist.protocol.options import Options
 from tests import leaks
 from tests.faults.healthy import states
 from tests.kernel import Kernel
@@ -19,10 +23,9 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def watcher():
     """The cluster as the test's own process sees it."""
-    with nbdist.start(2, device="cpu", name="lab") as cluster:
-        cluster.run(
-            "import os, time\ndef until(gate):\n while not os.path.exists(gate): time.sleep(0.01)"
-        )
+    with Cluster(Session(Options(2, "cpu"), Observer(), "lab")) as cluster:
+        cluster.run("import os, time")
+        cluster.run("def until(gate):\n    while not os.path.exists(gate): time.sleep(0.01)")
         yield cluster._session
 
 
@@ -146,7 +149,7 @@ def test_a_suspended_kernel_holds_nobody_up_and_loses_nothing(watcher, tmp_path)
         os.kill(kernel.pid, signal.SIGSTOP)
         try:
             (tmp_path / "gate").touch()
-            assert nbdist.attach("lab").call(nbdist.all_gather_object, 1) == [[1, 1]] * 2
+            assert Cluster(watcher).call(nbdist.all_gather_object, 1) == [[1, 1]] * 2
         finally:
             os.kill(kernel.pid, signal.SIGCONT)
         assert kernel.finish(cell).text == "[0-1] one\n[0-1] two"

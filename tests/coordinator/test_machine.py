@@ -181,6 +181,14 @@ def test_it_ends_only_with_no_client_and_no_job(idle_timeout):
     assert sim.exited and not sim.processes
 
 
+@pytest.mark.parametrize(
+    ("named", "idle_timeout", "seconds"),
+    [(False, None, 60), (True, None, 3600), (True, 5, 60), (True, 1e9, 86400)],
+)
+def test_how_long_hosts_outlast_a_coordinator_that_is_out_of_reach(named, idle_timeout, seconds):
+    assert Simulation(hosts=2, named=named, idle_timeout=idle_timeout).orphan_seconds == seconds
+
+
 def test_two_starts_give_one_cluster_and_other_options_a_refusal():
     sim = Simulation(start=False)
     starts = [sim.start("a"), sim.start("b"), sim.start("c", Options(3), idle_timeout=5)]

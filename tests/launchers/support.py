@@ -1,17 +1,21 @@
 import json
 import os
+import signal
 import stat
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
+import nbdist
 from nbdist.cli import main
 from nbdist.client.observer import Observer
 from nbdist.protocol import registry
 from tests.faults.healthy import assert_healthy, states
-from tests.leaks import descendants
+from tests.kernel import Kernel
+from tests.leaks import assert_all_end, descendants
+from tests.supporting import processes_of, stop_named_clusters
 
 AWKWARD = """it's "$(echo so)" `echo very` {odd} 100% \\ ; END\nEND\né"""
 SCRIPT = [sys.executable, str(Path(__file__).parent.parent / "library" / "launched.py")]
@@ -41,6 +45,25 @@ def healthy(cluster):
 
 def all_running(cluster):
     return lambda: set(states(cluster)) <= {"running", "waiting"}
+
+
+@contextmanager
+def outliving_its_kernel(lab, options):
+    """Ranks whose kernel was killed in a cell that then met a fault. Checks that they all end."""
+    try:
+        with Kernel(lab.folder / "notebook") as kernel:
+            kernel.ok(f"%dist start --name lasting --device cpu {options}")
+            code = "import time; keep = 41; print('busy'); time.sleep(1)\nif rank: dist.barrier()"
+            cell = kernel.begin(f"%%distributed\n{code}")
+            kernel.until(lambda: "busy" in cell.text)
+            os.kill(kernel.pid, signal.SIGKILL)
+        cluster, processes = nbdist.attach("lasting"), processes_of("lasting")
+        assert_healthy(cluster)
+        assert "verdict: missing" in [event.change for event in cluster._session.events()]
+        yield cluster
+    finally:
+        stop_named_clusters()
+    assert_all_end(processes, 15)
 
 
 def assert_mixes_mpi_and_torch(cluster):

@@ -22,6 +22,7 @@ from tests.launchers.support import (
     assert_mixes_mpi_and_torch,
     exported_notebook,
     healthy,
+    outliving_its_kernel,
     seen_by_script,
 )
 
@@ -77,6 +78,11 @@ def test_a_killed_notebook_leaves_nothing(lab):
         os.kill(kernel.pid, signal.SIGKILL)
         leaks.assert_all_end(everything)
     lab.assert_tidy()
+
+
+def test_a_named_cluster_outlives_its_kernel(lab):
+    with outliving_its_kernel(lab, "--launcher mpi -n 2") as cluster:
+        assert_mixes_mpi_and_torch(cluster)
 
 
 def test_open_mpi(open_mpi):

@@ -8,8 +8,9 @@ import sys
 import pytest
 
 import nbdist
-from nbdist import RankDiedError, StartError
+from nbdist import RankDiedError, StartError, logs
 from nbdist.client.session import Session
+from nbdist.protocol import registry
 from nbdist.protocol.options import Options
 from tests.faults.healthy import assert_healthy, fails, press_stop, when
 from tests.kernel import Kernel
@@ -23,6 +24,7 @@ from tests.launchers.support import (
     assert_keys_are_hidden,
     exported_notebook,
     healthy,
+    outliving_its_kernel,
     seen_by_script,
 )
 from tests.leaks import wait_until
@@ -84,6 +86,38 @@ def test_a_killed_notebook_leaves_no_job_waiting(lab):
         kernel.until(lambda: any("pending" in text for text in cell.history))
         os.kill(kernel.pid, signal.SIGKILL)
         wait_until(lambda: not queue(), 5, "the job to be cancelled")
+
+
+def test_a_named_job_outlives_its_kernel_and_ends_when_unused(lab):
+    options = "--launcher slurm -n 2 --idle-timeout 6"
+    with outliving_its_kernel(lab, options) as cluster:
+        assert queue("%T") == ["RUNNING"]
+        cluster.detach()
+        wait_until(lambda: not queue(), 30, "the idle timeout to cancel the job")
+
+
+def test_a_named_job_stays_queued_without_its_kernel_until_it_is_stopped(lab):
+    with Kernel(lab.folder / "notebook") as kernel:
+        cell = kernel.begin("%dist start --name held --launcher slurm --launcher-arg --hold")
+        kernel.until(lambda: any("pending" in text for text in cell.history))
+        os.kill(kernel.pid, signal.SIGKILL)
+    cluster = nbdist.attach("held")
+    wait_until(lambda: cluster._session.snapshot().clients == 1)
+    assert queue("%T") == ["PENDING"]
+    cluster.stop()
+    assert not queue()
+
+
+def test_a_killed_coordinator_leaves_no_job_waiting(lab):
+    def kill():
+        (record,) = (r for r in registry.running().values() if r.name == "doomed")
+        os.kill(record.pid, signal.SIGKILL)
+
+    def tidier_is_up():
+        return any("agent-local" in line for line in logs.merged(registry.folder_of("doomed")))
+
+    with when(tidier_is_up, kill), pytest.raises(nbdist.DistributedError, match="has died"):
+        nbdist.start(name="doomed", launcher="slurm", launcher_args=["--hold"])
 
 
 def test_refusals_and_failures_reach_the_user(tmp_path):

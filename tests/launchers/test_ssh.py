@@ -15,7 +15,7 @@ import torch
 
 import nbdist
 from nbdist import MismatchError, RankDiedError, RankError, StartError
-from nbdist.client import push_pull
+from nbdist.client import overview, push_pull
 from nbdist.client.cluster import Cluster
 from nbdist.client.observer import Observer
 from nbdist.client.session import Session
@@ -25,8 +25,16 @@ from nbdist.ranksets import BadOption
 from tests.faults.healthy import assert_healthy, fails, press_stop, states, when
 from tests.kernel import Kernel
 from tests.launchers.lab import HOSTS, NOTEBOOK
-from tests.launchers.support import AWKWARD, Notices, all_running, assert_keys_are_hidden, healthy
+from tests.launchers.support import (
+    AWKWARD,
+    Notices,
+    all_running,
+    assert_keys_are_hidden,
+    healthy,
+    outliving_its_kernel,
+)
 from tests.leaks import assert_all_end, wait_until
+from tests.supporting import processes_of
 
 pytestmark = pytest.mark.cluster
 
@@ -180,9 +188,12 @@ def test_ranks_outlast_a_suspended_notebook_but_not_a_lost_or_killed_one(lab, ss
     with Kernel(lab.folder / "notebook") as kernel:
         dashboard = kernel.ok(start)
         kernel.ok("%%distributed\nimport time; keep = 41")
+        (coordinator,) = psutil.Process(kernel.pid).children()
+        coordinator.suspend()
         os.kill(kernel.pid, signal.SIGSTOP)
-        time.sleep(11)  # Longer than a host, or the notebook, may be silent.
+        time.sleep(11)  # Longer than a host, or the coordinator, may be silent.
         os.kill(kernel.pid, signal.SIGCONT)
+        coordinator.resume()
         assert "41" in kernel.ok("%%distributed\ntime.sleep(1); dist.barrier(); keep").text
         cell = kernel.begin("%%distributed\nprint('busy'); time.sleep(999 * rank); dist.barrier()")
         kernel.until(lambda: "busy" in cell.text and "rank 1 is the straggler" in dashboard.text)
@@ -194,6 +205,17 @@ def test_ranks_outlast_a_suspended_notebook_but_not_a_lost_or_killed_one(lab, ss
         os.kill(kernel.pid, signal.SIGKILL)
         assert_all_end(ranks["alpha"], 5)
     lab.assert_tidy(30)
+
+
+def test_a_named_cluster_outlives_its_kernel_but_not_its_coordinator(lab, ssh_config):
+    options = (
+        f"--launcher ssh --hosts alpha:1,beta:1 --launcher-arg {shlex.quote(f'-F{ssh_config}')}"
+    )
+    with outliving_its_kernel(lab, options) as cluster:
+        assert "alpha cpu; beta cpu" in overview.clusters()
+        processes_of("lasting")[0].kill()
+        assert "coordinator has died" in fails(nbdist.DistributedError, cluster, "pass")
+    lab.assert_tidy()
 
 
 def test_ssh_never_prompts(lab, ssh_config):

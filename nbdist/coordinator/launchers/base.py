@@ -11,11 +11,12 @@ from nbdist.protocol.options import Options
 
 @dataclass(frozen=True)
 class Contact:
-    """How agents reach the coordinator, and where they log if they can."""
+    """How agents reach the coordinator, where they log if they can, and how long they outlast it."""
 
     port: int
     key: str = field(repr=False)
     logs: str
+    orphan_seconds: int
 
 
 class Launcher(ABC):

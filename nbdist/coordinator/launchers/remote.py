@@ -96,7 +96,7 @@ class RemoteLauncher(Launcher):
             dict(self.options.env),
             contact.logs,
             launcher=self.options.launcher,
-            orphan_seconds=self.options.orphan_seconds,
+            orphan_seconds=contact.orphan_seconds,
         )
         boot = _BOOT.format(
             fallback=[spawn.PACKAGE_PARENT] if self.python == sys.executable else [],
