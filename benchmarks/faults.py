@@ -1,4 +1,7 @@
-"""How soon a fault is named and healed, and what the ledger costs: python -m benchmarks.faults"""
+"""How soon a fault is named and healed, and what the ledger costs: python -m benchmarks.faults
+
+With --nccl, the faults alone, on two GPUs.
+"""
 
 import statistics
 import sys
@@ -26,14 +29,14 @@ FAULTS = {
 }
 # Rank 1 commits the fault, and rank 0 notes when it is let go.
 CELL = """import os, time
-x = torch.ones(4)
+x = torch.ones(4, device=device)
 if rank:
     time.sleep(0.2 + {jitter})
     with open("{folder}/fault", "w") as file: file.write(str(time.time()))
     {fault}
 else:
     try:
-        dist.all_reduce(x)
+        dist.all_reduce(x); x.tolist()
     finally:
         released = time.time()"""
 
@@ -51,19 +54,23 @@ def limit(work: str, seconds: float, most: float) -> list[str]:
 
 def recovery(cluster: nbdist.Cluster, backend: str) -> Iterator[list[str]]:
     for name, fault in FAULTS.items():
-        told, healed = [], []
+        told, healed, working = [], [], []
         for turn in range(5):
             with tempfile.TemporaryDirectory() as folder:
                 try:
                     cluster.run(CELL.format(fault=fault, folder=folder, jitter=turn * 0.023))
                 except nbdist.DistributedError:
-                    told.append(time.time() - float(Path(folder, "fault").read_text()))
-            cluster.run("dist.all_reduce(torch.ones(4))")
+                    began = float(Path(folder, "fault").read_text())
+                    told.append(time.time() - began)
+            cluster.run("y = torch.ones(4, device=device); dist.all_reduce(y); y.tolist();")
+            working.append(time.time() - began)
             healed.append(time.time() - cluster.pull("released", rank=0))
         yield limit(f"{name}, {backend}: to the message (worst of 5)", max(told), 1)
-        yield limit(
-            "… from release to a working collective", max(healed), 2 if "kill" in name else 0.5
-        )
+        if backend == "nccl":
+            yield limit("… from the fault to a working collective", max(working), 2)
+        else:
+            most = 2 if "kill" in name else 0.5
+            yield limit("… from release to a working collective", max(healed), most)
 
 
 class Nowhere(Transport):
@@ -126,4 +133,8 @@ def rows(with_recovery: bool) -> Iterator[list[str]]:
 
 
 if __name__ == "__main__":
-    spmd.print_table(rows(with_recovery="--ledger-only" not in sys.argv))
+    if "--nccl" in sys.argv:
+        with nbdist.start(2, backend="nccl") as on_gpus:
+            spmd.print_table(recovery(on_gpus, "nccl"))
+    else:
+        spmd.print_table(rows(with_recovery="--ledger-only" not in sys.argv))

@@ -112,7 +112,7 @@ class Rank:
                 innermost, users_line = _main_threads_place()
                 state["in_distributed"] = "torch/distributed" in innermost.co_filename
                 state["site"] = users_line and site_of(*users_line)
-            self._gauge.refresh(on_main, gpu_may_be_stuck=self.recovery.gpu_may_be_stuck())
+            self._gauge.refresh(on_main, bool(world and world.ledger.has_early_calls()))
             return Report(
                 rank=self.order.rank,
                 serial=next(self._serials),

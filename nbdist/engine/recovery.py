@@ -51,9 +51,6 @@ class Recovery:
     def in_flight(self) -> Record | None:
         return self._world.ledger.in_flight(after=self._calls_before) if self._world else None
 
-    def gpu_may_be_stuck(self) -> bool:
-        return self._world is not None and self._world.ledger.in_flight(after=0) is not None
-
     def _awaited_now(self, record: Record) -> bool:
         return record.horizon > 0 and (record.waited_from or 0) >= self._began
 

@@ -31,7 +31,10 @@ class Gauge:
     def refresh(self, on_main: bool, gpu_may_be_stuck: bool) -> None:
         due = not on_main and time.monotonic() - self._read_at > _REFRESH_SECONDS
         if self._allocator is not None and not gpu_may_be_stuck:
-            self._allocator.take() if on_main else self._allocator.request()
+            if on_main:
+                self._allocator.take()
+            elif due:
+                self._allocator.request()
         if due:
             self._read_at = time.monotonic()
             self._memory = self._process.memory_info().rss

@@ -42,6 +42,20 @@ def around_empty_cache(context: Callable[[], AbstractContextManager[None]]) -> N
     torch._C._cuda_emptyCache = torch._C._accelerator_emptyCache = empty_cache
 
 
+def resize_storages_without_the_gil(when: Callable[[], bool]) -> None:
+    """FSDP grows storages, and torch holds the GIL if that must free its cache, and so wait."""
+    original = torch.UntypedStorage.resize_
+
+    @not_compiled
+    def resize_(storage: torch.UntypedStorage, size: int) -> Any:
+        if size and storage.is_cuda and when():
+            # Freed at once, this leaves a block in the cache for the real allocation to find.
+            torch.empty(size, dtype=torch.uint8, device=storage.device)
+        return original(storage, size)
+
+    torch.UntypedStorage.resize_ = resize_  # type: ignore[method-assign,assignment]
+
+
 def wrap_graph_method(name: str, replacement: Callable[..., Any]) -> None:
     """`replacement` takes the original method, the graph, and the arguments."""
     original = getattr(torch.cuda.CUDAGraph, name)

@@ -23,6 +23,7 @@ def install(world: World) -> None:
 
     cuda_internals.before_synchronize(synchronize)
     cuda_internals.around_empty_cache(world.ledger.waiting_for_device)
+    cuda_internals.resize_storages_without_the_gil(world.ledger.has_early_calls)
     register_optimizer_step_pre_hook(before_step)
 
 

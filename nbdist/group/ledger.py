@@ -235,6 +235,10 @@ class Ledger:
         """The oldest open call that returned early, of those with a later ticket."""
         return next((r for r in list(self.open.values()) if r.early and r.ticket > after), None)
 
+    def has_early_calls(self) -> bool:
+        """Whether a kernel of ours may be stuck."""
+        return self.in_flight(after=0) is not None
+
     def retire(self, book: Book) -> None:
         """Keep a destroyed group's book a while: peers may still be completing its last call."""
         book.retired = True

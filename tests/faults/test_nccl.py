@@ -78,7 +78,12 @@ def test_a_chain_of_batches_whose_last_rank_skips_its_part(unused, used):
 
 def test_a_batch_that_expects_one_tensor_too_many(unused):
     cluster = unused()
-    fails(MismatchError, cluster, "batch([(x, 0)]) if rank else batch([], [(x, 1), (+x, 1)])", [1])
+    fails(
+        MismatchError,
+        cluster,
+        "batch([(x, 0)]) if rank else batch([], [(x, 1), (x.clone(), 1)])",
+        [1],
+    )
 
 
 @pytest.mark.parametrize("used", [False, True])
@@ -110,7 +115,7 @@ def test_transfers_that_wait_behind_each_other_are_a_cycle_with_a_remedy(unused,
     cluster = unused()
     if used:
         cluster.run("for src in (0, 1): (dist.send if rank == src else dist.recv)(x, 1 - rank)")
-    code = "dist.isend(+large, 1 - rank); dist.recv(large, 1 - rank)"
+    code = "dist.isend(large.clone(), 1 - rank); dist.recv(large, 1 - rank)"
     message = fails(MismatchError, cluster, code, [0, 1])
     assert "cycle" in message and "use batch_isend_irecv" in message
     cluster.run("batch([(torch.full_like(large, rank), 1 - rank)], [(large, 1 - rank)])")
@@ -118,14 +123,14 @@ def test_transfers_that_wait_behind_each_other_are_a_cycle_with_a_remedy(unused,
 
 
 def test_a_collective_behind_a_batch_is_a_cycle(unused):
-    code = """if rank == 0: dist.batch_isend_irecv([dist.P2POp(dist.irecv, +x, 1)])
+    code = """if rank == 0: dist.batch_isend_irecv([dist.P2POp(dist.irecv, x.clone(), 1)])
 dist.all_reduce(x); x.tolist()"""
     assert "cycle" in fails(MismatchError, unused(), code, [0, 1])
 
 
 def test_a_first_receive_does_not_hold_up_collectives_or_other_pairs(unused):
     cluster = unused(3)
-    cluster.run("""y = +x
+    cluster.run("""y = x.clone()
 if rank == 0: work = dist.irecv(y, 1); dist.send(x, 2)
 if rank == 2: dist.recv(x, 0)
 dist.all_reduce(x); x.tolist()
@@ -143,7 +148,7 @@ works = [dist.all_reduce(t, group=g, async_op=True) for t, g in zip(tensors, gro
 for work in reversed(works): work.wait()
 sums = [tensor[0].item() for tensor in tensors]""")
     assert cluster.pull("sums") == [[2, 1, 6], [4, 1, 6], [2, 5, 6], [4, 5, 6]]
-    code = "assert rank < 3\nfor g in groups: dist.all_reduce(+x, group=g, async_op=True)\n"
+    code = "assert rank < 3\nfor g in groups: dist.all_reduce(x.clone(), group=g, async_op=True)\n"
     fails(RankError, cluster, code + "torch.cuda.synchronize()", [3])
 
 
@@ -193,7 +198,7 @@ def test_garbage_that_holds_tensors_does_not_stop_the_reports(cluster):
     code = f"""assert rank == 0
 import gc
 {FILL_THE_CACHE}dist.all_reduce(x)
-for _ in range(10): cycle = [+x]; cycle.append(cycle)
+for _ in range(10): cycle = [x.clone()]; cycle.append(cycle)
 del cycle
 usual = gc.get_threshold()
 try: gc.set_threshold(50, 1, 1); torch._C._cuda_emptyCache()

@@ -9,8 +9,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from nbdist.group import torch_internals
-from nbdist.group.transports import nccl
+from nbdist.group import cuda_internals, torch_internals
+from nbdist.group.transports.base import FOREVER
+from nbdist.group.transports.nccl_communicator import ENVIRONMENT
 
 NAMES = {
     "torch.distributed.distributed_c10d": """_new_process_group_helper _register_process_group
@@ -61,7 +62,7 @@ def test_the_name_exists(module, name):
 def test_the_arguments_that_we_read_by_name():
     parameters = inspect.signature(dist.distributed_c10d._new_process_group_helper).parameters
     read = {"backend", "group_name", "global_ranks_in_group", "pg_tag", "timeout", "group_desc"}
-    assert {*read, "backend_options"} <= parameters.keys()
+    assert {*read, "backend_options", "device_id"} <= parameters.keys()
 
 
 @pytest.mark.parametrize("name", torch_internals._NAMES_BEFORE_2_13)
@@ -73,10 +74,12 @@ def test_a_stock_method_has_one_of_its_names(name):
 @pytest.mark.skipif(not dist.is_nccl_available(), reason="needs torch's CUDA build, but no GPU")
 def test_nccls_names():
     backend = dist.ProcessGroupNCCL
-    for name in ("abort", "_group_start", "_group_end"):
+    for name in ("abort", "eager_connect_single_device", "get_error"):
         assert callable(getattr(backend, name))
+    for name in (*cuda_internals.SYNCHRONIZERS, "_cuda_emptyCache", "_cuda_memoryStats"):
+        assert callable(getattr(torch._C, name))
     options = backend.Options()
-    options.config.blocking, options._timeout = 0, nccl.FOREVER
-    assert (options.config.blocking, options._timeout) == (0, nccl.FOREVER)
+    options.config.blocking, options._timeout = 1, FOREVER
+    assert (options.config.blocking, options._timeout) == (1, FOREVER)
     library = (Path(torch.__file__).parent / "lib" / "libtorch_cuda.so").read_bytes()
-    assert [name for name in nccl.ENVIRONMENT if name.encode() not in library] == []
+    assert [name for name in ENVIRONMENT if name.encode() not in library] == []

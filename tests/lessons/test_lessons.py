@@ -5,8 +5,9 @@ import re
 import pytest
 
 from tests import leaks
+from tests.gpu.support import needs_gpu, on_nccl
 from tests.kernel import Kernel
-from tests.lessons.course import take
+from tests.lessons.course import cells, take
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
@@ -57,6 +58,44 @@ def test_quick_start(kernel):
     kernel.ok("""assert batches.shape[1] == 2
 gradients = sum(weight.numel() for weight in weights.values())
 assert sum(size for size in carried if size > 1) == len(batches) * gradients""")
+
+
+# The second rank's batch 250 is of the wrong width, once.
+SLIP = """%%distributed
+class Slipping(torch.Tensor):
+    asked = 0
+    def __getitem__(self, index):
+        Slipping.asked += 1
+        rows = self.as_subclass(torch.Tensor)[index]
+        return rows[:, 1:] if (rank, Slipping.asked) == (1, 250) else rows
+train_x = train_x.as_subclass(Slipping)
+"""
+
+
+@pytest.mark.parametrize("n", [pytest.param(2, marks=needs_gpu)])
+def test_quick_start_on_nccl_with_a_fault_in_its_training(tmp_path, n):
+    sources = {cell.id: cell.source for cell in cells(1) if cell.cell_type == "code"}
+    start, *before = list(sources.values())[: list(sources).index("train")]
+    with Kernel(tmp_path, on_nccl(n)["env"], load=False) as kernel:
+        assert "nccl" in kernel.ok(f"{start} -n {n} --backend nccl").text.lower()
+        for source in [*before, sources["train"]]:
+            kernel.ok(source)
+        kernel.ok("%dist pull batches config --rank 0")
+        undisturbed = kernel.ok(sources["check"]).text
+        assert float(re.search(r"accuracy: ([\d.]+)%", undisturbed)[1]) > 95
+        kernel.ok(f"{ALONE.replace('1e-4', '1e-3')}first = weights")
+
+        kernel.ok(SLIP)
+        failed = kernel.run(sources["train"])
+        assert "rank 1 raised RuntimeError" in failed.traceback
+        assert "ready again" in failed.traceback and "differ" not in failed.traceback
+        kernel.ok("%dist pull step\nassert step == [250, 250]")
+        loop = sources["train"][sources["train"].index("for step, batch") :]
+        kernel.ok("%%distributed\n" + loop.replace("batches, start=1", "batches[249:], start=250"))
+        assert kernel.ok(sources["check"]).text == undisturbed
+        kernel.ok("torch.testing.assert_close(weights, first, atol=1e-4, rtol=0)")
+        kernel.ok("%dist stop")
+        leaks.assert_all_end(leaks.descendants(kernel.pid))
 
 
 def test_collectives(kernel):
