@@ -17,7 +17,7 @@ import torch.distributed as dist
 import nbdist
 from benchmarks import spmd
 from nbdist.group.calls import Call, describe
-from nbdist.group.ledger import Book, Ledger
+from nbdist.group.ledger import GroupLog, Ledger
 from nbdist.group.transports.base import Transport
 
 FAULTS = {
@@ -106,14 +106,14 @@ def ledger_cost() -> tuple[float, float, int]:
 
 
 def recording_cost() -> float:
-    ledger, book, tensors = Ledger(), Book("0", [0]), [torch.ones(4)]
+    ledger, log, tensors = Ledger(), GroupLog("0", [0]), [torch.ones(4)]
     call = Call("all_reduce", tensors, tensors, "sum")
     call.signature, call.digest, call.nbytes, call.on_gpu = describe(call, 0, [0])
 
     def record(count: int) -> float:
         began = time.perf_counter()
         for _ in range(count):
-            ledger.end(ledger.begin(book, call, True))
+            ledger.end(ledger.begin(log, call, True))
         return (time.perf_counter() - began) / count
 
     return statistics.median(record(20_000) for _ in range(25))

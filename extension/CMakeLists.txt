@@ -35,8 +35,8 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY Static CACHE STRING "Static, or Shared to use the
 include_directories(${CMAKE_CURRENT_SOURCE_DIR})
 
 add_library(protocol STATIC
-  host/algorithms.cpp host/board.cpp host/collectives.cpp host/cpu_device.cpp host/group.cpp
-  host/mailbox.cpp host/process.cpp host/rounds.cpp host/segment.cpp host/waiting.cpp
+  host/algorithms.cpp host/control_block.cpp host/collectives.cpp host/cpu_device.cpp host/group.cpp
+  host/point_to_point.cpp host/process.cpp host/rounds.cpp host/segment.cpp host/waiting.cpp
   cuda/emulated_runtime.cpp cuda/gpu_device.cpp cuda/gpu_memory.cpp)
 find_package(Threads REQUIRED)
 target_link_libraries(protocol PUBLIC Threads::Threads)

@@ -58,9 +58,9 @@ void run_signal_handlers() {
 // Each call holds the group, so closing it from another thread never unmaps memory in use.
 class Handle {
  public:
-  Handle(const Board& board, std::shared_ptr<Memory> memory, Stream mail_stream)
-      : group_(std::make_shared<Group>(board, memory ? memory : std::make_shared<HostMemory>(board),
-                                       mail_stream)) {}
+  Handle(const ControlBlock& control, std::shared_ptr<Memory> memory, Stream transfer_stream)
+      : group_(std::make_shared<Group>(
+            control, memory ? memory : std::make_shared<HostMemory>(control), transfer_stream)) {}
 
   Handle(const Handle&) = delete;
 
@@ -91,19 +91,19 @@ class Handle {
   }
 
   void post(uint64_t id, bool is_send, int peer, int64_t tag, uint64_t digest, nb::handle tensor) {
-    const Letter letter{id, is_send, peer, tag, digest, span_of(tensor)};
-    held()->post(letter);
+    const Transfer transfer{id, is_send, peer, tag, digest, span_of(tensor)};
+    held()->post(transfer);
   }
 
   auto collect(std::optional<uint64_t> awaited, std::optional<double> timeout) {
     const std::shared_ptr<Group> group = held();
     const nb::gil_scoped_release released;
-    std::vector<std::tuple<uint64_t, int, bool>> receipts;
-    for (const Receipt& each :
+    std::vector<std::tuple<uint64_t, int, bool>> completions;
+    for (const Completion& each :
          group->collect(awaited, {timeout, awaited ? run_signal_handlers : nullptr})) {
-      receipts.emplace_back(each.id, each.peer, each.refused);
+      completions.emplace_back(each.id, each.peer, each.refused);
     }
-    return receipts;
+    return completions;
   }
 
   void abort() {
@@ -210,23 +210,26 @@ void bind_arithmetic(nb::module_& module) {
 }
 
 void bind_group(nb::module_& module) {
-  nb::class_<Plan>(module, "Plan")
-      .def(nb::init<int, size_t, bool, bool>(), "ranks"_a, "slot_bytes"_a, "on_gpu"_a, "crowded"_a)
-      .def("segment_bytes", &Plan::segment_bytes);
-  nb::class_<Board>(module, "Board")
-      .def_static(
-          "create",
-          [](Plan plan) { return Board(std::make_shared<Segment>(plan.segment_bytes()), plan, 0); })
-      .def_static("join",
-                  [](const std::string& address, Plan plan, int rank) {
-                    return Board(std::make_shared<Segment>(address), plan, rank);
+  nb::class_<SegmentLayout>(module, "SegmentLayout")
+      .def(nb::init<int, size_t, bool, bool>(), "ranks"_a, "slot_bytes"_a, "on_gpu"_a,
+           "oversubscribed"_a)
+      .def("segment_bytes", &SegmentLayout::segment_bytes);
+  nb::class_<ControlBlock>(module, "ControlBlock")
+      .def_static("create",
+                  [](SegmentLayout layout) {
+                    return ControlBlock(std::make_shared<Segment>(layout.segment_bytes()), layout,
+                                        0);
                   })
-      .def("address", [](const Board& board) { return board.segment().address(); })
-      .def("stop_offering", [](const Board& board) { board.segment().stop_offering(); });
+      .def_static("join",
+                  [](const std::string& address, SegmentLayout layout, int rank) {
+                    return ControlBlock(std::make_shared<Segment>(address), layout, rank);
+                  })
+      .def("address", [](const ControlBlock& control) { return control.segment().address(); })
+      .def("stop_offering", [](const ControlBlock& control) { control.segment().stop_offering(); });
   nb::class_<Handle>(module, "Group")
-      .def("__init__",
-           [](Handle* self, const Board& board) { new (self) Handle(board, nullptr, 0); })
-      .def(nb::init<const Board&, std::shared_ptr<GpuMemory>, Stream>())
+      .def("__init__", [](Handle* self,
+                          const ControlBlock& control) { new (self) Handle(control, nullptr, 0); })
+      .def(nb::init<const ControlBlock&, std::shared_ptr<GpuMemory>, Stream>())
       .def("run", &Handle::run, "name"_a, "digest"_a, "inputs"_a, "outputs"_a, "root"_a.none(),
            "reductions"_a, "stream"_a, "timeout"_a.none())
       .def("all_to_all_single", &Handle::all_to_all_single, "digest"_a, "input"_a, "output"_a,
@@ -252,8 +255,8 @@ void bind_cuda(nb::module_& module) {
   });
   nb::class_<GpuMemory>(module, "GpuMemory")
       .def_static("allocate",
-                  [](const Board& board, std::shared_ptr<Runtime> runtime) {
-                    return std::make_shared<GpuMemory>(board, std::move(runtime));
+                  [](const ControlBlock& control, std::shared_ptr<Runtime> runtime) {
+                    return std::make_shared<GpuMemory>(control, std::move(runtime));
                   })
       .def("handle",
            [](const GpuMemory& memory) {

@@ -1,4 +1,4 @@
-"""What users made with the first release still works. The files in released/ are as it wrote them."""
+"""What users made with the first release still works. released/ holds files as it wrote them."""
 
 import json
 import subprocess

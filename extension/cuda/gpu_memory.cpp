@@ -17,27 +17,27 @@ class Retired {
     return *retired;
   }
 
-  void add(const Board& board, std::unique_ptr<GpuBuffer> buffer) {
+  void add(const ControlBlock& control, std::unique_ptr<GpuBuffer> buffer) {
     const std::lock_guard lock(mutex_);
-    entries_.push_back({board, std::move(buffer)});
+    entries_.push_back({control, std::move(buffer)});
   }
 
   void free_unused() {
     const std::lock_guard lock(mutex_);
     entries_.remove_if([](const Entry& entry) {
-      return entry.board.in_forked_child() || !has_readers(entry.board);
+      return entry.control.in_forked_child() || !has_readers(entry.control);
     });
   }
 
  private:
   struct Entry {
-    Board board;
+    ControlBlock control;
     std::unique_ptr<GpuBuffer> buffer;
   };
 
-  static bool has_readers(const Board& board) {
-    for (int rank = 0; rank < board.size(); ++rank) {
-      const Member& member = board.member(rank);
+  static bool has_readers(const ControlBlock& control) {
+    for (int rank = 0; rank < control.size(); ++rank) {
+      const MemberState& member = control.member(rank);
       if (member.reading.load(std::memory_order_acquire) && !member.process.has_ended())
         return true;
     }
@@ -50,28 +50,28 @@ class Retired {
 
 }  // namespace
 
-GpuMemory::GpuMemory(Board board, std::shared_ptr<Runtime> runtime)
-    : board_(std::move(board)), runtime_(std::move(runtime)), buffers_(board_.size()) {
-  if (board_.size() > kMostGpuRanks) {
+GpuMemory::GpuMemory(ControlBlock control, std::shared_ptr<Runtime> runtime)
+    : control_(std::move(control)), runtime_(std::move(runtime)), buffers_(control_.size()) {
+  if (control_.size() > kMostGpuRanks) {
     throw std::runtime_error("CUDA IPC takes up to " + std::to_string(kMostGpuRanks) + " ranks");
   }
   Retired::all().free_unused();
-  buffers_[board_.rank()] = runtime_->allocate(board_.plan().buffer_bytes());
-  board_.member(board_.rank()).reading.store(true, std::memory_order_release);
+  buffers_[control_.rank()] = runtime_->allocate(control_.layout().buffer_bytes());
+  control_.member(control_.rank()).reading.store(true, std::memory_order_release);
 }
 
 GpuMemory::~GpuMemory() {
-  if (board_.in_forked_child()) return;
-  std::unique_ptr<GpuBuffer> own = std::move(buffers_[board_.rank()]);
+  if (control_.in_forked_child()) return;
+  std::unique_ptr<GpuBuffer> own = std::move(buffers_[control_.rank()]);
   buffers_.clear();
-  board_.member(board_.rank()).reading.store(false, std::memory_order_release);
-  Retired::all().add(board_, std::move(own));
+  control_.member(control_.rank()).reading.store(false, std::memory_order_release);
+  Retired::all().add(control_, std::move(own));
   Retired::all().free_unused();
 }
 
 void GpuMemory::connect(const std::vector<std::string>& handles) {
-  for (int rank = 0; rank < board_.size(); ++rank) {
-    if (rank != board_.rank()) buffers_[rank] = runtime_->open(handles.at(rank));
+  for (int rank = 0; rank < control_.size(); ++rank) {
+    if (rank != control_.rank()) buffers_[rank] = runtime_->open(handles.at(rank));
   }
   Retired::all().free_unused();  // By now the others have left the group that this one replaces.
 }

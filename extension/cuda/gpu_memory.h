@@ -8,11 +8,11 @@ namespace nbdist {
 
 class GpuMemory final : public Memory {
  public:
-  GpuMemory(Board board, std::shared_ptr<Runtime> runtime);
+  GpuMemory(ControlBlock control, std::shared_ptr<Runtime> runtime);
   GpuMemory(const GpuMemory&) = delete;
   ~GpuMemory() override;
 
-  std::string handle() const { return buffers_[board_.rank()]->handle(); }
+  std::string handle() const { return buffers_[control_.rank()]->handle(); }
   // Takes every member's handle, by rank.
   void connect(const std::vector<std::string>& handles);
 
@@ -20,7 +20,7 @@ class GpuMemory final : public Memory {
   std::unique_ptr<Device> device(Stream stream) const override;
 
  private:
-  const Board board_;
+  const ControlBlock control_;
   const std::shared_ptr<Runtime> runtime_;
   std::vector<std::unique_ptr<GpuBuffer>> buffers_;
 };

@@ -7,7 +7,7 @@ constexpr size_t kSmallBytes = 32 << 10;  // Up to here, a round saved beats ari
 
 // The size of each rank's part of an outbox.
 size_t part_bytes(const Rounds& rounds) {
-  return round_down(rounds.plan().slot_bytes / rounds.size(), kLine);
+  return round_down(rounds.layout().slot_bytes / rounds.size(), kLine);
 }
 
 size_t longest_of(const std::vector<Chain>& chains) {
@@ -43,7 +43,7 @@ void reduce_into(Rounds& rounds, const Sources& from, const Spans& to, size_t by
 }
 
 void everyone_reduces_all(Rounds& rounds, const Chain& input, const Chain& output, Reduction how) {
-  const size_t step = rounds.plan().slot_bytes;
+  const size_t step = rounds.layout().slot_bytes;
   size_t at = 0;
   do {
     const Spans own = input.slice(at, step);
@@ -89,8 +89,8 @@ void fill_parts(Rounds& rounds, const std::vector<Chain>& inputs, size_t at, siz
 
 }  // namespace
 
-void share(Rounds& rounds, const Chain& input, const std::vector<Chain>& outputs) {
-  const size_t step = rounds.plan().slot_bytes;
+void all_gather(Rounds& rounds, const Chain& input, const std::vector<Chain>& outputs) {
+  const size_t step = rounds.layout().slot_bytes;
   rounds.announce_longest(input.size());
   rounds.device().expect_fresh_output(total_of(outputs));
   size_t at = 0;
@@ -106,7 +106,8 @@ void share(Rounds& rounds, const Chain& input, const std::vector<Chain>& outputs
   } while ((at += step) < rounds.longest());
 }
 
-void route(Rounds& rounds, const std::vector<Chain>& inputs, const std::vector<Chain>& outputs) {
+void all_to_all(Rounds& rounds, const std::vector<Chain>& inputs,
+                const std::vector<Chain>& outputs) {
   Device& device = rounds.device();
   const int rank = rounds.rank();
   const size_t part = part_bytes(rounds);

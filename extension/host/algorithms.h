@@ -6,10 +6,11 @@
 namespace nbdist {
 
 // Everyone may read what this member has: broadcast, all_gather, gather, barrier.
-void share(Rounds& rounds, const Chain& input, const std::vector<Chain>& outputs);
+void all_gather(Rounds& rounds, const Chain& input, const std::vector<Chain>& outputs);
 
-// It has something else for each: scatter, all_to_all.
-void route(Rounds& rounds, const std::vector<Chain>& inputs, const std::vector<Chain>& outputs);
+// This member has something else for each: scatter, all_to_all.
+void all_to_all(Rounds& rounds, const std::vector<Chain>& inputs,
+                const std::vector<Chain>& outputs);
 
 void reduce_scatter(Rounds& rounds, const std::vector<Chain>& inputs, const Chain& output,
                     Reduction how);

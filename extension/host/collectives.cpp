@@ -71,21 +71,21 @@ void run_collective(Rounds& rounds, const Call& call) {
   } else if (name == "reduce") {
     all_reduce(rounds, joined(inputs), is_root ? joined(outputs) : Chain(), call.reductions.at(0));
   } else if (name == "broadcast") {
-    share(rounds, is_root ? joined(inputs) : Chain(),
-          is_root ? nothing() : only_from(rounds, call.root, outputs));
+    all_gather(rounds, is_root ? joined(inputs) : Chain(),
+               is_root ? nothing() : only_from(rounds, call.root, outputs));
   } else if (name == "all_gather") {
-    share(rounds, joined(inputs), one_each(rounds, outputs));
+    all_gather(rounds, joined(inputs), one_each(rounds, outputs));
   } else if (name == "all_gather_single") {
-    share(rounds, joined(inputs), shares(rounds, outputs, 0, outputs.size()));
+    all_gather(rounds, joined(inputs), shares(rounds, outputs, 0, outputs.size()));
   } else if (name == "gather") {
-    share(rounds, joined(inputs), is_root ? one_each(rounds, outputs) : nothing());
+    all_gather(rounds, joined(inputs), is_root ? one_each(rounds, outputs) : nothing());
   } else if (name == "scatter") {
-    route(rounds, is_root ? one_each(rounds, inputs) : nothing(),
-          only_from(rounds, call.root, outputs));
+    all_to_all(rounds, is_root ? one_each(rounds, inputs) : nothing(),
+               only_from(rounds, call.root, outputs));
   } else if (name == "all_to_all") {
     const Chains sends = one_each(rounds, inputs), receives = one_each(rounds, outputs);
     rounds.announce_splits(sends, receives);
-    route(rounds, sends, receives);
+    all_to_all(rounds, sends, receives);
   } else if (name == "reduce_scatter") {
     reduce_scatter(rounds, one_each(rounds, inputs), joined(outputs), call.reductions.at(0));
   } else if (name == "reduce_scatter_single") {

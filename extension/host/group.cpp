@@ -2,20 +2,20 @@
 
 namespace nbdist {
 
-Group::Group(Board board, std::shared_ptr<Memory> memory, Stream mail_stream)
-    : board_(std::move(board)),
+Group::Group(ControlBlock control, std::shared_ptr<Memory> memory, Stream transfer_stream)
+    : control_(std::move(control)),
       memory_(std::move(memory)),
-      mailbox_(board_, *memory_, mail_stream) {}
+      point_to_point_(control_, *memory_, transfer_stream) {}
 
-void Group::run(const Call& call, Stream stream, Patience patience) {
-  Wait wait(aborted_, patience);
+void Group::run(const Call& call, Stream stream, WaitOptions options) {
+  Wait wait(aborted_, options);
   wait.throw_if_aborted();
   const std::unique_ptr<Device> device = memory_->device(stream);
   try {
     // The caller's kernels may take any time, so that wait can be aborted. Ours are short and
     // always finished, so that none can outlive the tensors it writes to.
-    for (; !device->idle(); Wait::nap()) wait.check();
-    Rounds rounds(board_, *memory_, *device, wait, call.digest);
+    for (; !device->idle(); Wait::sleep_briefly()) wait.check();
+    Rounds rounds(control_, *memory_, *device, wait, call.digest);
     run_collective(rounds, call);
     device->finish();
   } catch (const CallsDiffer&) {
@@ -26,20 +26,20 @@ void Group::run(const Call& call, Stream stream, Patience patience) {
   }
 }
 
-void Group::post(const Letter& letter) {
+void Group::post(const Transfer& transfer) {
   try {
     aborted_.throw_if_set();
   } catch (const Aborted&) {
-    mailbox_.quiesce();  // Whoever hears of an abort may free the earlier letters.
+    point_to_point_.quiesce();  // Whoever hears of an abort may free the earlier transfers.
     throw;
   }
-  mailbox_.post(letter);
+  point_to_point_.post(transfer);
 }
 
-std::vector<Receipt> Group::collect(std::optional<uint64_t> awaited, Patience patience) {
-  Wait wait(aborted_, patience);
+std::vector<Completion> Group::collect(std::optional<uint64_t> awaited, WaitOptions options) {
+  Wait wait(aborted_, options);
   try {
-    return mailbox_.collect(wait, awaited);
+    return point_to_point_.collect(wait, awaited);
   } catch (const Aborted&) {
     abort();
     throw;
@@ -48,9 +48,9 @@ std::vector<Receipt> Group::collect(std::optional<uint64_t> awaited, Patience pa
 
 void Group::abort() {
   aborted_.set();
-  board_.round_bell().ring();
-  board_.member(board_.rank()).mail.ring();
-  mailbox_.quiesce();
+  control_.round_event().notify();
+  control_.member(control_.rank()).transfer_event.notify();
+  point_to_point_.quiesce();
 }
 
 }  // namespace nbdist

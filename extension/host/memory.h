@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "core/device.h"
-#include "host/board.h"
+#include "host/control_block.h"
 #include "host/cpu_device.h"
 
 namespace nbdist {
@@ -18,7 +18,7 @@ class Memory {
 
 class HostMemory final : public Memory {
  public:
-  explicit HostMemory(const Board& board) : buffers_(board.host_buffers()) {}
+  explicit HostMemory(const ControlBlock& control) : buffers_(control.host_buffers()) {}
   Byte* buffer(int rank) const override { return buffers_[rank]; }
   std::unique_ptr<Device> device(Stream) const override {
     return std::make_unique<CpuDevice>(true);

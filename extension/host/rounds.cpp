@@ -4,20 +4,20 @@
 
 namespace nbdist {
 
-Rounds::Rounds(const Board& board, const Memory& memory, Device& device, Wait& wait,
+Rounds::Rounds(const ControlBlock& control, const Memory& memory, Device& device, Wait& wait,
                uint64_t digest)
-    : board_(board),
+    : control_(control),
       memory_(memory),
       device_(device),
       wait_(wait),
-      done_(board.member(board.rank()).rounds.read()) {
-  heading(rank(), done_).digest = digest;
+      done_(control.member(control.rank()).rounds.read()) {
+  header(rank(), done_).digest = digest;
   announce_longest(0);
 }
 
 void Rounds::announce_splits(const std::vector<Chain>& sends, const std::vector<Chain>& receives) {
   for (int peer = 0; peer < size(); ++peer) {
-    heading(rank(), done_).with[peer] = {sends[peer].size(), receives[peer].size()};
+    header(rank(), done_).with[peer] = {sends[peer].size(), receives[peer].size()};
   }
   has_splits_ = true;
 }
@@ -26,12 +26,12 @@ void Rounds::exchange() {
   device_.finish();  // Our writes have landed, and our reads of the last round are over.
   if (compared_) wait_.check();
   meet();
-  if (!compared_) compare_headings();
+  if (!compared_) compare_headers();
   compared_ = true;
 }
 
 void Rounds::meet() {
-  Member& self = board_.member(rank());
+  MemberState& self = control_.member(rank());
   const uint64_t core = sched_getcpu();
   if (self.core.read() != core) self.core.publish(core);
   self.rounds.publish(++done_);
@@ -40,32 +40,32 @@ void Rounds::meet() {
     while (arrived < size() && has_arrived(arrived)) ++arrived;
     return arrived == size();
   };
-  // Only the last to come rings, so that a sleeper wakes once in a round.
-  if (all_arrived()) return board_.round_bell().ring();
+  // Only the last to come notifies, so that a sleeper wakes once in a round.
+  if (all_arrived()) return control_.round_event().notify();
   wait_.until(
-      board_.round_bell(), all_arrived, [&] { return dead_peer(); }, spin_for(arrived, core));
+      control_.round_event(), all_arrived, [&] { return dead_peer(); }, spin_for(arrived, core));
 }
 
 Spin Rounds::spin_for(int peer, uint64_t core) const {
-  if (plan().crowded) return Spin::yielding;
+  if (layout().oversubscribed) return Spin::yielding;
   // Spinning would keep a peer off the core we share, while a wake-up moves us to an idle one.
-  return board_.member(peer).core.read() == core ? Spin::none : Spin::busy;
+  return control_.member(peer).core.read() == core ? Spin::none : Spin::busy;
 }
 
 std::optional<int> Rounds::dead_peer() const {
   for (int peer = 0; peer < size(); ++peer) {
     // Asked twice: one that arrives and then exits has done its part.
-    if (!has_arrived(peer) && board_.member(peer).process.has_ended() && !has_arrived(peer)) {
+    if (!has_arrived(peer) && control_.member(peer).process.has_ended() && !has_arrived(peer)) {
       return peer;
     }
   }
   return std::nullopt;
 }
 
-void Rounds::compare_headings() {
-  const uint64_t digest = heading(rank(), done_ - 1).digest;
+void Rounds::compare_headers() {
+  const uint64_t digest = header(rank(), done_ - 1).digest;
   for (int peer = 0; peer < size(); ++peer) {
-    const Heading& theirs = heading(peer, done_ - 1);
+    const Header& theirs = header(peer, done_ - 1);
     if (theirs.digest != digest) throw CallsDiffer(peer);
     longest_ = std::max<size_t>(longest_, theirs.longest);
   }
@@ -80,7 +80,7 @@ void Rounds::compare_headings() {
 }
 
 bool Rounds::splits_match(int from, int to) const {
-  return heading(from, done_ - 1).with[to].sends == heading(to, done_ - 1).with[from].expects;
+  return header(from, done_ - 1).with[to].sends == header(to, done_ - 1).with[from].expects;
 }
 
 }  // namespace nbdist

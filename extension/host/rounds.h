@@ -15,15 +15,16 @@ struct CallsDiffer : std::exception {
 // The rounds of one call.
 class Rounds {
  public:
-  Rounds(const Board& board, const Memory& memory, Device& device, Wait& wait, uint64_t digest);
+  Rounds(const ControlBlock& control, const Memory& memory, Device& device, Wait& wait,
+         uint64_t digest);
 
-  int rank() const { return board_.rank(); }
-  int size() const { return board_.size(); }
-  const Plan& plan() const { return board_.plan(); }
+  int rank() const { return control_.rank(); }
+  int size() const { return control_.size(); }
+  const SegmentLayout& layout() const { return control_.layout(); }
   Device& device() const { return device_; }
 
   // Before the first exchange: what the others cannot know from the digest.
-  void announce_longest(size_t bytes) { heading(rank(), done_).longest = bytes; }
+  void announce_longest(size_t bytes) { header(rank(), done_).longest = bytes; }
   void announce_splits(const std::vector<Chain>& sends, const std::vector<Chain>& receives);
   // After it: the largest that anyone announced.
   size_t longest() const { return longest_; }
@@ -37,20 +38,20 @@ class Rounds {
   void exchange();
 
  private:
-  Heading& heading(int rank, uint64_t round) const {
-    return board_.member(rank).headings[round % 2];
+  Header& header(int rank, uint64_t round) const {
+    return control_.member(rank).headers[round % 2];
   }
   Byte* slot(int rank, uint64_t round) const {
-    return memory_.buffer(rank) + round % 2 * plan().slot_bytes;
+    return memory_.buffer(rank) + round % 2 * layout().slot_bytes;
   }
-  bool has_arrived(int peer) const { return board_.member(peer).rounds.read() >= done_; }
+  bool has_arrived(int peer) const { return control_.member(peer).rounds.read() >= done_; }
   void meet();
   Spin spin_for(int peer, uint64_t core) const;
   std::optional<int> dead_peer() const;
-  void compare_headings();
+  void compare_headers();
   bool splits_match(int from, int to) const;
 
-  const Board& board_;
+  const ControlBlock& control_;
   const Memory& memory_;
   Device& device_;
   Wait& wait_;

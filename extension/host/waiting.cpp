@@ -29,14 +29,14 @@ void relax() {
 
 }  // namespace
 
-void Bell::wake() {
-  rings_.fetch_add(1, std::memory_order_seq_cst);
-  syscall(SYS_futex, &rings_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+void FutexEvent::wake() {
+  epoch_.fetch_add(1, std::memory_order_seq_cst);
+  syscall(SYS_futex, &epoch_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
-void Bell::sleep(uint32_t rings, Clock::duration longest) {
+void FutexEvent::sleep(uint32_t epoch, Clock::duration longest) {
   const timespec limit{0, static_cast<long>(std::chrono::nanoseconds(longest).count())};
-  syscall(SYS_futex, &rings_, FUTEX_WAIT, rings, &limit, nullptr, 0);
+  syscall(SYS_futex, &epoch_, FUTEX_WAIT, epoch, &limit, nullptr, 0);
 }
 
 void AbortFlag::throw_if_set() const {
@@ -46,9 +46,9 @@ void AbortFlag::throw_if_set() const {
   throw Aborted("the process of this group's rank " + std::to_string(state) + " has ended");
 }
 
-Wait::Wait(AbortFlag& aborted, Patience patience)
-    : aborted_(aborted), patience_(patience), began_(Clock::now()) {
-  const std::chrono::duration<double> first(std::clamp(patience.seconds.value_or(1), 0.0, 1.0));
+Wait::Wait(AbortFlag& aborted, WaitOptions options)
+    : aborted_(aborted), options_(options), began_(Clock::now()) {
+  const std::chrono::duration<double> first(std::clamp(options.seconds.value_or(1), 0.0, 1.0));
   next_tick_ = began_ + std::min(kTick, std::chrono::duration_cast<Clock::duration>(first));
 }
 
@@ -57,13 +57,13 @@ bool Wait::check() {
   const auto now = Clock::now();
   if (now < next_tick_) return false;
   next_tick_ = now + kTick;
-  if (patience_.on_tick) patience_.on_tick();
+  if (options_.on_tick) options_.on_tick();
   const double waited = std::chrono::duration<double>(now - began_).count();
-  if (patience_.seconds && waited >= *patience_.seconds) throw TimedOut("The time limit passed.");
+  if (options_.seconds && waited >= *options_.seconds) throw TimedOut("The time limit passed.");
   return true;
 }
 
-void Wait::nap() { std::this_thread::sleep_for(50us); }
+void Wait::sleep_briefly() { std::this_thread::sleep_for(50us); }
 
 bool Wait::spin(Spin how, Clock::time_point began) {
   const auto spent = Clock::now() - began;

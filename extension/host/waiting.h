@@ -20,19 +20,19 @@ struct TimedOut : std::runtime_error {
 using Clock = std::chrono::steady_clock;
 
 // Wakes sleepers in any process. What they wait for must be stored, and loaded, as seq_cst: then
-// either the sleeper sees the change, or the ringer sees the sleeper.
-class alignas(128) Bell {
+// either the sleeper sees the change, or the notifier sees the sleeper.
+class alignas(128) FutexEvent {
  public:
-  void ring() {
+  void notify() {
     if (sleepers_.load(std::memory_order_seq_cst)) wake();
   }
 
   template <class Ready>
   bool sleep_unless(Ready& ready, Clock::duration longest) {
     const Sleeper sleeper(sleepers_);
-    const uint32_t rings = rings_.load(std::memory_order_seq_cst);
+    const uint32_t epoch = epoch_.load(std::memory_order_seq_cst);
     if (ready()) return true;
-    sleep(rings, longest);
+    sleep(epoch, longest);
     return false;
   }
 
@@ -44,9 +44,9 @@ class alignas(128) Bell {
   };
 
   void wake();
-  void sleep(uint32_t rings, Clock::duration longest);
+  void sleep(uint32_t epoch, Clock::duration longest);
 
-  std::atomic<uint32_t> rings_;
+  std::atomic<uint32_t> epoch_;
   std::atomic<uint32_t> sleepers_;
 };
 
@@ -64,9 +64,9 @@ class AbortFlag {
   std::atomic<int> state_{kClear};
 };
 
-struct Patience {
-  std::optional<double> seconds;
-  void (*on_tick)() = nullptr;  // Runs signal handlers. What it throws ends the wait.
+struct WaitOptions {
+  std::optional<double> seconds;  // The time limit.
+  void (*on_tick)() = nullptr;    // Runs signal handlers. What it throws ends the wait.
 };
 
 // What to do for a moment before sleeping.
@@ -75,7 +75,7 @@ enum class Spin { none, yielding, busy };
 // All the waiting of one call.
 class Wait {
  public:
-  Wait(AbortFlag& aborted, Patience patience);
+  Wait(AbortFlag& aborted, WaitOptions options);
 
   void throw_if_aborted() const { aborted_.throw_if_set(); }
   // Throws if the call should end. True once per tick, when peers are worth a look.
@@ -83,7 +83,7 @@ class Wait {
 
   // `dead_peer` gives a rank that is needed and has died, if there is one.
   template <class Ready, class DeadPeer>
-  void until(Bell& bell, Ready ready, DeadPeer dead_peer, Spin how) {
+  void until(FutexEvent& event, Ready ready, DeadPeer dead_peer, Spin how) {
     if (ready()) return;
     for (const auto began = Clock::now(); spin(how, began);) {
       if (ready()) return;
@@ -92,7 +92,7 @@ class Wait {
       throw_if_aborted();
       return ready();
     };
-    while (!bell.sleep_unless(ready_or_throw, until_tick()) && !ready()) {
+    while (!event.sleep_unless(ready_or_throw, until_tick()) && !ready()) {
       const std::optional<int> peer = check() ? dead_peer() : std::nullopt;
       if (!peer) continue;
       if (ready()) return;  // It did its part just before it left.
@@ -100,15 +100,15 @@ class Wait {
     }
   }
 
-  // For what rings no bell.
-  static void nap();
+  // For what notifies no event.
+  static void sleep_briefly();
 
  private:
   static bool spin(Spin how, Clock::time_point began);
   Clock::duration until_tick() const;
 
   AbortFlag& aborted_;
-  const Patience patience_;
+  const WaitOptions options_;
   const Clock::time_point began_;
   Clock::time_point next_tick_;
 };

@@ -19,7 +19,7 @@ using Tensors = std::vector<Tensor>;
 
 constexpr int kSteps = 30;
 constexpr uint32_t kUntouched = 0xdeadbeef;
-const Patience kPatience{60};  // A lost message fails the run, where it would have hung it.
+const WaitOptions kWaitOptions{60};  // A lost message fails the run, where it would have hung it.
 
 std::atomic<long> checked{0}, refused{0}, aborted{0};
 
@@ -136,7 +136,7 @@ class Player {
         {}};
     call.reductions.assign(outputs.size(), {Dtype::uint32, Op::sum});
     try {
-      group_.run(call, 1, kPatience);
+      group_.run(call, 1, kWaitOptions);
       require(!differs && outputs == expected, name);
       ++checked;
     } catch (const CallsDiffer& error) {
@@ -165,20 +165,20 @@ class Player {
                    spans_of(received)[j]});
     }
     for (int i = 0; i < letters; ++i) {
-      const Receipt send = await(first + i), receive = await(first + 50 + i);
-      require(send.peer == to && receive.peer == from, "a receipt's peer");
+      const Completion send = await(first + i), receive = await(first + 50 + i);
+      require(send.peer == to && receive.peer == from, "a completion's peer");
       require(send.refused == (i == wrong) && receive.refused == (i == wrong), "a refusal");
     }
-    require(received == expected, "a letter");
+    require(received == expected, "a transfer");
     ++checked;
   }
 
-  Receipt await(uint64_t id) {
+  Completion await(uint64_t id) {
     for (;; std::this_thread::yield()) {
-      keep(group_.collect(id, kPatience));
+      keep(group_.collect(id, kWaitOptions));
       const std::lock_guard lock(mutex_);
-      for (const Receipt& receipt : receipts_) {
-        if (receipt.id == id) return receipt;
+      for (const Completion& completion : completions_) {
+        if (completion.id == id) return completion;
       }
     }
   }
@@ -190,9 +190,9 @@ class Player {
     }
   }
 
-  void keep(const std::vector<Receipt>& receipts) {
+  void keep(const std::vector<Completion>& completions) {
     const std::lock_guard lock(mutex_);
-    receipts_.insert(receipts_.end(), receipts.begin(), receipts.end());
+    completions_.insert(completions_.end(), completions.begin(), completions.end());
   }
 
   Group& group_;
@@ -202,22 +202,22 @@ class Player {
   size_t count_ = 0;
   int root_ = 0;
   std::mutex mutex_;
-  std::vector<Receipt> receipts_;
+  std::vector<Completion> completions_;
 };
 
-std::vector<std::unique_ptr<Group>> make_groups(const Plan& plan) {
-  const auto segment = std::make_shared<Segment>(plan.segment_bytes());
+std::vector<std::unique_ptr<Group>> make_groups(const SegmentLayout& layout) {
+  const auto segment = std::make_shared<Segment>(layout.segment_bytes());
   std::vector<std::unique_ptr<Group>> groups;
   std::vector<std::shared_ptr<GpuMemory>> on_gpu;
   std::vector<std::string> handles;
-  for (int rank = 0; rank < plan.ranks; ++rank) {
-    const Board board(segment, plan, rank);
-    if (plan.on_gpu) {
-      on_gpu.push_back(std::make_shared<GpuMemory>(board, emulated_runtime()));
+  for (int rank = 0; rank < layout.ranks; ++rank) {
+    const ControlBlock control(segment, layout, rank);
+    if (layout.on_gpu) {
+      on_gpu.push_back(std::make_shared<GpuMemory>(control, emulated_runtime()));
       handles.push_back(on_gpu.back()->handle());
-      groups.push_back(std::make_unique<Group>(board, on_gpu.back(), 2));
+      groups.push_back(std::make_unique<Group>(control, on_gpu.back(), 2));
     } else {
-      groups.push_back(std::make_unique<Group>(board, std::make_shared<HostMemory>(board), 0));
+      groups.push_back(std::make_unique<Group>(control, std::make_shared<HostMemory>(control), 0));
     }
   }
   for (const auto& memory : on_gpu) memory->connect(handles);

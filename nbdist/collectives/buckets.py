@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from nbdist.collectives.team import Move, Team
+from nbdist.collectives.group_view import GroupView, Move
 from nbdist.group import packing
 from nbdist.serialization.blocks import fault_in, memory_of
 from nbdist.serialization.storages import bytes_of
@@ -33,7 +33,7 @@ def fill(sizes: Iterable[int], kinds: Iterable[object], limit: int) -> Iterator[
 
 
 def transfer(
-    team: Team,
+    view: GroupView,
     move: Move,
     sending: bool,
     tensors: Sequence[Tensor],
@@ -49,9 +49,9 @@ def transfer(
     sizes = (tensor.nbytes for tensor in tensors)
     room = None  # Reused, since a new one for each bucket would fragment the heap.
     for members in fill(sizes, zip(on_gpu, kinds or on_gpu, strict=True), limit):
-        first, carrier = tensors[members[0]], team.carrier(on_gpu[members[0]])
+        first, transfer_device = tensors[members[0]], view.transfer_device(on_gpu[members[0]])
         if len(members) == 1:
-            _move_bytes(move, sending, bytes_of(first), carrier)
+            _move_bytes(move, sending, bytes_of(first), transfer_device)
             continue
         parts = [tensors[index] for index in members]
         size = sum(part.nbytes for part in parts)
@@ -61,21 +61,21 @@ def transfer(
         bucket = room[:size]
         if sending:
             packing.pack(parts, bucket)
-        _move_bytes(move, sending, bucket, carrier)
+        _move_bytes(move, sending, bucket, transfer_device)
         if not sending:
             packing.unpack(bucket, parts)
 
 
-def _move_bytes(move: Move, sending: bool, data: Tensor, carrier: torch.device) -> None:
+def _move_bytes(move: Move, sending: bool, data: Tensor, transfer_device: torch.device) -> None:
     # Both sides must cut alike, though only one of them may need to stage.
     for piece in data.split(_PIECE_BYTES) if len(data) > _PIECE_BYTES else (data,):
         if piece.is_cpu and not sending:
             fault_in(memory_of(piece))
-        if piece.device == carrier:
+        if piece.device == transfer_device:
             move(piece)
         elif sending:
-            move(piece.to(carrier))
+            move(piece.to(transfer_device))
         else:
-            staged = torch.empty_like(piece, device=carrier)
+            staged = torch.empty_like(piece, device=transfer_device)
             move(staged)
             piece.copy_(staged)

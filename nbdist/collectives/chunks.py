@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nbdist.collectives import buckets, checks
-from nbdist.collectives.forms import Dense
+from nbdist.collectives.group_view import CPU, GroupView, own_gpu
 from nbdist.collectives.lockstep import Lockstep
-from nbdist.collectives.team import CPU, Team, own_gpu
+from nbdist.collectives.metadata import DenseMeta
 from nbdist.group.ledger import label
 
 
@@ -31,32 +31,32 @@ def scatter(
     >>> nbdist.comm.scatter(rows).shape
     torch.Size([2, 3])
     """
-    team = Team(group)
-    src = team.root("src", src)
+    view = GroupView(group)
+    src = view.root("src", src)
     with label("comm.scatter"):
         lockstep = Lockstep()
         lockstep.attempt(lambda: _check_stream(stream))
         chunks: Sequence[Tensor] = ()
-        if team.rank == src:
-            chunks = lockstep.attempt(lambda: _cut(tensor, chunk_sizes, dim, team.size)) or ()
+        if view.rank == src:
+            chunks = lockstep.attempt(lambda: _cut(tensor, chunk_sizes, dim, view.size)) or ()
         # A chunk of a channels-last tensor need not be dense, so the whole decides the order.
-        whole = Dense.of(tensor) if chunks and tensor is not None else None
-        plans = lockstep.share(
-            team, (src, [whole._replace(shape=tuple(c.shape)) for c in chunks if whole])
+        whole = DenseMeta.of(tensor) if chunks and tensor is not None else None
+        plans = lockstep.all_gather(
+            view, (src, [whole._replace(shape=tuple(c.shape)) for c in chunks if whole])
         )
-        team.require_same("src", [plan[0] for plan in plans])
-        forms, own = plans[team.ranks.index(src)][1], team.ranks.index(team.rank)
-        on_gpu = forms[own].on_gpu
+        view.require_same("src", [plan[0] for plan in plans])
+        metas, own = plans[view.ranks.index(src)][1], view.ranks.index(view.rank)
+        on_gpu = metas[own].on_gpu
         with _working_on(stream if on_gpu else None, chunks):
-            if team.rank != src:
-                chunk = forms[own].empty(own_gpu() if on_gpu else CPU)
-                memory = [forms[own].memory(chunk)]
-                buckets.transfer(team, team.receive_from(src), False, memory, [on_gpu])
+            if view.rank != src:
+                chunk = metas[own].empty(own_gpu() if on_gpu else CPU)
+                memory = [metas[own].memory(chunk)]
+                buckets.transfer(view, view.receive_from(src), False, memory, [on_gpu])
                 return chunk
-            for rank, form, chunk in zip(team.ranks, forms, chunks, strict=True):
+            for rank, meta, chunk in zip(view.ranks, metas, chunks, strict=True):
                 if rank != src:
-                    memory = [form.memory(chunk.detach())]
-                    buckets.transfer(team, team.send_to(rank), True, memory, [on_gpu])
+                    memory = [meta.memory(chunk.detach())]
+                    buckets.transfer(view, view.send_to(rank), True, memory, [on_gpu])
             return chunks[own]
 
 
@@ -102,47 +102,47 @@ def gather(
     >>> joined is None or joined.shape[1] == sum(range(nbdist.get_world_size() + 1))
     True
     """
-    team = Team(group)
-    dst = team.root("dst", dst)
+    view = GroupView(group)
+    dst = view.root("dst", dst)
     with label("comm.gather"):
         lockstep = Lockstep()
-        form = lockstep.attempt(lambda: Dense.of(checks.tensor("tensor", tensor)))
-        axis = lockstep.attempt(lambda: checks.dimension(dim, tensor)) if form else None
-        place = lockstep.attempt(lambda: _device(device)) if team.rank == dst else None
-        plans: list[Any] = lockstep.share(team, (dst, axis, form))
-        team.require_same("dst", [plan[0] for plan in plans])
-        team.require_same("dim", [plan[1] for plan in plans])
-        _, dim, own = plans[team.ranks.index(team.rank)]
-        forms = [plan[2] for plan in plans]
-        team.require_same("the dtype", [form.dtype for form in forms])
-        team.require_same("the shape", [_shape_apart_from(dim, form) for form in forms])
+        meta = lockstep.attempt(lambda: DenseMeta.of(checks.tensor("tensor", tensor)))
+        axis = lockstep.attempt(lambda: checks.dimension(dim, tensor)) if meta else None
+        place = lockstep.attempt(lambda: _device(device)) if view.rank == dst else None
+        plans: list[Any] = lockstep.all_gather(view, (dst, axis, meta))
+        view.require_same("dst", [plan[0] for plan in plans])
+        view.require_same("dim", [plan[1] for plan in plans])
+        _, dim, own = plans[view.ranks.index(view.rank)]
+        metas = [plan[2] for plan in plans]
+        view.require_same("the dtype", [meta.dtype for meta in metas])
+        view.require_same("the shape", [_shape_apart_from(dim, meta) for meta in metas])
         tensor = checks.tensor("tensor", tensor).detach()
-        if team.rank != dst:
-            buckets.transfer(team, team.send_to(dst), True, [own.memory(tensor)], [own.on_gpu])
+        if view.rank != dst:
+            buckets.transfer(view, view.send_to(dst), True, [own.memory(tensor)], [own.on_gpu])
             return None
-        lengths = [form.shape[dim] for form in forms]
+        lengths = [meta.shape[dim] for meta in metas]
         joined = own._replace(
             shape=(*own.shape[:dim], sum(lengths), *own.shape[dim + 1 :]),
-            channels_last=all(form.channels_last for form in forms),
+            channels_last=all(meta.channels_last for meta in metas),
         ).empty(place or tensor.device)
-        for rank, form, slot in zip(team.ranks, forms, joined.split(lengths, dim), strict=True):
+        for rank, meta, slot in zip(view.ranks, metas, joined.split(lengths, dim), strict=True):
             if rank == dst:
                 slot.copy_(tensor)
             else:
-                _receive_into(team, rank, form, slot)
+                _receive_into(view, rank, meta, slot)
         return joined
 
 
-def _receive_into(team: Team, src: int, form: Dense, slot: Tensor) -> None:
-    fits = slot.is_contiguous(memory_format=form.order)
-    piece = slot if fits else form.empty(slot.device)
-    buckets.transfer(team, team.receive_from(src), False, [form.memory(piece)], [form.on_gpu])
+def _receive_into(view: GroupView, src: int, meta: DenseMeta, slot: Tensor) -> None:
+    fits = slot.is_contiguous(memory_format=meta.order)
+    piece = slot if fits else meta.empty(slot.device)
+    buckets.transfer(view, view.receive_from(src), False, [meta.memory(piece)], [meta.on_gpu])
     if not fits:
         slot.copy_(piece)
 
 
-def _shape_apart_from(dim: int, form: Dense) -> str:
-    return f"[{', '.join('*' if n == dim else str(size) for n, size in enumerate(form.shape))}]"
+def _shape_apart_from(dim: int, meta: DenseMeta) -> str:
+    return f"[{', '.join('*' if n == dim else str(size) for n, size in enumerate(meta.shape))}]"
 
 
 def _device(device: Any) -> torch.device | None:

@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nbdist.collectives import buckets, checks
-from nbdist.collectives.forms import Form, take_apart
+from nbdist.collectives.group_view import CPU, GroupView, Move, own_gpu
 from nbdist.collectives.lockstep import Lockstep
-from nbdist.collectives.team import CPU, Move, Team, own_gpu
+from nbdist.collectives.metadata import TensorMeta, take_apart
 from nbdist.collectives.tensors import reduce
 from nbdist.group import layout, packing
 from nbdist.group.ledger import label
@@ -28,7 +28,7 @@ def broadcast(
     tensor([0, 1, 2])
     """
     with label("comm.broadcast"):
-        return _broadcast(Team(group), "tensor", [tensor], src, BUFFER_SIZE)[0]
+        return _broadcast(GroupView(group), "tensor", [tensor], src, BUFFER_SIZE)[0]
 
 
 def broadcast_coalesced(
@@ -44,22 +44,24 @@ def broadcast_coalesced(
     [tensor([1., 1.]), tensor(5)]
     """
     with label("comm.broadcast_coalesced"):
-        return _broadcast(Team(group), "tensors[{}]", tensors, src, buffer_size)
+        return _broadcast(GroupView(group), "tensors[{}]", tensors, src, buffer_size)
 
 
-def _broadcast(team: Team, name: str, tensors: Any, src: int, buffer_size: int) -> list[Tensor]:
-    src = team.root("src", src)
+def _broadcast(
+    view: GroupView, name: str, tensors: Any, src: int, buffer_size: int
+) -> list[Tensor]:
+    src = view.root("src", src)
     lockstep = Lockstep()
     limit = lockstep.attempt(lambda: checks.positive("buffer_size", buffer_size))
-    own = lockstep.attempt(lambda: _listed(name, tensors)) if team.rank == src else None
-    forms, memory = _take_all_apart(own or [])
-    plans = lockstep.share(team, (src, limit, forms))
-    team.require_same("src", [plan[0] for plan in plans])
-    _, limit, forms = plans[team.ranks.index(src)]
+    own = lockstep.attempt(lambda: _listed(name, tensors)) if view.rank == src else None
+    metas, memory = _take_all_apart(own or [])
+    plans = lockstep.all_gather(view, (src, limit, metas))
+    view.require_same("src", [plan[0] for plan in plans])
+    _, limit, metas = plans[view.ranks.index(src)]
     if own is None:
-        return _receive(team, team.broadcast_from(src), forms, limit)
-    if team.others:
-        _transfer(team, team.broadcast_from(src), True, forms, memory, limit)
+        return _receive(view, view.broadcast_from(src), metas, limit)
+    if view.others:
+        _transfer(view, view.broadcast_from(src), True, metas, memory, limit)
     return own
 
 
@@ -75,62 +77,64 @@ def reduce_add_coalesced(
     >>> sums is None or sums[0].tolist() == [nbdist.get_world_size()] * 2
     True
     """
-    team = Team(group)
-    dst = team.root("dst", dst)
+    view = GroupView(group)
+    dst = view.root("dst", dst)
     with label("comm.reduce_add_coalesced"):
         lockstep = Lockstep()
         limit = lockstep.attempt(lambda: checks.positive("buffer_size", buffer_size))
         own = lockstep.attempt(lambda: _listed("tensors[{}]", tensors, reducible=True)) or []
         kinds = [(t.dtype, t.device.type, list(t.shape)) for t in own]
-        plans = lockstep.share(team, (dst, limit, kinds, [t.layout is torch.strided for t in own]))
-        team.require_same("dst", [plan[0] for plan in plans])
-        team.require_same("the number of tensors", [len(plan[2]) for plan in plans])
+        plans = lockstep.all_gather(
+            view, (dst, limit, kinds, [t.layout is torch.strided for t in own])
+        )
+        view.require_same("dst", [plan[0] for plan in plans])
+        view.require_same("the number of tensors", [len(plan[2]) for plan in plans])
         for index, terms in enumerate(zip(*(plan[2] for plan in plans), strict=True)):
-            team.require_same(f"tensors[{index}]", terms)
-        limit = plans[team.ranks.index(dst)][1] or BUFFER_SIZE
+            view.require_same(f"tensors[{index}]", terms)
+        limit = plans[view.ranks.index(dst)][1] or BUFFER_SIZE
         dense = [any(flags) for flags in zip(*(plan[3] for plan in plans), strict=True)]
         own = [tensor.detach() for tensor in own]
-        summed = _add_dense(team, [t for t, d in zip(own, dense, strict=True) if d], dst, limit)
+        summed = _add_dense(view, [t for t, d in zip(own, dense, strict=True) if d], dst, limit)
         merged = _add_sparse(
-            team, [t for t, d in zip(own, dense, strict=True) if not d], dst, limit
+            view, [t for t, d in zip(own, dense, strict=True) if not d], dst, limit
         )
-    if team.rank != dst:
+    if view.rank != dst:
         return None
     results = {True: iter(summed), False: iter(merged)}
     return [next(results[is_dense]) for is_dense in dense]
 
 
-def _add_dense(team: Team, tensors: list[Tensor], dst: int, limit: int) -> list[Tensor]:
+def _add_dense(view: GroupView, tensors: list[Tensor], dst: int, limit: int) -> list[Tensor]:
     sums = [
-        torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in tensors if team.rank == dst
+        torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in tensors if view.rank == dst
     ]
     sizes = [tensor.numel() * tensor.element_size() for tensor in tensors]
     for members in buckets.fill(sizes, [(t.dtype, t.is_cuda) for t in tensors], limit):
         terms = [layout.plain(tensors[i].to_dense()) for i in members]
         bucket = terms[0].new_empty(sum(sizes[i] for i in members), dtype=torch.uint8)
         packing.pack([term.to(bucket.device) for term in terms], bucket)
-        reduce(bucket.view(terms[0].dtype), dst, "sum", team.group)
+        reduce(bucket.view(terms[0].dtype), dst, "sum", view.group)
         if sums:
             packing.unpack(bucket, [sums[i] for i in members])
     return sums
 
 
-def _add_sparse(team: Team, tensors: list[Tensor], dst: int, limit: int) -> list[Tensor]:
+def _add_sparse(view: GroupView, tensors: list[Tensor], dst: int, limit: int) -> list[Tensor]:
     """The ranks' entries differ in number and place, so `dst` collects them all."""
     if not tensors:
         return []
     terms = [tensor.to_sparse_coo() for tensor in tensors]
-    forms, memory = _take_all_apart(terms)
-    all_forms = Lockstep().share(team, forms)
-    team.require_same(
-        "sparse_dim()", [[form.parts[0].shape[0] for form in forms] for forms in all_forms]
+    metas, memory = _take_all_apart(terms)
+    all_metas = Lockstep().all_gather(view, metas)
+    view.require_same(
+        "sparse_dim()", [[meta.parts[0].shape[0] for meta in metas] for metas in all_metas]
     )
-    if team.rank != dst:
-        _transfer(team, team.send_to(dst), True, forms, memory, limit)
+    if view.rank != dst:
+        _transfer(view, view.send_to(dst), True, metas, memory, limit)
         return []
     by_rank = [
-        terms if rank == dst else _receive(team, team.receive_from(rank), forms, limit)
-        for rank, forms in zip(team.ranks, all_forms, strict=True)
+        terms if rank == dst else _receive(view, view.receive_from(rank), metas, limit)
+        for rank, metas in zip(view.ranks, all_metas, strict=True)
     ]
     sums = []
     for tensor, *column in zip(tensors, *by_rank, strict=True):
@@ -159,28 +163,35 @@ def _check_one_gpu(tensors: list[Tensor]) -> None:
         raise ValueError(f"The tensors are on {sorted(gpus)}. Move them to this rank's GPU.")
 
 
-def _take_all_apart(tensors: list[Tensor]) -> tuple[list[Form], list[Tensor]]:
+def _take_all_apart(tensors: list[Tensor]) -> tuple[list[TensorMeta], list[Tensor]]:
     pairs = [take_apart(tensor) for tensor in tensors]
-    unique: dict[Form, Form] = {}  # Equal forms made one object are pickled once.
-    forms = [unique.setdefault(form, form) for form, _ in pairs]
-    return forms, [part for _, parts in pairs for part in parts]
+    unique: dict[TensorMeta, TensorMeta] = {}  # Equal metadata made one object are pickled once.
+    metas = [unique.setdefault(meta, meta) for meta, _ in pairs]
+    return metas, [part for _, parts in pairs for part in parts]
 
 
-def _receive(team: Team, move: Move, forms: list[Form], limit: int | None) -> list[Tensor]:
+def _receive(
+    view: GroupView, move: Move, metas: list[TensorMeta], limit: int | None
+) -> list[Tensor]:
     # A tensor of its own for each, not a view of the bucket: views share a version counter.
-    parts = [[d.empty(own_gpu() if d.on_gpu else CPU) for d in form.parts] for form in forms]
+    parts = [[d.empty(own_gpu() if d.on_gpu else CPU) for d in meta.parts] for meta in metas]
     memory = [
         dense.memory(part)
-        for form, own in zip(forms, parts, strict=True)
-        for dense, part in zip(form.parts, own, strict=True)
+        for meta, own in zip(metas, parts, strict=True)
+        for dense, part in zip(meta.parts, own, strict=True)
     ]
-    _transfer(team, move, False, forms, memory, limit)
-    return [form.join(own) for form, own in zip(forms, parts, strict=True)]
+    _transfer(view, move, False, metas, memory, limit)
+    return [meta.join(own) for meta, own in zip(metas, parts, strict=True)]
 
 
 def _transfer(
-    team: Team, move: Move, sending: bool, forms: list[Form], memory: list[Tensor], limit: Any
+    view: GroupView,
+    move: Move,
+    sending: bool,
+    metas: list[TensorMeta],
+    memory: list[Tensor],
+    limit: Any,
 ) -> None:
-    on_gpu = [dense.on_gpu for form in forms for dense in form.parts]
-    kinds = [(form.layout, dense.dtype) for form in forms for dense in form.parts]
-    buckets.transfer(team, move, sending, memory, on_gpu, limit=limit, kinds=kinds)
+    on_gpu = [dense.on_gpu for meta in metas for dense in meta.parts]
+    kinds = [(meta.layout, dense.dtype) for meta in metas for dense in meta.parts]
+    buckets.transfer(view, move, sending, memory, on_gpu, limit=limit, kinds=kinds)

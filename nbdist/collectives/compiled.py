@@ -5,8 +5,7 @@ result, nor moves it past another. (Inductor reorders operators that only declar
 effect.) Compiled and eager ranks can therefore meet in one collective.
 """
 
-from collections.abc import Sequence
-from importlib import import_module
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,12 +17,19 @@ from nbdist.group.torch_internals import group_named
 with torch.inference_mode(False):
     _token = torch.zeros(1, device="cpu")
 
+_eager: dict[str, Callable[..., Any]] = {}
+
+
+def register(*collectives: Callable[..., Any]) -> None:
+    """The eager functions that the operator calls, by their names."""
+    _eager.update({collective.__name__: collective for collective in collectives})
+
 
 @torch.library.custom_op("nbdist::collective", mutates_args=("token",))
 def _collective(
     token: Tensor, name: str, tensors: list[Tensor], root: int, op: str, group_name: str, size: int
 ) -> Tensor:
-    eager = getattr(import_module("nbdist.collectives.tensors"), name)
+    eager = _eager[name]
     group = group_named(group_name) if group_name else None
     if name == "all_gather":
         return torch.stack(eager(tensors[0], group))

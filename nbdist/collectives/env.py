@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from nbdist.collectives import checks
+from nbdist.collectives.group_view import own_device
 from nbdist.collectives.launch import Launch, read_launch
 from nbdist.collectives.rendezvous import open_store
-from nbdist.collectives.team import own_device
 
 _plain_print = builtins.print
 

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from nbdist.collectives import letters
-from nbdist.collectives.team import Team
+from nbdist.collectives import object_transport
+from nbdist.collectives.group_view import GroupView
 from nbdist.serialization.pickling import Encoded, decode, encode
 
 T = TypeVar("T")
@@ -32,21 +32,25 @@ class Lockstep:
     def encode(self, obj: Any, name: str = "obj") -> Encoded:
         return self.attempt(lambda: encode(obj, name=name)) or encode(None)
 
-    def decode(self, letter: Encoded) -> Any:
-        return self.attempt(lambda: _open(letter))
+    def decode(self, payload: Encoded) -> Any:
+        return self.attempt(lambda: _decode(payload))
 
-    def agree(self, team: Team) -> None:
+    def agree(self, view: GroupView) -> None:
         """Raise on every rank if any has failed."""
-        failed = torch.tensor([bool(self.failure)], dtype=torch.int32, device=team.carrier())
-        dist.all_reduce(failed, group=team.group)
+        failed = torch.tensor(
+            [bool(self.failure)], dtype=torch.int32, device=view.transfer_device()
+        )
+        dist.all_reduce(failed, group=view.group)
         if failed.item():
-            self.share(team, None)
+            self.all_gather(view, None)
 
-    def share(self, team: Team, value: T) -> list[T]:
+    def all_gather(self, view: GroupView, value: T) -> list[T]:
         """Every rank's value, which must be plain data. Raises on every rank if any has failed."""
         own = self.failure, value
-        received = letters.all_gather(team, encode(own)) if team.others else {}
-        reports = {rank: _open(received[rank]) if rank in received else own for rank in team.ranks}
+        received = object_transport.all_gather(view, encode(own)) if view.others else {}
+        reports = {
+            rank: _decode(received[rank]) if rank in received else own for rank in view.ranks
+        }
         raise_first({rank: failure for rank, (failure, _) in reports.items()})
         return [value for _, value in reports.values()]
 
@@ -59,5 +63,5 @@ def raise_first(failures: dict[int, Failure | None]) -> None:
         raise first[0](where + first[1])
 
 
-def _open(letter: Encoded) -> Any:
-    return decode(letter.skeleton, letter.manifest, letter.blocks)
+def _decode(payload: Encoded) -> Any:
+    return decode(payload.skeleton, payload.manifest, payload.blocks)

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from nbdist.collectives import checks, letters
+from nbdist.collectives import checks, object_transport
+from nbdist.collectives.group_view import GroupView
 from nbdist.collectives.lockstep import Lockstep
-from nbdist.collectives.team import Team
 from nbdist.group.ledger import label
 
 
@@ -17,17 +17,17 @@ def broadcast_object(obj: Any, src: int = 0, group: dist.ProcessGroup | None = N
     >>> nbdist.broadcast_object({"lr": 0.1} if nbdist.get_rank() == 0 else None)
     {'lr': 0.1}
     """
-    team = Team(group)
-    src = team.root("src", src)
-    if team.size == 1:
+    view = GroupView(group)
+    src = view.root("src", src)
+    if view.size == 1:
         return obj
     with label("broadcast_object"):
         lockstep = Lockstep()
-        if team.rank == src:
-            letters.broadcast(team, lockstep.encode(obj), src)
+        if view.rank == src:
+            object_transport.broadcast(view, lockstep.encode(obj), src)
         else:
-            obj = lockstep.decode(letters.broadcast(team, None, src))
-        lockstep.agree(team)
+            obj = lockstep.decode(object_transport.broadcast(view, None, src))
+        lockstep.agree(view)
     return obj
 
 
@@ -37,14 +37,14 @@ def all_gather_object(obj: Any, group: dist.ProcessGroup | None = None) -> list[
     >>> nbdist.all_gather_object("x" * nbdist.get_rank())[0]
     ''
     """
-    team = Team(group)
-    if team.size == 1:
+    view = GroupView(group)
+    if view.size == 1:
         return [obj]
     with label("all_gather_object"):
         lockstep = Lockstep()
-        received = letters.all_gather(team, lockstep.encode(obj))
-        objects = [lockstep.decode(received[r]) if r in received else obj for r in team.ranks]
-        lockstep.agree(team)
+        received = object_transport.all_gather(view, lockstep.encode(obj))
+        objects = [lockstep.decode(received[r]) if r in received else obj for r in view.ranks]
+        lockstep.agree(view)
     return objects
 
 
@@ -57,19 +57,19 @@ def gather_object(
     >>> (losses is None) == (nbdist.get_rank() != 0)
     True
     """
-    team = Team(group)
-    dst = team.root("dst", dst)
-    if team.size == 1:
+    view = GroupView(group)
+    dst = view.root("dst", dst)
+    if view.size == 1:
         return [obj]
     with label("gather_object"):
         lockstep = Lockstep()
         objects = None
-        if team.rank == dst:
-            received = letters.gather(team, None, dst)
-            objects = [lockstep.decode(received[r]) if r in received else obj for r in team.ranks]
+        if view.rank == dst:
+            received = object_transport.gather(view, None, dst)
+            objects = [lockstep.decode(received[r]) if r in received else obj for r in view.ranks]
         else:
-            letters.gather(team, lockstep.encode(obj), dst)
-        lockstep.agree(team)
+            object_transport.gather(view, lockstep.encode(obj), dst)
+        lockstep.agree(view)
     return objects
 
 
@@ -82,22 +82,22 @@ def scatter_object(
     >>> nbdist.scatter_object(shards) == f"part-{nbdist.get_rank()}"
     True
     """
-    team = Team(group)
-    src = team.root("src", src)
-    if team.size == 1:
+    view = GroupView(group)
+    src = view.root("src", src)
+    if view.size == 1:
         return checks.one_per_rank("objs", objs, 1)[0]
     with label("scatter_object"):
         lockstep = Lockstep()
         obj, outgoing = None, {}
-        if team.rank == src:
-            items = lockstep.attempt(lambda: checks.one_per_rank("objs", objs, team.size))
-            for index, rank in enumerate(team.ranks):
+        if view.rank == src:
+            items = lockstep.attempt(lambda: checks.one_per_rank("objs", objs, view.size))
+            for index, rank in enumerate(view.ranks):
                 item = items[index] if items else None
                 if rank == src:
                     obj = item
                 else:
                     outgoing[rank] = lockstep.encode(item, f"objs[{index}]")
-        if letter := letters.scatter(team, outgoing, src):
-            obj = lockstep.decode(letter)
-        lockstep.agree(team)
+        if payload := object_transport.scatter(view, outgoing, src):
+            obj = lockstep.decode(payload)
+        lockstep.agree(view)
     return obj

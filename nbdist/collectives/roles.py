@@ -10,9 +10,9 @@ from typing import Any
 import torch.distributed as dist
 
 from nbdist import interfaces
+from nbdist.collectives.group_view import GroupView, own_gpu
 from nbdist.collectives.lockstep import Lockstep, raise_first
 from nbdist.collectives.objects import all_gather_object
-from nbdist.collectives.team import Team, own_gpu
 from nbdist.collectives.tensors import barrier
 from nbdist.serialization.payload import pack, unpack
 
@@ -117,8 +117,8 @@ class SymmetricRoleMaker(RoleMaker):
 
 class _TorchRanks:
     def __init__(self, group: Any) -> None:
-        team = Team(group)
-        self.group, self.rank, self.size = group, team.rank, team.size
+        view = GroupView(group)
+        self.group, self.rank, self.size = group, view.rank, view.size
 
     def split(self, sides: list[list[int]], own: int) -> "_TorchRanks":
         # Every rank takes part in making each group, its own or not.

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from nbdist.collectives import checks, compiled
-from nbdist.collectives.team import Team
+from nbdist.collectives.group_view import GroupView
 from nbdist.group import layout
 from nbdist.group.layout import as_real
 
@@ -44,9 +44,9 @@ def broadcast(tensor: Tensor, src: int = 0, group: Group = None) -> Tensor:
     """
     if is_compiling():
         return compiled.in_place("broadcast", tensor, group, root=src)
-    team = Team(group)
-    src = team.root("src", src)
-    _run(team, tensor, team.rank != src, lambda data: team.broadcast_from(src)(_portable(data)))
+    view = GroupView(group)
+    src = view.root("src", src)
+    _run(view, tensor, view.rank != src, lambda data: view.broadcast_from(src)(_portable(data)))
     return tensor
 
 
@@ -58,9 +58,9 @@ def all_reduce(tensor: Tensor, op: ReduceOp | str = "sum", group: Group = None) 
     """
     if is_compiling():
         return compiled.in_place("all_reduce", tensor, group, op=_name_of(op))
-    team = Team(group)
+    view = GroupView(group)
     how = _reduction(op, tensor)
-    _run(team, tensor, True, lambda data: dist.all_reduce(as_real(data), how, team.group))
+    _run(view, tensor, True, lambda data: dist.all_reduce(as_real(data), how, view.group))
     return tensor
 
 
@@ -72,15 +72,15 @@ def reduce(tensor: Tensor, dst: int = 0, op: ReduceOp | str = "sum", group: Grou
     """
     if is_compiling():
         return compiled.in_place("reduce", tensor, group, root=dst, op=_name_of(op))
-    team = Team(group)
-    dst = team.root("dst", dst)
+    view = GroupView(group)
+    dst = view.root("dst", dst)
     how = _reduction(op, tensor)
 
     def call(data: Tensor) -> None:
         # Gloo uses the other ranks' tensors as scratch space.
-        dist.reduce(as_real(data if team.rank == dst else data.clone()), dst, how, team.group)
+        dist.reduce(as_real(data if view.rank == dst else data.clone()), dst, how, view.group)
 
-    _run(team, tensor, team.rank == dst, call)
+    _run(view, tensor, view.rank == dst, call)
     return tensor
 
 
@@ -95,12 +95,12 @@ def scatter(
     """
     if is_compiling():
         return compiled.in_place("scatter", tensor, group, root=src, others=tensor_list)
-    team = Team(group)
-    src = team.root("src", src)
+    view = GroupView(group)
+    src = view.root("src", src)
     checks.tensor("tensor", tensor)
     pieces = []
-    if team.rank == src:
-        for index, item in enumerate(checks.one_per_rank("tensor_list", tensor_list, team.size)):
+    if view.rank == src:
+        for index, item in enumerate(checks.one_per_rank("tensor_list", tensor_list, view.size)):
             pieces.append(checks.tensor(f"tensor_list[{index}]", item).detach())
             if item.shape != tensor.shape or item.dtype != tensor.dtype:
                 raise ValueError(
@@ -110,10 +110,10 @@ def scatter(
 
     def call(data: Tensor) -> None:
         ready = [_portable(layout.plain(piece).to(data.device)) for piece in pieces]
-        dist.scatter(_portable(data), ready or None, src, team.group)
+        dist.scatter(_portable(data), ready or None, src, view.group)
 
-    _run(team, tensor, True, call)
-    if team.size == 1:
+    _run(view, tensor, True, call)
+    if view.size == 1:
         tensor.detach().copy_(pieces[0])
     return tensor
 
@@ -126,13 +126,15 @@ def all_gather(tensor: Tensor, group: Group = None) -> list[Tensor]:
     """
     if is_compiling():
         return compiled.all_gather(tensor, group)
-    team = Team(group)
+    view = GroupView(group)
     tensor = checks.tensor("tensor", tensor).detach()
-    data = layout.plain(tensor).to(team.carrier(tensor.is_cuda) if team.others else tensor.device)
-    if team.size == 1:
+    data = layout.plain(tensor).to(
+        view.transfer_device(tensor.is_cuda) if view.others else tensor.device
+    )
+    if view.size == 1:
         return [data.clone()]
-    pieces = [data.new_empty(data.shape) for _ in team.ranks]
-    dist.all_gather([_portable(piece) for piece in pieces], _portable(data), team.group)
+    pieces = [data.new_empty(data.shape) for _ in view.ranks]
+    dist.all_gather([_portable(piece) for piece in pieces], _portable(data), view.group)
     return [piece.to(tensor.device) for piece in pieces]
 
 
@@ -143,8 +145,11 @@ def barrier(group: Group = None) -> None:
     """
     if is_compiling():
         compiled.barrier(group)
-    elif (team := Team(group)).size > 1:
-        dist.barrier(team.group)
+    elif (view := GroupView(group)).size > 1:
+        dist.barrier(view.group)
+
+
+compiled.register(broadcast, all_reduce, reduce, scatter, all_gather, barrier)
 
 
 def reduce_tensor(tensor: Tensor, average: bool = False, group: Group = None) -> Tensor:
@@ -199,15 +204,15 @@ def _reduction(op: Any, tensor: Tensor) -> Any:
     return _TORCH_OPS[name]
 
 
-def _run(team: Team, tensor: Tensor, writes: bool, call: Callable[[Tensor], Any]) -> None:
+def _run(view: GroupView, tensor: Tensor, writes: bool, call: Callable[[Tensor], Any]) -> None:
     """Give `call` the tensor in a form that any group takes, and bring back what it wrote."""
     target = checks.tensor("tensor", tensor)
     if target.requires_grad:
         target = target.detach()
     if writes:
         layout.check_writable(target, "This call")
-    if team.size > 1:
-        data = layout.plain(target).to(team.carrier(target.is_cuda))
+    if view.size > 1:
+        data = layout.plain(target).to(view.transfer_device(target.is_cuda))
         call(data)
         if writes and data is not target:
             target.copy_(data)

@@ -48,24 +48,24 @@ def place(offers: Sequence[Offer], options: Options) -> list[Place]:
     offers = _on_one_network(offers)
     on_gpus = _uses_gpus(offers, options)
     gpus = {offer.agent: _gpus(offer.host, options) if on_gpus else () for offer in offers}
-    seats = [
+    slots = [
         offer
         for offer in offers
         for _ in range(offer.count or options.n or len(gpus[offer.agent]) or CPU_RANKS)
     ]
-    sizes = Counter(offer.host.address for offer in seats)
-    _check_sizes(seats, sizes)
-    sharing = Counter((offer.host.address, offer.host.first_core) for offer in seats)
+    sizes = Counter(offer.host.address for offer in slots)
+    _check_sizes(slots, sizes)
+    sharing = Counter((offer.host.address, offer.host.first_core) for offer in slots)
     host_numbers = {address: number for number, address in enumerate(sizes)}
-    master, taken = seats[0].host, Counter[str]()
+    master, taken = slots[0].host, Counter[str]()
     places = []
-    for rank, offer in enumerate(seats):
+    for rank, offer in enumerate(slots):
         host, own = offer.host, gpus[offer.agent]
         local_rank = taken[host.address]
         taken[host.address] += 1
         env = {
             "RANK": rank,
-            "WORLD_SIZE": len(seats),
+            "WORLD_SIZE": len(slots),
             "LOCAL_RANK": local_rank,
             "LOCAL_WORLD_SIZE": sizes[host.address],
             "GROUP_RANK": host_numbers[host.address],
@@ -111,13 +111,13 @@ def _interfaces(host: HostReady, one_host: bool) -> dict[str, str]:
     return dict.fromkeys(unset, host.interface) if host.interface else {}
 
 
-def _check_sizes(seats: Sequence[Offer], sizes: Counter[str]) -> None:
+def _check_sizes(slots: Sequence[Offer], sizes: Counter[str]) -> None:
     address, size = sizes.most_common(1)[0]
     if size > MOST_RANKS_PER_HOST:
-        name = next(offer.host.hostname for offer in seats if offer.host.address == address)
+        name = next(offer.host.hostname for offer in slots if offer.host.address == address)
         raise BadOption(f"{name} would get {size} ranks. The most is {MOST_RANKS_PER_HOST} a host.")
-    if len(seats) > MOST_RANKS:
-        raise BadOption(f"These hosts would get {len(seats)} ranks. The most is {MOST_RANKS}.")
+    if len(slots) > MOST_RANKS:
+        raise BadOption(f"These hosts would get {len(slots)} ranks. The most is {MOST_RANKS}.")
 
 
 def _uses_gpus(offers: Sequence[Offer], options: Options) -> bool:

@@ -1,23 +1,23 @@
 """Delivers an interrupt to the task that it names, and only where nothing of ours can break."""
 
 import asyncio
-import os
 import signal
 import threading
-from collections.abc import Awaitable, Callable
-from types import FrameType
+from collections.abc import Awaitable, Callable, Iterable
+from types import FrameType, ModuleType
 from typing import Any
 
-from nbdist.frames import OURS
 from nbdist.group.torch_internals import not_compiled
-
-_PROTECTED = tuple(
-    OURS + name for name in (f"group{os.sep}", f"engine{os.sep}output", f"engine{os.sep}reporter")
-)
 
 
 class Interrupts:
-    def __init__(self) -> None:
+    """Any thread may `request` one. It is raised once, on the main thread.
+
+    While a `protected` module or package is on the stack it is held back, for that code to `take`.
+    """
+
+    def __init__(self, protected: Iterable[ModuleType]) -> None:
+        self._protected = tuple(str(m.__file__).removesuffix("__init__.py") for m in protected)
         self.delivered = False
         self._task: int | None = None
         self._due: int | None = None
@@ -66,7 +66,7 @@ class Interrupts:
                 if self.take():
                     raise KeyboardInterrupt
                 return
-            if frame.f_code.co_filename.startswith(_PROTECTED):
+            if frame.f_code.co_filename.startswith(self._protected):
                 return
             frame = frame.f_back
         # The cell is suspended in an `await`, and raising here would end the event loop.

@@ -30,7 +30,7 @@ def watch_for_models() -> None:
         group = model.process_group
         if isinstance(group, LastingGroup) and model not in _replicas:
             dispatcher = group.dispatcher
-            _replicas[model] = group.spec.name, dispatcher.world.generation, dispatcher.book.issued
+            _replicas[model] = group.spec.name, dispatcher.world.generation, dispatcher.log.issued
 
     DistributedDataParallel._ddp_init_helper = note  # type: ignore[method-assign,assignment]
     _use_python_hooks()

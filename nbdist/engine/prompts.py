@@ -3,28 +3,31 @@
 import builtins
 import getpass
 import sys
-from queue import Empty
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from IPython.core.debugger import Pdb
 
 from nbdist.frames import is_users
+from nbdist.protocol.control import Answer
 from nbdist.protocol.tasks import Prompt
-
-if TYPE_CHECKING:
-    from nbdist.engine.rank import Rank
 
 _CHECK_SECONDS = 0.05
 
 
-def install(rank: "Rank") -> None:
+def install(
+    send: Callable[[Prompt], None],
+    answers: SimpleQueue[Answer],
+    running_task: Callable[[], int | None],
+) -> None:
     def ask(prompt: object, password: bool) -> str:
-        task = rank.task
-        rank.output.send(Prompt(task, str(prompt), password))
-        while rank.task == task and rank.ending is None:
+        if (task := running_task()) is not None:
+            send(Prompt(task, str(prompt), password))
+        while task is not None and running_task() == task:
             try:
-                answer = rank.reporter.answers.get(timeout=_CHECK_SECONDS)
+                answer = answers.get(timeout=_CHECK_SECONDS)
             except Empty:
                 continue
             if answer.task == task and answer.text is not None:

@@ -1,4 +1,4 @@
-"""One rank: it performs the notebook's tasks, and can say at any moment how it stands."""
+"""One rank: it performs the coordinator's tasks, and can say at any moment how it stands."""
 
 import gc
 import itertools
@@ -16,13 +16,14 @@ from typing import Any
 import torch
 
 import nbdist
-from nbdist.engine import prompts, tracebacks
+from nbdist import group
+from nbdist.engine import output, prompts, reporter, tracebacks
 from nbdist.engine.interrupts import Interrupts
 from nbdist.engine.output import Output
 from nbdist.engine.recovery import Recovery
 from nbdist.engine.reporter import Reporter
 from nbdist.engine.shell import RankShell
-from nbdist.engine.store import NotebookStore
+from nbdist.engine.store import CoordinatorStore
 from nbdist.engine.tracing import Tracer
 from nbdist.engine.usage import Gauge
 from nbdist.engine.variables import Variables
@@ -38,17 +39,22 @@ _MAY_ALLOCATE = (tasks.RunCell, tasks.CallFunction, tasks.Push)
 
 
 class Rank:
+    """The main thread performs tasks, one at a time, and publishes one `Finished` for each.
+
+    Any thread may call `report`, which never waits for the task.
+    """
+
     def __init__(self, order: Spawn, device: torch.device, url: str, key: str, log: Path) -> None:
         self.order = order
         self.device = device
         self.task = 0
         self.ending: Ending | None = "ok"
-        self.interrupts = Interrupts()
+        self.interrupts = Interrupts(protected=(group, output, reporter))
         self.output = Output(log, self.interrupts.take)
         self.reporter = Reporter(self, url, key)
         self.world: World | None = None
         self._tracer: Tracer | None = None
-        store = NotebookStore(self.reporter.ask)
+        store = CoordinatorStore(self.reporter.ask)
         if order.backend != "none":
             self.world = World(store, order.rank, order.size, order.backend, device, True)
             self.world.take_interrupt = self.interrupts.take
@@ -65,13 +71,15 @@ class Rank:
 
     def attach(self, shell: RankShell, publish: Callable[..., None]) -> None:
         self._shell, self._publish = shell, publish
-        self._variables = Variables(shell.user_ns, self.device, self.order.beside_notebook)
+        self._variables = Variables(shell.user_ns, self.device, self.order.beside_coordinator)
         shell.prepare()
         self._provide_names()
         sys.argv = [""]
         self.interrupts.install()
         self.output.capture(publish)
-        prompts.install(self)
+        prompts.install(
+            self.output.send, self.reporter.answers, lambda: None if self.ending else self.task
+        )
         self.reporter.start()
 
     async def perform(self, task: tasks.Task | tasks.Ping, frames: list[Any]) -> None:
@@ -156,7 +164,7 @@ class Rank:
                 return prompts.post_mortem(self._last_error)
             case tasks.FetchTrace():
                 # A round trip's error would put the ranks of one host out of step with each other.
-                local = self.order.beside_notebook
+                local = self.order.beside_coordinator
                 clock = time.time if local else lambda: self.reporter.ask("clock")
                 return self._tracer and pickle.dumps(self._tracer.trace(clock))
             case tasks.QueryState() | tasks.Reconfigure() | tasks.RepairModels():

@@ -1,4 +1,4 @@
-"""A rank's part in healing, which the notebook leads."""
+"""A rank's part in healing, which the coordinator leads."""
 
 import time
 from typing import Any
@@ -52,7 +52,7 @@ class Recovery:
         return self._world.ledger.in_flight(after=self._calls_before) if self._world else None
 
     def _awaited_now(self, record: Record) -> bool:
-        return record.horizon > 0 and (record.waited_from or 0) >= self._began
+        return record.awaited_ticket > 0 and (record.waited_from or 0) >= self._began
 
     def abort(self, generation: int) -> None:
         if self._world is not None:
@@ -79,7 +79,7 @@ class Recovery:
 
     def do(self, work: Any, namespace: dict[str, Any]) -> Any:
         if isinstance(work, tasks.QueryState):
-            return self._survey(work.failed_task)
+            return self._state(work.failed_task)
         if isinstance(work, tasks.Reconfigure):
             return self._form(work)
         exposed, self._exposed = self._exposed, False
@@ -88,7 +88,7 @@ class Recovery:
         graphs = [tasks.LostGraph(names.get(id(lost.pop()), "")) for _ in range(len(lost))]
         return [*models.repair(names, work.drop_gradients, exposed), *graphs]
 
-    def _survey(self, failed_task: int) -> tasks.StateReply:
+    def _state(self, failed_task: int) -> tasks.StateReply:
         world = self._world
         if world is None:
             return tasks.StateReply([], 0, False, False)
@@ -114,7 +114,7 @@ class Recovery:
             assert self._unmanaged is not None
             self._unmanaged.discard(order.generation)
             return tasks.Configured("none")
-        self._exposed |= any(r.early and r.horizon for r in list(world.ledger.open.values()))
+        self._exposed |= any(r.early and r.awaited_ticket for r in list(world.ledger.open.values()))
         world.form(order.generation, order.groups, order.group_count)
         transports = world.groups[WORLD].dispatcher.transports
         notes = dict.fromkeys(transport.note for transport in transports if transport.note)

@@ -10,10 +10,13 @@ import threading
 import time
 import traceback
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+import torch
 import zmq
 
+from nbdist.engine.interrupts import Interrupts
+from nbdist.engine.recovery import Recovery
 from nbdist.frames import of_all_threads, site_of
 from nbdist.group import device_waits
 from nbdist.group.dispatch import Released
@@ -26,21 +29,33 @@ from nbdist.protocol.control import (
     Interrupt,
     Probe,
     Reply,
+    Spawn,
     Stack,
     Unchanged,
 )
-from nbdist.protocol.reports import Report
-
-if TYPE_CHECKING:
-    from nbdist.engine.rank import Rank
+from nbdist.protocol.reports import Ending, Report
 
 _BUSY_SECONDS, _IDLE_SECONDS = 0.1, 0.5
 _NUDGE_SECONDS = 0.005
 _CHECK_SECONDS = 0.02
 
 
+class Subject(Protocol):
+    """What the reporter needs of the `Rank` that it speaks for."""
+
+    order: Spawn
+    device: torch.device
+    ending: Ending | None
+    interrupts: Interrupts
+    recovery: Recovery
+
+    def report(self) -> Report: ...
+
+
 class Reporter:
-    def __init__(self, rank: "Rank", url: str, key: str) -> None:
+    """Its own thread owns the control channel's socket. Any thread may `ask` or `wake`."""
+
+    def __init__(self, rank: Subject, url: str, key: str) -> None:
         self.probe = 0
         self.answers: SimpleQueue[Answer] = SimpleQueue()
         self._rank = rank
@@ -58,7 +73,7 @@ class Reporter:
         self._outbox.put(None)
 
     def ask(self, what: str, *args: Any, seconds: float | None = None) -> Any:
-        """Put a question to the notebook. An abort or an interrupt ends the wait."""
+        """Put a question to the coordinator. An abort or an interrupt ends the wait."""
         ticket, deadline = next(self._tickets), time.monotonic() + (seconds or float("inf"))
         replies = self._asked[ticket] = SimpleQueue()
         self._outbox.put(Ask(ticket, what, args))

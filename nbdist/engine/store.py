@@ -1,4 +1,4 @@
-"""torch's key-value store, kept by the notebook.
+"""torch's key-value store, kept by the coordinator.
 
 So it outlives every rank, opens no port, travels encrypted, and its waits can be aborted.
 """
@@ -10,7 +10,7 @@ from typing import Any
 from torch.distributed import DistStoreError, Store
 
 
-class NotebookStore(Store):
+class CoordinatorStore(Store):
     def __init__(self, ask: Callable[..., Any]) -> None:
         super().__init__()
         self._ask = ask

@@ -48,15 +48,15 @@ class Tracer:
         self._records = list(self._world.ledger.history)
         self._last_call = self._world.ledger.calls
 
-    def trace(self, notebook_time: Callable[[], float]) -> Trace:
-        shift = _clock_shift(notebook_time)
+    def trace(self, coordinator_time: Callable[[], float]) -> Trace:
+        shift = _clock_shift(coordinator_time)
         self._world.ledger.sweep()
         site = cache(site_of)  # One object for each line, which pickle then writes once.
         spans = [
             self._span(record, site(record.code, record.line) if record.code else None, shift)
             for record in self._records
         ]
-        groups = {record.book.name: record.book.ranks for record in self._records}
+        groups = {record.log.name: record.log.ranks for record in self._records}
         dropped = self._last_call - self._first_call - len(spans)
         start, end = self._start + shift, self._end + shift
         full = len(spans) == self._room
@@ -76,7 +76,7 @@ class Tracer:
             start, end = (self._start + self._origin.elapsed_time(e) / 1000 for e in detail.events)
             blocked = (start, end) if record.waited_from == record.start else blocked
         return Span(
-            record.book.name,
+            record.log.name,
             record.seq,
             record.signature,
             site,
@@ -132,12 +132,12 @@ def _text(tensors: list[Tensor]) -> str | None:
     return " ".join(show(tensor.tolist()) for tensor in tensors) or None
 
 
-def _clock_shift(notebook_time: Callable[[], float]) -> float:
-    """From this process's perf_counter to the notebook's clock, by the quickest round trip."""
+def _clock_shift(coordinator_time: Callable[[], float]) -> float:
+    """From this process's perf_counter to the coordinator's clock, by the quickest round trip."""
     samples = []
     for _ in range(_CLOCK_SAMPLES):
         sent = time.perf_counter()
-        theirs = notebook_time()
+        theirs = coordinator_time()
         back = time.perf_counter()
         samples.append((back - sent, theirs - (sent + back) / 2))
     return min(samples)[1]

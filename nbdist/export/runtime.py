@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from nbdist.collectives.env import init_distributed_env
+from nbdist.collectives.group_view import GroupView
 from nbdist.collectives.lockstep import Lockstep
 from nbdist.collectives.objects import broadcast_object, gather_object
-from nbdist.collectives.team import Team
 from nbdist.group.world import join
 from nbdist.serialization import payload
 
@@ -70,22 +70,22 @@ class Notebook:
         if self.rank == 0:
             with self:
                 sent = lockstep.attempt(lambda: _pack(self._look_up(names, "the notebook")))
-        lockstep.share(Team(None), None)
+        lockstep.all_gather(GroupView(None), None)
         sent = broadcast_object(sent)
         if ranks is None or self.rank in ranks:
             self._globals.update(payload.unpack(*sent, device=self.device, namespace=self._globals))
 
     def pull(self, *names: str, rank: int | None = None) -> None:
         """Copy the ranks' variables to the notebook: a list by rank, one rank's, or the whole."""
-        team = Team(None)
-        source = None if rank is None else team.root("rank", rank)
+        view = GroupView(None)
+        source = None if rank is None else view.root("rank", rank)
         for name in names:
             lockstep = Lockstep()
             needed = source in (None, self.rank)
             if needed:
                 lockstep.attempt(partial(self._look_up, [name], "the rank's namespace"))
             value = {name: self._globals.get(name)}
-            sharded = any(lockstep.share(team, needed and payload.is_sharded(value)))
+            sharded = any(lockstep.all_gather(view, needed and payload.is_sharded(value)))
             only = 0 if sharded and source is None else source
             sent = None
             if only in (None, self.rank):

@@ -19,7 +19,9 @@ def install(world: World) -> None:
     def before_step(*_: Any) -> None:
         """An aborted call leaves garbage, which a step behind it would put in the weights."""
         if not (torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing()):
-            world.complete(lambda record: record.early and record.writes and record.horizon > 0)
+            world.complete(
+                lambda record: record.early and record.writes and record.awaited_ticket > 0
+            )
 
     cuda_internals.before_synchronize(synchronize)
     cuda_internals.around_empty_cache(world.ledger.waiting_for_device)

@@ -1,9 +1,9 @@
 """The road from a call to its transport: check it, record it, run it, explain its failure."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch.distributed import Work
@@ -11,11 +11,8 @@ from torch.distributed import Work
 from nbdist.errors import DistributedError, MismatchError
 from nbdist.group import graphs, torch_internals
 from nbdist.group.calls import ANY_SOURCE, Call, describe, digest_of
-from nbdist.group.ledger import Book, Record, current_label
+from nbdist.group.ledger import GroupLog, Ledger, Record, current_label
 from nbdist.group.transports.base import Aborted, CallsDiffer, Completion, Pending, Transport
-
-if TYPE_CHECKING:
-    from nbdist.group.world import World
 
 _REMEMBERED_CALLS = 2048
 
@@ -24,13 +21,36 @@ class Released(BaseException):
     """Ends a cell whose call cannot complete. No Exception, so that a retry loop lets it by."""
 
 
-class Dispatcher:
-    """One group's calls, for one generation."""
+class Owner(Protocol):
+    """What a group and its dispatcher need of the `World` that holds them."""
 
-    def __init__(self, world: "World", name: str, ranks: Sequence[int]) -> None:
+    rank: int
+    device: torch.device
+    ledger: Ledger
+    generation: int
+    supervised: bool
+    disrupted: bool
+    tracer: Callable[[Call], Any] | None
+    take_interrupt: Callable[[], bool]
+
+    @property
+    def aborted(self) -> bool: ...
+
+    def note_future(self, future: torch.Future, record: Record) -> None: ...
+
+    def forget(self, group: Any) -> None: ...
+
+
+class Dispatcher:
+    """One group's calls, for one generation. It runs on whichever thread makes the call.
+
+    A call is in the ledger before any peer can see it, and one that is refused leaves no trace.
+    """
+
+    def __init__(self, world: Owner, name: str, ranks: Sequence[int]) -> None:
         self.world = world
         self.ledger = world.ledger
-        self.book = world.ledger.books[name] = Book(name, ranks)
+        self.log = world.ledger.logs[name] = GroupLog(name, ranks)
         self.rank = ranks.index(world.rank)
         self.transports: list[Transport] = []  # For CPU tensors, then for CUDA ones.
         self._described: dict[Any, Any] = {}
@@ -82,12 +102,12 @@ class Dispatcher:
                 work.attach(pending)
 
     def check_replay(self, calls: list[Call]) -> None:
-        if self.book.down:
-            raise self.failure(Record(self.book, calls[0], 0), Aborted("an earlier call failed"))
+        if self.log.down:
+            raise self.failure(Record(self.log, calls[0], 0), Aborted("an earlier call failed"))
 
     def record_replay(self, calls: list[Call]) -> None:
         """The current stream waits for a graph's calls, and only the whole graph's end shows."""
-        records = [self.ledger.begin(self.book, call, False) for call in calls]
+        records = [self.ledger.begin(self.log, call, False) for call in calls]
         try:
             pending = self.transports[True].follow_stream()
         except BaseException as error:
@@ -102,10 +122,10 @@ class Dispatcher:
         """What to raise for a call that failed. The group is unusable until it is re-formed."""
         record.error = type(error)
         record.waited_until = perf_counter()
-        self.book.down = True
+        self.log.down = True
         name = record.signature.label or record.signature.name
         if not isinstance(error, Aborted | CallsDiffer | Released):
-            record.horizon = 0  # The rank's own failure, so it waits for nobody.
+            record.awaited_ticket = 0  # The rank's own failure, so it waits for nobody.
             if isinstance(error, TimeoutError):
                 return TimeoutError(f"{name} took longer than its group's timeout.")
             return error
@@ -113,7 +133,7 @@ class Dispatcher:
         if self.world.take_interrupt():
             return KeyboardInterrupt()
         if isinstance(error, CallsDiffer):
-            ranks = self.world.rank, self.book.ranks[error.peer]
+            ranks = self.world.rank, self.log.ranks[error.peer]
             return MismatchError(
                 f"rank {ranks[0]} called {name} with {record.signature.dtype}"
                 f"{[list(shape) for shape in record.signature.shapes]}, and rank {ranks[1]} made "
@@ -136,18 +156,18 @@ class Dispatcher:
         call.signature, call.digest, call.nbytes, call.on_gpu = described
         if not blocking:
             call.check_writable()
-        book = self.book
-        if book.down and self.world.disrupted:
-            raise self.failure(Record(book, call, 0), Aborted("an earlier call failed"))
-        if call.on_gpu and not book.down:
+        log = self.log
+        if log.down and self.world.disrupted:
+            raise self.failure(Record(log, call, 0), Aborted("an earlier call failed"))
+        if call.on_gpu and not log.down:
             self.ledger.spent.clear()
             capturing = torch.cuda.is_current_stream_capturing()
             self.transports[True].check(call, batched, capturing)
             if capturing:  # It does not run now, so it has no place in the ledger.
                 graphs.note(self, call)
-                return Record(book, call, 0)
-        record = self.ledger.begin(book, call, blocking)
-        if book.down:
+                return Record(log, call, 0)
+        record = self.ledger.begin(log, call, blocking)
+        if log.down:
             raise self.failure(record, Aborted("an earlier call failed"))
         record.writes = bool(call.outputs)
         if self.world.tracer is not None:
@@ -155,7 +175,7 @@ class Dispatcher:
         return record
 
     def _describe(self, call: Call, key: Any) -> Any:
-        signature, digest, nbytes, on_gpu = describe(call, self.rank, self.book.ranks)
+        signature, digest, nbytes, on_gpu = describe(call, self.rank, self.log.ranks)
         if on_gpu and self.world.device.type != "cuda":
             raise ValueError(
                 f"{call.name} got a CUDA tensor, but the ranks were started on the CPU. Move it "
@@ -246,7 +266,7 @@ class CallWork(Work):
 
     def _failure(self, error: BaseException) -> BaseException:
         dispatcher = self._dispatcher
-        if dispatcher.ledger.books.get(dispatcher.book.name) is not dispatcher.book:
+        if dispatcher.ledger.logs.get(dispatcher.log.name) is not dispatcher.log:
             return DistributedError(
                 f"This {self.call.name} was cancelled when its group was re-formed after a fault, "
                 "or destroyed. Make the call again."

@@ -25,7 +25,10 @@ _OPS = {kind.value: name.lower() for name, kind in ReduceOp.RedOpType.__members_
 
 @torch_internals.not_compiled
 class LastingGroup(ProcessGroup):
-    """Turns each of torch's calls into a Call for the current generation's dispatcher."""
+    """Turns each of torch's calls into a Call for the current generation's dispatcher.
+
+    Any thread may call it. It stays the same object, under the same name, through every recovery.
+    """
 
     dispatcher: Dispatcher
 
@@ -117,7 +120,7 @@ class LastingGroup(ProcessGroup):
         return self._run(Call("barrier", [], []), opts)
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
-        # The notebook names the missing ranks by itself, so a plain wait says more than a timeout.
+        # The coordinator names the missing ranks, so a plain wait says more than a timeout.
         supervised = self.dispatcher.world.supervised
         self.barrier().wait(None if supervised else timeout)  # type: ignore[arg-type]
 
@@ -147,7 +150,7 @@ class LastingGroup(ProcessGroup):
         self.dispatcher.world.forget(self)
 
     def abort(self) -> None:
-        self.dispatcher.book.down = True
+        self.dispatcher.log.down = True
         for transport in self.dispatcher.transports:
             transport.abort()
 
@@ -170,7 +173,7 @@ class LastingGroup(ProcessGroup):
         return _BackendView(self.spec.backend, self.dispatcher.transports[-1])
 
     def _get_sequence_number_for_group(self) -> int:
-        return self.dispatcher.book.issued
+        return self.dispatcher.log.issued
 
     def __reduce__(self) -> tuple[Any, ...]:
         return torch_internals.group_named, (self.spec.name,)

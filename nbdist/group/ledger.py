@@ -17,14 +17,16 @@ from typing import Any
 
 from nbdist.frames import is_users, of_all_threads, site_of
 from nbdist.group.calls import ANY_SOURCE, Call
-from nbdist.group.transports.base import CallsDiffer, Pending
+from nbdist.group.transports.base import CallsDiffer, Pending, TransportThread
 from nbdist.protocol.reports import Entry, GroupReport, Tally
 
 HISTORY = 4096
 _TAIL = 128
 _OLDEST_OPEN = 2
 _MODEL_PASSES = ("backward", "_wrapped_call_impl")
-_RETIRED_BOOKS = 32
+_RETIRED_LOGS = 32
+_OWN_FRAMES = 3  # The fewest between `begin` and a line of the user's. Skipping them saves time.
+_STARTED_OUTSIDE_PYTHON = threading._DummyThread
 _MASK = 2**63 - 1
 _MULTIPLIER = 1_000_003
 
@@ -42,7 +44,10 @@ def label(name: str) -> Iterator[None]:
 
 
 class Record:
-    """One call. It holds no tensor once closed."""
+    """One call. `ticket` counts the rank's calls, and `seq` its group's collectives.
+
+    Its caller's thread opens it, and any thread may close it. It holds no tensor once closed.
+    """
 
     seq = 0
     code: CodeType | None = None
@@ -54,7 +59,7 @@ class Record:
     tag = 0
     pending: Pending | None = None
     error: type[BaseException] | None = None  # Not the error, whose frames hold tensors.
-    horizon = 0  # Set once awaited: calls with a later ticket were issued behind the wait.
+    awaited_ticket = 0  # The newest call when the wait began. Later ones are behind the wait.
     early = False  # Its transport returns early.
     queue: Any = None  # Its Pending's.
     batch = 0
@@ -63,8 +68,8 @@ class Record:
     writes = False
     detail: Any = None  # The tracer's.
 
-    def __init__(self, book: "Book", call: Call, ticket: int) -> None:
-        self.book = book
+    def __init__(self, log: "GroupLog", call: Call, ticket: int) -> None:
+        self.log = log
         self.ticket = ticket
         self.signature = call.signature
         self.digest = call.digest
@@ -77,7 +82,7 @@ class Record:
 
     def entry(self) -> Entry:
         return Entry(
-            self.book.name,
+            self.log.name,
             self.seq,
             self.digest,
             self.signature,
@@ -93,8 +98,8 @@ class Record:
         )
 
 
-class Book:
-    """One group's part of the ledger, for one generation."""
+class GroupLog:
+    """One group's part of the ledger, for one generation. Any thread may set `down`."""
 
     def __init__(self, name: str, ranks: Sequence[int]) -> None:
         self.name = name
@@ -111,8 +116,13 @@ class Book:
 
 
 class Ledger:
+    """The calls of all this rank's groups. Their callers write it, and any thread may read it.
+
+    `progress` changes with every change that a diagnosis could depend on.
+    """
+
     def __init__(self) -> None:
-        self.books: dict[str, Book] = {}
+        self.logs: dict[str, GroupLog] = {}
         self.open: dict[int, Record] = {}
         self.history: deque[Record] = deque(maxlen=HISTORY)
         self.calls = 0
@@ -127,10 +137,10 @@ class Ledger:
         self._closing = threading.RLock()
         self._sweep_at = 64
 
-    def begin(self, book: Book, call: Call, blocking: bool) -> Record:
+    def begin(self, log: GroupLog, call: Call, blocking: bool) -> Record:
         self.calls = ticket = self.calls + 1
-        record = Record(book, call, ticket)
-        frame: Any = sys._getframe(3)
+        record = Record(log, call, ticket)
+        frame: Any = sys._getframe(_OWN_FRAMES)
         via = None
         while frame is not None:
             code = frame.f_code
@@ -142,17 +152,17 @@ class Ledger:
             self._find_backward_call(record)
         if call.name in ("send", "recv"):
             assert call.root is not None
-            record.peer = None if call.root == ANY_SOURCE else book.ranks[call.root]
+            record.peer = None if call.root == ANY_SOURCE else log.ranks[call.root]
             record.tag = call.tag
         else:
-            book.digest = record.digest = (book.digest * _MULTIPLIER + call.digest) & _MASK
-            record.seq = book.issued + 1
-            book.tail.append(record)
-            book.issued = record.seq
+            log.digest = record.digest = (log.digest * _MULTIPLIER + call.digest) & _MASK
+            record.seq = log.issued + 1
+            log.tail.append(record)
+            log.issued = record.seq
         if (get_ident() == self._main or self._acts_for_cell()) and blocking:
-            record.horizon = ticket
+            record.awaited_ticket = ticket
             record.waited_from = record.start
-            book.awaited = record.seq
+            log.awaited = record.seq
         self.open[ticket] = record
         self.history.append(record)
         self.bytes_moved += call.nbytes
@@ -167,14 +177,14 @@ class Ledger:
 
     def retract(self, record: Record) -> None:
         """Forget the newest call, which its transport turned down before any peer saw it."""
-        book = record.book
+        log = record.log
         if not record.ticket:
             return
         if record.seq:
-            book.issued -= 1
-            book.awaited = min(book.awaited, book.issued)
-            book.tail.pop()
-            book.digest = book.tail[-1].digest if book.tail else 0
+            log.issued -= 1
+            log.awaited = min(log.awaited, log.issued)
+            log.tail.pop()
+            log.digest = log.tail[-1].digest if log.tail else 0
         self.open.pop(record.ticket, None)
         self.history.pop()
         self.progress += 1
@@ -187,11 +197,11 @@ class Ledger:
 
     def awaits(self, record: Record) -> None:
         """The cell cannot go on until this call completes."""
-        if record.horizon or not (get_ident() == self._main or self._acts_for_cell()):
+        if record.awaited_ticket or not (get_ident() == self._main or self._acts_for_cell()):
             return
         record.waited_from = perf_counter()
-        record.horizon = self.calls
-        record.book.awaited = max(record.book.awaited, record.seq)
+        record.awaited_ticket = self.calls
+        record.log.awaited = max(record.log.awaited, record.seq)
         self.progress += 1
 
     @contextmanager
@@ -220,7 +230,7 @@ class Ledger:
                 self.spent.append(pending)
             if pending.error is not None:
                 record.error = type(pending.error)
-                record.book.down = True
+                record.log.down = True
             else:
                 record.end = pending.finished_at
                 if not record.seq and record.ticket:
@@ -229,7 +239,7 @@ class Ledger:
             self.progress += 1
 
     def waiting_for(self) -> Record | None:
-        return next((record for record in list(self.open.values()) if record.horizon), None)
+        return next((record for record in list(self.open.values()) if record.awaited_ticket), None)
 
     def in_flight(self, after: int) -> Record | None:
         """The oldest open call that returned early, of those with a later ticket."""
@@ -239,19 +249,19 @@ class Ledger:
         """Whether a kernel of ours may be stuck."""
         return self.in_flight(after=0) is not None
 
-    def retire(self, book: Book) -> None:
-        """Keep a destroyed group's book a while: peers may still be completing its last call."""
-        book.retired = True
+    def retire(self, log: GroupLog) -> None:
+        """Keep a destroyed group's log a while: peers may still be completing its last call."""
+        log.retired = True
         for record in list(self.open.values()):
-            if record.book is book:
+            if record.log is log:
                 self.open.pop(record.ticket, None)
-        for old in [book for book in self.books.values() if book.retired][:-_RETIRED_BOOKS]:
-            del self.books[old.name]
+        for old in [log for log in self.logs.values() if log.retired][:-_RETIRED_LOGS]:
+            del self.logs[old.name]
 
     def reset(self) -> None:
         for record in list(self.open.values()):
             record.pending = None  # The history would keep its tensors.
-        self.books.clear()
+        self.logs.clear()
         self.spent.clear()
         self.open.clear()
         self.callers.clear()
@@ -264,27 +274,27 @@ class Ledger:
             wait, held_up = self._blockage(records)
             opened: dict[str, list[Record]] = {}
             for record in records:
-                opened.setdefault(record.book.name, []).append(record)
+                opened.setdefault(record.log.name, []).append(record)
             return {
-                book.name: _read_book(book, opened.get(book.name, []), held_up)
-                for book in list(self.books.values())
+                log.name: _read_log(log, opened.get(log.name, []), held_up)
+                for log in list(self.logs.values())
             }, wait
 
     def _blockage(self, records: list[Record]) -> tuple[Record | None, Callable[[Record], bool]]:
         """The call that the rank waits for, and which calls cannot start until that one ends."""
-        wait = next((record for record in records if record.horizon), None)
-        horizon = wait.horizon if wait is not None and wait.early else sys.maxsize
+        wait = next((record for record in records if record.awaited_ticket), None)
+        awaited_ticket = wait.awaited_ticket if wait is not None and wait.early else sys.maxsize
         if wait is None and self._waits_for_device:
             wait = next((r for r in records if r.queue is not None and r.queue.is_free()), None)
         if self.gpu_failed:
             return wait, lambda record: record.early
         if wait is None or wait.queue is None:
-            return wait, lambda record: record.ticket > horizon
+            return wait, lambda record: record.ticket > awaited_ticket
         head = next(record for record in records if record.queue is wait.queue)
 
         def held_up(record: Record) -> bool:
             with_head = record is head or (head.batch and record.batch == head.batch)
-            return record.ticket > horizon or (record.queue is head.queue and not with_head)
+            return record.ticket > awaited_ticket or (record.queue is head.queue and not with_head)
 
         return head, held_up
 
@@ -294,7 +304,7 @@ class Ledger:
     def _acts_for_cell(self) -> bool:
         """Autograd's threads and ours work for the cell. A user's thread goes its own way."""
         thread = threading.current_thread()
-        if thread.name.startswith(("Dummy-", "nbdist-")):
+        if isinstance(thread, TransportThread | _STARTED_OUTSIDE_PYTHON):
             return True
         self.callers.add(thread)
         return False
@@ -310,31 +320,33 @@ class Ledger:
                 record.code, record.line, record.via = frame.f_code, frame.f_lineno, via
 
     def _count_transfer(self, record: Record, pending: Pending) -> None:
-        book = record.book
+        log = record.log
         if record.peer is None:
-            record.peer = book.ranks[pending.source]
-        tallies = book.sent if record.signature.name == "send" else book.received
+            record.peer = log.ranks[pending.source]
+        tallies = log.sent if record.signature.name == "send" else log.received
         number, digest, _, awaited = tallies.get(record.peer, (0, 0, record, 0))
         number += 1
         digest = (digest + record.digest) & _MASK
-        tallies[record.peer] = number, digest, record, number if record.horizon else awaited
+        tallies[record.peer] = number, digest, record, number if record.awaited_ticket else awaited
 
 
-def _read_book(book: Book, opened: list[Record], held_up: Callable[[Record], bool]) -> GroupReport:
-    issued = book.issued
+def _read_log(
+    log: GroupLog, opened: list[Record], held_up: Callable[[Record], bool]
+) -> GroupReport:
+    issued = log.issued
     collectives = [record for record in opened if record.seq]
     # A transport that checks calls stops at the first that differs, which is the oldest open one.
-    tail = list(book.tail)[-1:] if book.checked else list(book.tail)
+    tail = list(log.tail)[-1:] if log.checked else list(log.tail)
     return GroupReport(
-        ranks=book.ranks,
+        ranks=log.ranks,
         issued=issued,
         reached=next((r.seq - 1 for r in collectives if held_up(r)), issued),
-        awaited=book.awaited,
+        awaited=log.awaited,
         entries={r.seq: r.entry() for r in (*collectives[:_OLDEST_OPEN], *tail)},
         transfers=tuple(r.entry() for r in opened if not r.seq and not held_up(r)),
-        sent=_tallies(book.sent),
-        received=_tallies(book.received),
-        retired=book.retired,
+        sent=_tallies(log.sent),
+        received=_tallies(log.received),
+        retired=log.retired,
     )
 
 

@@ -8,7 +8,7 @@ import inspect
 import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,18 +18,32 @@ from torch.distributed import distributed_c10d as c10d
 from nbdist.group.after_import import after_import
 from nbdist.protocol.reports import WORLD, GroupSpec
 
-if TYPE_CHECKING:
-    from nbdist.group.lasting import LastingGroup
-    from nbdist.group.world import World
-
 T = TypeVar("T")
 
+
+class Owner(Protocol):
+    """What the patches need of the `World` whose groups stand in for torch's."""
+
+    rank: int
+    size: int
+    supervised: bool
+    groups: dict[str, Any]
+
+    def create(self, spec: GroupSpec, options: Any, everyone: bool, device_id: bool) -> Any: ...
+
+    def set_device_id(self, group: Any, given: bool) -> None: ...
+
+    def awaits_future(self, future: torch.Future) -> None: ...
+
+    def note_callback(self, future: torch.Future, derived: torch.Future) -> None: ...
+
+
 _registry: Any = c10d._world
-_world: "World | None" = None
+_world: Owner | None = None
 _kernels: Any = None
 
 
-def adopt(world: "World") -> None:
+def adopt(world: Owner) -> None:
     """From now on, every group made under this world's default group is a lasting one."""
     global _world
     if _world is None:
@@ -45,8 +59,7 @@ def adopt(world: "World") -> None:
     _world = world
 
 
-def register(group: "LastingGroup", store: Store) -> None:
-    spec = group.spec
+def register(group: ProcessGroup, spec: GroupSpec, store: Store) -> None:
     tag = f"user:{spec.tag}" if spec.tag else f"ptd:{spec.name}"
     _registry.pg_map[group] = dist.Backend(spec.backend), store
     _registry.pg_names[group] = spec.name
@@ -61,13 +74,13 @@ def register(group: "LastingGroup", store: Store) -> None:
         c10d._backend = spec.backend
 
 
-def unregister(group: "LastingGroup") -> None:
+def unregister(group: ProcessGroup, name: str) -> None:
     for table in ("pg_map", "pg_names", "pg_backend_config", "pg_group_ranks", "pg_to_tag"):
         getattr(_registry, table).pop(group, None)
     for groups in _registry.tags_to_pg.values():
         if group in groups:
             groups.remove(group)
-    c10d._unregister_process_group(group.spec.name)  # type: ignore[arg-type]
+    c10d._unregister_process_group(name)  # type: ignore[arg-type]
 
 
 def declare_devices(group: ProcessGroup, device: torch.device) -> None:
@@ -80,6 +93,7 @@ def device_types(group: ProcessGroup) -> list[torch.device]:
 
 
 def group_named(name: str) -> ProcessGroup:
+    """Files that users saved with torch.save name this function, so it must stay here."""
     return c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
@@ -180,7 +194,7 @@ def in_joined_ddp() -> bool:
     return False
 
 
-def _active() -> "World | None":
+def _active() -> Owner | None:
     return _world if _world is not None and WORLD in _world.groups else None
 
 
@@ -202,7 +216,7 @@ def _wrap(name: str, replacement: Callable[..., Any]) -> None:
             setattr(module, name, wrapper)
 
 
-def _new_group(world: "World", original: Any, **given: Any) -> tuple[Any, Store | None]:
+def _new_group(world: Owner, original: Any, **given: Any) -> tuple[Any, Store | None]:
     requested, name = str(given["backend"]), given["group_name"]
     if requested == "fake":
         return original(**given)
@@ -242,7 +256,7 @@ def _compact(ranks: list[int]) -> Sequence[int]:
     return tuple(ranks)
 
 
-def _init_process_group(world: "World", original: Any, **given: Any) -> None:
+def _init_process_group(world: Owner, original: Any, **given: Any) -> None:
     """A pasted script finds its group ready, and its device set."""
     if not world.supervised:
         return original(**given)
@@ -256,12 +270,12 @@ def _init_process_group(world: "World", original: Any, **given: Any) -> None:
     return None
 
 
-def _destroy_process_group(world: "World", original: Any, **given: Any) -> None:
+def _destroy_process_group(world: Owner, original: Any, **given: Any) -> None:
     if not (world.supervised and given.get("group") in (None, dist.GroupMember.WORLD)):
         original(**given)
 
 
-def _batch_isend_irecv(world: "World", original: Any, p2p_op_list: Any) -> Any:
+def _batch_isend_irecv(world: Owner, original: Any, p2p_op_list: Any) -> Any:
     """torch batches only its own group class, and unbatched, a ring can deadlock NCCL."""
     c10d._check_p2p_op_list(p2p_op_list)
     group: Any = p2p_op_list[0].group or dist.GroupMember.WORLD

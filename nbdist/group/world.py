@@ -18,11 +18,17 @@ from nbdist.group.dispatch import Dispatcher, Released
 from nbdist.group.lasting import LastingGroup
 from nbdist.group.ledger import Ledger, Record, label
 from nbdist.group.transports import choice
-from nbdist.group.transports.base import Aborted, Seat, Transport
+from nbdist.group.transports.base import Aborted, Transport, TransportContext
 from nbdist.protocol.reports import WORLD, GroupSpec, Signature
 
 
 class World:
+    """All of this process's groups, in their current generation.
+
+    The main thread forms, creates and closes them. Any thread may call `abort`, after which no
+    wait of that generation blocks.
+    """
+
     def __init__(
         self,
         store: Store,
@@ -37,7 +43,7 @@ class World:
         self.size = size
         self.backend = backend
         self.device = device
-        self.supervised = supervised  # A notebook watches, and keeps the default group alive.
+        self.supervised = supervised  # A coordinator watches, and the default group lasts.
         self.ledger = Ledger()
         self.groups: dict[str, LastingGroup] = {}
         self.generation = 0
@@ -60,8 +66,8 @@ class World:
 
     @property
     def damaged(self) -> bool:
-        books = list(self.ledger.books.values())
-        return self.aborted or any(book.down and not book.retired for book in books)
+        logs = list(self.ledger.logs.values())
+        return self.aborted or any(log.down and not log.retired for log in logs)
 
     def transports(self) -> list[Transport]:
         found = [t for group in list(self.groups.values()) for t in group.dispatcher.transports]
@@ -74,7 +80,7 @@ class World:
         for group in list(self.groups.values()):
             group.dispatcher.transports = []
             if group.spec.name not in wanted:
-                torch_internals.unregister(group)
+                torch_internals.unregister(group, group.spec.name)
                 del self.groups[group.spec.name]
         with self._aborting:
             self.ledger.reset()
@@ -85,8 +91,10 @@ class World:
         if self.device.type == "cuda":
             torch.cuda.empty_cache()  # The new transports need what the old ones have given back.
         # First the part that cannot fail, so that a fault below leaves no group half known.
-        mine = [self._enrol(spec) for spec in specs if self.rank in spec.ranks]
-        self._locations = choice.exchange_locations(self._store("locations"), self)
+        mine = [self._register(spec) for spec in specs if self.rank in spec.ranks]
+        self._locations = choice.exchange_locations(
+            self._store("locations"), self.rank, self.size, self.device
+        )
         for group in mine:
             self._connect(group, f"formed/{group.spec.name}")
 
@@ -101,14 +109,14 @@ class World:
                 world.dispatcher.run(Call("barrier", [], []), True)
         if self.rank not in spec.ranks:
             return None
-        group = self._enrol(spec)
+        group = self._register(spec)
         group.options = options
         self.set_device_id(group, device_id or world.dispatcher.transports[-1].has_device_id)
         # Recorded as the new group's first call, so that an absent member is diagnosed.
         call = Call("barrier", [], [])
         call.signature, call.nbytes = Signature("barrier", label=name), 0
         call.digest = digest_of(call.signature)
-        record = self.ledger.begin(group.dispatcher.book, call, True)
+        record = self.ledger.begin(group.dispatcher.log, call, True)
         try:
             # A name that only members chose comes back after its group is destroyed.
             visit = (self._store("visits").add(spec.name, 1) - 1) // len(spec.ranks)
@@ -122,15 +130,15 @@ class World:
         """torch's `destroy_process_group`: let its calls complete, then free its transports."""
         if self.groups.get(group.spec.name) is not group:
             return
-        book = group.dispatcher.book
-        self.settle(lambda record: record.book is book and bool(record.seq or record.horizon))
+        log = group.dispatcher.log
+        self.settle(lambda record: record.log is log and bool(record.seq or record.awaited_ticket))
         group.abort()
         graphs.release([group.dispatcher])
         for transport in dict.fromkeys(group.dispatcher.transports):
             transport.close()
         with self._aborting:
             del self.groups[group.spec.name]
-            self.ledger.retire(book)
+            self.ledger.retire(log)
 
     def set_device_id(self, group: LastingGroup, given: bool) -> None:
         """Kept in the store, where this rank's replacement finds it too."""
@@ -157,7 +165,7 @@ class World:
     def complete(self, wanted: Callable[[Record], bool]) -> None:
         """As `settle`, for the user's code, which must not go on if a call has failed."""
         failed = self.settle(lambda record: wanted(record) and record.queue is not None)
-        if failed is not None and (group := self.groups.get(failed.book.name)):
+        if failed is not None and (group := self.groups.get(failed.log.name)):
             timed_out = failed.error is TimeoutError
             raise group.dispatcher.failure(failed, TimeoutError() if timed_out else Aborted())
 
@@ -167,8 +175,8 @@ class World:
             self._aborted_through = max(self._aborted_through, generation)
             if not self.aborted:
                 return
-            for book in list(self.ledger.books.values()):
-                book.down = True
+            for log in list(self.ledger.logs.values()):
+                log.down = True
             choice.abort_together(self.transports())
 
     def close(self) -> None:
@@ -203,25 +211,27 @@ class World:
     def _device_id_key(self, group: LastingGroup) -> str:
         return f"device_id/{group.spec.name}/{self.rank}"
 
-    def _enrol(self, spec: GroupSpec) -> LastingGroup:
+    def _register(self, spec: GroupSpec) -> LastingGroup:
         group = self.groups.get(spec.name)
         if group is None:
             store = PrefixStore(f"user/{spec.name}/", self.store)
             group = LastingGroup(spec, self.rank, store, self.device)
-            torch_internals.register(group, store)
+            torch_internals.register(group, spec, store)
         with self._aborting:
             group.dispatcher = Dispatcher(self, spec.name, spec.ranks)
-            group.dispatcher.book.down = self.aborted
+            group.dispatcher.log.down = self.aborted
             self.groups[spec.name] = group
         return group
 
     def _connect(self, group: LastingGroup, prefix: str) -> None:
         spec, dispatcher = group.spec, group.dispatcher
         store = self._store(prefix)
-        seat = Seat(store, group.rank(), group.size(), self.device, spec.timeout, group.options)
+        context = TransportContext(
+            store, group.rank(), group.size(), self.device, spec.timeout, group.options
+        )
         locations = [self._locations[rank] for rank in spec.ranks] if self._locations else []
         with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
-            for transport in choice.open_transports(seat, locations, self.backend, spec.backend):
+            for transport in choice.open_transports(context, locations, self.backend, spec.backend):
                 with self._aborting:
                     dispatcher.transports.append(transport)
                     if self.aborted:
@@ -229,7 +239,7 @@ class World:
                         raise Released("The group was abandoned while it formed.")
                 if dispatcher.transports.count(transport) == 1:
                     transport.connect()
-                dispatcher.book.checked &= not transport.returns_early
+                dispatcher.log.checked &= not transport.returns_early
         if self.device.type == "cuda" and self.store.check([key := self._device_id_key(group)]):
             dispatcher.transports[-1].has_device_id = bool(self.store.get(key))
 
@@ -245,7 +255,7 @@ def join(
     device: torch.device | None = None,
     timeout: timedelta | None = None,
 ) -> World:
-    """Make torch's default group a lasting one, in a process that no notebook watches."""
+    """Make torch's default group a lasting one, in a process that no coordinator watches."""
     device = device or torch.device("cpu")
     visit = (store.add("nbdist/visits", 1) - 1) // size  # A script may join more than once.
     world = World(PrefixStore(f"nbdist/{visit}", store), rank, size, backend, device)
@@ -254,5 +264,5 @@ def join(
     world.form(1, [GroupSpec(WORLD, range(size), name, "default_pg", seconds)], 1)
     # A thread that wakes from a transport while Python is finalising would abort the process.
     atexit.register(world.close)
-    atexit.register(world.settle, lambda record: record.early and record.horizon > 0)
+    atexit.register(world.settle, lambda record: record.early and record.awaited_ticket > 0)
     return world

@@ -143,7 +143,7 @@ class Spawn:
     threads: int | None
     env: Mapping[str, str]
     ports: tuple[int, int]  # The coordinator's, for tasks and for output.
-    beside_notebook: bool
+    beside_coordinator: bool
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,8 @@ class Options:
             return None
         if not (re.fullmatch(r"[0-9]{1,5}", text) and 5 <= int(text) <= MOST_ORPHAN_SECONDS):
             raise BadOption(
-                f"NBDIST_ORPHAN_SECONDS={text}: give a whole number from 5 to {MOST_ORPHAN_SECONDS}."
+                f"NBDIST_ORPHAN_SECONDS={text}: give a whole number from 5 to "
+                f"{MOST_ORPHAN_SECONDS}."
             )
         return int(text)
 

@@ -134,7 +134,7 @@ class Report:
 
 
 class Span(NamedTuple):
-    """One call on the timeline. Times are seconds since the epoch, by the notebook's clock."""
+    """One call on the timeline. Times are seconds since the epoch, by the coordinator's clock."""
 
     group: str
     seq: int

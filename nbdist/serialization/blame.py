@@ -78,7 +78,7 @@ class _Missing:
     """Stands where a part that failed to load would be."""
 
 
-class Autopsy(pickle._Unpickler):
+class TolerantUnpickler(pickle._Unpickler):
     """Loads a pickle that is known to fail, and carries on, to see where the failure belongs."""
 
     culprit: Any = None

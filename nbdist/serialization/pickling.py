@@ -92,13 +92,13 @@ def decode(
         if not isinstance(error, Exception):
             raise
         path = f"a part of {name or 'the value'}"
-        autopsy = _Autopsy(skeleton, manifest, blocks, namespace)
+        tolerant = _TolerantUnpickler(skeleton, manifest, blocks, namespace)
         try:
             with contextlib.suppress(Exception):
-                remains = autopsy.load()
-                path = blame.path_to(autopsy.culprit, remains, name)
+                partial_value = tolerant.load()
+                path = blame.path_to(tolerant.culprit, partial_value, name)
         finally:
-            autopsy.arrivals.roll_back()
+            tolerant.arrivals.roll_back()
         raise pickle.UnpicklingError(
             f"Cannot rebuild {path}: {type(error).__name__}: {error}. Check that the receiver "
             "can import what it needs, or leave that part out."
@@ -213,5 +213,5 @@ class _Unpickler(_Loader, pickle.Unpickler):
     pass
 
 
-class _Autopsy(_Loader, blame.Autopsy):
+class _TolerantUnpickler(_Loader, blame.TolerantUnpickler):
     pass

@@ -71,7 +71,7 @@ def work(seed, fault, victim):
         step(*dice.choice([(0, 1000, torch.int32), (0, 1001), (2, 1000)]))
     elif fault != "skip":
         if fault == "kill in recovery":
-            die_in_recovery(dice.choice(["form", "_enrol", "_connect"]))
+            die_in_recovery(dice.choice(["form", "_register", "_connect"]))
         raise ValueError("chaos")
 
 wrong = []

@@ -19,7 +19,7 @@ def ledger_sizes():
             dist.destroy_process_group(dist.new_group())
     dist.barrier()
     described = dist.group.WORLD.dispatcher._described
-    return len(ledger.history), len(ledger.open), len(ledger.books), len(described)
+    return len(ledger.history), len(ledger.open), len(ledger.logs), len(described)
 
 
 def test_a_group_that_one_member_has_forgotten_is_no_mismatch(ranks):
@@ -28,8 +28,8 @@ for _ in range(40): dist.destroy_process_group(dist.new_group([0]))""")
 
 
 def test_the_ledger_is_bounded(ranks):
-    for history, opened, books, described in ranks(2).call(ledger_sizes):
-        assert (history, books) == (4096, 33)
+    for history, opened, logs, described in ranks(2).call(ledger_sizes):
+        assert (history, logs) == (4096, 33)
         assert opened < 200
         assert described <= 2048
 

@@ -25,7 +25,7 @@ def options(n=None, **given):
     return Options(n, **read(**given))
 
 
-def seats(offers, wanted=None):
+def placed(offers, wanted=None):
     return [(p.host, p.local_rank, p.device) for p in place(offers, wanted or Options())]
 
 
@@ -41,8 +41,8 @@ def test_one_rank_per_gpu_numbered_host_by_host():
 
 def test_ranks_share_gpus_in_turn():
     offers = [Offer("1", host(gpus=4))]
-    assert [s[2] for s in seats(offers, options(3, gpus="3,1"))] == ["cuda:3", "cuda:1", "cuda:3"]
-    assert [s[2] for s in seats([Offer("1", host(gpus=1))], options(2))] == ["cuda:0"] * 2
+    assert [s[2] for s in placed(offers, options(3, gpus="3,1"))] == ["cuda:3", "cuda:1", "cuda:3"]
+    assert [s[2] for s in placed([Offer("1", host(gpus=1))], options(2))] == ["cuda:0"] * 2
 
 
 def test_slurm_gives_each_task_one_gpu_and_its_own_cores():
@@ -60,9 +60,9 @@ def test_slurms_tasks_are_put_in_order_of_hosts():
     agents = {f"t{n}": host(node, task=LaunchedTask(n, 3, node)) for n, node in enumerate("aba")}
     assert [offer.agent for offer in arrange(agents, Options())] == ["t0", "t2", "t1"]
     whole = {f"t{n}": host(node, 2, task=LaunchedTask(n, 2, node)) for n, node in enumerate("ab")}
-    assert [seat[0] for seat in seats(arrange(whole, Options()))] == list("aabb")
+    assert [each[0] for each in placed(arrange(whole, Options()))] == list("aabb")
     named = options(launcher="slurm", hosts="b:1,a:3")
-    assert [seat[0] for seat in seats(arrange(whole, named), named)] == list("baaa")
+    assert [each[0] for each in placed(arrange(whole, named), named)] == list("baaa")
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_slurm_is_asked_for_gpus_unless_the_user_has():
 
 def test_slurms_states_in_words():
     waiting = slurm_queue.Job("PENDING", False, "2030-01-01T09:00:00", "Priority")
-    assert waiting.standing() == "pending (Priority), expected to start at 2030-01-01T09:00:00"
+    assert waiting.describe() == "pending (Priority), expected to start at 2030-01-01T09:00:00"
     assert slurm_queue.ending(waiting, "") is None
     step = "*** STEP 7.0 ON a CANCELLED AT 2030-01-01T09:00:00 DUE TO TIME LIMIT ***"
     assert "time limit" in slurm_queue.ending(slurm_queue.Job("RUNNING"), step)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from nbdist.group.transports.base import Seat
+from nbdist.group.transports.base import TransportContext
 from nbdist.group.transports.gloo import GlooTransport
 from tests.gpu.support import ON_ONE_GPU, needs_gpu, on_nccl
 from tests.transports.threads import OPENERS
@@ -43,7 +43,7 @@ def _on_rank(kind, size, function, args):
         store = dist.PrefixStore("table", group.get_group_store())
         transports = group.dispatcher.transports
         replaced = transports[on_gpu]
-        transports[on_gpu] = _open(kind, Seat(store, group.rank(), size, device))
+        transports[on_gpu] = _open(kind, TransportContext(store, group.rank(), size, device))
         replaced.abort()
         replaced.close()
     result = function(group, device, *args)
@@ -51,9 +51,9 @@ def _on_rank(kind, size, function, args):
     return result
 
 
-def _open(kind, seat):
+def _open(kind, context):
     kind = kind.removeprefix("cuda-")
-    transport = GlooTransport(seat, one_host=True) if kind == "gloo" else OPENERS[kind](seat)
+    transport = GlooTransport(context, one_host=True) if kind == "gloo" else OPENERS[kind](context)
     transport.connect()
     assert ("staged" in transport.note) == (kind == "staged"), transport.note
     return transport

@@ -13,13 +13,14 @@ REPORT = """
 import torch, torch.distributed as dist
 from nbdist.group import world
 from nbdist.group.transports import native
-from nbdist.group.transports.base import Seat
+from nbdist.group.transports.base import TransportContext
 
 (transport,) = world.join(dist.HashStore(), 0, 1).transports()
 dist.all_reduce(torch.ones(1))
 print(transport.name, native.has_cuda(), transport.note)
 if not native.missing():
-    print(native.open_shared_gpu(Seat(dist.HashStore(), 0, 1, torch.device("cpu"))).note)
+    context = TransportContext(dist.HashStore(), 0, 1, torch.device("cpu"))
+    print(native.open_shared_gpu(context).note)
 """
 
 

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from nbdist.group.calls import ANY_SOURCE
 from nbdist.group.transports import native
-from nbdist.group.transports.base import Aborted, Seat, Unavailable
+from nbdist.group.transports.base import Aborted, TransportContext, Unavailable
 from tests.transports.threads import CPU, OPENERS, issue, members, recv, run, send, together
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -104,16 +104,16 @@ def test_a_gpu_buffer_outlives_its_owner_until_its_readers_have_gone():
 
 @pytest.mark.parametrize("wait", ["collective", "send", "recv", "any-source"])
 def test_a_dead_peer_ends_a_wait_and_leaves_no_name_behind(wait, tmp_path):
-    def seat(rank):
-        return Seat(dist.FileStore(str(tmp_path / "store"), -1), rank, 2, CPU, 30)
+    def context(rank):
+        return TransportContext(dist.FileStore(str(tmp_path / "store"), -1), rank, 2, CPU, 30)
 
     def peer():
-        transport = native.open_host(seat(0))
+        transport = native.open_host(context(0))
         run(transport, "barrier")
         signal.pause()
 
     with forked(peer) as pid:
-        transport = native.open_host(seat(1))
+        transport = native.open_host(context(1))
         run(transport, "barrier")
         files = {m.path for m in psutil.Process(pid).memory_maps() if "nbdist-" in m.path}
         assert files and not any(os.path.exists(path) for path in files)
@@ -157,17 +157,19 @@ def test_buffers_shrink_when_memory_is_short():
 def test_every_member_hears_that_there_is_no_memory_at_all():
     store = dist.HashStore()
     with files_limited_to(4096):
-        errors = together(3, lambda rank: native.open_host(Seat(store, rank, 3, CPU)))
+        errors = together(3, lambda rank: native.open_host(TransportContext(store, rank, 3, CPU)))
     assert all(type(error) is Unavailable and "cannot reserve" in str(error) for error in errors)
 
 
 def test_all_stage_through_the_host_if_one_cannot_use_its_gpu():
     from nbdist import _native
 
-    def opener(seat):
-        if seat.rank == 0:
-            return native.open_shared_gpu(seat, _native.emulated_runtime())
-        return native.open_shared_gpu(Seat(seat.store, 1, 2, torch.device("cpu", 99)))
+    def opener(context):
+        if context.rank == 0:
+            return native.open_shared_gpu(context, _native.emulated_runtime())
+        return native.open_shared_gpu(
+            TransportContext(context.store, 1, 2, torch.device("cpu", 99))
+        )
 
     with members(2, opener) as pair:
         assert pair[0].note == pair[1].note and "staged through the host" in pair[0].note

@@ -8,26 +8,26 @@ import torch.distributed as dist
 
 from nbdist.group.calls import Call, describe
 from nbdist.group.transports import native
-from nbdist.group.transports.base import Seat
+from nbdist.group.transports.base import TransportContext
 
 CPU = torch.device("cpu")
 SMALL_SLOT = 4096
 
 
-def _emulated(seat, **options):
+def _emulated(context, **options):
     from nbdist import _native
 
-    return native.open_shared_gpu(seat, _native.emulated_runtime(), **options)
+    return native.open_shared_gpu(context, _native.emulated_runtime(), **options)
 
 
 OPENERS = {
     "native": native.open_host,
-    "small-buffers": lambda seat: native.open_host(seat, (SMALL_SLOT,)),
-    "emulated-gpu": lambda seat: _emulated(seat, slot_bytes=SMALL_SLOT),
+    "small-buffers": lambda context: native.open_host(context, (SMALL_SLOT,)),
+    "emulated-gpu": lambda context: _emulated(context, slot_bytes=SMALL_SLOT),
     # The buffers cannot be divided, so CUDA IPC is given up, with or without a GPU.
-    "staged": lambda seat: native.open_shared_gpu(seat, slot_bytes=1),
+    "staged": lambda context: native.open_shared_gpu(context, slot_bytes=1),
     "ipc": native.open_shared_gpu,
-    "small-ipc": lambda seat: native.open_shared_gpu(seat, slot_bytes=SMALL_SLOT),
+    "small-ipc": lambda context: native.open_shared_gpu(context, slot_bytes=SMALL_SLOT),
 }
 
 
@@ -41,7 +41,9 @@ def together(size, action):
 @contextmanager
 def members(size, opener=native.open_host, timeout=30):
     store = dist.HashStore()
-    transports = together(size, lambda rank: opener(Seat(store, rank, size, CPU, timeout)))
+    transports = together(
+        size, lambda rank: opener(TransportContext(store, rank, size, CPU, timeout))
+    )
     for transport in transports:
         if isinstance(transport, BaseException):
             raise transport
@@ -59,8 +61,8 @@ def issue(transport, name, inputs=(), outputs=None, op="", root=None, blocking=F
     call = Call(name, inputs, inputs if outputs is None else outputs, op, root)
     for field, value in fields.items():
         setattr(call, field, value)
-    seat = transport.seat
-    described = describe(call, seat.rank, range(seat.size))
+    context = transport.context
+    described = describe(call, context.rank, range(context.size))
     call.signature, call.digest, call.nbytes, call.on_gpu = described
     return transport.issue(call, blocking)
 

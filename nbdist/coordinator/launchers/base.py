@@ -11,7 +11,7 @@ from nbdist.protocol.options import Options
 
 @dataclass(frozen=True)
 class Contact:
-    """How agents reach the coordinator, where they log if they can, and how long they outlast it."""
+    """How agents reach the coordinator, where they log, and for how long they outlast it."""
 
     port: int
     key: str = field(repr=False)

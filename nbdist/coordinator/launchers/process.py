@@ -40,10 +40,10 @@ class Process:
             return None
         return f"{name} ended with code {self.code}.\n{self.said()}".strip()
 
-    def stop(self, patience: float = 0.0) -> None:
-        """It has `patience` seconds to end by itself."""
+    def stop(self, grace: float = 0.0) -> None:
+        """It has `grace` seconds to end by itself."""
         with suppress(subprocess.TimeoutExpired):
-            self._child.wait(patience)
+            self._child.wait(grace)
         self._child.terminate()
         try:
             self._child.wait(_TERMINATE_SECONDS)

@@ -57,7 +57,7 @@ class SlurmLauncher(remote.RemoteLauncher):
         return arrange(agents, self.options)
 
     def progress(self) -> str:
-        return f"waiting for Slurm job {self._job}, which is {self._known.standing()}"
+        return f"waiting for Slurm job {self._job}, which is {self._known.describe()}"
 
     def failure(self) -> str | None:
         """Slurm's controller is asked only while the job starts, and after trouble."""
@@ -82,7 +82,7 @@ class SlurmLauncher(remote.RemoteLauncher):
         if why := slurm_queue.ending(job, log):
             self._ending = f"Slurm job {self._job} {why}."
         elif not job.live:
-            self._ending = f"Slurm job {self._job} has ended: {job.standing()}.\n{log}".strip()
+            self._ending = f"Slurm job {self._job} has ended: {job.describe()}.\n{log}".strip()
         elif self._step is not None:
             self._ending = self._step.ending("srun")
 

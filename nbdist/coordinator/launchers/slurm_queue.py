@@ -29,7 +29,7 @@ class Job:
     def live(self) -> bool:
         return self.state in _LIVE and not self.preempted
 
-    def standing(self) -> str:
+    def describe(self) -> str:
         """`pending (Resources), expected to start at 2030-01-01T09:00:00`"""
         reason = f" ({self.reason})" * (self.reason not in ("", "None"))
         expected = self.state == "PENDING" and self.start[:1].isdigit()

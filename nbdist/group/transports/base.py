@@ -13,7 +13,7 @@ from torch.distributed import Store
 
 from nbdist.group.calls import Call
 
-# Only the notebook decides who is alive. Longer would overflow a 32-bit count of milliseconds.
+# Only the coordinator decides who is alive. Longer would overflow a 32-bit count of milliseconds.
 FOREVER = timedelta(days=24)
 _MOMENT_SECONDS = 0.005
 
@@ -34,8 +34,15 @@ class Unavailable(Exception):
     """This transport cannot be built. Every member raises it, so all can take the next one."""
 
 
+class TransportThread(threading.Thread):
+    """Futures' callbacks run on these, so the ledger counts their calls as the cell's own."""
+
+    def __init__(self, target: Callable[..., None], name: str, *args: Any) -> None:
+        super().__init__(target=target, name=name, args=args, daemon=True)
+
+
 @dataclass(frozen=True)
-class Seat:
+class TransportContext:
     """This process's place in one generation of a group."""
 
     store: Store  # Fresh, and this transport's alone. Its waits raise once the group is aborted.

@@ -7,17 +7,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.distributed import PrefixStore, Store
 
 from nbdist.group.transports import native, nccl
-from nbdist.group.transports.base import Seat, Transport, Unavailable
+from nbdist.group.transports.base import Transport, TransportContext, Unavailable
 from nbdist.group.transports.gloo import GlooTransport
-
-if TYPE_CHECKING:
-    from nbdist.group.world import World
 
 
 class Location(NamedTuple):
@@ -26,11 +23,11 @@ class Location(NamedTuple):
     extension_missing: str | None
 
 
-def exchange_locations(store: Store, world: "World") -> list[Location]:
-    on_gpu = world.device.type == "cuda"
-    gpu = str(torch.cuda.get_device_properties(world.device).uuid) if on_gpu else None
-    store.set(str(world.rank), json.dumps(Location(_host(), gpu, native.missing())))
-    keys = [str(rank) for rank in range(world.size)]
+def exchange_locations(store: Store, rank: int, size: int, device: torch.device) -> list[Location]:
+    on_gpu = device.type == "cuda"
+    gpu = str(torch.cuda.get_device_properties(device).uuid) if on_gpu else None
+    store.set(str(rank), json.dumps(Location(_host(), gpu, native.missing())))
+    keys = [str(peer) for peer in range(size)]
     return [Location(*json.loads(value)) for value in store.multi_get(keys)]
 
 
@@ -50,14 +47,14 @@ def choose(locations: Sequence[Location], backend: str, asked: str) -> tuple[str
 
 
 def open_transports(
-    seat: Seat, locations: Sequence[Location], backend: str, asked: str
+    context: TransportContext, locations: Sequence[Location], backend: str, asked: str
 ) -> Iterator[Transport]:
     """The transport for CPU tensors, then on a GPU rank the one for CUDA tensors."""
     one_host = len({location.host for location in locations}) == 1
     for_cpu, for_cuda = choose(locations, backend, asked)
 
-    def own(prefix: str) -> Seat:
-        return replace(seat, store=PrefixStore(prefix, seat.store))
+    def own(prefix: str) -> TransportContext:
+        return replace(context, store=PrefixStore(prefix, context.store))
 
     def open_one(name: str, kind: str) -> Transport:
         if name == "nccl":

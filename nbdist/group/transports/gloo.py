@@ -19,9 +19,17 @@ import torch.distributed as dist
 from nbdist.group import torch_internals
 from nbdist.group.calls import Call
 from nbdist.group.transports import gloo_collectives, gloo_sockets, stock
-from nbdist.group.transports.base import FOREVER, Aborted, CallsDiffer, Completion, Pending, Seat
+from nbdist.group.transports.base import (
+    FOREVER,
+    Aborted,
+    CallsDiffer,
+    Completion,
+    Pending,
+    TransportContext,
+    TransportThread,
+)
 from nbdist.group.transports.gloo_transfers import Transfers
-from nbdist.group.transports.lane import LaneTransport
+from nbdist.group.transports.serial import SerialTransport
 
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 _POLL = timedelta(seconds=0.1)
@@ -29,23 +37,25 @@ _POLLS_AFTER_ABORT = 4
 _QUIET_SECONDS = 0.05
 
 
-class GlooTransport(LaneTransport):
+class GlooTransport(SerialTransport):
+    """A real gloo backend, which only ever sees calls that are known to match."""
+
     name = "gloo"
 
-    def __init__(self, seat: Seat, one_host: bool) -> None:
-        super().__init__(seat)
+    def __init__(self, context: TransportContext, one_host: bool) -> None:
+        super().__init__(context)
         self.backend: Any = None
         self._group: Any = None
         self._aborted = False
         self._cutter: threading.Timer | None = None
-        self._transfers = Transfers(seat, lambda: self._group, self._guard)
+        self._transfers = Transfers(context, lambda: self._group, self._guard)
         before = gloo_sockets.listeners()
         self._device = _network_device(one_host)
         self._listeners = gloo_sockets.listeners() - before
         self._peers: set[gloo_sockets.Address] = set()
 
     def connect(self) -> None:
-        seat = self.seat
+        context = self.context
         everyones = self._exchange("listeners", list(self._listeners))
         self._peers = {(host, port) for some in everyones for host, port in some}
         # Nothing releases gloo from awaiting a peer that died just now, so leave it a thread.
@@ -54,17 +64,19 @@ class GlooTransport(LaneTransport):
         def build(device: Any) -> None:
             try:
                 backend = torch_internals.gloo_backend(
-                    seat.store, seat.rank, seat.size, device, _CONNECT_TIMEOUT
+                    context.store, context.rank, context.size, device, _CONNECT_TIMEOUT
                 )
-                backend.set_timeout(timedelta(seconds=seat.timeout) if seat.timeout else FOREVER)
+                backend.set_timeout(
+                    timedelta(seconds=context.timeout) if context.timeout else FOREVER
+                )
                 if not self._aborted:
-                    self._group = torch_internals.stock_group(seat.store, backend, "gloo", "cpu")
+                    self._group = torch_internals.stock_group(context.store, backend, "gloo", "cpu")
                     self.backend = backend
                 built.finish()
             except BaseException as error:
                 built.finish(Aborted(str(error)))
 
-        threading.Thread(target=build, args=[self._device], name="nbdist-gloo", daemon=True).start()
+        TransportThread(build, "nbdist-gloo", self._device).start()
         while not built.done():
             if self._aborted:
                 raise Aborted
@@ -74,20 +86,20 @@ class GlooTransport(LaneTransport):
         self._exchange("connected", True)  # Or one rank could close it while another connects.
 
     def _exchange(self, name: str, value: Any) -> list[Any]:
-        store, keys = self.seat.store, [f"{name}{rank}" for rank in range(self.seat.size)]
-        store.set(keys[self.seat.rank], json.dumps(value))
+        store, keys = self.context.store, [f"{name}{rank}" for rank in range(self.context.size)]
+        store.set(keys[self.context.rank], json.dumps(value))
         return [json.loads(text) for text in store.multi_get(keys)]
 
     def issue(self, call: Call, blocking: bool) -> Pending | None:
         if call.on_gpu:  # Other threads read the tensors, on other streams.
-            torch.cuda.current_stream(self.seat.device).synchronize()
+            torch.cuda.current_stream(self.context.device).synchronize()
         return super().issue(call, blocking)
 
     def execute(self, call: Call) -> None:
         def checked() -> None:
             self._compare(call)
             write_back = call.move_to_host() if call.on_gpu else None
-            gloo_collectives.run(self._complete, call, self.seat.rank, self.seat.size)
+            gloo_collectives.run(self._complete, call, self.context.rank, self.context.size)
             if write_back is not None:
                 write_back()
 
@@ -118,8 +130,8 @@ class GlooTransport(LaneTransport):
         self._group = self.backend = self._device = None
 
     def _complete(self, call: Call) -> None:
-        work, patience = stock.launch(self._group, call), _POLLS_AFTER_ABORT
-        while patience:
+        work, polls_left = stock.launch(self._group, call), _POLLS_AFTER_ABORT
+        while polls_left:
             try:
                 work.wait(_POLL)
                 return
@@ -127,7 +139,7 @@ class GlooTransport(LaneTransport):
                 if work.is_completed():
                     work.wait()
                     return
-            patience -= self._aborted
+            polls_left -= self._aborted
         # If its socket closes just as gloo writes, gloo loses the send and waits for ever.
         # Freeing the group would wait for that too, so it is never freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.backend))
@@ -139,15 +151,15 @@ class GlooTransport(LaneTransport):
             if digest != call.digest:
                 raise CallsDiffer(peer)
         if call.splits is not None:
-            size = self.seat.size
+            size = self.context.size
             splits = self._gather([*call.splits[0], *call.splits[1]])
             for sender, receiver in itertools.product(range(size), repeat=2):
                 if splits[sender][receiver] != splits[receiver][size + sender]:
-                    raise CallsDiffer(receiver if sender == self.seat.rank else sender)
+                    raise CallsDiffer(receiver if sender == self.context.rank else sender)
 
     def _gather(self, numbers: list[int]) -> list[list[int]]:
         own = torch.tensor(numbers, device="cpu")
-        everyones = own.new_empty(self.seat.size, len(numbers))
+        everyones = own.new_empty(self.context.size, len(numbers))
         self._complete(Call("all_gather_single", [own], [everyones]))
         return everyones.tolist()
 

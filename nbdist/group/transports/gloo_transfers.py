@@ -16,7 +16,14 @@ import torch
 from nbdist.group import layout
 from nbdist.group.calls import ANY_SOURCE, Call
 from nbdist.group.transports import stock
-from nbdist.group.transports.base import FOREVER, Aborted, CallsDiffer, Completion, Seat
+from nbdist.group.transports.base import (
+    FOREVER,
+    Aborted,
+    CallsDiffer,
+    Completion,
+    TransportContext,
+    TransportThread,
+)
 
 _CLOSE_SECONDS = 1.0  # Gloo can lose a send whose socket closes, and then never returns.
 _HEADER_TAG = 0
@@ -24,10 +31,10 @@ _PRIVATE_TAGS = 2**30
 
 
 class _Transfer(Completion):
-    def __init__(self, call: Call, seat: Seat) -> None:
-        super().__init__(seat.device if call.on_gpu else None)
+    def __init__(self, call: Call, context: TransportContext) -> None:
+        super().__init__(context.device if call.on_gpu else None)
         self.call = call
-        self._limit = seat.timeout
+        self._limit = context.timeout
 
     def finish(self, error: BaseException | None = None) -> None:
         if not self.done():  # An abort does not wait for the thread that moves the data.
@@ -51,10 +58,15 @@ class _Offer(NamedTuple):
 
 
 class Transfers:
+    """One group's sends and receives. Any thread may post one; they match in the order posted."""
+
     def __init__(
-        self, seat: Seat, group: Callable[[], Any], guard: Callable[[Callable[[], Any]], Any]
+        self,
+        context: TransportContext,
+        group: Callable[[], Any],
+        guard: Callable[[Callable[[], Any]], Any],
     ) -> None:
-        self._seat = seat
+        self._seat = context
         self._group = group
         self._guard = guard
         self._tickets = itertools.count()
@@ -62,7 +74,7 @@ class Transfers:
         self._offers: list[_Offer] = []
         self._receives: list[_Transfer] = []
         self._moving: set[_Transfer] = set()
-        self._heard: set[int] = {seat.rank}
+        self._heard: set[int] = {context.rank}
         self._gone: set[int] = set()
         self._threads: list[threading.Thread] = []
 
@@ -189,6 +201,6 @@ class Transfers:
         self._start(run)
 
     def _start(self, target: Callable[..., None], *args: Any) -> None:
-        thread = threading.Thread(target=target, args=args, name="nbdist-transfer", daemon=True)
+        thread = TransportThread(target, "nbdist-transfer", *args)
         thread.start()
         self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from nbdist.group.transports.base import Seat, Transport, Unavailable
+from nbdist.group.transports.base import Transport, TransportContext, Unavailable
 
 T = TypeVar("T")
 
@@ -45,75 +45,83 @@ def has_cuda() -> bool:
     return _MISSING is None and _native.built_with_cuda()
 
 
-def open_host(seat: Seat, slot_sizes: tuple[int, ...] = HOST_SLOT_BYTES) -> Transport:
+def open_host(
+    context: TransportContext, slot_sizes: tuple[int, ...] = HOST_SLOT_BYTES
+) -> Transport:
     """For CPU tensors, among ranks on one host."""
-    board, note = _share_board(seat, "host", slot_sizes, on_gpu=False)
-    return HostTransport(seat, _native.Group(board), note)
+    control, note = _share_control_block(context, "host", slot_sizes, on_gpu=False)
+    return HostTransport(context, _native.Group(control), note)
 
 
 def open_shared_gpu(
-    seat: Seat, runtime: "_native.Runtime | None" = None, slot_bytes: int = GPU_SLOT_BYTES
+    context: TransportContext,
+    runtime: "_native.Runtime | None" = None,
+    slot_bytes: int = GPU_SLOT_BYTES,
 ) -> Transport:
-    """For CUDA tensors, among ranks on one host. `runtime` replaces the seat's GPU."""
+    """For CUDA tensors, among ranks on one host. `runtime` replaces the context's GPU."""
 
     def allocate() -> tuple["_native.GpuMemory", str]:
-        memory = _native.GpuMemory.allocate(board, runtime or _native.cuda_runtime(gpu))
+        memory = _native.GpuMemory.allocate(control, runtime or _native.cuda_runtime(gpu))
         return memory, memory.handle().hex()
 
     def connect() -> tuple[None, None]:
         memory.connect([bytes.fromhex(handle) for handle in handles])
         return None, None
 
-    gpu = seat.device.index or 0
+    gpu = context.device.index or 0
     try:
-        board, _ = _share_board(seat, "ipc", (slot_bytes,), on_gpu=True)
-        memory, handles = _together(seat, "ipc/allocate", allocate)
-        _together(seat, "ipc/connect", connect)
+        control, _ = _share_control_block(context, "ipc", (slot_bytes,), on_gpu=True)
+        memory, handles = _together(context, "ipc/allocate", allocate)
+        _together(context, "ipc/connect", connect)
     except Unavailable as error:
         why = f"GPU data is staged through the host: {error}"
-        board, note = _share_board(seat, "host", HOST_SLOT_BYTES, on_gpu=False)
-        return StagedTransport(seat, board, "; ".join(filter(None, [why, note])))
-    return IpcTransport(seat, board, memory)
+        control, note = _share_control_block(context, "host", HOST_SLOT_BYTES, on_gpu=False)
+        return StagedTransport(context, control, "; ".join(filter(None, [why, note])))
+    return IpcTransport(context, control, memory)
 
 
-def _share_board(
-    seat: Seat, name: str, slot_sizes: tuple[int, ...], on_gpu: bool
-) -> tuple["_native.Board", str]:
+def _share_control_block(
+    context: TransportContext, name: str, slot_sizes: tuple[int, ...], on_gpu: bool
+) -> tuple["_native.ControlBlock", str]:
     """The first member makes the shared memory, as large as it can, and the others map it."""
 
     def create() -> tuple[Any, Any]:
         if _MISSING is not None:
             raise RuntimeError(_MISSING)
-        if seat.rank != 0:
+        if context.rank != 0:
             return None, None
-        crowded = seat.size > len(os.sched_getaffinity(0))
+        oversubscribed = context.size > len(os.sched_getaffinity(0))
         note = ""
         for slot_bytes in slot_sizes:
-            plan = seat.size, slot_bytes, on_gpu, crowded
+            layout = context.size, slot_bytes, on_gpu, oversubscribed
             try:
-                board = _native.Board.create(_native.Plan(*plan))
+                control = _native.ControlBlock.create(_native.SegmentLayout(*layout))
             except RuntimeError as error:
                 problem = str(error)
             else:
                 if slot_bytes != slot_sizes[0]:
                     note = f"its buffers are shrunk to {3 * slot_bytes >> 10} KiB a rank: {problem}"
-                return board, (board.address(), plan, note)
+                return control, (control.address(), layout, note)
         raise RuntimeError(problem)
 
-    def join() -> tuple["_native.Board", None]:
-        return made or _native.Board.join(address, _native.Plan(*plan), seat.rank), None
+    def join() -> tuple["_native.ControlBlock", None]:
+        return made or _native.ControlBlock.join(
+            address, _native.SegmentLayout(*layout), context.rank
+        ), None
 
-    made, offers = _together(seat, f"{name}/create", create)
+    made, offers = _together(context, f"{name}/create", create)
     try:
-        address, plan, note = offers[0]
-        board, _ = _together(seat, f"{name}/join", join)
+        address, layout, note = offers[0]
+        control, _ = _together(context, f"{name}/join", join)
     finally:
         if made is not None:
             made.stop_offering()
-    return board, note
+    return control, note
 
 
-def _together(seat: Seat, step: str, action: Callable[[], tuple[T, Any]]) -> tuple[T, list[Any]]:
+def _together(
+    context: TransportContext, step: str, action: Callable[[], tuple[T, Any]]
+) -> tuple[T, list[Any]]:
     """Take a step that may fail on any member, and raise Unavailable on all of them if it does.
 
     `action` gives something to keep and something to tell. So does this, with what each one told.
@@ -124,9 +132,9 @@ def _together(seat: Seat, step: str, action: Callable[[], tuple[T, Any]]) -> tup
         kept, told = action()
     except RuntimeError as error:
         problem = str(error)
-    seat.store.set(f"{step}/{seat.rank}", json.dumps([told, problem]))
-    keys = [f"{step}/{rank}" for rank in range(seat.size)]
-    answers = [json.loads(answer) for answer in seat.store.multi_get(keys)]
+    context.store.set(f"{step}/{context.rank}", json.dumps([told, problem]))
+    keys = [f"{step}/{rank}" for rank in range(context.size)]
+    answers = [json.loads(answer) for answer in context.store.multi_get(keys)]
     for _, problem in answers:
         if problem is not None:
             raise Unavailable(problem)

@@ -12,38 +12,40 @@ import torch
 
 from nbdist import _native
 from nbdist.group.calls import Call
-from nbdist.group.transports.base import Seat
+from nbdist.group.transports.base import TransportContext
 from nbdist.group.transports.native_host import HostTransport
 
 
 class _StreamOrdered(HostTransport):
-    def __init__(self, seat: Seat, group: Callable[[int], _native.Group], note: str = "") -> None:
+    def __init__(
+        self, context: TransportContext, group: Callable[[int], _native.Group], note: str = ""
+    ) -> None:
         # torch.cpu has the same names, with streams that do nothing.
-        self._streams: Any = torch.get_device_module(seat.device)
-        self._gpu = seat.device if seat.device.type == "cuda" else -1
+        self._streams: Any = torch.get_device_module(context.device)
+        self._gpu = context.device if context.device.type == "cuda" else -1
         with torch.cuda.device(self._gpu):
-            self._lane_stream = self._streams.Stream(priority=-1)
-            self._mail_stream = self._streams.Stream(priority=-1)
-        super().__init__(seat, group(_handle(self._mail_stream)), note)
+            self._collective_stream = self._streams.Stream(priority=-1)
+            self._transfer_stream = self._streams.Stream(priority=-1)
+        super().__init__(context, group(_handle(self._transfer_stream)), note)
 
     def defer(self, call: Call) -> Callable[[], None]:
         inputs_ready = self._current_stream().record_event()
 
         def run() -> None:
-            with self._completing_on(self._lane_stream):
-                self._lane_stream.wait_event(inputs_ready)
+            with self._completing_on(self._collective_stream):
+                self._collective_stream.wait_event(inputs_ready)
                 self.run(call)
 
         return run
 
     def _prepare_transfer(self, call: Call) -> Callable[[], None] | None:
         write_back = self._swap_tensors(call)
-        self._mail_stream.wait_stream(self._current_stream())
+        self._transfer_stream.wait_stream(self._current_stream())
         if write_back is None or not call.outputs:
             return None
 
         def complete() -> None:
-            with self._completing_on(self._mail_stream):
+            with self._completing_on(self._transfer_stream):
                 write_back()
 
         return complete
@@ -52,7 +54,7 @@ class _StreamOrdered(HostTransport):
         return super()._prepare_transfer(call)
 
     def _current_stream(self) -> Any:
-        return self._streams.current_stream(self.seat.device)
+        return self._streams.current_stream(self.context.device)
 
     @contextmanager
     def _completing_on(self, stream: Any) -> Iterator[None]:
@@ -67,12 +69,16 @@ class _StreamOrdered(HostTransport):
 class IpcTransport(_StreamOrdered):
     """The data stays on the GPU, in buffers that the ranks open from each other."""
 
-    def __init__(self, seat: Seat, board: _native.Board, memory: _native.GpuMemory) -> None:
-        super().__init__(seat, lambda mail_stream: _native.Group(board, memory, mail_stream))
+    def __init__(
+        self, context: TransportContext, control: _native.ControlBlock, memory: _native.GpuMemory
+    ) -> None:
+        super().__init__(
+            context, lambda transfer_stream: _native.Group(control, memory, transfer_stream)
+        )
 
     def check(self, call: Call, batched: bool, capturing: bool) -> None:
         super().check(call, batched, capturing)
-        call.check_device(self.seat.device)
+        call.check_device(self.context.device)
 
     def _stream(self) -> int:
         return _handle(self._current_stream())
@@ -81,8 +87,8 @@ class IpcTransport(_StreamOrdered):
 class StagedTransport(_StreamOrdered):
     """The data goes through the host, where the kernels or CUDA IPC are not to be had."""
 
-    def __init__(self, seat: Seat, board: _native.Board, note: str) -> None:
-        super().__init__(seat, lambda _: _native.Group(board), note)
+    def __init__(self, context: TransportContext, control: _native.ControlBlock, note: str) -> None:
+        super().__init__(context, lambda _: _native.Group(control), note)
 
     def run(self, call: Call) -> None:
         write_back = self._swap_tensors(call)

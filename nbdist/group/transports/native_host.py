@@ -9,28 +9,30 @@ from torch import Tensor
 from nbdist import _native
 from nbdist.group.calls import OPS_ON_BOOL, Call
 from nbdist.group.transports import sparse
-from nbdist.group.transports.base import Pending, Seat
-from nbdist.group.transports.lane import LaneTransport
+from nbdist.group.transports.base import Pending, TransportContext
 from nbdist.group.transports.native_transfers import Transfers
+from nbdist.group.transports.serial import SerialTransport
 
 
-class HostTransport(LaneTransport):
+class HostTransport(SerialTransport):
+    """Hands plain tensors to the extension, which waits without the GIL and compares the calls."""
+
     name = "native"
 
-    def __init__(self, seat: Seat, group: _native.Group, note: str = "") -> None:
-        super().__init__(seat)
+    def __init__(self, context: TransportContext, group: _native.Group, note: str = "") -> None:
+        super().__init__(context)
         self.note = note
         self._group = group
-        self._transfers = Transfers(seat, group)
+        self._transfers = Transfers(context, group)
 
     def execute(self, call: Call) -> None:
         name, inputs, outputs, op = call.name, call.inputs, call.outputs, call.op
-        timeout = self.seat.timeout
+        timeout = self.context.timeout
         reductions = []
         if op:
             for tensor in outputs:
                 if tensor.is_sparse:
-                    return sparse.all_reduce(call, self.seat, self.execute)
+                    return sparse.all_reduce(call, self.context, self.execute)
                 reductions.append(_reduction(tensor.dtype, op))
             if op == "premul_sum":
                 inputs = _scaled(inputs, call.torch_op.__getstate__()[1])
@@ -70,7 +72,7 @@ class HostTransport(LaneTransport):
             *call.splits,
             given.element_size(),
             self._stream(),
-            self.seat.timeout,
+            self.context.timeout,
         )
 
 

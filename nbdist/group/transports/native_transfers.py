@@ -7,14 +7,20 @@ from collections.abc import Callable
 
 from nbdist import _native
 from nbdist.group.calls import Call
-from nbdist.group.transports.base import Aborted, CallsDiffer, Completion, Seat
+from nbdist.group.transports.base import (
+    Aborted,
+    CallsDiffer,
+    Completion,
+    TransportContext,
+    TransportThread,
+)
 
 
 class Transfers:
     """A thread keeps transfers moving. So does any thread that waits, which saves a hand-over."""
 
-    def __init__(self, seat: Seat, group: _native.Group) -> None:
-        self.seat = seat
+    def __init__(self, context: TransportContext, group: _native.Group) -> None:
+        self.context = context
         self._group = group
         self._numbers = itertools.count()
         self._open: dict[int, _Transfer] = {}
@@ -35,7 +41,7 @@ class Transfers:
                 del self._open[transfer.number]
                 raise
             if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name="nbdist-mail", daemon=True)
+                self._thread = TransportThread(self._serve, "nbdist-transfer")
                 self._thread.start()
         return transfer
 
@@ -47,7 +53,7 @@ class Transfers:
 
     def drive(self, transfer: "_Transfer", timeout: float | None) -> None:
         """Move data until some thread has taken this transfer's result from the extension."""
-        limit = self.seat.timeout if timeout is None else timeout
+        limit = self.context.timeout if timeout is None else timeout
         began = time.monotonic()
         try:
             while not transfer.done():
@@ -68,7 +74,7 @@ class Transfers:
 
     def _collect(self, awaited: int | None, timeout: float | None) -> bool:
         try:
-            receipts = self._group.collect(awaited, timeout)
+            completions = self._group.collect(awaited, timeout)
         except (Aborted, RuntimeError) as error:
             self._group.abort()
             with self._posting:
@@ -77,17 +83,17 @@ class Transfers:
                 if transfer := self._open.pop(number, None):
                     transfer.finish(transfer.failure or type(error)(*error.args))
             return False
-        for number, peer, refused in receipts:
+        for number, peer, refused in completions:
             if transfer := self._open.pop(number, None):
                 transfer.conclude(peer, refused)
-        return bool(receipts)
+        return bool(completions)
 
 
 class _Transfer(Completion):
     def __init__(
         self, transfers: Transfers, number: int, call: Call, write_back: Callable[[], None] | None
     ) -> None:
-        super().__init__(transfers.seat.device if call.on_gpu else None)
+        super().__init__(transfers.context.device if call.on_gpu else None)
         self.number = number
         self.failure: BaseException | None = None
         self._transfers = transfers

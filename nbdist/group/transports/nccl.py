@@ -13,7 +13,7 @@ from torch.distributed import PrefixStore
 
 from nbdist.group.calls import ANY_SOURCE, BITWISE_OPS, Call
 from nbdist.group.transports import stock
-from nbdist.group.transports.base import Aborted, Pending, Seat, Transport
+from nbdist.group.transports.base import Aborted, Pending, Transport, TransportContext
 from nbdist.group.transports.nccl_communicator import Communicator, Launch, Step
 
 _CLOSE_SECONDS = 10.0  # An abort never ends while a graph that we did not see holds its calls.
@@ -31,12 +31,12 @@ class NcclTransport(Transport):
     name = "nccl"
     returns_early = True
 
-    def __init__(self, seat: Seat) -> None:
-        self.seat = seat
+    def __init__(self, context: TransportContext) -> None:
+        self.context = context
         # All at once, since pinning memory can wait for the GPU.
-        self._counters = torch.zeros(seat.size, dtype=torch.int32, device="cpu", pin_memory=True)
-        self._shared = Communicator(seat, self._counters[seat.rank])
-        self._communicators = {seat.rank: self._shared}
+        self._counters = torch.zeros(context.size, dtype=torch.int32, device="cpu", pin_memory=True)
+        self._shared = Communicator(context, self._counters[context.rank])
+        self._communicators = {context.rank: self._shared}
         self._used: set[tuple[Communicator, Any]] = (
             set()
         )  # What NCCL has connected, or is about to.
@@ -52,7 +52,7 @@ class NcclTransport(Transport):
         launch.wait()
 
     def check(self, call: Call, batched: bool, capturing: bool) -> None:
-        call.check_device(self.seat.device)
+        call.check_device(self.context.device)
         call.check_writable()
         if call.op in BITWISE_OPS or (
             call.op and any(t.dtype in _CANNOT_REDUCE for t in call.inputs)
@@ -64,7 +64,7 @@ class NcclTransport(Transport):
         if _is_transfer(call):
             if call.root == ANY_SOURCE:
                 raise ValueError("NCCL cannot receive from any source. Give recv a `src`.")
-            if call.root == self.seat.rank and not batched:
+            if call.root == self.context.rank and not batched:
                 raise ValueError("On NCCL a rank reaches itself only through batch_isend_irecv.")
             call.tag = 0  # NCCL matches by order alone.
             if batched and not self.has_device_id:  # It cannot meet an unbatched one.
@@ -96,26 +96,26 @@ class NcclTransport(Transport):
 
     def _route(self, calls: list[Call], batched: bool) -> tuple[Communicator, list[Call]]:
         """Their communicator, and the calls with ranks as that one counts them."""
-        seat, call = self.seat, calls[0]
+        context, call = self.context, calls[0]
         if batched or self.has_device_id or not _is_transfer(call):
             return self._shared, calls
         assert call.root is not None
         peer = call.root
         if peer not in self._communicators:
-            store = PrefixStore(f"pair {sorted([seat.rank, peer])}", seat.store)
-            pair = replace(seat, store=store, rank=int(seat.rank > peer), size=2)
+            store = PrefixStore(f"pair {sorted([context.rank, peer])}", context.store)
+            pair = replace(context, store=store, rank=int(context.rank > peer), size=2)
             communicator = Communicator(pair, self._counters[peer])
             with self._lock:
                 if self._shared.aborted.is_set():
                     raise Aborted
                 self._communicators.setdefault(peer, communicator)
         routed = copy.copy(call)
-        routed.root = int(peer > seat.rank)
+        routed.root = int(peer > context.rank)
         return self._communicators[peer], [routed]
 
     def _unconnected(self, communicator: Communicator, calls: list[Call]) -> set[Any]:
         """The links that these transfers are the first to use, or this collective's kind."""
-        call, rank = calls[0], communicator.seat.rank
+        call, rank = calls[0], communicator.context.rank
         wanted: set[Any] = set()
         if _is_transfer(call):
             away = (c for c in calls if c.root != rank)
@@ -129,9 +129,11 @@ class NcclTransport(Transport):
         meet: Step | None = None
         if new := self._unconnected(communicator, calls):
             self._used |= {(communicator, each) for each in new}
-            meetings = communicator.meetings
+            rendezvous = communicator.rendezvous
             along = _is_transfer(calls[0])
-            meet = partial(meetings.along, new) if along else partial(meetings.of_everyone, *new)
+            meet = (
+                partial(rendezvous.along, new) if along else partial(rendezvous.of_everyone, *new)
+            )
         run = partial(_run, communicator, calls)
         if any(tensor.is_sparse for tensor in calls[0].inputs):
             # Counting the sum's entries waits for it, which only the launching thread may do.
@@ -159,7 +161,7 @@ def _run(communicator: Communicator, calls: list[Call]) -> None:
     """On the communicator's stream, to which any copies therefore belong."""
     calls = [call if call.is_plain() else copy.copy(call) for call in calls]
     write_backs = [call.make_plain() for call in calls if not call.is_plain()]
-    group, device = communicator.group, communicator.seat.device
+    group, device = communicator.group, communicator.context.device
     if _is_transfer(calls[0]):
         # Even one alone, or torch would make a communicator of its own for it.
         group._start_coalescing(device)

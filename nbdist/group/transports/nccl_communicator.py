@@ -14,10 +14,16 @@ import torch
 import torch.distributed as dist
 
 from nbdist.group import cuda_internals, torch_internals
-from nbdist.group.transports.base import FOREVER, Aborted, Completion, Seat
-from nbdist.group.transports.nccl_meeting import Meetings
+from nbdist.group.transports.base import (
+    FOREVER,
+    Aborted,
+    Completion,
+    TransportContext,
+    TransportThread,
+)
+from nbdist.group.transports.nccl_rendezvous import Rendezvous
 
-# Only the notebook decides who is alive. Left alone, NCCL's watchdog would kill the rank.
+# Only the coordinator decides who is alive. Left alone, NCCL's watchdog would kill the rank.
 ENVIRONMENT = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_BLOCKING_WAIT": "0",
@@ -40,13 +46,15 @@ class Communicator:
     `has_completed` and `abort` never call CUDA, where they could wait for a stuck kernel.
     """
 
-    def __init__(self, seat: Seat, counter: torch.Tensor) -> None:
-        self.seat = seat
+    def __init__(self, context: TransportContext, counter: torch.Tensor) -> None:
+        self.context = context
         self.aborted = threading.Event()
-        self.meetings = Meetings(seat, self.aborted)
-        self.backend, options = _backend(seat)
-        self.group = torch_internals.stock_group(seat.store, self.backend, "nccl", "cuda")
-        self.stream = torch.cuda.Stream(seat.device, -1 if options.is_high_priority_stream else 0)
+        self.rendezvous = Rendezvous(context, self.aborted)
+        self.backend, options = _backend(context)
+        self.group = torch_internals.stock_group(context.store, self.backend, "nccl", "cuda")
+        self.stream = torch.cuda.Stream(
+            context.device, -1 if options.is_high_priority_stream else 0
+        )
         self.launched = 0
         self.cut_short: list[Launch] = []  # Their tensors must outlive their kernels.
         self._counter = counter
@@ -62,7 +70,7 @@ class Communicator:
     def submit(self, run: Step, tensors: Sequence[Any] = (), meet: Step | None = None) -> "Launch":
         """`run` makes the calls, after what the current stream holds. With `meet`, it may block."""
         launch = Launch(self, tensors)
-        inputs_ready = torch.cuda.current_stream(self.seat.device).record_event()
+        inputs_ready = torch.cuda.current_stream(self.context.device).record_event()
         with self._queueing:
             if self.aborted.is_set():
                 raise Aborted
@@ -139,7 +147,7 @@ class Communicator:
             launch, meet, run, inputs_ready = self._backlog[0]
             error = None
             try:
-                torch.cuda.set_device(self.seat.device)
+                torch.cuda.set_device(self.context.device)
                 self._connect()
                 if meet is not None:
                     meet()
@@ -155,8 +163,8 @@ class Communicator:
     def _connect(self) -> None:
         if self._connected:
             return
-        self.meetings.of_everyone("start")
-        self.backend.eager_connect_single_device(self.seat.device)
+        self.rendezvous.of_everyone("start")
+        self.backend.eager_connect_single_device(self.context.device)
         self._connected = True
         if self.aborted.is_set():  # Until now there was nothing for the abort to find.
             self.backend.abort()
@@ -170,7 +178,7 @@ class Communicator:
         with suppress(RuntimeError):  # After a device-side assert, every CUDA call fails.
             try:
                 if self._connected:
-                    torch.cuda.set_device(self.seat.device)
+                    torch.cuda.set_device(self.context.device)
                     self.backend.abort()
             finally:
                 for launch in waiting:
@@ -219,7 +227,7 @@ class Launch:
             self.start.wait()
         if self.queue.aborted.is_set() and self.done() and self.error is not None:
             raise self.error
-        torch.cuda.current_stream(self.queue.seat.device).wait_event(self.end)
+        torch.cuda.current_stream(self.queue.context.device).wait_event(self.end)
         self.tensors = ()
 
     def synchronize(self) -> None:
@@ -232,7 +240,7 @@ class Launch:
 
     def future(self, value: Any) -> torch.Future:
         """As NCCL's own, it is complete once launched, and waiting for it orders a stream."""
-        device = self.queue.seat.device
+        device = self.queue.context.device
         launched: torch.futures.Future[Any] = torch.futures.Future(devices=[device])
 
         def complete() -> None:
@@ -255,20 +263,22 @@ class Launch:
         return launched.then(result)
 
 
-def _backend(seat: Seat) -> tuple[Any, Any]:
-    if seat.timeout is None:  # Unsupervised and with a timeout, the watchdog is what enforces it.
+def _backend(context: TransportContext) -> tuple[Any, Any]:
+    if (
+        context.timeout is None
+    ):  # Unsupervised and with a timeout, the watchdog is what enforces it.
         os.environ.update(ENVIRONMENT)
     # Connect every algorithm with the communicator: which one a call will use cannot be known.
     os.environ["NCCL_RUNTIME_CONNECT"] = "0"
     nccl: Any = dist.ProcessGroupNCCL  # type: ignore[attr-defined]
-    options = seat.options if isinstance(seat.options, nccl.Options) else nccl.Options()
+    options = context.options if isinstance(context.options, nccl.Options) else nccl.Options()
     # A nonblocking one starts a thread for every call, and torch polls it under the abort's lock.
     options.config.blocking = 1
-    options._timeout = timedelta(seconds=seat.timeout) if seat.timeout else FOREVER
-    return nccl(seat.store, seat.rank, seat.size, options), options
+    options._timeout = timedelta(seconds=context.timeout) if context.timeout else FOREVER
+    return nccl(context.store, context.rank, context.size, options), options
 
 
 def _thread(target: Step, name: str) -> threading.Thread:
-    thread = threading.Thread(target=target, name=name, daemon=True)
+    thread = TransportThread(target, name)
     thread.start()
     return thread

@@ -6,21 +6,23 @@ import torch
 from torch import Tensor
 
 from nbdist.group.calls import Call, describe
-from nbdist.group.transports.base import CallsDiffer, Seat
+from nbdist.group.transports.base import CallsDiffer, TransportContext
 
 
-def all_reduce(call: Call, seat: Seat, execute: Callable[[Call], None]) -> None:
+def all_reduce(call: Call, context: TransportContext, execute: Callable[[Call], None]) -> None:
     """Every rank gathers all the entries and adds them up in rank order, so the bits agree."""
 
     def dense(name: str, given: Tensor, result: Tensor) -> Tensor:
         step = Call(name, [given], [result], call.op if name == "all_reduce" else "")
-        step.signature, _, step.nbytes, step.on_gpu = describe(step, seat.rank, range(seat.size))
+        step.signature, _, step.nbytes, step.on_gpu = describe(
+            step, context.rank, range(context.size)
+        )
         step.digest = call.digest  # Only a rank that made the same call takes the same steps.
         execute(step)
         return result
 
     def gather(own: Tensor) -> Tensor:
-        return dense("all_gather_single", own.contiguous(), own.new_empty(seat.size, *own.shape))
+        return dense("all_gather_single", own.contiguous(), own.new_empty(context.size, *own.shape))
 
     def gather_rows(own: Tensor, counts: list[int]) -> Tensor:
         padded = own.new_zeros(max(counts), *own.shape[1:])
@@ -31,11 +33,11 @@ def all_reduce(call: Call, seat: Seat, execute: Callable[[Call], None]) -> None:
         if not tensor.is_sparse:
             return dense("all_reduce", tensor, torch.empty_like(tensor))
         own = tensor.detach().coalesce()
-        forms = gather(own.indices().new_tensor(own.indices().shape)).tolist()
-        for peer, (sparse_dim, _) in enumerate(forms):
+        shapes = gather(own.indices().new_tensor(own.indices().shape)).tolist()
+        for peer, (sparse_dim, _) in enumerate(shapes):
             if sparse_dim != own.sparse_dim():
                 raise CallsDiffer(peer)
-        counts = [count for _, count in forms]
+        counts = [count for _, count in shapes]
         indices = gather_rows(own.indices().T, counts).T
         values = gather_rows(own.values(), counts)
         return torch.sparse_coo_tensor(

@@ -20,8 +20,11 @@ Move = Callable[[Tensor], Any]
 """Sends a contiguous tensor on one side, and fills one on the other."""
 
 
-class Team:
-    """`ranks` are the members' global ranks, in the group's order. `rank` is global too."""
+class GroupView:
+    """A group's members and ways to reach them, made for one call by the thread that makes it.
+
+    `ranks` are the members' global ranks, in the group's order. `rank` is global too.
+    """
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
@@ -61,7 +64,7 @@ class Team:
                     f"{self.ranks[0]} and {value} on rank {rank}."
                 )
 
-    def carrier(self, on_gpu: bool = False) -> torch.device:
+    def transfer_device(self, on_gpu: bool = False) -> torch.device:
         """Where data must be for this group to carry it. Stock NCCL takes nothing from the CPU."""
         if self.group is None:
             return CPU

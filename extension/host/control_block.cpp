@@ -1,4 +1,4 @@
-#include "host/board.h"
+#include "host/control_block.h"
 
 namespace nbdist {
 namespace {
@@ -8,12 +8,13 @@ constexpr size_t kPage = 4096;
 static_assert(std::atomic<uint64_t>::is_always_lock_free, "Locks would be private to a process.");
 
 size_t control_bytes(size_t ranks) {
-  return round_up(sizeof(Bell) + ranks * sizeof(Member) + ranks * ranks * sizeof(Pipe), kPage);
+  return round_up(sizeof(FutexEvent) + ranks * sizeof(MemberState) + ranks * ranks * sizeof(Pipe),
+                  kPage);
 }
 
 }  // namespace
 
-size_t Plan::segment_bytes() const {
+size_t SegmentLayout::segment_bytes() const {
   if (ranks < 1 || ranks > kMostRanks) {
     throw std::runtime_error("it takes 1 to " + std::to_string(kMostRanks) + " ranks, not " +
                              std::to_string(ranks));
@@ -25,20 +26,20 @@ size_t Plan::segment_bytes() const {
   return control_bytes(ranks) + (on_gpu ? 0 : ranks * buffer_bytes());
 }
 
-Board::Board(std::shared_ptr<Segment> segment, Plan plan, int rank)
-    : segment_(std::move(segment)), plan_(plan), rank_(rank) {
-  if (segment_->size() != plan.segment_bytes() || rank < 0 || rank >= plan.ranks) {
+ControlBlock::ControlBlock(std::shared_ptr<Segment> segment, SegmentLayout layout, int rank)
+    : segment_(std::move(segment)), layout_(layout), rank_(rank) {
+  if (segment_->size() != layout.segment_bytes() || rank < 0 || rank >= layout.ranks) {
     throw std::runtime_error("the shared memory was made for another group");
   }
-  members_ = reinterpret_cast<Member*>(segment_->data() + sizeof(Bell));
+  members_ = reinterpret_cast<MemberState*>(segment_->data() + sizeof(FutexEvent));
   pipes_ = reinterpret_cast<Pipe*>(members_ + size());
   member(rank).process = Process::self();
 }
 
-std::vector<Byte*> Board::host_buffers() const {
+std::vector<Byte*> ControlBlock::host_buffers() const {
   std::vector<Byte*> buffers;
   for (int rank = 0; rank < size(); ++rank) {
-    buffers.push_back(segment_->data() + control_bytes(size()) + rank * plan_.buffer_bytes());
+    buffers.push_back(segment_->data() + control_bytes(size()) + rank * layout_.buffer_bytes());
   }
   return buffers;
 }

@@ -8,20 +8,27 @@ from functools import partial
 from queue import SimpleQueue
 
 from nbdist.group.calls import Call
-from nbdist.group.transports.base import Aborted, Completion, Pending, Seat, Transport
+from nbdist.group.transports.base import (
+    Aborted,
+    Completion,
+    Pending,
+    Transport,
+    TransportContext,
+    TransportThread,
+)
 
 _RETRY_SECONDS = 0.05
 
 
-class LaneTransport(Transport):
+class SerialTransport(Transport):
     """Runs collectives one at a time, in the order issued.
 
     A blocking call runs on the caller's thread when nothing is queued. The rest run on a progress
-    thread, or on a thread that waits for them and finds the lane free, which saves a hand-over.
+    thread, or on a thread that waits for them and finds none running, which saves a hand-over.
     """
 
-    def __init__(self, seat: Seat) -> None:
-        self.seat = seat
+    def __init__(self, context: TransportContext) -> None:
+        self.context = context
         self._queue: deque[_Queued] = deque()
         self._turn = threading.Lock()
         self._wake: SimpleQueue[bool] = SimpleQueue()
@@ -51,7 +58,7 @@ class LaneTransport(Transport):
             if self._closed:
                 raise Aborted("the transport was closed")
             if self._thread is None:
-                self._thread = threading.Thread(target=self._drain, name="nbdist-lane", daemon=True)
+                self._thread = TransportThread(self._drain, "nbdist-progress")
                 self._thread.start()
             self._queue.append(queued)
             self._wake.put(True)
@@ -93,8 +100,8 @@ class LaneTransport(Transport):
             while self._queue and not self._closed:
                 self._step(_RETRY_SECONDS)
 
-    def _step(self, patience: float, unless_started: "_Queued | None" = None) -> bool:
-        if not self._turn.acquire(timeout=patience):
+    def _step(self, timeout: float, unless_started: "_Queued | None" = None) -> bool:
+        if not self._turn.acquire(timeout=timeout):
             return False
         error = None
         try:
@@ -117,13 +124,13 @@ class LaneTransport(Transport):
 
 
 class _Queued(Completion):
-    def __init__(self, lane: LaneTransport, call: Call) -> None:
-        super().__init__(lane.seat.device if call.on_gpu else None)
-        self.job: Callable[[], None] | None = lane.defer(call)
-        self._lane = lane
+    def __init__(self, transport: SerialTransport, call: Call) -> None:
+        super().__init__(transport.context.device if call.on_gpu else None)
+        self.job: Callable[[], None] | None = transport.defer(call)
+        self._transport = transport
 
     def wait(self, timeout: float | None = None) -> None:
         while timeout is None and self.job is not None:
-            if not self._lane._step(patience=0, unless_started=self):
+            if not self._transport._step(timeout=0, unless_started=self):
                 self._finished.wait(_RETRY_SECONDS)
         super().wait(timeout)

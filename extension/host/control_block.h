@@ -13,11 +13,11 @@ constexpr int kMostRanks = 256;
 constexpr size_t kLine = 64;
 
 // The same on every member.
-struct Plan {
+struct SegmentLayout {
   int ranks;
-  size_t slot_bytes;  // A member's buffer is two slots for collectives and one for sends.
-  bool on_gpu;        // If so, the buffers are not in the segment.
-  bool crowded;       // More ranks than cores.
+  size_t slot_bytes;    // A member's buffer is two slots for collectives and one for sends.
+  bool on_gpu;          // If so, the buffers are not in the segment.
+  bool oversubscribed;  // More ranks than cores.
 
   size_t buffer_bytes() const { return 3 * slot_bytes; }
   size_t segment_bytes() const;
@@ -32,7 +32,7 @@ struct alignas(2 * kLine) Counter {
 };
 
 // What a member says of its call, in the call's first round.
-struct alignas(2 * kLine) Heading {
+struct alignas(2 * kLine) Header {
   uint64_t digest;
   uint64_t longest;  // The most bytes that it sends to anyone.
   struct {
@@ -40,16 +40,16 @@ struct alignas(2 * kLine) Heading {
   } with[kMostRanks];  // All-to-all only.
 };
 
-struct Member {
+struct MemberState {
   Process process;
   std::atomic<bool> reading;  // It may have the others' GPU buffers open.
   Counter rounds;
   Counter core;  // Where it ran last.
-  Bell mail;
-  Heading headings[2];
+  FutexEvent transfer_event;
+  Header headers[2];
 };
 
-struct Note {
+struct Message {
   enum Kind : uint64_t { offer, accept, refuse } kind;
   uint64_t send;  // The sender's number for it.
   int64_t tag;
@@ -57,35 +57,36 @@ struct Note {
   uint64_t bytes;
 };
 
-// One direction between two members: a ring of notes, and the counters of a ring of data chunks.
+// One direction between two members: a ring of messages, and the counters of a ring of data chunks.
 struct Pipe {
-  static constexpr uint64_t kNotes = 16, kChunks = 2;
+  static constexpr uint64_t kMessages = 16, kChunks = 2;
 
-  Counter notes_written, notes_read, chunks_written, chunks_read;
-  Note notes[kNotes];
+  Counter messages_written, messages_read, chunks_written, chunks_read;
+  Message messages[kMessages];
 };
 
-class Board {
+// One member's view of the shared state. Any thread may use it: each field there has one writer.
+class ControlBlock {
  public:
-  // Takes the seat of `rank`. Nobody may wait on the board until every member has done so.
-  Board(std::shared_ptr<Segment> segment, Plan plan, int rank);
+  // Registers this process as `rank`. Nobody may wait on the block until every member has done so.
+  ControlBlock(std::shared_ptr<Segment> segment, SegmentLayout layout, int rank);
 
-  const Plan& plan() const { return plan_; }
+  const SegmentLayout& layout() const { return layout_; }
   int rank() const { return rank_; }
-  int size() const { return plan_.ranks; }
+  int size() const { return layout_.ranks; }
   Segment& segment() const { return *segment_; }
   bool in_forked_child() const { return segment_->in_forked_child(); }
 
-  Bell& round_bell() const { return *reinterpret_cast<Bell*>(segment_->data()); }
-  Member& member(int rank) const { return members_[rank]; }
+  FutexEvent& round_event() const { return *reinterpret_cast<FutexEvent*>(segment_->data()); }
+  MemberState& member(int rank) const { return members_[rank]; }
   Pipe& pipe(int from, int to) const { return pipes_[from * size() + to]; }
   std::vector<Byte*> host_buffers() const;
 
  private:
   std::shared_ptr<Segment> segment_;
-  Plan plan_;
+  SegmentLayout layout_;
   int rank_;
-  Member* members_;
+  MemberState* members_;
   Pipe* pipes_;
 };
 

@@ -10,14 +10,14 @@ from nbdist.serialization.tensors import join_sparse, split_sparse
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-class Dense(NamedTuple):
+class DenseMeta(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     on_gpu: bool
     channels_last: bool
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Dense":
+    def of(cls, tensor: Tensor) -> "DenseMeta":
         order = _CHANNELS_LAST.get(tensor.dim())
         last = order is not None and tensor.is_contiguous(memory_format=order)
         return cls(tuple(tensor.shape), tensor.dtype, tensor.is_cuda, last)
@@ -30,7 +30,7 @@ class Dense(NamedTuple):
         return torch.empty(self.shape, dtype=self.dtype, device=device, memory_format=self.order)
 
     def memory(self, tensor: Tensor) -> Tensor:
-        """The values in this form's order, contiguous: a view if they already lie so."""
+        """The values in this memory format, contiguous: a view if they already lie so."""
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.resolve_conj().resolve_neg()
         if self.channels_last:
@@ -38,12 +38,12 @@ class Dense(NamedTuple):
         return tensor.contiguous()
 
 
-class Form(NamedTuple):
+class TensorMeta(NamedTuple):
     """`parts` is the tensor itself if it is dense, and otherwise its indices and values."""
 
     layout: torch.layout
     shape: tuple[int, ...]
-    parts: tuple[Dense, ...]
+    parts: tuple[DenseMeta, ...]
     coalesced: bool = False
 
     def join(self, parts: list[Tensor]) -> Tensor:
@@ -52,13 +52,13 @@ class Form(NamedTuple):
         return join_sparse(parts, self.layout, self.shape, self.coalesced)
 
 
-def take_apart(tensor: Tensor) -> tuple[Form, list[Tensor]]:
-    """A tensor's form, and the memory of each of its parts."""
+def take_apart(tensor: Tensor) -> tuple[TensorMeta, list[Tensor]]:
+    """A tensor's metadata, and the memory of each of its parts."""
     if tensor.requires_grad:
         tensor = tensor.detach()
     if tensor.layout is torch.strided:
-        dense = Dense.of(tensor)
-        return Form(torch.strided, dense.shape, (dense,)), [dense.memory(tensor)]
+        dense = DenseMeta.of(tensor)
+        return TensorMeta(torch.strided, dense.shape, (dense,)), [dense.memory(tensor)]
     parts, layout, shape, coalesced = split_sparse(tensor)
-    form = Form(layout, shape, tuple(map(Dense.of, parts)), coalesced)
-    return form, [dense.memory(part) for dense, part in zip(form.parts, parts, strict=True)]
+    meta = TensorMeta(layout, shape, tuple(map(DenseMeta.of, parts)), coalesced)
+    return meta, [dense.memory(part) for dense, part in zip(meta.parts, parts, strict=True)]

@@ -9,22 +9,22 @@ import threading
 import time
 from collections.abc import Callable, Collection
 
-from nbdist.group.transports.base import Aborted, Seat
+from nbdist.group.transports.base import Aborted, TransportContext
 
 Link = tuple[int, int]  # A sender and a receiver.
 
 _LEAST_POLL_SECONDS, _MOST_POLL_SECONDS = 0.001, 0.1
 
 
-class Meetings:
+class Rendezvous:
     """One communicator's. Each occasion and each link is met once, by its launching thread."""
 
-    def __init__(self, seat: Seat, aborted: threading.Event) -> None:
-        self._seat = seat
+    def __init__(self, context: TransportContext, aborted: threading.Event) -> None:
+        self._seat = context
         self._aborted = aborted
 
     def of_everyone(self, occasion: str) -> None:
-        store, key = self._seat.store, f"meeting/{occasion}"
+        store, key = self._seat.store, f"rendezvous/{occasion}"
         if store.add(key, 1) < self._seat.size:
             self._wait(lambda: store.add(key, 0) >= self._seat.size)
 
@@ -52,4 +52,4 @@ class Meetings:
 
 
 def _key(link: Link, end: int) -> str:
-    return f"meeting/{link[0]} to {link[1]}/{end}"
+    return f"rendezvous/{link[0]} to {link[1]}/{end}"
