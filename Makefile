@@ -6,7 +6,7 @@ PYTHON ?= $(VENV)/bin/python
 PYTEST = $(PYTHON) -m pytest
 BENCHMARKS = notebook faults collectives training objects display scale coordinator
 
-.PHONY: help setup demo lab lint format test test-quick test-huge chaos bench
+.PHONY: help setup demo lab lint format test test-quick test-huge chaos differential bench
 
 help: ## List these targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
@@ -52,6 +52,9 @@ test-huge: setup ## The tests that need many gigabytes
 
 chaos: setup ## Inject 500 random faults into one cluster
 	$(PYTHON) -m tests.faults.chaos
+
+differential: setup ## Run 2,000 notebooks with mistakes, and 200 stops, against the same without
+	$(PYTHON) -m tests.faults.differential
 
 bench: setup ## Measure against the peers
 	for name in $(BENCHMARKS); do $(PYTHON) -m benchmarks.$$name || exit; done

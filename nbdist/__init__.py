@@ -35,12 +35,14 @@ if TYPE_CHECKING:
         scatter,
     )
     from nbdist.protocol.snapshot import RankStatus
+    from nbdist.training import safe_point
 
 # Imported on first use, so that the notebook's kernel never pays for torch.
 _HOMES = {
     "client.api": "attach current start",
     "client.cluster": "Cluster",
     "protocol.snapshot": "RankStatus",
+    "training": "safe_point",
     "collectives.env": "get_rank get_world_size init_distributed_env is_main_proc print_on_main",
     "collectives.objects": "all_gather_object broadcast_object gather_object scatter_object",
     "collectives.tensors": "ReduceOp all_gather all_reduce barrier broadcast reduce reduce_tensor "
@@ -52,7 +54,7 @@ __all__ = [
     "ReduceOp", "StartError", "all_gather", "all_gather_object", "all_reduce", "attach",
     "barrier", "broadcast", "broadcast_object", "comm", "current", "gather_object", "get_rank",
     "get_world_size", "init_distributed_env", "is_main_proc", "print_on_main", "reduce",
-    "reduce_tensor", "roles", "scatter", "scatter_object", "start",
+    "reduce_tensor", "roles", "safe_point", "scatter", "scatter_object", "start",
 ]  # fmt: skip
 
 

@@ -44,6 +44,10 @@ def run(job: Job, spec: requests.Run) -> Steps[dict[int, Any]]:
         healing = yield from recovery.heal(job, outcome.task, outcome.broken)
         if outcome.failed or healing.replaced:
             raise explainer.error(outcome, healing)
+        if remarks := list(recovery_report.losses(healing)):
+            job.remark("\n".join(remarks))
+    elif job.runs_users_code:
+        yield from recovery.compare_again(job)
     job.results = outcome.frames
     return {rank: done.value for rank, done in sorted(outcome.finished.items())}
 
@@ -108,8 +112,8 @@ def replace_ranks(job: Job, spec: requests.Replace) -> Steps[None]:
         raise StartError(f"{healing.problem}\nRun `%dist restart` for fresh ranks.", ranks)
     survivors = [rank for rank in range(len(cluster.ranks)) if rank not in healing.replaced]
     lines = [
-        *recovery_report.replaced(sorted(healing.replaced), survivors),
-        *recovery_report.models(healing),
+        *recovery_report.replaced(healing, survivors),
+        *recovery_report.losses(healing),
         *[recovery_report.still_busy(list(healing.busy))] * bool(healing.busy),
     ]
     job.remark("\n".join(lines))
@@ -185,7 +189,7 @@ def _prepare(job: Job, asked: list[int], explainer: Explainer) -> Steps[None]:
         rows = [(r, [wording.place(s), wording.source(s)]) for r, s in sites.items() if s]
         lines = ["This cell was not run: an earlier one is still running.", *wording.table(rows)]
         raise DistributedError("\n".join([*lines, recovery_report.still_busy(stuck)]), stuck)
-    if remarks := list(recovery_report.models(healing)):
+    if remarks := list(recovery_report.losses(healing)):
         job.remark("\n".join(remarks))
 
 

@@ -1,6 +1,6 @@
 """Brings the ranks back into step after a fault, keeping their variables."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from nbdist import ranksets
@@ -8,11 +8,11 @@ from nbdist.coordinator import lifecycle
 from nbdist.coordinator.job import Job
 from nbdist.coordinator.state import ClusterState, Steps
 from nbdist.coordinator.supervision import Supervisor
-from nbdist.diagnostics import diagnosis
+from nbdist.diagnostics import damage, replicas, wording
 from nbdist.diagnostics.outcome import Healing, Outcome
 from nbdist.errors import StartError
 from nbdist.protocol import tasks
-from nbdist.protocol.reports import WORLD, GroupSpec
+from nbdist.protocol.reports import WORLD, GroupSpec, group_name
 
 _ATTEMPTS = 5
 
@@ -29,14 +29,44 @@ def heal(job: Job, failed_task: int, broken: str | None) -> Steps[Healing]:
     return healing
 
 
-def form(job: Job, groups: Sequence[GroupSpec], group_count: int) -> Steps[Outcome]:
+def form(
+    job: Job,
+    groups: Sequence[GroupSpec],
+    group_count: int,
+    intact: Collection[str] = (),
+    matched: Mapping[str, int] | None = None,
+) -> Steps[Outcome]:
     cluster = job.cluster
-    cluster.next_generation(f"for {job.label}")
-    outcome = yield from _on_all(job, tasks.Reconfigure(cluster.generation, groups, group_count))
+    cluster.next_generation(f"for {job.label}", intact)
+    order = tasks.Reconfigure(cluster.generation, groups, group_count, intact, matched or {})
+    outcome = yield from _on_all(job, order)
     if not outcome.failed and not outcome.busy:
         for rank, finished in outcome.finished.items():
             cluster.ranks[rank].configured = finished.value
     return outcome
+
+
+def compare_again(job: Job) -> Steps[None]:
+    """Models that a fault has left in disagreement are reported until they are mended."""
+    cluster = job.cluster
+    if cluster.disagreement is None or any(rank.busy or rank.exit for rank in cluster.ranks):
+        return
+    outcome = yield from _on_all(job, tasks.Inspect())
+    if outcome.failed or outcome.busy:
+        cluster.failed_task = cluster.failed_task or outcome.task
+    elif lines := _compare(cluster, {r: done.value for r, done in outcome.finished.items()}, False):
+        job.remark("\n".join(lines))
+
+
+def _compare(cluster: ClusterState, inventories: Mapping[int, Any], after_fault: bool) -> list[str]:
+    suspects = cluster.disagreement or frozenset()
+    if after_fault:
+        suspects |= replicas.parted(inventories)
+    lines = list(replicas.disagreements(inventories, suspects))
+    if bool(lines) != (cluster.disagreement is not None):
+        cluster.record("models", "disagree" if lines else "agree", "they were compared")
+    cluster.disagreement = suspects if lines else None
+    return lines
 
 
 class Healer:
@@ -46,7 +76,6 @@ class Healer:
         self._job = job
         self._cluster = job.cluster
         self._healing = Healing()
-        self._repair = False
 
     def heal(self, failed_task: int) -> Steps[Healing]:
         """A fault during an attempt leads to another, which starts from whatever is there."""
@@ -77,34 +106,47 @@ class Healer:
             return bool(healing.busy or query.broken)
         replies: dict[int, tasks.StateReply] = {r: f.value for r, f in query.finished.items()}
         survivors = {r.rank: replies[r.rank] for r in cluster.ranks if r.configured is not None}
-        made_calls = any(reply.made_calls for reply in replies.values())
-        healing.dropped_gradients |= any(reply.mid_step for reply in replies.values())
-        self._repair |= made_calls or healing.dropped_gradients
-        counts = {reply.group_count for reply in replies.values()}
-        if (
-            cluster.aborted
-            or len(survivors) < len(replies)
-            or len(counts) > 1
-            or any(report.damaged for report in query.reports.values())
-            or (made_calls and not diagnosis.in_step(query.reports))
-        ):
-            healing.reformed = self._repair = True
-            forming = yield from form(job, common_groups(cluster, survivors), max(1, *counts))
+        new = [rank for rank in replies if rank not in survivors]
+        known = {*cluster.aborted_groups, *damage.groups_with(query.reports, new)}
+        broken = damage.broken_groups(query.reports, replies, known)
+        groups = common_groups(cluster, survivors)
+        counts = {reply.group_count for reply in survivors.values()}
+        half_made = {spec for reply in survivors.values() for spec in reply.groups} - set(groups)
+        if cluster.aborted or new or broken or half_made or len(counts) > 1:
+            healing.reformed = True
+            renewed = set(map(group_name, broken))
+            # A rank whose own attempt to form failed may lack some.
+            whole = [s for s in groups if all(s in replies[rank].groups for rank in s.ranks)]
+            intact = [s.name for s in whole if s.name not in renewed and not cluster.all_aborted]
+            matched = damage.matched_calls(query.reports, broken)
+            forming = yield from form(job, groups, max([1, *counts]), intact, matched)
             if not self._went_well(forming):
                 return bool(healing.busy or forming.broken)
-        if self._repair:
-            repair = yield from _on_all(job, tasks.RepairModels(healing.dropped_gradients))
-            if not self._went_well(repair):
-                return bool(healing.busy or repair.broken)
-            healing.models = {rank: done.value for rank, done in repair.finished.items()}
-        return True
+            if any(report.damaged for report in forming.reports.values()):
+                healing.problem = "Groups keep failing."
+                return False
+        return (yield from self._mend_models())
+
+    def _mend_models(self) -> Steps[bool]:
+        job, healing = self._job, self._healing
+        outcome = yield from _on_all(job, tasks.Inspect())
+        if self._went_well(outcome):
+            healing.inventories = {rank: done.value for rank, done in outcome.finished.items()}
+            healing.disagreements = _compare(self._cluster, healing.inventories, True)
+            if repairs := replicas.repairs(healing.inventories):
+                healing.repairs |= repairs
+                outcome = yield from _on_all(job, tasks.RepairModels(repairs))
+                for done in outcome.finished.values() if self._went_well(outcome) else ():
+                    healing.unrepaired |= done.value
+        return healing.done or bool(healing.busy or outcome.broken)
 
     def _replace_dead(self) -> Steps[bool]:
         cluster, healing = self._cluster, self._healing
         dead = {r.rank: r.exit for r in cluster.ranks if r.exit is not None}
         healing.replaced = dead | healing.replaced
         if dead:
-            cluster.abort(f"{ranksets.named(dead)} died")
+            reports = {rank.rank: rank.report for rank in cluster.ranks}
+            cluster.abort(f"{ranksets.named(dead)} died", damage.groups_with(reports, dead))
         if dead and (obstacle := cluster.cannot_replace()):
             healing.problem = obstacle
             for rank in dead:
@@ -165,5 +207,5 @@ def _account(healing: Healing) -> str:
         return f"{ranksets.named(healing.busy, 'is', 'are')} still busy"
     done = [f"replaced {ranksets.named(healing.replaced)}"] * bool(healing.replaced)
     done += ["re-formed the groups"] * healing.reformed
-    done += ["dropped gradients"] * healing.dropped_gradients
+    done += [f"reset {wording.counted(len(healing.repairs), 'model')}"] * bool(healing.repairs)
     return ", ".join(done) or "nothing needed mending"

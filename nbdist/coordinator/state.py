@@ -5,7 +5,7 @@ appended to `commands`.
 """
 
 import itertools
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Protocol, TypeVar
@@ -114,6 +114,7 @@ class TaskState:
     finished: dict[int, tasks.Finished] = field(default_factory=dict)
     frames: dict[int, list[Any]] = field(default_factory=dict)
     prompts: dict[int, list[tasks.Prompt]] = field(default_factory=dict)  # Unanswered, by rank.
+    positions: dict[int, control.Position] = field(default_factory=dict)  # Answers to Hold.
 
 
 @dataclass
@@ -152,8 +153,12 @@ class ClusterState:
         self.ranks: list[RankState] = []
         self.store = Store()
         self.generation = 0
-        self.aborted = False  # This generation. The ranks may not have heard yet.
+        # In this generation, though the ranks may not have heard yet: every group, or these.
+        self.all_aborted = False
+        self.aborted_groups: set[str] = set()
         self.failed_task: int | None = None  # While recovery from it has to wait.
+        # While ranks' models disagree: the optimisers that a fault has put at different steps.
+        self.disagreement: frozenset[str] | None = None
         self.task: TaskState | None = None
         self.last_task = self.last_probe = 0
         self.revision = 0  # Changes whenever a rank's report or phase does.
@@ -172,6 +177,10 @@ class ClusterState:
         own, launchers = self.deployment.failure, self.deployment.status.failure
         # A remote launcher knows the cause, where we saw effects.
         return launchers or own if self.deployment.traits.remote else own or launchers
+
+    @property
+    def aborted(self) -> bool:
+        return self.all_aborted or bool(self.aborted_groups)
 
     @property
     def awaits_launcher(self) -> bool:
@@ -229,7 +238,8 @@ class ClusterState:
             if rank.phase is not RankPhase.DEAD:
                 self._move_rank(rank, RankPhase.DEAD, cause)
         self.ranks, self._by_engine, self.store = [], {}, Store()
-        self.generation, self.aborted, self.failed_task = 0, False, None
+        self.generation, self.all_aborted, self.failed_task = 0, False, None
+        self.aborted_groups, self.disagreement = set(), None
         self.cell_ranks = self.raised = ()
 
     def submit(
@@ -268,16 +278,22 @@ class ClusterState:
         self.commands.append(events.ToHost(name, control.Ask(ticket, what, args)))
         return ticket
 
-    def abort(self, cause: str) -> None:
-        """Release every wait in this generation's groups. A new rank has yet to be told too."""
-        if not self.aborted:
-            self.record(f"generation {self.generation}", "aborted", cause)
-        self.aborted = True
-        self.tell(control.Abort(self.generation))
+    def abort(self, cause: str, groups: Collection[str] | None = None) -> None:
+        """Release every wait on these groups. With none named, on all, and tell new ranks too."""
+        if groups is None or self.options.backend == "none":
+            if not self.all_aborted:
+                self.record(f"generation {self.generation}", "aborted", cause)
+            self.all_aborted = True
+            self.tell(control.Abort(self.generation))
+        elif new := set(groups) - self.aborted_groups:
+            self.record(f"group {', '.join(sorted(new))}", "aborted", cause)
+            self.aborted_groups |= new
+            self.revision += 1
+            self.tell(control.Abort(self.generation, new))
 
-    def next_generation(self, cause: str) -> None:
-        self.generation, self.aborted = self.generation + 1, False
-        self.store.forget_before(self.generation)
+    def next_generation(self, cause: str, intact: Collection[str]) -> None:
+        self.generation, self.all_aborted, self.aborted_groups = self.generation + 1, False, set()
+        self.store.forget_before(self.generation, intact)
         self.record(f"generation {self.generation}", "forming", cause)
 
     # What the hosts, the launcher and the passing of time do.
@@ -378,6 +394,8 @@ class ClusterState:
                 if task is not None and task.id == report.task:
                     task.finished[rank.rank], task.frames[rank.rank] = message, list(frames)
                     task.prompts.pop(rank.rank, None)
+            case control.Position(number) if task is not None and task.id == number:
+                task.positions[rank.rank] = message
             case tasks.Prompt(number) if task is not None and task.id == number:
                 task.prompts.setdefault(rank.rank, []).append(message)
 

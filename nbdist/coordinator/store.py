@@ -1,10 +1,10 @@
 """The data behind the ranks' key-value store."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-_GENERATION = re.compile(r"generation(\d+)/")
+_GENERATION = re.compile(r"(?:generation|group/([^/]+)/)(\d+)/")
 
 
 class Store:
@@ -20,10 +20,12 @@ class Store:
         else:
             reply(getattr(self, f"_{what}")(*args))
 
-    def forget_before(self, generation: int) -> None:
+    def forget_before(self, generation: int, intact: Collection[str]) -> None:
+        """The groups that are left `intact` go on using the keys that they were formed with."""
         for table in (self._values, self._waiting):
             for key in list(table):
-                if (match := _GENERATION.match(key)) and int(match[1]) < generation:
+                match = _GENERATION.match(key)
+                if match and int(match[2]) < generation and match[1] not in intact:
                     del table[key]
 
     def _get(self, keys: Sequence[str], start: int, reply: Callable[[Any], None]) -> None:

@@ -1,6 +1,6 @@
 """Sees one task through: whatever the ranks do, this returns."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +8,8 @@ from nbdist import ranksets
 from nbdist.coordinator import events
 from nbdist.coordinator.job import Job
 from nbdist.coordinator.state import Steps
-from nbdist.diagnostics import diagnosis
+from nbdist.coordinator.stopping import Stop, StopPhase
+from nbdist.diagnostics import damage, diagnosis
 from nbdist.diagnostics.diagnosis import Verdict
 from nbdist.diagnostics.outcome import Outcome
 from nbdist.protocol import control, requests
@@ -17,8 +18,7 @@ from nbdist.protocol.reports import Report
 _DIAGNOSIS_SECONDS = 0.03
 _LATECOMER_SECONDS = 0.3  # Lets ranks that are a moment behind reach the call, and be described.
 _NOTICE_SECONDS = 0.3
-_RELEASE_SECONDS = {"nccl": 0.5}  # An abort there spoils tensors, so let calls complete first.
-_QUICK_RELEASE_SECONDS = 0.05
+_SAVING_SECONDS = 60.0  # For ranks that catch a timeout, where nobody may be there to press stop.
 _ABORT_SECONDS = 1.0
 _GIVE_UP_SECONDS = 3.0
 _SILENT_SECONDS = 10.0
@@ -56,8 +56,9 @@ class Supervisor:
         outcome.reports = self.reports()
         return outcome
 
-    def abort(self, cause: str) -> None:
-        if not self.cluster.aborted:
+    def abort(self, cause: str, ranks: Collection[int] = ()) -> None:
+        """These ranks will make no more calls."""
+        if not self.cluster.all_aborted:
             self.cluster.abort(cause)
 
     def reports(self) -> dict[int, Report]:
@@ -81,7 +82,7 @@ class Supervisor:
         gone = outcome.finished.keys() | outcome.deaths.keys()
         outcome.busy = [rank for rank in outcome.asked if rank not in gone]
         if outcome.deaths:
-            self.abort(f"{ranksets.named(outcome.deaths)} died")
+            self.abort(f"{ranksets.named(outcome.deaths)} died", outcome.deaths)
             if cluster.cannot_replace():  # So no recovery is worth waiting for.
                 self.give_up_at = min(self.give_up_at, self.now() + _ABORT_SECONDS)
         if self.job.take_cancel():
@@ -92,7 +93,7 @@ class Supervisor:
         settled = self._attend()
         if outcome.broken or self.now() > self.give_up_at:
             if outcome.busy:
-                self.abort(f"gave up waiting for {ranksets.named(outcome.busy)}")
+                self.abort(f"gave up waiting for {ranksets.named(outcome.busy)}", outcome.busy)
             return True
         return settled and not outcome.busy
 
@@ -118,7 +119,7 @@ class CellSupervisor(Supervisor):
         self._describe = describe
         self._began = self.now()
         self._diagnosed_at = self._noticed_at = float("-inf")
-        self._interrupted_at: float | None = None
+        self._stop: Stop | None = None
         self._failed_at: float | None = None
         self._diagnosis: _Diagnosis | None = None
         self._suspicion: _Suspicion | None = None
@@ -131,47 +132,69 @@ class CellSupervisor(Supervisor):
         if outcome.verdict is not None and not outcome.ended("interrupted"):
             # By now more ranks have reached the call, so the picture is fuller.
             outcome.verdict = diagnosis.diagnose(outcome.reports) or outcome.verdict
+        if (stop := self._stop) is not None:
+            outcome.torn = stop.was_training and stop.phase is StopPhase.AT_ONCE
         return outcome
 
+    def abort(self, cause: str, ranks: Collection[int] = ()) -> None:
+        reports = {rank.rank: rank.report for rank in self.cluster.ranks}
+        self._abort_groups(cause, damage.groups_with(reports, ranks))
+
+    def _abort_groups(self, cause: str, groups: Collection[str]) -> None:
+        if self._stop is not None:  # First, so that a released rank finds its interrupt.
+            self._stop.hurry(self.outcome.busy)
+        if not self.cluster.all_aborted:
+            self.cluster.abort(cause, groups)
+
     def _interrupt(self) -> None:
-        super()._interrupt()
-        if self._interrupted_at is None:
-            self._interrupted_at = self.now()
-        self.cluster.tell(control.Interrupt(self.outcome.task), self.outcome.busy)
+        if self._stop is None:
+            self._stop = Stop(self.job, self.task, self.outcome.busy)
+        else:
+            self._stop.press_again(self.outcome.busy)
 
     def _attend(self) -> bool:
-        outcome, now = self.outcome, self.now()
-        overdue = self._timeout is not None and now - self._began > self._timeout
-        if overdue and outcome.busy and self._interrupted_at is None:
-            outcome.timeout = self._timeout
-            self.cluster.record(self.job.label, "asked to stop", f"{self._timeout:g} s have passed")
-            self._interrupt()
-        if self._interrupted_at is not None:
-            self._release(now - self._interrupted_at)
+        outcome, cluster, now = self.outcome, self.cluster, self.now()
+        self._watch_timeout(now)
+        if self._stop is None:
+            self._serve_prompt()
+            if outcome.busy and outcome.failed:
+                self._failed_at = now if self._failed_at is None else self._failed_at
+                self._after_fault(now - self._failed_at)
+        elif self._stop.attend(outcome.busy):
+            self.give_up_at = float("-inf")
+        elif self._stop.phase is StopPhase.HOLDING:
             return True
-        self._serve_prompt()
-        if outcome.busy and outcome.failed:
-            self._failed_at = now if self._failed_at is None else self._failed_at
-            self._after_fault(now - self._failed_at)
-        if self.cluster.aborted or self.cluster.options.backend == "none":
+        if cluster.all_aborted or cluster.options.backend == "none":
             return True
-        if self._diagnosis is None or self._diagnosis.revision != self.cluster.revision:
+        if cluster.aborted and not outcome.busy:  # Recovery finds whatever else is broken.
+            return True
+        if self._diagnosis is None or self._diagnosis.revision != cluster.revision:
             if outcome.busy and now - self._diagnosed_at < _DIAGNOSIS_SECONDS:
                 return False
             reports = self.reports()
-            self._diagnosis = _Diagnosis(
-                self.cluster.revision, reports, diagnosis.diagnose(reports)
-            )
+            if cluster.aborted or self._stop is not None:
+                self._abort_what_is_down(reports)
+                reports = damage.after_abort(reports, cluster.aborted_groups)
+            self._diagnosis = _Diagnosis(cluster.revision, reports, diagnosis.diagnose(reports))
             self._diagnosed_at = now
         return self._confirm(self._diagnosis.reports, self._diagnosis.verdict)
 
-    def _release(self, since: float) -> None:
-        """A signal does not end a wait inside a transport."""
-        for rank in (self.cluster.ranks[number] for number in self.outcome.busy):
-            transport = rank.configured.transport if rank.configured else ""
-            grace = _RELEASE_SECONDS.get(transport, _QUICK_RELEASE_SECONDS)
-            if since > (grace if rank.report.wait else _ABORT_SECONDS):
-                self.abort(f"rank {rank.rank} did not stop by itself")
+    def _watch_timeout(self, now: float) -> None:
+        outcome, stop = self.outcome, self._stop
+        if self._timeout is None or not outcome.busy:
+            return
+        overdue = now - self._began - self._timeout
+        if stop is None and overdue > 0:
+            outcome.timeout = self._timeout
+            self.cluster.record(self.job.label, "asked to stop", f"{self._timeout:g} s have passed")
+            self._interrupt()
+        elif stop is not None and stop.presses == 1 and overdue > _SAVING_SECONDS:
+            self._interrupt()
+
+    def _abort_what_is_down(self, reports: Mapping[int, Report]) -> None:
+        """A group that has failed on one rank may keep its other members waiting for ever."""
+        if down := damage.down_groups(reports) - self.cluster.aborted_groups:
+            self._abort_groups("a transport has failed", down)
 
     def _after_fault(self, since: float) -> None:
         outcome = self.outcome
@@ -181,7 +204,7 @@ class CellSupervisor(Supervisor):
             self.job.notice(self._describe(outcome))
         if self.cluster.options.backend == "none" and since > _ABORT_SECONDS:
             # With no ledger we cannot tell a hopeless wait from a slow one.
-            self.abort("a rank has failed, and no ledger says who waits for it")
+            self._abort_groups("a rank has failed, and no ledger says who waits for it", ())
             inside = all(self.cluster.ranks[r].report.in_distributed for r in outcome.busy)
             if inside and since > 2 * _ABORT_SECONDS:
                 self._interrupt()
@@ -191,8 +214,8 @@ class CellSupervisor(Supervisor):
         cluster, suspicion = self.cluster, self._suspicion
         if verdict is None:
             self._suspicion = None
-            if self.outcome.ended("released") and not self.outcome.ended("raised"):
-                self._abort_if_unexplained()
+            if self._failed_at is not None and self.now() - self._failed_at > _ABORT_SECONDS:
+                self._abort_what_is_down(reports)
             return True
         concerned = {*verdict.calls, *verdict.ranks}
         progress = {} if verdict.is_final else {r: reports[r].progress for r in concerned}
@@ -204,19 +227,17 @@ class CellSupervisor(Supervisor):
             return False
         if any(cluster.ranks[rank].probe < suspicion.probe for rank in concerned):
             return False
+        is_first = not cluster.aborted and self._stop is None
         running = any(r.ending is None and r.wait is None for r in reports.values())
-        if running and self.now() - suspicion.raised_at < _LATECOMER_SECONDS:
+        if is_first and running and self.now() - suspicion.raised_at < _LATECOMER_SECONDS:
             return False
-        self.outcome.verdict = verdict
+        if is_first:
+            self.outcome.verdict = verdict
         cause = f"{ranksets.named(verdict.ranks)} at fault"
-        self.cluster.record(self.job.label, f"verdict: {verdict.kind}", cause)
-        self.abort("the verdict")
+        cluster.record(self.job.label, f"verdict: {verdict.kind}", cause)
+        self._abort_groups("the verdict", verdict.groups)
+        self._suspicion = None
         return True
-
-    def _abort_if_unexplained(self) -> None:
-        """A transport failed by itself, so its other members may wait for ever."""
-        if self._failed_at is not None and self.now() - self._failed_at > _ABORT_SECONDS:
-            self.abort("a transport has failed")
 
     def _serve_prompt(self) -> None:
         """One rank at a time. A rank in the debugger keeps the floor while it keeps asking.

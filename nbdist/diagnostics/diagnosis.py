@@ -28,6 +28,10 @@ class Verdict:
     exact: bool = True  # False if the calls that differ came before `calls`, and are forgotten.
 
     @property
+    def groups(self) -> set[str]:
+        return {entry.group for entry in self.calls.values()}
+
+    @property
     def is_final(self) -> bool:
         """Whether it holds even if the reports were taken at different moments."""
         return self.kind == "differ" and all(entry.seq for entry in self.calls.values())
@@ -41,42 +45,38 @@ class Need:
     any_one: bool = False
 
 
+class Needs:
+    """Gives the Need of a rank's call. Ranks in the same call share one."""
+
+    def __init__(self, reports: Reports) -> None:
+        self._reports = reports
+        self._shared: dict[tuple[str, int, int], Need] = {}
+
+    def __call__(self, rank: int, entry: Entry) -> Need:
+        reports = self._reports
+        members = group_of(reports, rank, entry.group).ranks
+        if not entry.seq:
+            find = _transfer_need if entry.checked else _launch_need
+            need = find(reports, rank, entry, members)
+        elif (key := (entry.group, entry.seq, members[0] if members else rank)) in self._shared:
+            need = self._shared[key]
+        else:
+            late = [m for m in members if group_of(reports, m, entry.group).reached < entry.seq]
+            need = self._shared[key] = Need(late)
+        if entry.thread:  # Its peer's thread may have yet to make a first call.
+            late = [peer for peer in need.ranks if not reports[peer].threads_running]
+            if len(late) < len(need.ranks):
+                return Need(() if need.any_one else late)
+        return need
+
+
 def diagnose(reports: Reports) -> Verdict | None:
     return _differing_collectives(reports) or _differing_transfers(reports) or _stuck(reports)
 
 
-def in_step(reports: Reports) -> bool:
-    """Whether every call made so far has been matched and completed."""
-    for rank, report in reports.items():
-        if report.wait is not None:
-            return False
-        for name, group in report.groups.items():
-            if group.retired:
-                continue
-            if group.transfers or group.issued != _group(reports, group.ranks[0], name).issued:
-                return False
-            for peer, sent in group.sent.items():
-                if sent[:2] != _group(reports, peer, name).received.get(rank, _NO_TRANSFERS)[:2]:
-                    return False
-    return _differing_collectives(reports) is None
-
-
-def waits(reports: Reports) -> dict[int, tuple[Entry, Need]]:
-    """Each waiting rank's call. Ranks in the same call share one Need."""
-    shared: dict[tuple[str, int, int], Need] = {}
-
-    def need(rank: int, entry: Entry) -> Need:
-        members = reports[rank].groups.get(entry.group, _NO_CALLS).ranks
-        if not entry.seq:
-            return (_transfer_need if entry.checked else _launch_need)(
-                reports, rank, entry, members
-            )
-        key = entry.group, entry.seq, members[0] if members else rank
-        if key not in shared:
-            late = [m for m in members if _group(reports, m, entry.group).reached < entry.seq]
-            shared[key] = Need(late)
-        return shared[key]
-
+def waits(reports: Reports, need: Needs | None = None) -> dict[int, tuple[Entry, Need]]:
+    """Each waiting rank's call."""
+    need = need or Needs(reports)
     found = {}
     for rank, report in reports.items():
         if report.ending in ("raised", "interrupted"):
@@ -98,7 +98,7 @@ def waits(reports: Reports) -> dict[int, tuple[Entry, Need]]:
     return found
 
 
-def _group(reports: Reports, rank: int, name: str) -> GroupReport:
+def group_of(reports: Reports, rank: int, name: str) -> GroupReport:
     return reports[rank].groups.get(name, _NO_CALLS)
 
 
@@ -108,17 +108,17 @@ def _completed_alone(reports: Reports, rank: int) -> Iterator[Entry]:
         if (last := group.entries.get(group.awaited)) and not last.checked:
             yield last
         for peer, sent in group.sent.items():
-            received = _group(reports, peer, name).received.get(rank, _NO_TRANSFERS)
+            received = group_of(reports, peer, name).received.get(rank, _NO_TRANSFERS)
             if sent.last is not None and sent.awaited > received.number:
                 yield sent.last
 
 
 def _transfer_need(reports: Reports, rank: int, entry: Entry, members: Sequence[int]) -> Need:
-    own = _group(reports, rank, entry.group)
+    own = group_of(reports, rank, entry.group)
     sending = entry.signature.name == "send"
     peers = [m for m in members if m != rank] if entry.peer is None else [entry.peer]
     for peer in peers:
-        theirs = _group(reports, peer, entry.group)
+        theirs = group_of(reports, peer, entry.group)
         done_here = (own.sent if sending else own.received).get(peer, _NO_TRANSFERS)
         done_there = (theirs.received if sending else theirs.sent).get(rank, _NO_TRANSFERS)
         if done_there.number > done_here.number or _counterpart(theirs, rank, entry):
@@ -128,12 +128,12 @@ def _transfer_need(reports: Reports, rank: int, entry: Entry, members: Sequence[
 
 def _launch_need(reports: Reports, rank: int, entry: Entry, members: Sequence[int]) -> Need:
     """NCCL matches transfers by their order alone, and a batch completes only as a whole."""
-    own = _group(reports, rank, entry.group)
+    own = group_of(reports, rank, entry.group)
     together = [e for e in own.transfers if e.batch == entry.batch] if entry.batch else [entry]
     lacking = set()
     for (name, peer), count in Counter((e.signature.name, e.peer) for e in together).items():
         assert peer is not None
-        theirs, sending = _group(reports, peer, entry.group), name == "send"
+        theirs, sending = group_of(reports, peer, entry.group), name == "send"
         here = (own.sent if sending else own.received).get(peer, _NO_TRANSFERS).number
         there = (theirs.received if sending else theirs.sent).get(rank, _NO_TRANSFERS).number
         there += sum(e.peer == rank and e.signature.name != name for e in theirs.transfers)
@@ -152,10 +152,17 @@ def _counterpart(theirs: GroupReport, rank: int, entry: Entry) -> Entry | None:
 
 
 def _stuck(reports: Reports) -> Verdict | None:
-    waiting = waits(reports)
+    need_of = Needs(reports)
+    waiting = waits(reports, need_of)
     waiters: dict[Need, list[int]] = {}
     for rank, (_, need) in waiting.items():
         waiters.setdefault(need, []).append(rank)
+    # A rank whose thread gets out of its call may make any other, whatever its cell is doing.
+    revives: dict[Need, list[int]] = {}
+    for rank, report in reports.items():
+        for entry in report.thread_waits:
+            revives.setdefault(need := need_of(rank, entry), []).append(rank)
+            waiters.setdefault(need, [])
     lacking = {need: 1 if need.any_one and need.ranks else len(need.ranks) for need in waiters}
     needed_by: dict[int, list[Need]] = {}
     for need in waiters:
@@ -171,16 +178,21 @@ def _stuck(reports: Reports) -> Verdict | None:
         for rank, report in reports.items()
         if report.threads_calling or (goes_on(rank) and rank not in waiting)
     }
-    live.update(r for need in waiters if not lacking[need] for r in waiters[need] if goes_on(r))
+
+    def woken_by(need: Need) -> list[int]:
+        woken = [*filter(goes_on, waiters[need]), *revives.get(need, ())]
+        return [rank for rank in dict.fromkeys(woken) if rank not in live]
+
+    for need in waiters:
+        live.update(() if lacking[need] else woken_by(need))
     queue = list(live)
     while queue:
         for need in needed_by.get(queue.pop(), ()):
             lacking[need] -= 1
             if lacking[need] == 0:
-                woken = [rank for rank in waiters[need] if goes_on(rank) and rank not in live]
+                queue += (woken := woken_by(need))
                 live.update(woken)
-                queue += woken
-    hopeless = [need for need in waiters if lacking[need] > 0]
+    hopeless = [need for need in waiters if lacking[need] > 0 and waiters[need]]
     stuck = {rank for need in hopeless for rank in waiters[need]}
     if not stuck:
         return None
@@ -269,7 +281,7 @@ def _differing_transfers(reports: Reports) -> Verdict | None:
             for peer in {*group.sent, *(entry.peer for entry in group.transfers)}:
                 if peer is None:
                     continue
-                if pair := _differing_pair(group, _group(reports, peer, name), rank, peer):
+                if pair := _differing_pair(group, group_of(reports, peer, name), rank, peer):
                     exact = pair[0].digest != pair[1].digest
                     calls = dict(sorted({rank: pair[0], peer: pair[1]}.items()))
                     return Verdict("differ", list(calls), calls, exact=exact)

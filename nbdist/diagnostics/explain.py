@@ -4,7 +4,7 @@ import signal
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
-from nbdist.diagnostics import recovery_report, stacks, wording
+from nbdist.diagnostics import recovery_report, replicas, stacks, wording
 from nbdist.diagnostics.diagnosis import Verdict
 from nbdist.diagnostics.outcome import Healing, Outcome
 from nbdist.errors import DistributedError, MismatchError, RankDiedError, RankError, plain
@@ -17,7 +17,13 @@ _MOST_LINKS = 6
 _SAME_CALLS = "Every rank of a group must make the same calls."
 _UNEVEN = (
     "Do the ranks have uneven inputs? Give each the same number of batches "
-    "(DistributedSampler does), or wrap a DDP loop in `with model.join():`."
+    "(DistributedSampler does)"
+)
+_UNUSED = "On some ranks a parameter got no gradient. Build DDP with `find_unused_parameters=True`."
+_ALL_SHARDS = "An FSDP2 model needs all its ranks for every pass, even to evaluate."
+_TORN = (
+    "This was not a safe point: a step may be half done, and the loop's own counters and averages "
+    "may differ between the ranks."
 )
 
 
@@ -44,13 +50,12 @@ class Explainer:
             kind, lines = DistributedError, [outcome.broken]
         elif stopped:
             kind = TimeoutError if outcome.timeout else KeyboardInterrupt
-            lines = [
-                f"The cell ran past its {outcome.timeout:g} s." if outcome.timeout else "Stopped."
-            ]
-            lines += [*self._others(outcome, raised, True), *self._tracebacks(outcome, raised)]
+            lines = [_stopped(outcome), *self._others(outcome, raised, True)]
+            lines += [*self._tracebacks(outcome, raised), *[_TORN] * outcome.torn]
         elif outcome.verdict and not self._caused_by(outcome.verdict, raised):
             kind, ranks = MismatchError, list(outcome.verdict.ranks)
-            lines = [*self._mismatch(outcome.verdict, outcome), *self._tracebacks(outcome, raised)]
+            lines = [*self._mismatch(outcome.verdict, outcome, healing or Healing())]
+            lines += self._tracebacks(outcome, raised)
         else:
             kind, ranks = RankError, raised or outcome.ended("released", "interrupted")
             lines = [*self._tracebacks(outcome, ranks), *self._others(outcome, ranks)]
@@ -134,7 +139,7 @@ class Explainer:
         site = entry.site or (done.where if done else None)
         return [*self._at(site), wording.call(entry, group.ranks if group else (), with_name)]
 
-    def _mismatch(self, verdict: Verdict, outcome: Outcome) -> Iterator[str]:
+    def _mismatch(self, verdict: Verdict, outcome: Outcome, healing: Healing) -> Iterator[str]:
         names = {wording.name_of(entry.signature) for entry in verdict.calls.values()}
         rows = {
             rank: self._row(outcome, rank, entry, len(names) > 1)
@@ -164,7 +169,35 @@ class Explainer:
             rows |= absent_rows
             yield headline
         yield from wording.table(rows.items())
-        yield f"{_SAME_CALLS} {_UNEVEN}" if by_model else advice
+        yield f"{_SAME_CALLS} {_model_advice(verdict, outcome, healing)}" if by_model else advice
+
+
+def _stopped(outcome: Outcome) -> str:
+    overdue = f"The cell ran past its {outcome.timeout:g} s." if outcome.timeout else ""
+    points = {done.report.safe_point for done in outcome.finished.values()} - {None}
+    if outcome.torn or outcome.busy or not points:
+        return overdue or "Stopped."
+    numbers = " or ".join(f"{n:,}" for n in sorted({point.number for point in points if point}))
+    explicit = any(point.explicit for point in points if point)
+    where = f"call {numbers} of safe_point()" if explicit else f"after step {numbers}"
+    return f"{overdue} Stopped at a safe point, {where} in this cell.".lstrip()
+
+
+def _model_advice(verdict: Verdict, outcome: Outcome, healing: Healing) -> str:
+    """For the kind of model whose pass made the call."""
+    copies = replicas.models(healing.inventories).values()
+    hit = next((each for each in copies if replicas.first(each).key in healing.repairs), {})
+    callers = [hit[r] for r, entry in verdict.calls.items() if entry.by_model and r in hit]
+    if not callers:
+        return f"{_UNEVEN}."
+    name, alone = callers[0].name or "model", not set(verdict.ranks) & set(outcome.asked)
+    if callers[0].sharded:
+        return f"{_UNEVEN}." if not (alone or callers[0].evaluating) else _ALL_SHARDS
+    if any(model.unreduced for rank, model in hit.items() if rank not in verdict.calls):
+        return _UNUSED
+    if alone or callers[0].evaluating:
+        return f"To use a DDP model on only some ranks, call `{name}.module`."
+    return f"{_UNEVEN}, or wrap the loop in `with {name}.join():`."
 
 
 def _ring(ranks: Sequence[int]) -> str:

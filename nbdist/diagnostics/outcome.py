@@ -6,6 +6,7 @@ from typing import Any
 
 from nbdist.diagnostics.diagnosis import Verdict
 from nbdist.protocol import control, tasks
+from nbdist.protocol.models import Inventory, ModelKey, Repair
 from nbdist.protocol.reports import Report
 
 
@@ -23,6 +24,7 @@ class Outcome:
     busy: Sequence[int] = ()  # Still at it.
     interrupted: bool = False
     timeout: float | None = None  # Set if it ran out.
+    torn: bool = False  # It was stopped in a training loop, and not at a safe point.
     broken: str | None = None
 
     def ended(self, *endings: str) -> list[int]:
@@ -41,8 +43,10 @@ class Healing:
     replaced: dict[int, control.Exited] = field(default_factory=dict)
     busy: Sequence[int] = ()  # Healing has to wait for these.
     reformed: bool = False
-    dropped_gradients: bool = False
-    models: dict[int, Sequence[tasks.Model | tasks.LostGraph]] = field(default_factory=dict)
+    inventories: dict[int, Inventory] = field(default_factory=dict)  # From before the repairs.
+    repairs: dict[ModelKey, Repair] = field(default_factory=dict)
+    unrepaired: dict[ModelKey, str] = field(default_factory=dict)  # Why.
+    disagreements: Sequence[str] = ()  # What differs between the ranks, and how to mend it.
     problem: str | None = None  # Why it cannot be done.
     interrupted: bool = False
 

@@ -1,11 +1,14 @@
 """An error's closing lines: what healing did, and what to know before going on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from nbdist.diagnostics import wording
+from nbdist.diagnostics import replicas, wording
 from nbdist.diagnostics.outcome import Healing, Outcome
-from nbdist.protocol.tasks import LostGraph, Model
+from nbdist.diagnostics.replicas import first, name_of
+from nbdist.protocol.models import Damage, Inventory, Model
 from nbdist.ranksets import label, named
+
+_MOST_CALLS = 6
 
 
 def describe(outcome: Outcome, healing: Healing, managed: bool) -> Iterator[str]:
@@ -18,14 +21,14 @@ def describe(outcome: Outcome, healing: Healing, managed: bool) -> Iterator[str]
     if healing.busy:
         yield still_busy(list(healing.busy))
         return
-    yield from models(healing)
+    yield from losses(healing)
     if healing.reformed and not managed:
         yield "Any process group was destroyed to release the ranks: call init_process_group again."
     survivors = [rank for rank in outcome.reports if rank not in healing.replaced]
     if not healing.replaced:
         yield "The ranks are ready again and keep their variables."
     else:
-        yield from replaced(list(healing.replaced), survivors)
+        yield from replaced(healing, survivors)
 
 
 def still_busy(ranks: list[int]) -> str:
@@ -36,62 +39,114 @@ def still_busy(ranks: list[int]) -> str:
     )
 
 
-def replaced(ranks: list[int], survivors: list[int]) -> Iterator[str]:
-    new = named(ranks, "is a new, empty process", "are new, empty processes")
+def replaced(healing: Healing, survivors: list[int]) -> Iterator[str]:
+    new = named(sorted(healing.replaced), "is a new, empty process", "are new, empty processes")
     yield f"{new} in the same groups."
-    if survivors:
-        source = survivors[0]
-        yield f"{named(survivors, 'keeps its', 'keep their')} variables. To hand over a model:"
-        own = f"model if rank == {source} else None"
-        yield f"  model = nbdist.broadcast_object({own}, src={source})"
-        yield "For a DDP model send `model.module`, then wrap it again on every rank."
+    if not survivors:
+        return
+    yield f"{named(survivors, 'keeps its', 'keep their')} variables."
+    kept = healing.inventories.get(survivors[0], Inventory())
+    if kept.has_shards:
+        yield (
+            f"The FSDP2 shards of {named(healing.replaced)} are lost. Build the model and its "
+            "optimiser again on every rank, and load a checkpoint."
+        )
+    if code := list(_hand_over(kept, survivors[0], len(healing.inventories))):
+        yield "To hand over what the others have, run:"
+        yield from (f"  {line}" for line in code)
 
 
-def models(healing: Healing) -> Iterator[str]:
-    found = [(rank, each) for rank, own in sorted(healing.models.items()) for each in own]
-    everyones = [(rank, each) for rank, each in found if isinstance(each, Model)]
-    for name in dict.fromkeys(each.name for _, each in found if isinstance(each, LostGraph)):
+def _hand_over(kept: Inventory, source: int, size: int) -> Iterator[str]:
+    """In one object, so that optimisers still refer to their models' parameters."""
+    whole = [m for m in kept.models if len(m.ranks) == size and m.name.isidentifier()]
+    keys = {model.key for model in whole} | ({None} if not kept.has_shards else set())
+    optimizers = [o.name for o in kept.optimizers if o.model in keys and o.name.isidentifier()]
+    names = [*kept.modules, *optimizers]
+    names += [
+        s.name for s in kept.schedulers if s.optimizer in optimizers and s.name.isidentifier()
+    ]
+    if whole or kept.modules:
+        targets = ", ".join([*(model.name for model in whole), *names])
+        values = ", ".join([*(f"{model.name}.module" for model in whole), *names])
+        own = f"({values})" if "," in values else values
+        sent = f"{own} if rank == {source} else None"
+        yield f"{targets} = nbdist.broadcast_object({sent}, src={source})"
+    for model in whole:
+        wrapper = "torch.nn.parallel.DistributedDataParallel"
+        yield f"{model.name} = {wrapper}({model.name}{model.arguments})"
+
+
+def losses(healing: Healing) -> Iterator[str]:
+    """All that was dropped or may be half done, and what now differs between the ranks."""
+    yield from _cancelled(healing.inventories)
+    for name in dict.fromkeys(name for own in healing.inventories.values() for name in own.graphs):
         graph = f"The CUDA graph `{name}`" if name else "A CUDA graph"
         yield f"{graph} held calls of the old group, and was reset. Capture it again."
-    if healing.dropped_gradients and everyones:
-        yield "The unfinished step's gradients were dropped."
-    for name, problem in dict.fromkeys((_name(m), m.problem) for _, m in everyones if m.problem):
-        yield f"{name} could not be repaired, so build it again. {problem}"
-    replicas: dict[tuple, dict[int, Model]] = {}
-    for rank, model in everyones:
-        if model.key is not None and not model.problem:
-            replicas.setdefault(model.key, {})[rank] = model
-    vouched_for = set()  # Equal to a replica that no aborted call came near.
-    for copies in replicas.values():
-        alike: dict[int, list[int]] = {}
-        for rank, model in copies.items():
-            alike.setdefault(model.checksum, []).append(rank)
-        source, model = min(copies.items(), key=lambda copy: copy[1].exposed)
-        if len(alike) == 1 and not model.exposed:
-            vouched_for.add(model.key)
-        if len(alike) > 1 and model.key is not None:
-            variable = model.name or "model"
-            sides = " against ".join(named(ranks) for ranks in alike.values())
-            yield f"The replicas of {_name(model)} now differ ({sides}). Bring them together with:"
-            yield (
-                f"  for p in {variable}.parameters(): "
-                f"dist.broadcast(p.data, src={source}, group={variable}.process_group)"
-            )
-            yield "and, if the optimiser has state:"
-            yield (
-                "  optimizer.load_state_dict(nbdist.broadcast_object(optimizer.state_dict(), "
-                f"src={source}, group={variable}.process_group))"
-            )
-    doubtful = (model for _, model in everyones if model.exposed and model.key not in vouched_for)
-    if exposed := dict.fromkeys(map(_name, doubtful)):
+    doubtful = []
+    for copies in replicas.models(healing.inventories).values():
+        yield from _model(copies, healing)
+        # One that equals a replica that no aborted call came near is sound.
+        exposed, checksums = zip(*((m.exposed, m.checksum) for m in copies.values()), strict=True)
+        if any(exposed) and (all(exposed) or None in checksums or len(set(checksums)) > 1):
+            doubtful.append(name_of(first(copies)))
+    torn: dict[str, list[int]] = {}
+    for rank, own in sorted(healing.inventories.items()):
+        for name in (each.name for each in own.optimizers if each.torn):
+            torn.setdefault(f"`{name}`" if name else "an optimiser", []).append(rank)
+    for name, ranks in torn.items():
+        yield f"A step of {name} was cut short on {named(ranks)}, and may be half applied."
+    yield from healing.disagreements
+    if doubtful:
         yield (
             "An aborted NCCL call leaves garbage. An optimiser's step waits for such calls, but if "
-            f"the cell changed {', '.join(exposed)} in any other way, check the weights."
+            f"the cell changed {', '.join(doubtful)} in any other way, check the weights."
         )
 
 
-def _name(model: Model) -> str:
-    return f"`{model.name}`" if model.name else "a DDP model" if model.key else "an FSDP model"
+def _model(copies: Mapping[int, Model], healing: Healing) -> Iterator[str]:
+    model, name = first(copies), name_of(first(copies))
+    damage, passes = healing.repairs.get(model.key, (Damage.NONE, 0))
+    if problem := healing.unrepaired.get(model.key):
+        yield f"{name} could not be repaired, so build it again. {problem}"
+        return
+    if damage is Damage.GRADIENTS:
+        earlier = f", with those of {passes - 1} earlier pass{'es' * (passes > 2)}" * (passes > 1)
+        yield f"The gradients of {name} were dropped{earlier}. Run the step again from its start."
+    elif damage is Damage.PASSES and any(each.awaits_backward for each in copies.values()):
+        yield f"A forward pass of {name} that awaited its backward was dropped. Run it again."
+    if damage >= Damage.PASSES and model.hook_state == "PowerSGDState":
+        yield f"The PowerSGDState of {name} was dropped, and warms up again."
+    elif damage >= Damage.PASSES and model.hook_state:
+        yield f"The state of the hook on {name} ({model.hook_state}) is as the fault left it."
+    counts: dict[int, list[int]] = {}
+    for rank, each in copies.items():
+        counts.setdefault(each.passes, []).append(rank)
+    if damage is not Damage.GRADIENTS and len(counts) > 1:
+        held = ", ".join(f"{count} on {named(ranks)}" for count, ranks in counts.items())
+        yield f"The gradients of {name} now hold different numbers of backward passes ({held})."
+
+
+def _cancelled(inventories: Mapping[int, Inventory]) -> Iterator[str]:
+    lines: dict[tuple[str, str], dict[int, None]] = {}
+    for rank, own in sorted(inventories.items()):
+        for entry in own.cancelled:
+            call = wording.name_of(entry.signature)
+            place = f" ({wording.place(entry.site)})" if entry.site else ""
+            if entry.thread:
+                line = (
+                    f"The {call} of thread {entry.thread!r}{place} was ended",
+                    "The thread got an error.",
+                )
+            else:
+                line = f"An asynchronous {call}{place} was cancelled", "Make the call again."
+            lines.setdefault(line, {})[rank] = None
+        for thread in own.cut_threads:
+            line = f"The group of thread {thread!r} was re-formed", "Its next call will raise."
+            lines.setdefault(line, {})[rank] = None
+    for (what, then), ranks in list(lines.items())[:_MOST_CALLS]:
+        yield f"{what} on {named(ranks)}. {then}"
+    if len(lines) > _MOST_CALLS:
+        yield f"So were {len(lines) - _MOST_CALLS} more."
 
 
 def _in_flight(outcome: Outcome, reformed: bool) -> Iterator[str]:

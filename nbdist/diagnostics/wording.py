@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 from nbdist import ranksets
 from nbdist.protocol.control import Exited
-from nbdist.protocol.reports import WORLD, Entry, Signature, Site, cell_number
+from nbdist.protocol.reports import WORLD, Entry, Signature, Site, cell_number, group_name
 from nbdist.protocol.snapshot import RankStatus
 
 _MOST_ROWS = 12
@@ -38,7 +38,11 @@ def arguments(signature: Signature) -> str:
 
 
 def group_of(name: str, members: Sequence[int]) -> str:
-    return "the world group" if name == WORLD else f"the group of {ranksets.named(members)}"
+    return "the world group" if _is_world(name) else f"the group of {ranksets.named(members)}"
+
+
+def _is_world(name: str) -> bool:
+    return group_name(name) == WORLD
 
 
 def call(entry: Entry, members: Sequence[int], with_name: bool = False) -> str:
@@ -49,7 +53,9 @@ def call(entry: Entry, members: Sequence[int], with_name: bool = False) -> str:
     else:
         peer = "any rank" if entry.peer is None else f"rank {entry.peer}"
         parts = [f"{name} {'to' if entry.signature.name == 'send' else 'from'} {peer}"]
-        parts += [f"tag {entry.tag}"] * bool(entry.tag) + [f"on {group}"] * (entry.group != WORLD)
+        parts += [f"tag {entry.tag}"] * bool(entry.tag) + [f"on {group}"] * (
+            not _is_world(entry.group)
+        )
         parts += ["in a batch"] * entry.signature.batched
     parts.append(arguments(entry.signature))
     if entry.splits:

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterable
 from types import FrameType, ModuleType
@@ -9,74 +10,121 @@ from typing import Any
 
 from nbdist.group.torch_internals import not_compiled
 
+# Not SIGINT, whose handler is the user's to set. This one is harmless when it is not handled.
+_NUDGE = signal.SIGURG
 
+
+@not_compiled
 class Interrupts:
-    """Any thread may `request` one. It is raised once, on the main thread.
+    """Any thread may `request` one. Each press is delivered once, on the main thread.
 
     While a `protected` module or package is on the stack it is held back, for that code to `take`.
     """
 
     def __init__(self, protected: Iterable[ModuleType]) -> None:
         self._protected = tuple(str(m.__file__).removesuffix("__init__.py") for m in protected)
-        self.delivered = False
-        self._task: int | None = None
-        self._due: int | None = None
+        self.delivered = 0  # The task's last press that was.
+        self.task: int | None = None  # While the user's code runs.
+        self._due: tuple[int, int, Callable[[], bool]] | None = None
         self._awaiting: asyncio.Task[Any] | None = None
         self._main = threading.get_ident()
 
     def install(self) -> None:
-        signal.signal(signal.SIGINT, self._handle)
+        """For each task again: as in a plain cell, the user's handler ends with its cell."""
+        signal.signal(_NUDGE, self._on_nudge)
+        signal.signal(signal.SIGINT, self._on_sigint)
 
-    def request(self, task: int) -> None:
+    def request(self, task: int, press: int, ready: Callable[[], bool] = lambda: True) -> None:
         """The task may not have begun yet, or may have ended."""
-        self._due = task
+        self._due = task, press, ready
         self.nudge()
 
     def nudge(self) -> bool:
         """Signal again, if an interrupt has yet to find a safe moment."""
-        due = self._is_due()
-        if due:
-            signal.pthread_kill(self._main, signal.SIGINT)
-        return due
+        if self._is_due():
+            signal.pthread_kill(self._main, _NUDGE)
+        return self._press() > 0
 
     def take(self) -> bool:
         """Whether the caller should now raise KeyboardInterrupt."""
-        if not self._is_due() or threading.get_ident() != self._main:
+        if not self._is_due() or threading.get_ident() != self._main or self._users_handler():
             return False
-        self._due, self.delivered = None, True
+        self.delivered = self._press()
         return True
 
+    def deliver(self, press: int, frame: FrameType | None) -> None:
+        """On the main thread: what SIGINT does in a script, except to end the process."""
+        if press > self.delivered:
+            self.delivered = press
+            (self._users_handler() or signal.default_int_handler)(signal.SIGINT, frame)
+
+    def is_being_handled(self) -> bool:
+        found: Any = sys._current_exceptions().get(self._main) if self.delivered else None
+        error = found[1] if isinstance(found, tuple) else found  # A tuple before Python 3.12.
+        for _ in range(100):
+            if error is None or isinstance(error, KeyboardInterrupt):
+                break
+            error = error.__context__
+        return isinstance(error, KeyboardInterrupt)
+
+    def _press(self) -> int:
+        """The one that has yet to be delivered, or 0."""
+        due = self._due
+        return due[1] if due and due[0] == self.task and due[1] > self.delivered else 0
+
+    def _is_due(self) -> bool:
+        due = self._due
+        return due is not None and self._press() > 0 and due[2]()
+
+    def _users_handler(self) -> Any:
+        handler = signal.getsignal(signal.SIGINT)
+        plain = handler in (self._on_sigint, signal.default_int_handler)
+        return handler if callable(handler) and not plain else None
+
+    def _may_raise_in(self, frame: FrameType | None) -> bool | None:
+        """None if the user's code is not on this stack at all."""
+        while frame is not None:
+            if frame.f_code is _interruptible.__code__:
+                return True
+            if frame.f_code.co_filename.startswith(self._protected):
+                return False
+            frame = frame.f_back
+        return None
+
+    def _on_sigint(self, number: int, frame: FrameType | None) -> None:
+        if self._may_raise_in(frame):
+            raise KeyboardInterrupt
+
+    def _on_nudge(self, number: int, frame: FrameType | None) -> None:
+        if not self._is_due():
+            return
+        allowed = self._may_raise_in(frame)
+        if allowed:
+            self.deliver(self._press(), frame)
+        elif allowed is None and (awaiting := self._awaiting) is not None:
+            # The cell is suspended in an `await`, and raising here would end the event loop.
+            awaiting.get_loop().call_soon_threadsafe(self._cancel, awaiting)
+
+    def _cancel(self, awaiting: "asyncio.Task[Any]") -> None:
+        if awaiting is self._awaiting and self._is_due():
+            try:
+                self.deliver(self._press(), None)
+            except BaseException:
+                awaiting.cancel()
+
     async def allow(self, task: int, work: Callable[[], Awaitable[Any]]) -> Any:
-        self.install()  # Lightning, for one, leaves the signal ignored.
-        self.delivered, self._task, self._awaiting = False, task, asyncio.current_task()
+        self.delivered, self.task, self._awaiting = 0, task, asyncio.current_task()
         try:
             if self.take():
                 raise KeyboardInterrupt
             return await _interruptible(work)
         finally:
-            self._task = self._awaiting = None
-
-    def _is_due(self) -> bool:
-        return self._due is not None and self._due == self._task
-
-    @not_compiled
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        while frame is not None:
-            if frame.f_code is _interruptible.__code__:
-                if self.take():
-                    raise KeyboardInterrupt
-                return
-            if frame.f_code.co_filename.startswith(self._protected):
-                return
-            frame = frame.f_back
-        # The cell is suspended in an `await`, and raising here would end the event loop.
-        if (awaiting := self._awaiting) is not None:
-            awaiting.get_loop().call_soon_threadsafe(self._cancel, awaiting)
-
-    def _cancel(self, awaiting: "asyncio.Task[Any]") -> None:
-        if awaiting is self._awaiting and self.take():
-            awaiting.cancel()
+            self.task = self._awaiting = None
+            self.install()
 
 
 async def _interruptible(work: Callable[[], Awaitable[Any]]) -> Any:
     return await work()
+
+
+TASK_BOUNDARY = _interruptible.__code__  # The frames below this one are the user's.

@@ -1,39 +1,163 @@
 """Puts DDP and FSDP2 models back in order after a fault. All their private names are here."""
 
 import functools
-import sys
-import weakref
+import inspect
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from types import ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from nbdist.engine import optimizers
+from nbdist.engine.passes import Passes
+from nbdist.group.after_import import after_import
 from nbdist.group.lasting import LastingGroup
-from nbdist.protocol.tasks import Model
+from nbdist.group.ledger import Ledger
+from nbdist.group.torch_internals import not_compiled, opaque
+from nbdist.protocol.models import Damage, ModelKey, Repair
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16}
-_CHECKSUM_ELEMENTS = 3 * 2**22
 _FSDP_STREAMS = ("all_gather_copy_in", "all_gather", "reduce_scatter", "all_reduce")
+_DDP_FLAGS = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph")
 
-# The key says where in its group's ledger a model was built, which is the same on each rank.
-_replicas: "weakref.WeakKeyDictionary[Any, tuple[Any, ...]]" = weakref.WeakKeyDictionary()
+_passes: WeakKeyDictionary[Any, Passes] = WeakKeyDictionary()
+# What each reducer was first built from. Parameters may have been frozen or thawed since.
+_reduced: WeakKeyDictionary[Any, tuple[Any, ...]] = WeakKeyDictionary()
+_sharded_keys: WeakKeyDictionary[Any, ModelKey] = WeakKeyDictionary()
+_built: Counter[ModelKey] = Counter()
 
 
-def watch_for_models() -> None:
-    original = DistributedDataParallel._ddp_init_helper
-
-    @functools.wraps(original)
-    def note(model: Any, *args: Any, **kwargs: Any) -> None:
-        original(model, *args, **kwargs)
-        group = model.process_group
-        if isinstance(group, LastingGroup) and model not in _replicas:
-            dispatcher = group.dispatcher
-            _replicas[model] = group.spec.name, dispatcher.world.generation, dispatcher.log.issued
-
-    DistributedDataParallel._ddp_init_helper = note  # type: ignore[method-assign,assignment]
+def watch(ledger: Ledger) -> None:
+    _watch_replicas(ledger)
     _use_python_hooks()
+    state = "torch.distributed.fsdp._fully_shard._fsdp_state"
+    after_import(state, functools.partial(_watch_shards, ledger))
+
+
+def everyone() -> list[tuple[Any, Passes]]:
+    return list(_passes.items())
+
+
+def is_sharded(model: Any) -> bool:
+    return model not in _reduced
+
+
+def damage(model: Any) -> Damage:
+    """What an exception in one of its passes, or a call that failed, has done to it."""
+    passes = _passes[model]
+    if passes.in_backward:
+        return Damage.GRADIENTS
+    if not is_sharded(model):
+        return Damage.GRADIENTS if is_unreduced(model) else passes.damage
+    context = model._get_fsdp_state()._state_ctx
+    if context.post_backward_final_callback_queued:
+        return Damage.GRADIENTS
+    in_forward = any(state._training_state.name != "IDLE" for state in context.all_states)
+    return max(passes.damage, Damage.BOOKKEEPING if in_forward else Damage.NONE)
+
+
+def is_unreduced(model: Any) -> bool:
+    try:
+        if not is_sharded(model) and model.reducer is not None:
+            model._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    return False
+
+
+def is_in_forward(model: Any) -> bool:
+    if is_sharded(model):
+        return model._get_fsdp_state()._training_state.name == "FORWARD"
+    return _passes[model].in_forward
+
+
+def groups_of(model: Any) -> set[Any] | None:
+    """None where any may be: a sharded model's layers can have meshes of their own."""
+    return None if is_sharded(model) else {model.process_group}
+
+
+def hook_state(model: Any) -> str:
+    states = [state for _, state in getattr(model, "_comm_hooks", ())]
+    own = (s for s in states if s is not None and not isinstance(s, torch.distributed.ProcessGroup))
+    return next((type(state).__name__ for state in own), "")
+
+
+def arguments(model: Any) -> str:
+    return "".join(f", {flag}=True" for flag in _DDP_FLAGS if getattr(model, flag))
+
+
+def replicated_parameters(model: Any) -> list[torch.Tensor]:
+    return model._module_parameters
+
+
+def repair(model: Any, order: Repair) -> None:
+    """On every rank alike. This needs no spare memory."""
+    drop = order.damage is Damage.GRADIENTS
+    if drop:
+        _drop_gradients(model)  # First too, since they may be views that keep DDP's buckets.
+    if is_sharded(model):
+        _reset_sharded(model, drop)
+    else:
+        _rebuild_reducer(model)
+    if drop:
+        _drop_gradients(model)
+    _passes[model].reset(*order)
+
+
+def _drop_gradients(model: Any) -> None:
+    for parameter in model.parameters():
+        parameter.grad = None
+
+
+def _key(*kind: Any) -> ModelKey:
+    """The ranks build their models in the same cell, and in the same order."""
+    if any(key[0] != optimizers.task for key in _built):
+        _built.clear()
+    key = optimizers.task, *kind
+    _built[key] += 1
+    return *key, _built[key]
+
+
+# DDP.
+
+
+def _watch_replicas(ledger: Ledger) -> None:
+    ddp: Any = DistributedDataParallel
+    build, before, after = ddp._ddp_init_helper, ddp._pre_forward, ddp._post_forward
+
+    @functools.wraps(build)
+    def note(model: Any, *args: Any, **kwargs: Any) -> None:
+        build(model, *args, **kwargs)
+        if isinstance(group := model.process_group, LastingGroup):
+            _reduced[model] = inspect.signature(build).bind(model, *args, **kwargs).args[1:4]
+            if model not in _passes:
+                # Its constructor's calls fall at the same place in the group's ledger.
+                place = group.dispatcher.world.generation, group.dispatcher.log.issued
+                key = _key(group.spec.name, *place)[1:]
+                _passes[model] = Passes(model, key, ledger, _replicas_gradients)
+
+    @not_compiled
+    def pre_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and (passes := _passes.get(model)):
+            passes.in_forward = True
+            passes.note_mode(model.module.training)
+        return before(model, *args, **kwargs)
+
+    @not_compiled
+    def post_forward(model: Any, output: Any) -> Any:
+        output = after(model, output)
+        if not torch.compiler.is_compiling() and (passes := _passes.get(model)):
+            passes.after_forward(output)
+        return output
+
+    ddp._ddp_init_helper, ddp._pre_forward, ddp._post_forward = note, pre_forward, post_forward
+
+
+def _replicas_gradients(model: Any) -> Iterator[Any]:
+    return (parameter.grad for parameter in (_reduced[model][0] if model is not None else ()))
 
 
 def _use_python_hooks() -> None:
@@ -49,40 +173,6 @@ def _use_python_hooks() -> None:
         return model.register_comm_hook(model.process_group, hook)
 
     DistributedDataParallel._register_builtin_comm_hook = register  # type: ignore[method-assign,assignment]
-
-
-def any_mid_step() -> bool:
-    for model in list(_replicas):
-        try:
-            if getattr(model, "reducer", None) is not None:
-                model._check_reducer_finalized()
-        except RuntimeError:
-            return True
-    return any(
-        state._training_state.name != "IDLE" or state._state_ctx.post_backward_final_callback_queued
-        for _, state in _sharded_roots()
-    )
-
-
-def repair(names: dict[int, str], drop_gradients: bool, exposed: bool) -> list[Model]:
-    """`names` are the variables', by their values' ids. This needs no spare memory."""
-    models = []
-    for model, key, mend in (
-        *((model, key, _rebuild_reducer) for model, key in list(_replicas.items())),
-        *((model, None, _reset_sharded) for model, _ in _sharded_roots()),
-    ):
-        name, problem, checksum = names.get(id(model), ""), "", 0
-        try:
-            if drop_gradients:
-                model.zero_grad()  # First too, since they may be views that keep DDP's buckets.
-            mend(model)
-            if drop_gradients:
-                model.zero_grad()
-            checksum = _checksum(model) if key else 0
-        except Exception as error:
-            problem = f"{type(error).__name__}: {error}"
-        models.append(Model(name, key, checksum, exposed, problem))
-    return models
 
 
 def _rebuild_reducer(model: Any) -> None:
@@ -103,9 +193,14 @@ def _rebuild_reducer(model: Any) -> None:
 
 
 def _build_reducer(model: Any) -> None:
-    parameters, expect_sparse = model._build_params_for_reducer()
-    names = model._build_debug_param_to_name_mapping(parameters)
-    model._ddp_init_helper(parameters, expect_sparse, names, model.static_graph)
+    frozen = [parameter for parameter in _reduced[model][0] if not parameter.requires_grad]
+    for parameter in frozen:
+        parameter.requires_grad_(True)
+    try:
+        model._ddp_init_helper(*_reduced[model], model.static_graph)
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(False)
     model._has_rebuilt_buckets = False
     model.require_forward_param_sync = True
     if model.static_graph:
@@ -114,22 +209,62 @@ def _build_reducer(model: Any) -> None:
         model.logger._set_static_graph()
     hooks, model._comm_hooks = model._comm_hooks, []
     for hook, state in hooks:
+        if type(state).__name__ == "PowerSGDState":  # It remembers the old reducer's buckets.
+            state.iter, state.error_dict, state.p_memory_dict, state.q_memory_dict = 0, {}, {}, {}
+            state.rng.seed(0)
         model.register_comm_hook(state, hook)
 
 
-def _sharded_roots() -> Iterator[tuple[Any, Any]]:
-    fsdp = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_state")
-    if fsdp is None:
-        return
-    from torch.distributed._composable_state import _module_state_mapping
-
-    for module in list(_module_state_mapping):
-        state = fsdp._get_module_fsdp_state(module)
-        if state is not None and state._is_root:
-            yield module, state
+# FSDP2.
 
 
-def _reset_sharded(model: Any) -> None:
+def _watch_shards(ledger: Ledger, module: ModuleType) -> None:
+    kind = module.FSDPState
+    init, lazy_init, after = kind.init, kind._lazy_init, kind._post_forward
+
+    @functools.wraps(init)
+    def note(state: Any, modules: Any, *args: Any, **kwargs: Any) -> None:
+        init(state, modules, *args, **kwargs)
+        _sharded_keys[modules[0]] = _key(type(modules[0]).__name__)
+
+    @opaque
+    def note_root(state: Any) -> None:
+        lazy_init(state)
+        if state._is_root and (model := state._modules[0]) not in _passes:
+            _passes[model] = Passes(model, _sharded_keys[model], ledger, _shards_gradients)
+        if state._is_root:
+            _passes[state._modules[0]].note_mode(state._modules[0].training)
+
+    @opaque
+    def post_forward(state: Any, model: Any, input: Any, output: Any) -> Any:
+        recomputing = state._training_state.name == "PRE_BACKWARD"
+        if state._is_root and not recomputing and (passes := _passes.get(model)):
+            passes.after_forward(output, before_hooks=True)  # FSDP's own makes calls.
+        return after(state, model, input, output)
+
+    kind.init, kind._lazy_init, kind._post_forward = note, note_root, post_forward
+
+
+def sharded_modules() -> list[Any]:
+    """Also those that have yet to run, and so to learn which of them is the root."""
+    return list(_sharded_keys)
+
+
+def _param_groups(state: Any) -> list[Any]:
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return list(filter(None, groups))
+
+
+def _shards_gradients(model: Any) -> Iterator[Any]:
+    for state in model._get_fsdp_state()._state_ctx.all_states if model is not None else ():
+        for group in _param_groups(state):
+            for each in group.fsdp_params:
+                yield each.unsharded_accumulated_grad
+                yield getattr(getattr(each, "_unsharded_param", None), "grad", None)
+                yield each.sharded_param.grad
+
+
+def _reset_sharded(model: Any, drop_gradients: bool) -> None:
     """torch's `reset_iter_state` is missing before 2.13, and keeps a failed step's gradients."""
     root = model._get_fsdp_state()
     idle = type(root._training_state).IDLE
@@ -139,16 +274,17 @@ def _reset_sharded(model: Any) -> None:
     for state in root._state_ctx.all_states:
         state._modules_to_run_forward.clear()
         state._training_state = idle
-        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-        for group in filter(None, groups):
+        for group in _param_groups(state):
             _forget(group, "_all_gather_result", "_post_reduce_event", "_all_reduce_state")
-            _forget(group, "_reshard_after_forward_event", "_partial_reduce_output")
+            _forget(group, "_reshard_after_forward_event")
             group._post_forward_indices.clear()
             group._training_state = idle
-            for parameter in group.fsdp_params:
-                parameter.unsharded_accumulated_grad = None
-                with suppress(AttributeError):  # It has never been gathered.
-                    parameter._unsharded_param.grad = None
+            if drop_gradients:
+                _forget(group, "_partial_reduce_output")
+                for parameter in group.fsdp_params:
+                    parameter.unsharded_accumulated_grad = None
+                    with suppress(AttributeError):  # It has never been gathered.
+                        parameter._unsharded_param.grad = None
             group._to_sharded()
     _forget(root._comm_ctx, "all_gather_state", "reduce_scatter_state")
     for name in ("reduce_scatter_states", "_last_post_reduce_events", "post_forward_order"):
@@ -161,22 +297,3 @@ def _forget(owner: Any, *names: str) -> None:
     for name in names:
         if hasattr(owner, name):
             setattr(owner, name, None)
-
-
-def _checksum(model: Any) -> int:
-    """Of the bits, so that NaN equals itself. Buffers may rightly differ, and are left out."""
-    sums, on_host = [], False
-    for parameter in model._module_parameters:
-        # In memory's order, so that channels-last weights need no copy.
-        data = parameter.detach().permute(parameter.dim_order()).reshape(-1)
-        bits = data.view(_INTEGERS.get(data.element_size(), torch.int32))
-        for chunk in bits.split(_CHECKSUM_ELEMENTS):
-            try:
-                sums += _sums(chunk.cpu() if on_host else chunk)
-            except torch.OutOfMemoryError:
-                sums, on_host = sums + _sums(chunk.cpu()), True
-    return hash(tuple(sums))
-
-
-def _sums(bits: torch.Tensor) -> list[int]:
-    return [int(bits.sum()), int(bits[::3].sum())]

@@ -22,6 +22,7 @@ from nbdist.engine.interrupts import Interrupts
 from nbdist.engine.output import Output
 from nbdist.engine.recovery import Recovery
 from nbdist.engine.reporter import Reporter
+from nbdist.engine.safe_points import SafePoints
 from nbdist.engine.shell import RankShell
 from nbdist.engine.store import CoordinatorStore
 from nbdist.engine.tracing import Tracer
@@ -29,12 +30,17 @@ from nbdist.engine.usage import Gauge
 from nbdist.engine.variables import Variables
 from nbdist.frames import of_all_threads, site_of, users_frame
 from nbdist.group import device_waits
+from nbdist.group.ledger import Ledger
 from nbdist.group.world import World
 from nbdist.protocol import tasks
 from nbdist.protocol.control import Spawn
 from nbdist.protocol.reports import Ending, Report
 
 _USERS_WORK = (tasks.RunCell, tasks.CallFunction, tasks.Push, tasks.Pull, tasks.PostMortem)
+_TORCHRUNS = {
+    "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR",
+    "MASTER_PORT",
+}  # fmt: skip
 _MAY_ALLOCATE = (tasks.RunCell, tasks.CallFunction, tasks.Push)
 
 
@@ -62,17 +68,20 @@ class Rank:
             if device.type == "cuda":
                 device_waits.install(self.world)
         self.recovery = Recovery(self.world, store)
+        self.safe_points = SafePoints(self.interrupts, self.world.ledger if self.world else None)
         self._gauge = Gauge(device)
         self._serials = itertools.count(1)
         self._reporting = threading.Lock()
         self._began = self._ended = 0.0
         self._last_error: BaseException | None = None
         self._path: list[str] = []
+        self._is_new = True
 
     def attach(self, shell: RankShell, publish: Callable[..., None]) -> None:
         self._shell, self._publish = shell, publish
         self._variables = Variables(shell.user_ns, self.device, self.order.beside_coordinator)
         shell.prepare()
+        shell.before_statement = self.safe_points.before_statement
         self._provide_names()
         sys.argv = [""]
         self.interrupts.install()
@@ -96,6 +105,7 @@ class Rank:
                 value = await self._do(task.work, frames)
         except BaseException as raised:
             error = raised
+        self.safe_points.end()
         if os.getpid() != self._gauge.pid:  # The cell forked, and this is the child.
             os._exit(0 if error is None else 1)
         self._finish(task, users, value, error)
@@ -110,13 +120,7 @@ class Rank:
             if (world := self.world) is not None:
                 ledger = world.ledger
                 calls, bytes_moved = ledger.calls, ledger.bytes_moved
-                state["groups"], wait = ledger.read()
-                if wait is not None:
-                    waited = time.perf_counter() - (wait.waited_from or wait.start)
-                    state.update(wait=wait.entry(), waited=waited)
-                if in_flight := self.recovery.in_flight():
-                    state["in_flight"] = in_flight.entry()
-                state.update(progress=ledger.progress, threads_calling=ledger.threads_calling())
+                state = self._calls(ledger)
             if self.ending is None:
                 innermost, users_line = _main_threads_place()
                 state["in_distributed"] = "torch/distributed" in innermost.co_filename
@@ -129,19 +133,44 @@ class Rank:
                 ending=self.ending,
                 probe=self.reporter.probe,
                 damaged=self.recovery.damaged,
+                presses=self.interrupts.delivered,
+                handling=self.ending is None and self.interrupts.is_being_handled(),
+                safe_point=self.safe_points.reached,
                 elapsed=(self._ended or time.monotonic()) - self._began if self._began else 0.0,
                 usage=self._gauge.read(calls, bytes_moved),
                 **state,
             )
 
+    def _calls(self, ledger: Ledger) -> dict[str, Any]:
+        """The fields of a report that a diagnosis reads."""
+        assert self.recovery.threads is not None
+        running, waits, main_is_parked = self.recovery.threads.activity()
+        groups, wait = ledger.read()
+        in_flight = self.recovery.in_flight()
+        if self.ending is None and main_is_parked and len(waits) == 1 and not (running or wait):
+            wait = waits.pop()  # Nothing but that thread can wake the cell.
+        return {
+            "groups": groups,
+            "wait": wait and wait.entry(),
+            "waited": time.perf_counter() - (wait.waited_from or wait.start) if wait else 0.0,
+            "in_flight": in_flight and in_flight.entry(),
+            "progress": ledger.progress,
+            "threads_calling": not running.isdisjoint(list(ledger.callers)),
+            "threads_running": bool(running),
+            "thread_waits": tuple(record.entry() for record in waits),
+        }
+
     def _begin(self, task: tasks.Task, users: bool) -> None:
         with self._reporting:
-            self.task, self.ending = task.id, None
+            self.task, self.ending, self.interrupts.delivered = task.id, None, 0
+            self.safe_points.begin(task.id)
             if users:
                 self._began, self._ended = time.monotonic(), 0.0
+        if self.recovery.threads is not None and self._is_new:
+            self.recovery.threads.exclude_present()
+        self._is_new = False
         self.recovery.begin(task.id, users)
         self._forget_last_error(task.work)
-        self.interrupts.delivered = False
         if task.directory is not None:
             with suppress(OSError):  # Another host may not have it.
                 os.chdir(task.directory)
@@ -150,6 +179,8 @@ class Rank:
             self._path = list(task.path)
             sys.path[:] = self._path + own
         if users:
+            for name in _TORCHRUNS & self.order.env.keys():  # Lightning, for one, removes some.
+                os.environ.setdefault(name, self.order.env[name])
             self.output.begin(task.id)
             self.reporter.wake()
 
@@ -167,7 +198,7 @@ class Rank:
                 local = self.order.beside_coordinator
                 clock = time.time if local else lambda: self.reporter.ask("clock")
                 return self._tracer and pickle.dumps(self._tracer.trace(clock))
-            case tasks.QueryState() | tasks.Reconfigure() | tasks.RepairModels():
+            case tasks.QueryState() | tasks.Reconfigure() | tasks.Inspect() | tasks.RepairModels():
                 return self.recovery.do(work, self._shell.user_ns)
         return self._variables.do(work, frames)
 

@@ -1,29 +1,41 @@
 """A rank's part in healing, which the coordinator leads."""
 
+import threading
 import time
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch.distributed import Store
 
-from nbdist.engine import models
+from nbdist.engine import inventory, models, optimizers
+from nbdist.engine.threads import UserThreads
 from nbdist.engine.unmanaged import UnmanagedGroups
 from nbdist.group import torch_internals
-from nbdist.group.ledger import Record
+from nbdist.group.ledger import GroupLog, Record
 from nbdist.group.world import World
 from nbdist.protocol import tasks
-from nbdist.protocol.reports import WORLD
+from nbdist.protocol.models import Inventory, ModelKey
+from nbdist.protocol.reports import WORLD, Entry
 
 _DRAIN_SECONDS, _DRAIN_POLL_SECONDS = 0.3, 0.002
+_MOST_CALLS = 64
 
 
 class Recovery:
+    """The main thread's, but any thread may ask how it stands, and `abort`."""
+
     def __init__(self, world: World | None, store: Store) -> None:
         self._world = world
         self._unmanaged = UnmanagedGroups(store) if world is None else None
+        self.threads = UserThreads(world.ledger) if world else None
         self._task = self._calls_before = 0
         self._began = 0.0
-        self._exposed = False
-        models.watch_for_models()
+        self._threads_before: set[threading.Thread | None] = set()
+        self._cancelled: list[Entry] = []
+        self._cut_threads: list[str] = []
+        if world is not None:
+            models.watch(world.ledger)
 
     @property
     def damaged(self) -> bool:
@@ -34,14 +46,19 @@ class Recovery:
         )
 
     def begin(self, task: int, users: bool) -> None:
-        if self._world is not None:
-            self._world.disrupted = False
-            self._world.ledger.spent.clear()
-            self._began = time.perf_counter()
-            if users:
-                self._task, self._calls_before = task, self._world.ledger.calls
-                if not self._world.ledger.open:
-                    self._world.ledger.callers.clear()
+        if users:
+            optimizers.task = task
+        if self._world is None or self.threads is None:
+            return
+        ledger = self._world.ledger
+        self._world.disrupted, self._began = False, time.perf_counter()
+        ledger.spent.clear()
+        if users:
+            self._task, self._calls_before = task, ledger.calls
+            self._world.begin_task()
+            running, waits, _ = self.threads.activity()
+            self._threads_before = {*running, *(record.blocked for record in waits)}
+            ledger.callers.intersection_update(self._threads_before)
 
     def settle(self) -> None:
         """A task ends only when its calls have, even those that returned early."""
@@ -54,18 +71,19 @@ class Recovery:
     def _awaited_now(self, record: Record) -> bool:
         return record.awaited_ticket > 0 and (record.waited_from or 0) >= self._began
 
-    def abort(self, generation: int) -> None:
+    def abort(self, generation: int, groups: Collection[str] | None) -> None:
         if self._world is not None:
-            self._world.abort(generation)
+            self._world.abort(generation, groups)
         elif self._unmanaged is not None:
             self._unmanaged.abort(generation)
 
-    def gives_up_waiting(self) -> bool:
+    def gives_up_waiting(self, key: str) -> bool:
         """For a wait in the store."""
         if self._world is None:
             return self.damaged
-        self._world.disrupted |= self._world.aborted
-        return self._world.aborted
+        abandoned = self._world.abandons(key)
+        self._world.disrupted |= abandoned and not self._world.ledger.on_users_thread()
+        return abandoned
 
     def was_released(self, error: BaseException | None) -> bool:
         world = self._world
@@ -73,8 +91,8 @@ class Recovery:
             return error is not None and (self.damaged or "gloo/transport" in str(error))
         # A failed future raises in torch's code, so that the group never sees the exception.
         world.ledger.sweep()
-        wait = world.ledger.waiting_for()
-        failed = wait is not None and wait.error is not None and self._awaited_now(wait)
+        records = list(world.ledger.open.values())
+        failed = any(r.error and (self._awaited_now(r) or (r.polled and error)) for r in records)
         return world.disrupted or failed
 
     def do(self, work: Any, namespace: dict[str, Any]) -> Any:
@@ -82,31 +100,45 @@ class Recovery:
             return self._state(work.failed_task)
         if isinstance(work, tasks.Reconfigure):
             return self._form(work)
-        exposed, self._exposed = self._exposed, False
-        names = {id(value): name for name, value in reversed(namespace.items()) if name[:1] != "_"}
-        lost = self._world.lost_graphs if self._world else set()
-        graphs = [tasks.LostGraph(names.get(id(lost.pop()), "")) for _ in range(len(lost))]
-        return [*models.repair(names, work.drop_gradients, exposed), *graphs]
+        if isinstance(work, tasks.Inspect):
+            return self._inspect(namespace)
+        return _repair(work)
 
     def _state(self, failed_task: int) -> tasks.StateReply:
         world = self._world
         if world is None:
-            return tasks.StateReply([], 0, False, False)
+            return tasks.StateReply([], 0)
         ledger = world.ledger
-        # Healthy calls may still be under way on a GPU, and aborting those would spoil tensors.
         deadline = time.monotonic() + _DRAIN_SECONDS
         ledger.sweep()
-        while ledger.waiting_for() and not world.damaged and time.monotonic() < deadline:
+        while self._is_unsettled(world) and time.monotonic() < deadline:
             time.sleep(_DRAIN_POLL_SECONDS)
             ledger.sweep()
         for group in world.groups.values():
             group.drop_batch()
+        records = list(ledger.open.values())
+        own: list[Record] = []
+        if self._task == failed_task:
+            for log in list(ledger.logs.values()):  # NCCL can complete these with no peer.
+                own += [*list(log.tail)[-1:], *(last for _, _, last, _ in log.sent.values())]
+            own = [r for r in dict.fromkeys([*own, *records]) if self._is_own(r)]
         return tasks.StateReply(
-            groups=[group.spec for group in world.groups.values()],
-            group_count=torch_internals.group_count(),
-            made_calls=self._task == failed_task and ledger.calls > self._calls_before,
-            mid_step=models.any_mid_step() or any(r.by_model() for r in list(ledger.open.values())),
+            [group.spec for group in world.groups.values()],
+            torch_internals.group_count(),
+            _entries(own),
+            _entries([record for record in records if record.early]),
         )
+
+    def _is_unsettled(self, world: World) -> bool:
+        """Healthy calls may be under way on a GPU, and a new thread be about to make its first."""
+        assert self.threads is not None
+        new = self.threads.activity().running - self._threads_before - world.ledger.callers
+        return bool(new or (world.ledger.waiting_for() and not world.damaged))
+
+    def _is_own(self, record: Record) -> bool:
+        """Made by the task, or by a thread that the task set to work."""
+        made_since = record.ticket > self._calls_before and not record.log.retired
+        return made_since and record.thread not in self._threads_before
 
     def _form(self, order: tasks.Reconfigure) -> tasks.Configured:
         world = self._world
@@ -114,8 +146,62 @@ class Recovery:
             assert self._unmanaged is not None
             self._unmanaged.discard(order.generation)
             return tasks.Configured("none")
-        self._exposed |= any(r.early and r.awaited_ticket for r in list(world.ledger.open.values()))
-        world.form(order.generation, order.groups, order.group_count)
+        renewed = [g.dispatcher.log for name, g in world.groups.items() if name not in order.intact]
+        self._count_losses(world, renewed, order.matched)
+        world.form(order.generation, order.groups, order.group_count, order.intact)
         transports = world.groups[WORLD].dispatcher.transports
         notes = dict.fromkeys(transport.note for transport in transports if transport.note)
         return tasks.Configured(transports[-1].name, "; ".join(notes))
+
+    def _count_losses(self, world: World, logs: list[GroupLog], matched: Mapping[str, int]) -> None:
+        assert self.threads is not None
+        world.ledger.sweep()
+        lost = world.ledger.open_in(logs)
+        unseen = [r for r in lost if r.thread or not (r.awaited_ticket or r.by_model() or r.polled)]
+        self._cancelled += _entries(unseen)
+        self._cut_threads += self.threads.cut_off(logs)
+        # NCCL completes some calls that will never be matched, and some that differ.
+        doubtful = [
+            r for log in logs for r in log.tail if r.early and r.seq > matched.get(log.name, r.seq)
+        ]
+        exposed = any(r.early and r.awaited_ticket and r.writes for r in [*lost, *doubtful])
+        for model, passes in models.everyone():
+            passes.exposed |= exposed
+            passes.in_forward, groups = models.is_in_forward(model), models.groups_of(model)
+            names = {group.dispatcher.log for group in groups} if groups else logs
+            for record in [*lost, *doubtful]:
+                if record.by_model() and record.log in names:
+                    passes.caught_in(record)
+
+    def _inspect(self, namespace: dict[str, Any]) -> Inventory:
+        lost = self._world.lost_graphs if self._world else set()
+        found = inventory.variables(namespace) if lost else {}
+        graphs = [found.get(id(lost.pop()), ("", None))[0] for _ in range(len(lost))]
+        cancelled, cut, self._cancelled, self._cut_threads = (
+            self._cancelled,
+            self._cut_threads,
+            [],
+            [],
+        )
+        return replace(
+            inventory.take(namespace), cancelled=cancelled, cut_threads=cut, graphs=graphs
+        )
+
+
+def _repair(order: tasks.RepairModels) -> dict[ModelKey, str]:
+    problems = {}
+    for model, passes in models.everyone():
+        try:
+            if passes.key in order.repairs:
+                models.repair(model, order.repairs[passes.key])
+        except Exception as error:
+            problems[passes.key] = f"{type(error).__name__}: {error}"
+    return problems
+
+
+def _entries(records: list[Record]) -> list[Entry]:
+    """The newest of each group's, which are the likeliest to have no match."""
+    by_log: dict[GroupLog, list[Record]] = {}
+    for record in sorted(records, key=lambda record: record.ticket):
+        by_log.setdefault(record.log, []).append(record)
+    return [record.entry() for some in by_log.values() for record in some[-_MOST_CALLS:]]

@@ -17,6 +17,7 @@ import zmq
 
 from nbdist.engine.interrupts import Interrupts
 from nbdist.engine.recovery import Recovery
+from nbdist.engine.safe_points import SafePoints
 from nbdist.frames import of_all_threads, site_of
 from nbdist.group import device_waits
 from nbdist.group.dispatch import Released
@@ -26,11 +27,13 @@ from nbdist.protocol.control import (
     Answer,
     Ask,
     Hello,
+    Hold,
     Interrupt,
     Probe,
     Reply,
     Spawn,
     Stack,
+    StopAt,
     Unchanged,
 )
 from nbdist.protocol.reports import Ending, Report
@@ -48,6 +51,7 @@ class Subject(Protocol):
     ending: Ending | None
     interrupts: Interrupts
     recovery: Recovery
+    safe_points: SafePoints
 
     def report(self) -> Report: ...
 
@@ -82,7 +86,11 @@ class Reporter:
                 try:
                     return replies.get(timeout=_CHECK_SECONDS)
                 except Empty:
-                    if what == "get" and self._rank.recovery.gives_up_waiting():
+                    if (
+                        what == "get"
+                        and args[0]
+                        and self._rank.recovery.gives_up_waiting(args[0][0])
+                    ):
                         raise Released("A wait for the store was abandoned.") from None
                     if self._rank.interrupts.take():
                         raise KeyboardInterrupt from None
@@ -133,10 +141,13 @@ class Reporter:
             case Probe(number):
                 self.probe = number
                 self._report(briefly=True)
-            case Abort(generation):
-                self._rank.recovery.abort(generation)
-            case Interrupt(task):
-                self._rank.interrupts.request(task)
+            case Abort(generation, groups):
+                self._rank.recovery.abort(generation, groups)
+                self._report()  # What else it takes down, the coordinator must hear soon.
+            case Hold(task):
+                channel.send(self._socket, self._rank.safe_points.hold(task))
+            case StopAt() | Interrupt():
+                self._rank.safe_points.obey(message)
             case Answer():
                 self.answers.put(message)
             case Reply(ticket, value) if replies := self._asked.get(ticket):

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from ipykernel.zmqshell import ZMQInteractiveShell
@@ -16,6 +17,7 @@ from nbdist.protocol.tasks import Assist, RunCell
 class RankShell(ZMQInteractiveShell):
     _shown: BaseException | None = None
     _autoreload: Any = ()
+    before_statement: Callable[[], None]
     extension_manager: Any
     payload_manager: Any
 
@@ -54,6 +56,10 @@ class RankShell(ZMQInteractiveShell):
                 raise error
         finally:
             del error  # In a cycle with this frame, it would keep the failed frames' tensors.
+
+    async def run_code(self, *args: Any, **kwargs: Any) -> Any:
+        self.before_statement()
+        return await super().run_code(*args, **kwargs)
 
     def assist(self, request: Assist) -> Any:
         if request.detail is not None:

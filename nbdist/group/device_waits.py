@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from nbdist.group import cuda_internals
+from nbdist.group import cuda_internals, torch_internals
 from nbdist.group.world import World
 
 
@@ -16,9 +16,10 @@ def install(world: World) -> None:
         if not torch.cuda.is_current_stream_capturing():
             world.complete(lambda record: record.early)
 
+    @torch_internals.opaque
     def before_step(*_: Any) -> None:
         """An aborted call leaves garbage, which a step behind it would put in the weights."""
-        if not (torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing()):
+        if not torch.cuda.is_current_stream_capturing():
             world.complete(
                 lambda record: record.early and record.writes and record.awaited_ticket > 0
             )

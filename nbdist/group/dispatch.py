@@ -11,10 +11,12 @@ from torch.distributed import Work
 from nbdist.errors import DistributedError, MismatchError
 from nbdist.group import graphs, torch_internals
 from nbdist.group.calls import ANY_SOURCE, Call, describe, digest_of
+from nbdist.group.futures import Futures
 from nbdist.group.ledger import GroupLog, Ledger, Record, current_label
 from nbdist.group.transports.base import Aborted, CallsDiffer, Completion, Pending, Transport
 
 _REMEMBERED_CALLS = 2048
+_LONG_WAIT_SECONDS = 30  # A longer timeout only guards against a hang, so it is diagnosed as one.
 
 
 class Released(BaseException):
@@ -32,11 +34,7 @@ class Owner(Protocol):
     disrupted: bool
     tracer: Callable[[Call], Any] | None
     take_interrupt: Callable[[], bool]
-
-    @property
-    def aborted(self) -> bool: ...
-
-    def note_future(self, future: torch.Future, record: Record) -> None: ...
+    futures: Futures
 
     def forget(self, group: Any) -> None: ...
 
@@ -129,7 +127,8 @@ class Dispatcher:
             if isinstance(error, TimeoutError):
                 return TimeoutError(f"{name} took longer than its group's timeout.")
             return error
-        self.world.disrupted = True
+        by_thread = self.ledger.on_users_thread()
+        self.world.disrupted |= not by_thread
         if self.world.take_interrupt():
             return KeyboardInterrupt()
         if isinstance(error, CallsDiffer):
@@ -140,8 +139,10 @@ class Dispatcher:
                 "a different call. Every rank of a group must make the same calls.",
                 ranks,
             )
-        if self.world.aborted:
-            return Released(f"{name} was abandoned, because of a fault among the ranks.")
+        if self.log.aborted:
+            # A thread's owner, such as async_save, passes on nothing but an Exception.
+            kind = DistributedError if by_thread else Released
+            return kind(f"{name} was abandoned, because of a fault among the ranks.")
         return DistributedError(f"{name} cannot complete: {error or 'a peer has gone'}")
 
     def _admit(self, call: Call, blocking: bool, batched: bool = False) -> Record:
@@ -157,6 +158,8 @@ class Dispatcher:
         if not blocking:
             call.check_writable()
         log = self.log
+        if self.world.futures.chains and call.name not in ("send", "recv"):
+            self.world.futures.before_call(log)
         if log.down and self.world.disrupted:
             raise self.failure(Record(log, call, 0), Aborted("an earlier call failed"))
         if call.on_gpu and not log.down:
@@ -169,10 +172,21 @@ class Dispatcher:
         record = self.ledger.begin(log, call, blocking)
         if log.down:
             raise self.failure(record, Aborted("an earlier call failed"))
+        if self.ledger.guards:
+            self._ask_guards(record)
         record.writes = bool(call.outputs)
         if self.world.tracer is not None:
             record.detail = self.world.tracer(call)
         return record
+
+    def _ask_guards(self, record: Record) -> None:
+        """After the record is made, so that whoever sets a guard and then counts misses no call."""
+        try:
+            for guard in list(self.ledger.guards):
+                guard(record)
+        except BaseException:
+            self.ledger.retract(record)
+            raise
 
     def _describe(self, call: Call, key: Any) -> Any:
         signature, digest, nbytes, on_gpu = describe(call, self.rank, self.log.ranks)
@@ -210,7 +224,9 @@ class CallWork(Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         ledger, record = self._dispatcher.ledger, self.record
         seconds = timeout.total_seconds() or None if timeout is not None else None
-        if seconds is None:
+        if seconds is not None and seconds < _LONG_WAIT_SECONDS:
+            record.polled |= not ledger.on_users_thread()
+        else:
             ledger.awaits(record)
             if not record.seq and record.waited_from and torch_internals.in_blocking_transfer():
                 record.waited_from = record.start
@@ -218,6 +234,7 @@ class CallWork(Work):
             self.pending.wait(seconds)
         except BaseException as error:
             if isinstance(error, TimeoutError) and self.pending.error is None:
+                ledger.gives_up(record)
                 raise TimeoutError(
                     f"{self.call.name} did not complete in {seconds} s. It is still under way."
                 ) from None
@@ -234,7 +251,7 @@ class CallWork(Work):
             # A CUDA future's callback runs on a stream that follows the call, so an event there
             # marks its end.
             future.add_done_callback(lambda _: detail.completed(self.call))
-        self._dispatcher.world.note_future(future, self.record)
+        self._dispatcher.world.futures.note(future, [self.record])
         if torch_internals.in_backward():
             self.record.in_backward = True
             # DDP waits for its futures in C++ as backward ends, where we cannot see it.
@@ -244,6 +261,7 @@ class CallWork(Work):
         return future
 
     def is_completed(self) -> bool:
+        self.record.polled |= not self._dispatcher.ledger.on_users_thread()
         return self.pending.done()
 
     def is_success(self) -> bool:

@@ -7,13 +7,14 @@ torn state, which is harmless: a verdict needs two readings with the same `progr
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from threading import get_ident
 from time import perf_counter
 from types import CodeType
 from typing import Any
+from weakref import WeakSet
 
 from nbdist.frames import is_users, of_all_threads, site_of
 from nbdist.group.calls import ANY_SOURCE, Call
@@ -66,6 +67,9 @@ class Record:
     via: CodeType | None = None  # The library function that the user's line called.
     in_backward = False
     writes = False
+    polled = False  # The cell has waited for it with a timeout, or asked if it is done.
+    thread: threading.Thread | None = None  # The user's that made it, unless the cell did.
+    blocked: threading.Thread | None = None  # The user's that waits for it.
     detail: Any = None  # The tracer's.
 
     def __init__(self, log: "GroupLog", call: Call, ticket: int) -> None:
@@ -95,11 +99,12 @@ class Record:
             not self.early,
             self.writes,
             self.batch,
+            self.thread.name if self.thread else "",
         )
 
 
 class GroupLog:
-    """One group's part of the ledger, for one generation. Any thread may set `down`."""
+    """One group's part of the ledger, until it is re-formed. Any thread may set `down`."""
 
     def __init__(self, name: str, ranks: Sequence[int]) -> None:
         self.name = name
@@ -108,6 +113,8 @@ class GroupLog:
         self.awaited = 0
         self.digest = 0
         self.down = False
+        self.aborted = False  # By the coordinator, or to be closed. It is then down too.
+        self.threads: WeakSet[threading.Thread] = WeakSet()  # The user's that have made calls.
         self.retired = False
         self.checked = True
         self.tail: deque[Record] = deque(maxlen=_TAIL)
@@ -129,6 +136,7 @@ class Ledger:
         self.bytes_moved = 0
         self.progress = 0
         self.callers: set[threading.Thread] = set()
+        self.guards: list[Callable[[Record], None]] = []  # Each may refuse a new call, by raising.
         self.gpu_failed = False  # So no call that returned early will ever run.
         # Closed on a thread that must not free CUDA memory, and left for a caller to drop.
         self.spent: list[Pending] = []
@@ -159,7 +167,10 @@ class Ledger:
             record.seq = log.issued + 1
             log.tail.append(record)
             log.issued = record.seq
-        if (get_ident() == self._main or self._acts_for_cell()) and blocking:
+        if get_ident() != self._main and (thread := self._users_thread()):
+            record.thread, record.blocked = thread, thread if blocking else None
+            log.threads.add(thread)
+        elif blocking:
             record.awaited_ticket = ticket
             record.waited_from = record.start
             log.awaited = record.seq
@@ -197,11 +208,20 @@ class Ledger:
 
     def awaits(self, record: Record) -> None:
         """The cell cannot go on until this call completes."""
-        if record.awaited_ticket or not (get_ident() == self._main or self._acts_for_cell()):
+        if get_ident() != self._main and (thread := self._users_thread()):
+            record.blocked = thread
+            self.progress += 1
+            return
+        if record.awaited_ticket:
             return
         record.waited_from = perf_counter()
         record.awaited_ticket = self.calls
         record.log.awaited = max(record.log.awaited, record.seq)
+        self.progress += 1
+
+    def gives_up(self, record: Record) -> None:
+        """Undo `awaits`, for a wait that has ended before its call."""
+        record.awaited_ticket, record.blocked = 0, None
         self.progress += 1
 
     @contextmanager
@@ -214,6 +234,10 @@ class Ledger:
         finally:
             self._waits_for_device = False
             self.progress += 1
+
+    def remove_guard(self, guard: Callable[[Record], None]) -> None:
+        with suppress(ValueError):
+            self.guards.remove(guard)
 
     def sweep(self) -> None:
         for record in list(self.open.values()):
@@ -242,12 +266,16 @@ class Ledger:
         return next((record for record in list(self.open.values()) if record.awaited_ticket), None)
 
     def in_flight(self, after: int) -> Record | None:
-        """The oldest open call that returned early, of those with a later ticket."""
-        return next((r for r in list(self.open.values()) if r.early and r.ticket > after), None)
+        """The oldest open call with a later ticket that the cell may be waiting for, unseen."""
+        records = list(self.open.values())
+        return next((r for r in records if r.polled or (r.early and r.ticket > after)), None)
 
     def has_early_calls(self) -> bool:
         """Whether a kernel of ours may be stuck."""
-        return self.in_flight(after=0) is not None
+        return any(record.early for record in list(self.open.values()))
+
+    def open_in(self, logs: Collection[GroupLog]) -> list[Record]:
+        return [record for record in list(self.open.values()) if record.log in logs]
 
     def retire(self, log: GroupLog) -> None:
         """Keep a destroyed group's log a while: peers may still be completing its last call."""
@@ -258,13 +286,14 @@ class Ledger:
         for old in [log for log in self.logs.values() if log.retired][:-_RETIRED_LOGS]:
             del self.logs[old.name]
 
-    def reset(self) -> None:
-        for record in list(self.open.values()):
-            record.pending = None  # The history would keep its tensors.
-        self.logs.clear()
+    def keep_only(self, logs: Collection[GroupLog]) -> None:
+        with self._closing:
+            for record in list(self.open.values()):
+                if record.log not in logs:
+                    record.pending = None  # The history would keep its tensors.
+                    self.open.pop(record.ticket, None)
+            self.logs = {log.name: log for log in logs}
         self.spent.clear()
-        self.open.clear()
-        self.callers.clear()
         self.progress += 1
 
     def read(self) -> tuple[dict[str, GroupReport], Record | None]:
@@ -298,16 +327,16 @@ class Ledger:
 
         return head, held_up
 
-    def threads_calling(self) -> bool:
-        return any(thread.is_alive() for thread in list(self.callers))
+    def on_users_thread(self) -> bool:
+        return get_ident() != self._main and self._users_thread() is not None
 
-    def _acts_for_cell(self) -> bool:
+    def _users_thread(self) -> threading.Thread | None:
         """Autograd's threads and ours work for the cell. A user's thread goes its own way."""
         thread = threading.current_thread()
         if isinstance(thread, TransportThread | _STARTED_OUTSIDE_PYTHON):
-            return True
+            return None
         self.callers.add(thread)
-        return False
+        return thread
 
     def _find_backward_call(self, record: Record) -> None:
         """On a GPU autograd works on a thread of its own, while the user's line waits for it."""
@@ -347,6 +376,8 @@ def _read_log(
         sent=_tallies(log.sent),
         received=_tallies(log.received),
         retired=log.retired,
+        down=log.down and not log.retired,
+        busy=any(record.thread is None for record in opened),
     )
 
 

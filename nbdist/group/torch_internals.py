@@ -28,19 +28,21 @@ class Owner(Protocol):
     size: int
     supervised: bool
     groups: dict[str, Any]
+    futures: Any
 
     def create(self, spec: GroupSpec, options: Any, everyone: bool, device_id: bool) -> Any: ...
 
     def set_device_id(self, group: Any, given: bool) -> None: ...
 
-    def awaits_future(self, future: torch.Future) -> None: ...
+    def begin_script(self) -> None: ...
 
-    def note_callback(self, future: torch.Future, derived: torch.Future) -> None: ...
+    def end_script(self, abort: bool) -> None: ...
 
 
 _registry: Any = c10d._world
 _world: Owner | None = None
 _kernels: Any = None
+stock_wait, stock_then = torch._C.Future.wait, torch._C.Future.then
 
 
 def adopt(world: Owner) -> None:
@@ -51,7 +53,8 @@ def adopt(world: Owner) -> None:
         _wrap("init_process_group", _init_process_group)
         _wrap("destroy_process_group", _destroy_process_group)
         _wrap("batch_isend_irecv", _batch_isend_irecv)
-        _watch_future_waits()
+        _wrap("_abort_process_group", _abort_process_group)
+        _watch_futures()
         if torch.__version__ < "2.14":
             _reroute_functional_collectives()
         if torch.__version__ < "2.13":
@@ -72,6 +75,10 @@ def register(group: ProcessGroup, spec: GroupSpec, store: Store) -> None:
     if spec.name == WORLD:
         c10d._update_default_pg(group)
         c10d._backend = spec.backend
+
+
+def is_default(group: ProcessGroup) -> bool:
+    return _registry.default_pg is group and group in _registry.pg_map
 
 
 def unregister(group: ProcessGroup, name: str) -> None:
@@ -159,6 +166,12 @@ def not_compiled(target: T) -> T:
         if inspect.isfunction(function):
             frames.set_code_exec_strategy(function.__code__, skip)
     return target
+
+
+def opaque(function: T) -> T:
+    """As `not_compiled`, and compiled code that calls it breaks its graph instead of tracing it."""
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return not_compiled(function)
 
 
 def in_backward() -> bool:
@@ -266,13 +279,27 @@ def _init_process_group(world: Owner, original: Any, **given: Any) -> None:
                 f"init_process_group was given {name}={given[name]}, but here {name} is {actual}. "
                 "Leave it out, or start the ranks with --backend none."
             )
+    world.begin_script()
     world.set_device_id(world.groups[WORLD], given.get("device_id") is not None)
     return None
 
 
 def _destroy_process_group(world: Owner, original: Any, **given: Any) -> None:
-    if not (world.supervised and given.get("group") in (None, dist.GroupMember.WORLD)):
+    if world.supervised and given.get("group") in (None, dist.GroupMember.WORLD):
+        world.end_script(abort=False)
+    else:
         original(**given)
+
+
+def _abort_process_group(world: Owner, original: Any, **given: Any) -> None:
+    group = given.get("group")
+    if world.supervised and group in (None, dist.GroupMember.WORLD):
+        return world.end_script(abort=True)
+    ours: list[Any] = [each for each in world.groups.values() if each is group]
+    original(**given)
+    for each in ours:
+        each.shutdown()
+    return None
 
 
 def _batch_isend_irecv(world: Owner, original: Any, p2p_op_list: Any) -> Any:
@@ -288,24 +315,30 @@ def _batch_isend_irecv(world: Owner, original: Any, p2p_op_list: Any) -> Any:
         group._end_coalescing()
 
 
-def _watch_future_waits() -> None:
-    original_wait, original_then = torch._C.Future.wait, torch._C.Future.then
+def _watch_futures() -> None:
+    stock_collect_all = torch._C._collect_all
 
     @not_compiled
     def wait(future: Any) -> Any:
         if world := _active():
-            world.awaits_future(future)
-        return original_wait(future)
+            world.futures.before_wait(future)
+        return stock_wait(future)
 
     @not_compiled
     def then(future: Any, callback: Any) -> Any:
-        derived = original_then(future, callback)
+        world = _active()
+        return world.futures.then(future, callback) if world else stock_then(future, callback)
+
+    @not_compiled
+    def collect_all(futures: Any) -> Any:
+        collected = stock_collect_all(futures)
         if world := _active():
-            world.note_callback(future, derived)
-        return derived
+            world.futures.note_collected(futures, collected)
+        return collected
 
     torch._C.Future.wait = wait  # type: ignore[method-assign,assignment]
     torch._C.Future.then = then  # type: ignore[method-assign,assignment]
+    torch._C._collect_all = collect_all
 
 
 def _let_compiler_see_groups(module: Any) -> None:

@@ -2,12 +2,13 @@
 
 import atexit
 import threading
-from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from datetime import timedelta
+from itertools import dropwhile
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakSet
 
 import torch
 from torch.distributed import PrefixStore, Store
@@ -15,18 +16,19 @@ from torch.distributed import PrefixStore, Store
 from nbdist.group import graphs, torch_internals
 from nbdist.group.calls import Call, digest_of
 from nbdist.group.dispatch import Dispatcher, Released
+from nbdist.group.futures import Futures
 from nbdist.group.lasting import LastingGroup
 from nbdist.group.ledger import Ledger, Record, label
 from nbdist.group.transports import choice
 from nbdist.group.transports.base import Aborted, Transport, TransportContext
-from nbdist.protocol.reports import WORLD, GroupSpec, Signature
+from nbdist.protocol.reports import WORLD, GroupSpec, Signature, group_name
 
 
 class World:
-    """All of this process's groups, in their current generation.
+    """All of this process's groups. A generation begins whenever some of them are re-formed.
 
     The main thread forms, creates and closes them. Any thread may call `abort`, after which no
-    wait of that generation blocks.
+    wait on those groups blocks.
     """
 
     def __init__(
@@ -51,52 +53,68 @@ class World:
         self.tracer: Callable[[Call], Any] | None = None
         self.take_interrupt: Callable[[], bool] = lambda: False
         self.lost_graphs: WeakSet[graphs.Graph] = WeakSet()
-        self._aborted_through = -1
+        self.futures = Futures(self.ledger, device)
+        self._aborted_through = -1  # The last generation in which every group was aborted.
+        self._aborted: set[str] = set()  # Single ones in this one, which may not exist here yet.
         self._aborting = threading.RLock()
         self._locations: list[choice.Location] = []
-        self._futures: WeakKeyDictionary[torch.Future, Record] = WeakKeyDictionary()
-        self._with_futures: deque[Record] = deque(maxlen=256)
+        self._destroyed: Counter[tuple[str, Sequence[int]]] = Counter()  # In this generation.
+        self._before_script: tuple[WeakSet[LastingGroup], int] = WeakSet(), 1
+        self._in_script = False
         torch_internals.adopt(self)
         if device.type == "cuda":
             graphs.watch()
 
     @property
-    def aborted(self) -> bool:
-        return self._aborted_through >= self.generation
-
-    @property
     def damaged(self) -> bool:
         logs = list(self.ledger.logs.values())
-        return self.aborted or any(log.down and not log.retired for log in logs)
+        return self._all_aborted() or any(log.down and not log.retired for log in logs)
 
     def transports(self) -> list[Transport]:
-        found = [t for group in list(self.groups.values()) for t in group.dispatcher.transports]
-        return list(dict.fromkeys(found))
+        return _transports(list(self.groups.values()))
 
-    def form(self, generation: int, specs: Sequence[GroupSpec], group_count: int) -> None:
-        """Be a member of exactly these groups, on new transports. All ranks call this together."""
-        self.close()
+    def abandons(self, key: str) -> bool:
+        """Whether a wait for this key of the store has been aborted."""
+        kind, name, *_ = *filter(None, key.split("/")), "", ""
+        group = self.groups.get(name) if kind in ("group", "user") else None
+        return group.dispatcher.log.aborted if group else self._all_aborted()
+
+    def form(
+        self,
+        generation: int,
+        specs: Sequence[GroupSpec],
+        group_count: int,
+        intact: Collection[str] = (),
+    ) -> None:
+        """Be a member of exactly these groups, on new transports unless they are `intact`.
+
+        All ranks call this together.
+        """
         wanted = {spec.name for spec in specs}
-        for group in list(self.groups.values()):
+        renewed = [group for name, group in self.groups.items() if name not in intact]
+        self._close(renewed)
+        for group in renewed:
             group.dispatcher.transports = []
             if group.spec.name not in wanted:
                 torch_internals.unregister(group, group.spec.name)
                 del self.groups[group.spec.name]
         with self._aborting:
-            self.ledger.reset()
-            self._with_futures.clear()
+            kept = [group.dispatcher.log for name, group in self.groups.items() if name in intact]
+            self.ledger.keep_only(kept)
+            self.ledger.remove_guard(self._refuse_garbage)
+            self._aborted.clear()
+            self._destroyed.clear()
             self.generation = generation
-            self.disrupted = False
+            self.disrupted = self._in_script = False
         torch_internals.set_group_count(group_count)
-        if self.device.type == "cuda":
+        if self.device.type == "cuda" and not self.ledger.has_early_calls():
             torch.cuda.empty_cache()  # The new transports need what the old ones have given back.
         # First the part that cannot fail, so that a fault below leaves no group half known.
-        mine = [self._register(spec) for spec in specs if self.rank in spec.ranks]
-        self._locations = choice.exchange_locations(
-            self._store("locations"), self.rank, self.size, self.device
-        )
+        mine = [self._register(s) for s in specs if self.rank in s.ranks and s.name not in intact]
+        store = PrefixStore(f"generation{generation}/locations", self.store)
+        self._locations = choice.exchange_locations(store, self.rank, self.size, self.device)
         for group in mine:
-            self._connect(group, f"formed/{group.spec.name}")
+            self._connect(group, "formed")
 
     def create(
         self, spec: GroupSpec, options: Any, everyone: bool, device_id: bool
@@ -112,18 +130,7 @@ class World:
         group = self._register(spec)
         group.options = options
         self.set_device_id(group, device_id or world.dispatcher.transports[-1].has_device_id)
-        # Recorded as the new group's first call, so that an absent member is diagnosed.
-        call = Call("barrier", [], [])
-        call.signature, call.nbytes = Signature("barrier", label=name), 0
-        call.digest = digest_of(call.signature)
-        record = self.ledger.begin(group.dispatcher.log, call, True)
-        try:
-            # A name that only members chose comes back after its group is destroyed.
-            visit = (self._store("visits").add(spec.name, 1) - 1) // len(spec.ranks)
-            self._connect(group, f"created/{spec.name}/{visit}")
-        except BaseException as error:
-            raise group.dispatcher.failure(record, Aborted() if self.aborted else error) from None
-        self.ledger.end(record)
+        self._join(group, name)
         return group
 
     def forget(self, group: LastingGroup) -> None:
@@ -131,14 +138,44 @@ class World:
         if self.groups.get(group.spec.name) is not group:
             return
         log = group.dispatcher.log
-        self.settle(lambda record: record.log is log and bool(record.seq or record.awaited_ticket))
-        group.abort()
-        graphs.release([group.dispatcher])
-        for transport in dict.fromkeys(group.dispatcher.transports):
-            transport.close()
+        if not log.down:
+            self.settle(lambda r: r.log is log and bool(r.seq or r.awaited_ticket))
+        self._retire(group)
         with self._aborting:
             del self.groups[group.spec.name]
-            self.ledger.retire(log)
+
+    def begin_task(self) -> None:
+        """Whatever a library has torn down, the default group is there."""
+        self.futures.forget_callbacks()
+        for record in list(self.ledger.open.values()):
+            record.polled = False
+        if (default := self.groups.get(WORLD)) and not torch_internals.is_default(default):
+            torch_internals.unregister(default, WORLD)
+            torch_internals.register(default, default.spec, default.get_group_store())
+        if not self._in_script:
+            self._before_script = WeakSet(self.groups.values()), torch_internals.group_count()
+
+    def begin_script(self) -> None:
+        """A cell calls `init_process_group`, which renews a default group that it has aborted."""
+        default = self.groups[WORLD]
+        if default.dispatcher.log.down and not default.dispatcher.log.aborted:
+            self._retire(default)
+            self._join(self._register(default.spec), "init_process_group")
+        self._before_script = WeakSet(self.groups.values()), torch_internals.group_count()
+        self._in_script = True
+
+    def end_script(self, abort: bool) -> None:
+        """A cell destroys the default group. That one lasts, and the script's own groups go."""
+        earlier, count = self._before_script
+        for group in reversed([group for group in self.groups.values() if group not in earlier]):
+            if abort:
+                group.abort()
+            torch.distributed.destroy_process_group(group)
+        if abort:
+            self.groups[WORLD].abort()
+        # As in torch, names begin again: DTensor's caches take a new mesh for an equal old one.
+        torch_internals.set_group_count(count)
+        self._in_script = False
 
     def set_device_id(self, group: LastingGroup, given: bool) -> None:
         """Kept in the store, where this rank's replacement finds it too."""
@@ -154,7 +191,7 @@ class World:
                 continue
             self.ledger.awaits(record)
             self.ledger.poll(record)
-            while (pending := record.pending) is not None and not self.aborted:
+            while (pending := record.pending) is not None and not record.log.aborted:
                 pending.synchronize()
                 self.ledger.poll(record)
             if record.end is None:
@@ -165,48 +202,67 @@ class World:
     def complete(self, wanted: Callable[[Record], bool]) -> None:
         """As `settle`, for the user's code, which must not go on if a call has failed."""
         failed = self.settle(lambda record: wanted(record) and record.queue is not None)
-        if failed is not None and (group := self.groups.get(failed.log.name)):
+        if failed is not None and (group := self.groups.get(group_name(failed.log.name))):
             timed_out = failed.error is TimeoutError
             raise group.dispatcher.failure(failed, TimeoutError() if timed_out else Aborted())
 
-    def abort(self, generation: int) -> None:
-        """Release every wait of that generation, now and later. Any thread may call this."""
+    def abort(self, generation: int, names: Collection[str] | None = None) -> None:
+        """Release every wait on these groups, or on all, now and later. Any thread may call it."""
         with self._aborting:
-            self._aborted_through = max(self._aborted_through, generation)
-            if not self.aborted:
-                return
-            for log in list(self.ledger.logs.values()):
-                log.down = True
-            choice.abort_together(self.transports())
+            if names is None:
+                self._aborted_through = max(self._aborted_through, generation)
+            elif generation == self.generation:
+                self._aborted.update(names)
+            groups = list(self.groups.values())
+            logs = {g.dispatcher.log for g in groups if self._is_aborted(g.dispatcher.log.name)}
+            # An aborted stream runs on, so whatever follows would pass its garbage to other ranks.
+            on_gpu = [r for r in list(self.ledger.open.values()) if r.early and r.thread is None]
+            if spoiled := list(dropwhile(lambda record: record.log not in logs, on_gpu)):
+                if self._refuse_garbage not in self.ledger.guards:
+                    self.ledger.guards.append(self._refuse_garbage)
+                logs |= {record.log for record in spoiled}
+            _abort([group for group in groups if group.dispatcher.log in logs])
 
     def close(self) -> None:
-        self.abort(self.generation)
-        self.lost_graphs |= graphs.release([group.dispatcher for group in self.groups.values()])
-        for transport in self.transports():
+        self._close(list(self.groups.values()))
+
+    def _close(self, groups: Sequence[LastingGroup], for_good: bool = False) -> None:
+        with self._aborting:
+            _abort(groups)
+        released = graphs.release([group.dispatcher for group in groups])
+        if not for_good:
+            self.lost_graphs |= released
+        for transport in _transports(groups):
             transport.close()
 
-    def note_future(self, future: torch.Future, record: Record) -> None:
-        self._futures[future] = record
-        self._with_futures.append(record)
+    def _is_aborted(self, name: str) -> bool:
+        return self._all_aborted() or name in self._aborted
 
-    def note_callback(self, future: torch.Future, derived: torch.Future) -> None:
-        if (record := self._futures.get(future)) is not None:
-            self._futures[derived] = record
+    def _all_aborted(self) -> bool:
+        return self._aborted_through >= self.generation
 
-    def awaits_future(self, future: torch.Future) -> None:
-        """One that waits for more than its own call stands for the oldest that is open."""
-        record = self._futures.get(future)
-        if record is not None and (pending := record.pending) is not None:
-            if record.early or not future.done():  # NCCL's are done before their calls are.
-                self.ledger.awaits(record)
-            # The caller may be a future's callback, on the very thread that would run the call.
-            if not record.early:
-                with suppress(Exception):  # The future says so.
-                    pending.wait()
-        if not future.done():
-            opened = (r for r in list(self._with_futures) if (p := r.pending) and not p.done())
-            if oldest := next(opened, None):
-                self.ledger.awaits(oldest)
+    def _refuse_garbage(self, record: Record) -> None:
+        if record.signature.on_gpu and record.thread is None:
+            self.disrupted = True
+            raise Released(f"{record.signature.name} was abandoned: a call before it has failed.")
+
+    def _join(self, group: LastingGroup, name: str) -> None:
+        """Recorded as the group's first call, so that an absent member is diagnosed."""
+        call, log = Call("barrier", [], []), group.dispatcher.log
+        call.signature, call.nbytes = Signature("barrier", label=name), 0
+        call.digest = digest_of(call.signature)
+        record = self.ledger.begin(log, call, True)
+        try:
+            self._connect(group, f"created/{log.name}/{call.digest}")
+        except BaseException as error:
+            raise group.dispatcher.failure(record, Aborted() if log.aborted else error) from None
+        self.ledger.end(record)
+
+    def _retire(self, group: LastingGroup) -> None:
+        self._close([group], for_good=True)
+        with self._aborting:
+            self._destroyed[group.spec.name, group.spec.ranks] += 1
+            self.ledger.retire(group.dispatcher.log)
 
     def _device_id_key(self, group: LastingGroup) -> str:
         return f"device_id/{group.spec.name}/{self.rank}"
@@ -218,14 +274,17 @@ class World:
             group = LastingGroup(spec, self.rank, store, self.device)
             torch_internals.register(group, spec, store)
         with self._aborting:
-            group.dispatcher = Dispatcher(self, spec.name, spec.ranks)
-            group.dispatcher.log.down = self.aborted
+            # Under a name of its own, or the old group's calls would count as this one's.
+            earlier = self._destroyed[spec.name, spec.ranks]
+            name = f"{spec.name}#{self.generation}.{earlier}" if earlier else spec.name
+            group.dispatcher = Dispatcher(self, name, spec.ranks)
+            group.dispatcher.log.down = group.dispatcher.log.aborted = self._is_aborted(name)
             self.groups[spec.name] = group
         return group
 
     def _connect(self, group: LastingGroup, prefix: str) -> None:
         spec, dispatcher = group.spec, group.dispatcher
-        store = self._store(prefix)
+        store = PrefixStore(f"group/{spec.name}/{self.generation}/{prefix}", self.store)
         context = TransportContext(
             store, group.rank(), group.size(), self.device, spec.timeout, group.options
         )
@@ -234,7 +293,7 @@ class World:
             for transport in choice.open_transports(context, locations, self.backend, spec.backend):
                 with self._aborting:
                     dispatcher.transports.append(transport)
-                    if self.aborted:
+                    if dispatcher.log.aborted:
                         transport.abort()
                         raise Released("The group was abandoned while it formed.")
                 if dispatcher.transports.count(transport) == 1:
@@ -243,8 +302,15 @@ class World:
         if self.device.type == "cuda" and self.store.check([key := self._device_id_key(group)]):
             dispatcher.transports[-1].has_device_id = bool(self.store.get(key))
 
-    def _store(self, prefix: str) -> Store:
-        return PrefixStore(f"generation{self.generation}/{prefix}/", self.store)
+
+def _transports(groups: Sequence[LastingGroup]) -> list[Transport]:
+    return list(dict.fromkeys(t for group in groups for t in group.dispatcher.transports))
+
+
+def _abort(groups: Sequence[LastingGroup]) -> None:
+    for group in groups:
+        group.dispatcher.log.aborted = group.dispatcher.log.down = True
+    choice.abort_together(_transports(groups))
 
 
 def join(

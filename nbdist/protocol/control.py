@@ -1,6 +1,6 @@
 """What must get through while a rank is busy. These travel over the control channel."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -35,11 +35,38 @@ class Unchanged(NamedTuple):
 @dataclass(frozen=True)
 class Abort:
     generation: int
+    groups: Collection[str] | None = None  # By their names in the ledger. None means all.
+
+
+@dataclass(frozen=True)
+class Hold:
+    """Answer with a Position, and go no further until a StopAt or an Interrupt comes."""
+
+    task: int
+
+
+@dataclass(frozen=True)
+class Position:
+    task: int
+    steps: int  # Optimiser steps and calls of `safe_point` so far in the task.
+    training: bool  # Whether another can be expected soon.
+    issued: Mapping[str, int]  # Each group's collectives.
+
+
+@dataclass(frozen=True)
+class StopAt:
+    """Interrupt the task at the safe point that follows this many steps."""
+
+    task: int
+    steps: int
 
 
 @dataclass(frozen=True)
 class Interrupt:
     task: int
+    press: int = 1
+    # Collectives that peers have made. If the rank makes them at once, nothing need be aborted.
+    issued: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

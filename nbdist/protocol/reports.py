@@ -13,6 +13,11 @@ Ending = Literal["ok", "raised", "released", "interrupted"]
 _CELL_FILE = re.compile(r"<distributed cell (\d+)>")
 
 
+def group_name(log_name: str) -> str:
+    """A name that comes back after its group was destroyed is `name#1` in the ledger, and so on."""
+    return log_name.partition("#")[0]
+
+
 def cell_file(number: int) -> str:
     return f"<distributed cell {number}>"
 
@@ -60,6 +65,7 @@ class Entry(NamedTuple):
     checked: bool = True  # Its transport compares calls before it moves data.
     writes: bool = False  # It was under way, and has tensors to write.
     batch: int = 0  # Equal for a rank's calls that complete only together.
+    thread: str = ""  # The user's thread that made it, if the cell itself did not.
 
 
 class Tally(NamedTuple):
@@ -96,6 +102,8 @@ class GroupReport:
     sent: Mapping[int, Tally] = field(default_factory=dict)
     received: Mapping[int, Tally] = field(default_factory=dict)
     retired: bool = False  # Destroyed here, so a peer may have forgotten it already.
+    down: bool = False  # It has failed or been aborted here.
+    busy: bool = False  # The cell has a call open on it.
 
 
 @dataclass(frozen=True)
@@ -105,6 +113,13 @@ class Usage:
     memory: int = 0
     gpu_memory: int | None = None
     gpu_utilization: int | None = None
+
+
+class SafePoint(NamedTuple):
+    """Where a rank stopped: after so many of its task's steps, or calls of `safe_point`."""
+
+    number: int
+    explicit: bool = False
 
 
 @dataclass(frozen=True)
@@ -117,11 +132,17 @@ class Report:
     progress: int = 0  # Changes whenever the ledger does.
     groups: Mapping[str, GroupReport] = field(default_factory=dict)
     wait: Entry | None = None
-    # The task's oldest open call on a GPU. Unseen, CUDA may wait for it, as to free memory.
+    # The task's oldest open call that it may be waiting for unseen: one that it has polled or
+    # given a timeout, or one on a GPU, since CUDA can wait for that to free memory.
     in_flight: Entry | None = None
     waited: float = 0.0  # Seconds in `wait` so far.
     threads_calling: bool = False  # A user's thread makes calls, so more may come at any time.
+    threads_running: bool = False  # One runs, and may yet make its first call.
+    thread_waits: tuple[Entry, ...] = ()  # The calls in which the user's threads are blocked.
     damaged: bool = False  # A transport has failed or been aborted.
+    presses: int = 0  # The last press of the stop button that has reached this task's code,
+    handling: bool = False  # and whether that code is in an `except` or `finally` for it.
+    safe_point: SafePoint | None = None
     site: Site | None = None
     in_distributed: bool = False  # Its innermost frame is torch.distributed's.
     elapsed: float = 0.0

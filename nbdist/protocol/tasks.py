@@ -1,10 +1,11 @@
 """Work for a rank's main thread, and what comes of it. These travel through ipyparallel."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbdist.protocol.reports import GroupSpec, Report, Site
+from nbdist.protocol.models import ModelKey, Repair
+from nbdist.protocol.reports import Entry, GroupSpec, Report, Site
 
 MESSAGE_TYPE = "nbdist"
 
@@ -125,8 +126,8 @@ class QueryState:
 class StateReply:
     groups: Sequence[GroupSpec]
     group_count: int
-    made_calls: bool  # In the task that failed.
-    mid_step: bool  # A model was left in the middle of a training step.
+    own_calls: Sequence[Entry] = ()  # Those of the failed task's that may have no match.
+    gpu_calls: Sequence[Entry] = ()  # Open calls of any task whose kernels may be stuck.
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,9 @@ class Reconfigure:
     generation: int
     groups: Sequence[GroupSpec]
     group_count: int
+    intact: Collection[str] = ()  # Those of them that are left as they are.
+    # For the others, by their names in the ledger: the last collective on which all ranks agreed.
+    matched: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -145,26 +149,15 @@ class Configured:
 
 
 @dataclass(frozen=True)
+class Inspect:
+    """Answered with an Inventory."""
+
+
+@dataclass(frozen=True)
 class RepairModels:
-    """Answered with a list of Model and LostGraph."""
+    """Answered with what went wrong, by model."""
 
-    drop_gradients: bool
-
-
-@dataclass(frozen=True)
-class Model:
-    name: str  # The variable that holds it, if one does.
-    key: tuple[Any, ...] | None  # Equal among a DDP model's replicas. None for a sharded one.
-    checksum: int = 0
-    exposed: bool = False  # Its queued work may have read what an aborted call left behind.
-    problem: str = ""
-
-
-@dataclass(frozen=True)
-class LostGraph:
-    """A CUDA graph that held a communicator of the generation before."""
-
-    name: str  # The variable that holds it, if one does.
+    repairs: Mapping[ModelKey, Repair]
 
 
 @dataclass(frozen=True)

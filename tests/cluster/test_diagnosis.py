@@ -5,8 +5,10 @@ import random
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
-from nbdist.diagnostics.diagnosis import diagnose, in_step
+from nbdist.diagnostics.damage import broken_groups
+from nbdist.diagnostics.diagnosis import diagnose
 from nbdist.protocol.reports import Entry, GroupReport, Report, Signature, Tally
+from nbdist.protocol.tasks import StateReply
 from tests.cluster.simulator import Op, Simulator
 
 
@@ -55,6 +57,15 @@ def spoil(dice, programs):
             program[at] = program[at]._replace(size=3, tag=1)
 
 
+def broken(reports):
+    def calls(report):
+        return [
+            e for own in report.groups.values() for e in (*own.entries.values(), *own.transfers)
+        ]
+
+    return broken_groups(reports, {r: StateReply([], 1, calls(v)) for r, v in reports.items()}, ())
+
+
 @settings(max_examples=150)
 @given(st.integers())
 def test_a_right_program_never_gets_a_verdict(seed):
@@ -63,7 +74,7 @@ def test_a_right_program_never_gets_a_verdict(seed):
     while simulator.step(dice):
         assert diagnose(simulator.reports()) is None
     assert not simulator.waiting()
-    assert in_step(simulator.reports())
+    assert not broken(simulator.reports())
 
 
 @settings(max_examples=600)

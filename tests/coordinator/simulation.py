@@ -1,22 +1,25 @@
 """The state machine among make-believe hosts and clients: no process, socket or real time.
 
 A cell's code is a word for each rank: ok, raise, barrier (waits for all), sleep (until it is
-interrupted), deaf (ignores that too), input, print or die.
+interrupted), deaf (ignores that too), save (catches the first press), train (has safe points),
+stall (trains, but reaches none), input, print or die.
 """
 
 import itertools
 import pickle
 from collections import defaultdict, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nbdist.coordinator import events
 from nbdist.coordinator.machine import StateMachine
 from nbdist.coordinator.placement import Offer, counts
 from nbdist.protocol import control, requests, tasks
+from nbdist.protocol.models import Inventory
 from nbdist.protocol.options import Options
-from nbdist.protocol.reports import WORLD, Entry, GroupReport, Report, Signature
+from nbdist.protocol.reports import WORLD, Entry, GroupReport, Report, SafePoint, Signature
 
 TICK = 0.02
+INTERRUPTIBLE = ("sleep", "input", "train", "stall", "save")
 
 
 class Clock:
@@ -42,6 +45,7 @@ class Process:
     generation: int = 0
     aborted_through: int = -1
     interrupted: int = 0
+    press: int = 0
     issued: int = 0
     called_in: int = 0
     left_in_call: bool = False
@@ -53,6 +57,7 @@ class Process:
         entry = Entry(WORLD, self.issued, self.issued, Signature("barrier"))
         entries = {self.issued: entry} if self.issued else {}
         group = GroupReport(range(self.order.size), self.issued, self.issued, 0, entries)
+        saving = self.doing == "save" and self.interrupted == self.task
         return Report(
             self.order.rank,
             self.serial,
@@ -63,6 +68,8 @@ class Process:
             groups={WORLD: group},
             wait=entry if self.doing == "barrier" or self.left_in_call else None,
             damaged=self.aborted_through >= self.generation,
+            presses=self.press * saving,
+            handling=saving,
         )
 
 
@@ -248,10 +255,16 @@ class Simulation:
             case control.Probe(number):
                 process.probe = number
                 self._report(process, briefly=True)
-            case control.Abort(generation):
-                process.aborted_through = max(process.aborted_through, generation)
-            case control.Interrupt(task):
-                process.interrupted = task
+            case control.Abort(generation, groups):
+                if groups is None or generation == process.generation:
+                    process.aborted_through = max(process.aborted_through, generation)
+            case control.Hold(task):
+                training = (process.task, process.doing) in ((task, "train"), (task, "stall"))
+                self._say(process, "control", control.Position(task, 7, training, {}))
+            case control.StopAt(task) if (process.task, process.doing) == (task, "train"):
+                self._end(process, "interrupted", safe_point=SafePoint(message.steps))
+            case control.Interrupt(task, press):
+                process.interrupted, process.press = task, press
             case control.Answer(task, text) if (process.task, process.doing) == (task, "input"):
                 self._print(process, f"read {text}")
                 self._end(process, "ok")
@@ -268,8 +281,10 @@ class Simulation:
             self._end(process, "ok")
         elif process.doing == "form" and len(peers) == size:
             self._end(process, "ok", tasks.Configured("native"))
-        elif process.doing in ("sleep", "input") and process.interrupted == process.task:
-            self._end(process, "interrupted")
+        elif process.doing in INTERRUPTIBLE and process.interrupted == process.task:
+            caught = process.doing == "save" and process.press == 1
+            if not caught:
+                self._end(process, "interrupted")
 
     def _begin(self, process, task):
         if isinstance(task, tasks.Ping):
@@ -280,9 +295,11 @@ class Simulation:
                 process.cells.append(number)
                 self._run(process, code.split()[process.order.rank])
             case tasks.QueryState(failed):
-                self._end(
-                    process, "ok", tasks.StateReply([], 1, process.called_in == failed, False)
-                )
+                own = process.report().groups[WORLD].entries.values()
+                reply = tasks.StateReply([], 1, [*own] * (process.called_in == failed))
+                self._end(process, "ok", reply)
+            case tasks.Inspect():
+                self._end(process, "ok", Inventory())
             case tasks.Reconfigure(generation):
                 process.generation, process.doing = generation, "form"
                 process.issued, process.left_in_call = 0, False
@@ -310,10 +327,11 @@ class Simulation:
             events.RankOutput(engine, process.task, data)
         )
 
-    def _end(self, process, ending, value=None):
+    def _end(self, process, ending, value=None, safe_point=None):
         process.doing, process.ending = None, ending
         failure = None if ending == "ok" else tasks.Failure("ValueError: SECRET", "SECRET")
-        self._say(process, "output", tasks.Finished(process.report(), value, failure))
+        report = replace(process.report(), safe_point=safe_point)
+        self._say(process, "output", tasks.Finished(report, value, failure))
 
     def let_go(self, doing=("deaf",)):
         """Those ranks finish by themselves."""

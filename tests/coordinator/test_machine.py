@@ -64,7 +64,7 @@ def test_each_transition_has_its_time_and_cause(sim):
         ("cell 1", "queued → running"),
         ("rank 1", "busy → dead"),
         ("cluster", "ready → degraded"),
-        ("generation 1", "aborted"),
+        ("group 0", "aborted"),
         ("cell 1", "running → recovering"),
         ("rank 1", "new → starting"),
         ("rank 1", "starting → idle"),
@@ -94,6 +94,38 @@ def test_a_rank_that_ignores_the_stop_button_is_never_killed(sim):
     sim.wait(0.2)
     assert sim.finish(sim.cell("a", "barrier barrier")).error is None
     assert [rank.engine for rank in sim.cluster.ranks] == engines
+
+
+def test_training_stops_at_a_safe_point_with_no_abort(sim):
+    sim.cancel(cell := running(sim, "train train"))
+    assert sim.finish(cell, 0.3).error.text.startswith("Stopped at a safe point, after step 8 ")
+    assert sim.cluster.generation == 1
+
+
+@pytest.mark.parametrize(("presses", "seconds"), [(1, 5), (2, 1)])
+def test_a_second_press_or_no_safe_point_stops_at_once(sim, presses, seconds):
+    sim.cancel(cell := running(sim, "train stall"))
+    sim.wait(seconds - 0.1)
+    assert "Press again" in sim.heard(cell, requests.Notice)[-1].text
+    assert not sim.heard(cell, requests.Done)
+    if presses == 2:
+        sim.cancel(cell)
+    assert "not a safe point" in sim.finish(cell, 0.5).error.text
+
+
+def test_ranks_that_catch_the_interrupt_have_until_the_next_press(sim):
+    sim.cancel(cell := running(sim, "save save"))
+    sim.wait(600)
+    assert states(sim) == ["running"] * 2 and not sim.cluster.aborted
+    sim.cancel(cell)
+    assert sim.finish(cell, 0.5).error.kind == "KeyboardInterrupt"
+
+
+def test_a_timeout_that_is_caught_comes_again(sim):
+    cell = sim.cell("a", "save save", timeout=1)
+    sim.wait(60)
+    assert not sim.heard(cell, requests.Done)
+    assert sim.finish(cell, 2).error.kind == "TimeoutError"
 
 
 def test_jobs_queue_in_order_and_each_client_gets_its_own_output(sim):
@@ -301,6 +333,7 @@ def test_routine_events_do_not_push_a_fault_out_of_the_history(sim):
 
 
 WORDS = ["ok", "print", "barrier", "barrier", "raise", "sleep", "deaf", "input", "die"]
+WORDS += ["train", "stall", "save"]
 ALLOWED = RANK_TRANSITIONS | JOB_TRANSITIONS | CLUSTER_TRANSITIONS
 
 

@@ -55,6 +55,8 @@ def step(kind, size, dtype=torch.float32):
         sending.wait()
         expected = (rank - 1) % 4 + 1
     if not (x == expected).all():
+        if x.is_cuda:  # An aborted NCCL call leaves garbage, and then this raises.
+            torch.cuda.synchronize()
         wrong.append((kind, size))
 
 def die_in_recovery(stage):

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.faults.healthy import assert_healthy
+from tests.faults.training import FORGET, OPTIMIZER, SETUP, WRAPPERS
 from tests.gpu.support import ON_ONE_GPU, needs_gpu, on_nccl
 
 NCCL, IPC = (pytest.param(name, marks=needs_gpu) for name in ("nccl", "ipc"))
@@ -38,3 +39,9 @@ def healing(ranks, transport):
 @pytest.fixture
 def cluster(healing):
     return healing()
+
+
+@pytest.fixture
+def build(cluster):
+    yield lambda wrapper="ddp": cluster.run(SETUP + WRAPPERS.get(wrapper, wrapper) + OPTIMIZER)
+    cluster.run(FORGET)

@@ -1,5 +1,7 @@
 import os
+import re
 import signal
+import textwrap
 import threading
 from contextlib import contextmanager
 
@@ -25,6 +27,13 @@ def fails(kind, cluster, code, at_fault=None, **options):
     if at_fault is not None:
         assert caught.value.ranks == at_fault, caught.value
     return str(caught.value)
+
+
+def remedy(message):
+    """The code that a message gives to paste."""
+    lines = re.findall(r"(?:with|run|catch up|steps \(.*\))[:.]\n((?:  .*\n?)+)", message)
+    assert lines, message
+    return textwrap.dedent("".join(lines))
 
 
 def states(cluster):

@@ -1,0 +1,142 @@
+"""Describes this rank's models and optimisers, for the coordinator to compare with its peers'."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from nbdist.engine import models, optimizers
+from nbdist.protocol import models as described
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16}
+_CHECKSUM_ELEMENTS = 3 * 2**22
+_MOST_ITEMS = 64
+
+
+def take(namespace: Mapping[str, Any]) -> described.Inventory:
+    found = variables(namespace)
+    names = {key: name for key, (name, _) in found.items()}
+
+    def of_type(kind: type) -> list[Any]:
+        return [value for _, value in found.values() if issubclass(type(value), kind)]
+
+    owners = {id(p): model for model, _ in models.everyone() for p in model.parameters()}
+    keys = {model: passes.key for model, passes in models.everyone()}
+    sharded = {id(p) for module in models.sharded_modules() for p in module.parameters()}
+    every = dict.fromkeys([*of_type(Optimizer), *optimizers.histories])
+    return described.Inventory(
+        [_model(model, passes, names.get(id(model), "")) for model, passes in models.everyone()],
+        [_optimizer(each, names.get(id(each), ""), owners, keys) for each in every],
+        [
+            described.Scheduler(names[id(s)], names.get(id(s.optimizer), ""), s.last_epoch)
+            for s in of_type(LRScheduler)
+            if hasattr(s, "last_epoch")
+        ],
+        [
+            name
+            for module in of_type(torch.nn.Module)
+            if (name := names[id(module)]).isidentifier()
+            and (own := set(map(id, module.parameters())))
+            and own.isdisjoint(owners.keys() | sharded)
+        ],
+        bool(sharded),
+    )
+
+
+def variables(namespace: Mapping[str, Any]) -> dict[int, tuple[str, Any]]:
+    """By id, the shortest way to each value that is a variable, or one step from one."""
+    top = [(name, v) for name, v in list(namespace.items()) if name[:1] != "_" and name != "Out"]
+    found: dict[int, tuple[str, Any]] = {}
+    for name, value in [*top, *(part for each in top for part in _parts(*each))]:
+        found.setdefault(id(value), (name, value))
+    return found
+
+
+def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Without running any of the value's own code."""
+    kind = type(value)
+    if kind in (list, tuple):
+        yield from ((f"{name}[{i}]", part) for i, part in enumerate(value[:_MOST_ITEMS]))
+    elif kind is dict:
+        items = list(islice(value.items(), _MOST_ITEMS))
+        yield from ((f"{name}[{key!r}]", part) for key, part in items if type(key) in (str, int))
+    elif not issubclass(kind, type | type(torch)):
+        with suppress(Exception):
+            own = object.__getattribute__(value, "__dict__")
+            if (compiled := own.get("_modules", {}).get("_orig_mod")) is not None:
+                yield name, compiled  # The wrapper passes everything on.
+            yield from ((f"{name}.{key}", part) for key, part in [*own.items()] if key[:1] != "_")
+
+
+def _model(model: Any, passes: Any, name: str) -> described.Model:
+    passes.name, replica = name, not models.is_sharded(model)
+    exposed, passes.exposed = passes.exposed, False
+    damage, passes.in_forward = models.damage(model), False
+    return described.Model(
+        passes.key,
+        name,
+        not replica,
+        damage,
+        passes.unfinished_count,
+        passes.awaits_backward,
+        checksum(models.replicated_parameters(model)) if replica else None,
+        exposed,
+        passes.evaluating,
+        models.is_unreduced(model) and not passes.in_backward,
+        models.hook_state(model),
+        model.process_group.spec.ranks if replica else (),
+        models.arguments(model) if replica else "",
+    )
+
+
+def _optimizer(
+    optimizer: Optimizer, name: str, owners: Mapping[int, Any], keys: Mapping[Any, Any]
+) -> described.Optimizer:
+    optimizers.restart_count_on_load(optimizer)
+    history = optimizers.history_of(optimizer)
+    torn, history.stepping = history.stepping, False
+    groups = getattr(optimizer, "param_groups", ())
+    own = {id(parameter) for group in groups for parameter in group["params"]}
+    model = next((owners[key] for key in own if key in owners), None)
+    share, state = 0, None
+    if model is not None and own <= owners.keys():
+        parameters = [(i, p) for i, p in enumerate(model.parameters()) if id(p) in own]
+        share = hash(tuple(index for index, _ in parameters))
+        if not models.is_sharded(model):
+            values = [v for _, p in parameters for v in optimizer.state.get(p, {}).values()]
+            state = checksum([*values, *(group.get("lr") for group in groups)])
+    key = keys[model] if model is not None else None
+    return described.Optimizer(name, key, share, history.steps, history.steps_before, torn, state)
+
+
+def checksum(values: Iterable[Any]) -> int | None:
+    """Of the bits, so that NaN equals itself. It needs no spare GPU memory.
+
+    None if they cannot be read, as after a device-side assert.
+    """
+    sums: list[Any] = []
+    on_host = False
+    try:
+        for value in values:
+            if isinstance(value, int | float) and value == value:
+                sums.append(value)
+            elif type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_sparse:
+                # In memory's order, so that channels-last weights need no copy.
+                data = value.detach().permute(value.dim_order()).reshape(-1)
+                bits = data.view(_INTEGERS.get(data.element_size(), torch.int32))
+                for chunk in bits.split(_CHECKSUM_ELEMENTS):
+                    try:
+                        sums += _sums(chunk.cpu() if on_host else chunk)
+                    except torch.OutOfMemoryError:
+                        sums, on_host = sums + _sums(chunk.cpu()), True
+    except RuntimeError:
+        return None
+    return hash(tuple(sums))
+
+
+def _sums(bits: torch.Tensor) -> list[int]:
+    return [int(bits.sum()), int(bits[::3].sum())]

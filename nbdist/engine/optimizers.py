@@ -1,0 +1,101 @@
+"""Counts each optimiser's steps, so that ranks can stop together and be compared afterwards."""
+
+import functools
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from nbdist.engine import passes
+from nbdist.group.torch_internals import opaque
+
+_STEP = Optimizer.profile_hook_step(lambda: None).__code__
+
+
+@dataclass
+class History:
+    """One optimiser's. Whichever thread steps it writes this."""
+
+    steps: int = 0  # Since it was made, or loaded its state.
+    task: int = 0  # The last in which it had a turn.
+    steps_before: int = 0  # When that task began.
+    turns: int = 0  # In that task, with those that a GradScaler skipped.
+    stepping: bool = False
+    sees_loads: bool = False
+
+
+histories: WeakKeyDictionary[Optimizer, History] = WeakKeyDictionary()
+task = 0  # The user's that runs, or ran last.
+
+
+def watch(after_turn: Callable[[int], None]) -> None:
+    """`after_turn` is told how many turns that optimiser has had in this task."""
+
+    @opaque
+    def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        passes.refuse_dropped_gradients(optimizer)
+        # A closure runs the whole forward and backward pass, which is where it would fail.
+        history_of(optimizer).stepping = not any(map(callable, [*args[1:], *kwargs.values()]))
+
+    @opaque
+    def after_step(optimizer: Optimizer, *_: Any) -> None:
+        history = history_of(optimizer)
+        history.steps, history.turns, history.stepping = history.steps + 1, history.turns + 1, False
+        after_turn(history.turns)
+
+    maybe_step = torch.amp.GradScaler._maybe_opt_step
+
+    @opaque
+    def count_skipped(optimizer: Optimizer, state: Any) -> None:
+        if any(found.item() for found in state["found_inf_per_device"].values()):
+            history = history_of(optimizer)
+            history.turns += 1
+            after_turn(history.turns)
+
+    @functools.wraps(maybe_step)
+    def step_or_skip(scaler: Any, optimizer: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
+        turns = history_of(optimizer).turns
+        result = maybe_step(scaler, optimizer, state, *args, **kwargs)
+        if history_of(optimizer).turns == turns:
+            count_skipped(optimizer, state)
+        return result
+
+    register_optimizer_step_pre_hook(before_step)
+    register_optimizer_step_post_hook(after_step)
+    torch.amp.GradScaler._maybe_opt_step = step_or_skip  # type: ignore[method-assign,assignment]
+
+
+@opaque
+def history_of(optimizer: Optimizer) -> History:
+    history = histories.get(optimizer)
+    if history is None:
+        history = histories[optimizer] = History()
+    if history.task != task:
+        history.task, history.steps_before, history.turns = task, history.steps, 0
+    return history
+
+
+def restart_count_on_load(optimizer: Optimizer) -> None:
+    """Loading a state is how the user brings optimisers together."""
+    history = history_of(optimizer)
+
+    def loaded(_: Optimizer) -> None:
+        history.steps = history.steps_before = 0
+
+    if not history.sees_loads:
+        history.sees_loads = True
+        with suppress(AttributeError):  # A wrapper, such as accelerate's, may have no hooks.
+            optimizer.register_load_state_dict_post_hook(loaded)
+
+
+def is_step(code: CodeType) -> bool:
+    return code is _STEP

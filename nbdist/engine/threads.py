@@ -1,0 +1,94 @@
+"""The user's threads: which of them may still make a call, and which wait for one."""
+
+import concurrent.futures.thread
+import selectors
+import threading
+from types import FrameType
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from nbdist.errors import DistributedError
+from nbdist.frames import of_all_threads
+from nbdist.group.ledger import GroupLog, Ledger, Record
+from nbdist.group.transports.base import TransportThread
+from nbdist.protocol.reports import group_name
+
+_POOL_WORKER = concurrent.futures.thread._worker.__code__
+
+
+class Activity(NamedTuple):
+    running: set[threading.Thread]  # Neither parked, nor in one of our calls.
+    waits: list[Record]
+    main_is_parked: bool = False
+
+
+class UserThreads:
+    """Any thread may ask for their `activity`. The rest is for the main thread."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._ours: set[threading.Thread] = set()
+        self._cut: WeakKeyDictionary[threading.Thread, set[str]] = WeakKeyDictionary()
+
+    def exclude_present(self) -> None:
+        """Those that run before the first cell are the kernel's."""
+        self._ours = set(threading.enumerate())
+
+    def activity(self) -> Activity:
+        threads = [
+            thread
+            for thread in threading.enumerate()
+            if thread not in self._ours and not isinstance(thread, _NOT_THE_USERS)
+        ]
+        if not threads:
+            return Activity(set(), [])
+        waits = [r for r in list(self._ledger.open.values()) if r.blocked and r.error is None]
+        blocked, callers = {record.blocked for record in waits}, self._ledger.callers
+        with of_all_threads() as frames:
+            # Such as tqdm's monitor, which wakes now and then, and is nobody's peer.
+            parked = {
+                t
+                for t in threads
+                if _is_parked(frames.get(t.ident or 0), t.daemon and t not in callers)
+            }
+            main = _is_parked(frames[threading.main_thread().ident or 0], False)
+        for thread in parked - blocked:
+            self._cut.pop(thread, None)
+        return Activity(set(threads) - parked - blocked, waits, main)
+
+    def cut_off(self, logs: list[GroupLog]) -> list[str]:
+        """These groups are to be re-formed. A thread between two calls would go on out of step."""
+        failed = {record.thread for record in self._ledger.open_in(logs)}
+        cut = [
+            (t, log) for t in self.activity().running - failed for log in logs if t in log.threads
+        ]
+        for thread, log in cut:
+            self._cut.setdefault(thread, set()).add(group_name(log.name))
+        if cut and self._refuse not in self._ledger.guards:
+            self._ledger.guards.append(self._refuse)
+        return sorted({thread.name for thread, _ in cut})
+
+    def _refuse(self, record: Record) -> None:
+        if not self._cut:
+            self._ledger.remove_guard(self._refuse)
+        elif record.thread and group_name(record.log.name) in self._cut.get(record.thread, ()):
+            self._cut.pop(record.thread, None)
+            raise DistributedError(
+                f"This thread's group was re-formed after a fault, so its {record.signature.name} "
+                "would no longer meet its peers'. Start the thread's work again on every rank."
+            )
+
+
+_NOT_THE_USERS = (TransportThread, threading._DummyThread)
+
+
+def _is_parked(frame: FrameType | None, even_if_timed: bool) -> bool:
+    """Whether only another thread can wake it."""
+    if frame is None or frame.f_code is _POOL_WORKER:
+        return True
+    code = frame.f_code
+    if code.co_filename not in (threading.__file__, selectors.__file__):
+        return False
+    if code.co_name not in ("wait", "join", "_wait_for_tstate_lock", "select"):
+        return False
+    return even_if_timed or frame.f_locals.get("timeout") in (None, -1)

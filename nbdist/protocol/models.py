@@ -1,0 +1,74 @@
+"""What a rank says of its models and optimisers after a fault, and what it is told to mend."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from nbdist.protocol.reports import Entry
+
+ModelKey = tuple[Any, ...]  # Equal on the ranks that share a model.
+
+
+class Damage(IntEnum):
+    """What a model must give up, to train on. Each level includes those before it."""
+
+    NONE = 0
+    BOOKKEEPING = 1  # Its forward pass raised. Nothing of the user's is lost.
+    PASSES = 2  # Forward passes that await their backward.
+    GRADIENTS = 3
+
+
+class Repair(NamedTuple):
+    damage: Damage
+    passes: int  # How many backward passes will make up the dropped gradients.
+
+
+@dataclass(frozen=True)
+class Model:
+    """A DDP or FSDP2 model. A `name` is an expression that gives the object, or empty."""
+
+    key: ModelKey
+    name: str
+    sharded: bool
+    damage: Damage = Damage.NONE
+    passes: int = 0  # Backward passes in its gradients, with one that is unfinished.
+    awaits_backward: bool = False
+    checksum: int | None = None  # Of a replica's parameters.
+    exposed: bool = False  # Its queued work may have read what an aborted call left behind.
+    evaluating: bool = False  # Its last forward pass was in eval mode, or without gradients.
+    unreduced: bool = False  # Its backward pass ended without reaching every parameter.
+    hook_state: str = ""  # The class of its communication hook's state, if that has one.
+    ranks: Sequence[int] = ()  # Its replicas'.
+    arguments: str = ""  # DDP's, where they are not the defaults: ", static_graph=True".
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    name: str
+    model: ModelKey | None  # That whose parameters it updates,
+    share: int = 0  # and which of them.
+    steps: int = 0  # Since it was made, or loaded its state.
+    steps_before: int = 0  # When the last cell began.
+    torn: bool = False  # Its last step was cut short.
+    checksum: int | None = None  # Of its state and settings, if its model is a replica.
+
+
+@dataclass(frozen=True)
+class Scheduler:
+    name: str
+    optimizer: str
+    steps: int
+
+
+@dataclass(frozen=True)
+class Inventory:
+    models: Sequence[Model] = ()
+    optimizers: Sequence[Optimizer] = ()
+    schedulers: Sequence[Scheduler] = ()
+    modules: Sequence[str] = ()  # Variables that hold other modules.
+    has_shards: bool = False
+    # What re-forming has cost since the last inventory:
+    cancelled: Sequence[Entry] = ()  # Asynchronous calls, and those of the user's threads.
+    cut_threads: Sequence[str] = ()  # Threads that were between two calls.
+    graphs: Sequence[str] = ()  # CUDA graphs that held a communicator.
