@@ -13,6 +13,7 @@ _POSITION_SECONDS = 1.0  # A rank that holds the GIL cannot say where it is.
 _NOTICE_SECONDS = 0.5
 _RELEASE_SECONDS = 1.0
 _GIVE_UP_SECONDS = 3.0
+_AGAIN = "\nPress again to stop at once."
 
 
 class StopPhase(StrEnum):
@@ -55,11 +56,11 @@ class Stop:
             if waited > SAFE_POINT_SECONDS:
                 self._at_once(busy, f"no safe point came in {SAFE_POINT_SECONDS:g} s")
             elif waited > _NOTICE_SECONDS:
-                self._job.notice("Stopping when this step ends. Press again to stop at once.")
+                self._job.notice(f"Stopping when this step ends.{_AGAIN}")
         elif not rest and (self.phase is StopPhase.TO_SAFE_POINT or self._are_handling(busy)):
             if busy and waited > _NOTICE_SECONDS:
                 caught = ranksets.named(busy, "has", "have")
-                self._job.notice(f"{caught} caught the interrupt. Press again to stop at once.")
+                self._job.notice(f"{caught} caught the interrupt.{_AGAIN}")
         else:
             if waited > _RELEASE_SECONDS:
                 self._release(rest)

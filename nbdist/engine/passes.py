@@ -80,7 +80,7 @@ class Passes:
         self._awaited = weakref.ref(hook)
         for tensor in (output,) if isinstance(output, Tensor) else tree_leaves(output):
             if isinstance(tensor, Tensor) and (node := tensor.grad_fn) is not None:
-                (tensor.register_hook if before_hooks else node.register_prehook)(hook)
+                _hook_first(tensor, hook) if before_hooks else node.register_prehook(hook)
 
     def caught_in(self, record: Record) -> None:
         """This call of some model's will never complete. Was it this one's, or ahead of it?"""
@@ -145,6 +145,13 @@ def refuse_dropped_gradients(optimizer: torch.optim.Optimizer) -> None:
                 f"lacks {each._owed} backward pass{'es' * (each._owed > 1)}. Run the step's "
                 "forward and backward passes again, or call zero_grad() to do without them."
             )
+
+
+def _hook_first(tensor: Tensor, hook: Callable[[Any], None]) -> None:
+    ours = tensor.register_hook(hook).id
+    hooks: Any = tensor._backward_hooks
+    for other in [key for key in hooks if key != ours]:
+        hooks[other] = hooks.pop(other)  # C++ reads the plain dict, which `move_to_end` leaves be.
 
 
 def _parameters(owner: Any) -> Iterable[Tensor]:

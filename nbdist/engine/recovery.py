@@ -11,6 +11,7 @@ from torch.distributed import Store
 from nbdist.engine import inventory, models, optimizers
 from nbdist.engine.threads import UserThreads
 from nbdist.engine.unmanaged import UnmanagedGroups
+from nbdist.errors import DistributedError
 from nbdist.group import torch_internals
 from nbdist.group.ledger import GroupLog, Record
 from nbdist.group.world import World
@@ -66,7 +67,12 @@ class Recovery:
             self._world.settle(self._awaited_now)
 
     def in_flight(self) -> Record | None:
-        return self._world.ledger.in_flight(after=self._calls_before) if self._world else None
+        """The task's oldest open call for which it may be waiting, unseen."""
+        records = list(self._world.ledger.open.values()) if self._world else []
+        return next((r for r in records if r.polled or self._may_block(r)), None)
+
+    def _may_block(self, record: Record) -> bool:
+        return bool(record.early or record.blocked) and self._is_own(record)
 
     def _awaited_now(self, record: Record) -> bool:
         return record.awaited_ticket > 0 and (record.waited_from or 0) >= self._began
@@ -93,7 +99,9 @@ class Recovery:
         world.ledger.sweep()
         records = list(world.ledger.open.values())
         failed = any(r.error and (self._awaited_now(r) or (r.polled and error)) for r in records)
-        return world.disrupted or failed
+        # It may also have come from a thread's call, by way of the thread's future.
+        passed_on = type(error) is DistributedError and any(r.thread and r.error for r in records)
+        return world.disrupted or failed or passed_on
 
     def do(self, work: Any, namespace: dict[str, Any]) -> Any:
         if isinstance(work, tasks.QueryState):

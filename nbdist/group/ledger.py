@@ -265,11 +265,6 @@ class Ledger:
     def waiting_for(self) -> Record | None:
         return next((record for record in list(self.open.values()) if record.awaited_ticket), None)
 
-    def in_flight(self, after: int) -> Record | None:
-        """The oldest open call with a later ticket that the cell may be waiting for, unseen."""
-        records = list(self.open.values())
-        return next((r for r in records if r.polled or (r.early and r.ticket > after)), None)
-
     def has_early_calls(self) -> bool:
         """Whether a kernel of ours may be stuck."""
         return any(record.early for record in list(self.open.values()))

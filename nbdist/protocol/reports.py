@@ -133,7 +133,7 @@ class Report:
     groups: Mapping[str, GroupReport] = field(default_factory=dict)
     wait: Entry | None = None
     # The task's oldest open call that it may be waiting for unseen: one that it has polled or
-    # given a timeout, or one on a GPU, since CUDA can wait for that to free memory.
+    # given a timeout, a thread's, or one on a GPU, since CUDA can wait for that to free memory.
     in_flight: Entry | None = None
     waited: float = 0.0  # Seconds in `wait` so far.
     threads_calling: bool = False  # A user's thread makes calls, so more may come at any time.

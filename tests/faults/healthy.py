@@ -2,7 +2,7 @@ import os
 import re
 import signal
 import textwrap
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -43,12 +43,10 @@ def states(cluster):
 @contextmanager
 def when(condition, action):
     """Act from another thread, once the ranks have got somewhere."""
-    thread = threading.Thread(target=lambda: (wait_until(condition), action()))
-    thread.start()
-    try:
+    with ThreadPoolExecutor(1) as pool:
+        acted = pool.submit(lambda: (wait_until(condition), action()))
         yield
-    finally:
-        thread.join()
+        acted.result()
 
 
 def press_stop():

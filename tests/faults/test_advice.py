@@ -81,13 +81,13 @@ def test_a_model_with_no_name_gets_no_code(cluster, build):
     cluster.run("del _hidden")
 
 
-@pytest.mark.parametrize(("code", "ranks"), [("{}", 0), ("if rank == 0: model.eval(); {}", None)])
-def test_a_replica_that_only_one_rank_runs(cluster, build, code, ranks):
+@pytest.mark.parametrize(("code", "some"), [("{}", 0), ("if rank == 0: model.eval(); {}", None)])
+def test_a_replica_that_only_one_rank_runs(cluster, build, code, some):
     build(BATCH_NORM)
-    message = fails(MismatchError, cluster, code.format("model(batch(0, 0)).tolist()"), ranks=ranks)
+    message = fails(MismatchError, cluster, code.format("model(batch(0, 0)).tolist()"), ranks=some)
     (name,) = re.findall(r"only some ranks, call `(.*)`", message)
     assert "join" not in message
-    cluster.run(code.format(f"{name}(batch(0, 0))"), ranks=ranks)
+    cluster.run(code.format(f"{name}(batch(0, 0))"), ranks=some)
 
 
 def test_shards_that_only_one_rank_runs(cluster, build):
