@@ -11,8 +11,8 @@ from benchmarks import spmd
 from nbdist import gc_pause
 from nbdist.coordinator import events
 from nbdist.coordinator.machine import StateMachine
+from nbdist.coordinator.phases import ClusterPhase
 from nbdist.coordinator.placement import Place
-from nbdist.coordinator.state import ClusterPhase
 from nbdist.diagnostics import diagnosis
 from nbdist.diagnostics.explain import Explainer
 from nbdist.diagnostics.outcome import Outcome

@@ -12,14 +12,14 @@ import sys
 import threading
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from numbers import Real
 from queue import Empty
 from typing import Any
 
 from nbdist import ranksets
-from nbdist.client import discovery
+from nbdist.client import discovery, replies
 from nbdist.client.connection import Connection
 from nbdist.client.interrupt_guard import InterruptGuard
 from nbdist.client.observer import Observer
@@ -31,12 +31,9 @@ from nbdist.protocol.reports import Trace
 from nbdist.protocol.snapshot import HistoryEvent, JobStatus, RankStatus, Snapshot
 from nbdist.ranksets import BadOption, Ranks
 
-_TICK_SECONDS = 0.02
 _ASSIST_SECONDS = 1.0
-_SILENCE_SECONDS = 3.0
 _STOP_SECONDS = 120.0
 _STOPPED = "These ranks have been stopped. Start new ones."
-_SILENT = "The cluster's coordinator does not answer. Is it suspended?"
 
 
 @dataclass(frozen=True)
@@ -130,7 +127,7 @@ class Session:
             return self._ask(requests.GetSnapshot())
         except DistributedError as error:
             why = str(error).partition("\n")[0]
-        state = "unresponsive" if why == _SILENT else "dead"
+        state = "unresponsive" if why == replies.SILENT else "dead"
         ranks = [
             RankStatus(r.rank, state, r.host, r.pid, r.device, r.transport, why)
             for r in self._known.ranks
@@ -153,7 +150,8 @@ class Session:
         self, cell: int | None, observer: Observer, follow: bool = False
     ) -> tuple[JobStatus, BaseException | None]:
         """Show a job's output again. With `follow`, go on until it ends, as its own client does."""
-        done, _ = self._wait(requests.GetOutput(cell, follow), observer)
+        request = requests.GetOutput(cell, follow)
+        done, _ = replies.follow(self._connection, request, self._gone, observer)
         if done.value is None and done.error is not None:
             raise done.error.exception()
         return done.value, done.error.exception() if done.error else None
@@ -257,14 +255,15 @@ class Session:
         if os.getpid() != self._process or not self.running:  # A forked child may be exiting.
             return
         with InterruptGuard() as guard:
-            _, replies = self._connection.request(requests.Stop())
+            _, answers = self._connection.request(requests.Stop())
             deadline = time.monotonic() + _STOP_SECONDS
             while self._connection.ended is None:
-                silent = self._connection.silence > _SILENCE_SECONDS
+                silent = self._connection.silence > replies.SILENCE_SECONDS
                 if (silent and guard.presses) or time.monotonic() > deadline:
-                    raise DistributedError(f"{_SILENT} Its process is {self._found.record.pid}.")
+                    pid = self._found.record.pid
+                    raise DistributedError(f"{replies.SILENT} Its process is {pid}.")
                 with suppress(Empty):
-                    replies.get(timeout=_TICK_SECONDS)
+                    answers.get(timeout=replies.TICK_SECONDS)
             self._close(_STOPPED)
 
     def detach(self) -> None:
@@ -353,25 +352,7 @@ class Session:
         return requests.Submit(spec, transaction, continues)
 
     def _ask(self, question: Any) -> Any:
-        """For what the coordinator answers by itself, and soon."""
-        connection = self._connection
-        ticket, replies = connection.request(question)
-        try:
-            while True:
-                try:
-                    message, _ = replies.get(timeout=requests.HEARTBEAT_SECONDS)
-                except Empty:
-                    if connection.silence > _SILENCE_SECONDS:
-                        raise DistributedError(_SILENT) from None
-                    continue
-                if isinstance(message, requests.Ended):
-                    raise self._gone()
-                if isinstance(message, requests.Done):
-                    if message.error is not None:
-                        raise message.error.exception()
-                    return message.value
-        finally:
-            connection.forget(ticket)
+        return replies.ask(self._connection, question, self._gone)
 
     def _submit(
         self,
@@ -380,54 +361,13 @@ class Session:
         frames: Sequence[Any] = (),
         guard: InterruptGuard | None = None,
     ) -> tuple[requests.Done, list[Any]]:
-        done, received = self._wait(self._as_step(spec), observer, frames, guard)
+        step = self._as_step(spec)
+        done, received = replies.follow(self._connection, step, self._gone, observer, frames, guard)
         if done.last and not isinstance(spec, requests.Run):  # A start that failed took it along.
             self.stop()
         if done.error is not None:
             raise done.error.exception()
         return done, received
-
-    def _wait(
-        self,
-        request: Any,
-        observer: Observer,
-        frames: Sequence[Any] = (),
-        guard: InterruptGuard | None = None,
-    ) -> tuple[requests.Done, list[Any]]:
-        """Pass on all that comes of a request, and each press of the stop button, until its end."""
-        connection, noticed = self._connection, False
-        with nullcontext(guard) if guard else InterruptGuard() as guard:
-            ticket, replies = connection.request(request, frames, observer)
-            try:
-                while True:
-                    message: Any = None
-                    with suppress(Empty):
-                        message, received = replies.get(timeout=_TICK_SECONDS)
-                    if isinstance(message, requests.Done):
-                        return message, received
-                    if isinstance(message, requests.Ended):
-                        raise self._gone()
-                    if isinstance(message, requests.Notice):
-                        observer.notice(message.text)
-                    elif isinstance(message, requests.Remark):
-                        observer.remark(message.text)
-                    elif isinstance(message, requests.InputWanted):
-                        with guard.cutting_short():
-                            text = observer.ask(message.prompt, message.password)
-                            connection.send(requests.Input(text), ticket)
-                    if guard.newly_pressed():
-                        connection.send(requests.Cancel(), ticket)
-                    silent = connection.silence > _SILENCE_SECONDS
-                    if silent != noticed:
-                        observer.notice(_SILENT * (noticed := silent))
-                    if silent and guard.presses:
-                        raise plain(KeyboardInterrupt(f"Stopped waiting. {_SILENT}"))
-                    observer.tick()
-            except BaseException:  # From a signal handler, say. Nobody would follow the job now.
-                connection.send(requests.Cancel(), ticket)
-                raise
-            finally:
-                connection.forget(ticket)
 
 
 def _check_seconds(flag: str, seconds: float) -> None:

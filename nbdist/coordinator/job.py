@@ -1,34 +1,18 @@
 """A job: one client's request that needs the ranks to itself."""
 
 from collections.abc import Sequence
-from enum import StrEnum
 from typing import Any
 
 from nbdist import ranksets
 from nbdist.coordinator import events
-from nbdist.coordinator.state import ClusterState, transitions
+from nbdist.coordinator.phases import JOB_TRANSITIONS, JobPhase
+from nbdist.coordinator.state import ClusterState
 from nbdist.protocol import requests, tasks
 from nbdist.protocol.snapshot import JobStatus
 
 Follower = tuple[str, int]  # A client, and the ticket under which it hears of the job.
 
 
-class JobPhase(StrEnum):
-    QUEUED = "queued"
-    PREPARING = "preparing"  # Recovering from what happened before it.
-    RUNNING = "running"
-    RECOVERING = "recovering"
-    SUCCEEDED = "succeeded"
-    FAILED = "failed"
-    CANCELLED = "cancelled"
-
-
-JOB_TRANSITIONS = transitions(
-    queued="preparing running failed cancelled",
-    preparing="running failed cancelled",
-    running="recovering succeeded failed cancelled",
-    recovering="succeeded failed cancelled",
-)
 _ENDS = (JobPhase.SUCCEEDED, JobPhase.FAILED, JobPhase.CANCELLED)
 
 

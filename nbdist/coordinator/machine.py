@@ -8,9 +8,10 @@ from typing import Any
 
 from nbdist import ranksets
 from nbdist.coordinator import events, lifecycle, procedures, status
-from nbdist.coordinator.job import Follower, Job, JobPhase
+from nbdist.coordinator.job import Follower, Job
 from nbdist.coordinator.outputs import OutputArchive
-from nbdist.coordinator.state import Clock, ClusterPhase, ClusterState, Steps
+from nbdist.coordinator.phases import ClusterPhase, JobPhase
+from nbdist.coordinator.state import Clock, ClusterState, Steps
 from nbdist.diagnostics import wording
 from nbdist.errors import DistributedError
 from nbdist.protocol import requests, tasks

@@ -6,8 +6,9 @@ from typing import Any
 
 from nbdist import ranksets
 from nbdist.coordinator import events, lifecycle, recovery, status
-from nbdist.coordinator.job import Job, JobPhase
-from nbdist.coordinator.state import SILENCE_SECONDS, ClusterPhase, ClusterState, RankPhase, Steps
+from nbdist.coordinator.job import Job
+from nbdist.coordinator.phases import ClusterPhase, JobPhase, RankPhase
+from nbdist.coordinator.state import SILENCE_SECONDS, ClusterState, Steps
 from nbdist.coordinator.supervision import CellSupervisor
 from nbdist.diagnostics import recovery_report, wording
 from nbdist.diagnostics.explain import Explainer

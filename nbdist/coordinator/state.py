@@ -1,4 +1,4 @@
-"""The cluster's and the ranks' states, and how what the hosts say changes them.
+"""What is known of the cluster and its ranks, and how what the hosts say changes it.
 
 Nothing here touches a socket, a process or the time of day. Whatever should happen outside is
 appended to `commands`.
@@ -7,12 +7,12 @@ appended to `commands`.
 import itertools
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import Any, Protocol, TypeVar
 
 from nbdist import ranksets
 from nbdist.coordinator import events
 from nbdist.coordinator.history import History
+from nbdist.coordinator.phases import CLUSTER_TRANSITIONS, RANK_TRANSITIONS, ClusterPhase, RankPhase
 from nbdist.coordinator.placement import Place
 from nbdist.coordinator.store import Store
 from nbdist.diagnostics import wording
@@ -25,6 +25,7 @@ from nbdist.protocol.snapshot import HistoryEvent
 LOST_SECONDS = 10
 SILENCE_SECONDS = 2.0
 _UNKNOWN_CODE = 255
+_RUNNING = (ClusterPhase.READY, ClusterPhase.DEGRADED)
 
 T = TypeVar("T")
 Steps = Generator[None, None, T]
@@ -37,45 +38,6 @@ class Clock(Protocol):
     def monotonic(self) -> float: ...
 
     def time(self) -> float: ...
-
-
-class RankPhase(StrEnum):
-    STARTING = "starting"  # Forked, but not yet taking tasks.
-    IDLE = "idle"
-    BUSY = "busy"  # From being sent a task until it reports the end.
-    LOST = "lost"  # Its host is gone, or seems so.
-    DEAD = "dead"
-
-
-class ClusterPhase(StrEnum):
-    NEW = "new"
-    STARTING = "starting"
-    READY = "ready"
-    DEGRADED = "degraded"  # The next job has to recover it first.
-    BROKEN = "broken"  # Only a restart helps.
-    STOPPING = "stopping"
-    STOPPED = "stopped"
-
-
-def transitions(**allowed: str) -> frozenset[tuple[str, str]]:
-    return frozenset((old, new) for old, some in allowed.items() for new in some.split())
-
-
-RANK_TRANSITIONS = transitions(
-    starting="idle lost dead",
-    idle="busy lost dead",
-    busy="idle lost dead",
-    lost="starting idle busy dead",
-)
-CLUSTER_TRANSITIONS = transitions(
-    new="starting stopping",
-    starting="ready stopping",
-    ready="degraded broken starting stopping",
-    degraded="ready broken starting stopping",
-    broken="starting stopping",
-    stopping="stopped",
-)
-_RUNNING = (ClusterPhase.READY, ClusterPhase.DEGRADED)
 
 
 @dataclass(eq=False)

@@ -20,6 +20,8 @@ _MOST_COMPARISONS = 4
 
 @dataclass(frozen=True)
 class Verdict:
+    """Why some ranks can never go on, and which are at fault."""
+
     # differ: two calls met and do not match. missing: a call will never come. cycle: a deadlock.
     kind: Literal["differ", "missing", "cycle"]
     ranks: Sequence[int]  # At fault.

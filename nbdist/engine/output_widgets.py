@@ -9,6 +9,8 @@ from typing import Any
 
 
 class OutputWidgets:
+    """Which Output widgets are capturing, so that what is printed inside goes to them."""
+
     def __init__(self) -> None:
         self.capturing: list[Any] = []
         self._clear_first = False

@@ -17,6 +17,8 @@ _DRAIN_SECONDS, _DRAIN_POLL_SECONDS = 0.3, 0.002
 
 
 class Recovery:
+    """Knows what a task left open, and mends it on the main thread. Any thread may `abort`."""
+
     def __init__(self, world: World | None, store: Store) -> None:
         self._world = world
         self._unmanaged = UnmanagedGroups(store) if world is None else None

@@ -14,6 +14,8 @@ from nbdist.protocol.tasks import Assist, RunCell
 
 
 class RankShell(ZMQInteractiveShell):
+    """The shell in which the main thread runs cells. It raises their errors, unshown."""
+
     _shown: BaseException | None = None
     _autoreload: Any = ()
     extension_manager: Any

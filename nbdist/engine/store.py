@@ -11,6 +11,8 @@ from torch.distributed import DistStoreError, Store
 
 
 class CoordinatorStore(Store):
+    """Each call is a question on the control channel. Any thread may make one."""
+
     def __init__(self, ask: Callable[..., Any]) -> None:
         super().__init__()
         self._ask = ask

@@ -23,6 +23,8 @@ _CLOCK_SAMPLES = 5
 
 
 class Tracer:
+    """Collects the last cell's calls. The main thread begins, ends and reads a trace."""
+
     def __init__(self, world: World) -> None:
         self._world = world
         self._start = self._end = 0.0

@@ -13,6 +13,8 @@ from nbdist.group.transports import gloo_sockets
 
 
 class UnmanagedGroups:
+    """torch's own groups, as the main thread makes them. Any thread may abort them."""
+
     def __init__(self, store: dist.Store) -> None:
         self._store = store
         self._rank = os.environ["RANK"]

@@ -9,6 +9,8 @@ from nbdist.serialization import payload
 
 
 class Variables:
+    """The main thread's. A push changes no variable until it is committed."""
+
     def __init__(self, namespace: dict[str, Any], device: torch.device, nearby: bool) -> None:
         self._namespace = namespace
         self._device = device

@@ -14,6 +14,8 @@ def goes_to_ranks(code: str) -> bool:
 
 
 class AutoMode:
+    """An input transformer on the kernel's main thread, which sends plain cells to the ranks."""
+
     has_side_effects = True  # Tells IPython not to apply this when it only checks a cell.
 
     def __init__(self, shell: Any) -> None:

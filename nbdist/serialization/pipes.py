@@ -88,6 +88,8 @@ def _lend(inlet: int, piece: memoryview) -> int:
 
 
 class Reader:
+    """The receiving end of a Feeder's pipe, for one thread."""
+
     def __init__(self, address: Address) -> None:
         self._path, self._inode = f"/proc/{address.pid}/fd/{address.descriptor}", address.inode
         self._gone = f"Process {address.pid} no longer offers the data it sent. Send it again."

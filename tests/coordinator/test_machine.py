@@ -8,9 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nbdist.coordinator import events, history, outputs, procedures
-from nbdist.coordinator.job import JOB_TRANSITIONS
 from nbdist.coordinator.machine import LEASE_SECONDS
-from nbdist.coordinator.state import CLUSTER_TRANSITIONS, RANK_TRANSITIONS
+from nbdist.coordinator.phases import CLUSTER_TRANSITIONS, JOB_TRANSITIONS, RANK_TRANSITIONS
 from nbdist.protocol import requests, tasks
 from nbdist.protocol.options import Options
 from tests.coordinator.simulation import Simulation

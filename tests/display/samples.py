@@ -1,8 +1,9 @@
 """Statuses and traces of ranks that do not exist, for sizes and devices that a test cannot run."""
 
 from nbdist.coordinator import status
+from nbdist.coordinator.phases import RankPhase
 from nbdist.coordinator.placement import Place
-from nbdist.coordinator.state import ClusterState, RankPhase, RankState
+from nbdist.coordinator.state import ClusterState, RankState
 from nbdist.protocol.reports import (
     WORLD,
     Entry,

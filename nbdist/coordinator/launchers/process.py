@@ -12,6 +12,8 @@ _TERMINATE_SECONDS = 10
 
 
 class Process:
+    """A child, with its output in a file. The launcher's thread owns it."""
+
     def __init__(self, child: subprocess.Popen, log: IO[bytes]) -> None:
         self._child, self._log = child, log
 

@@ -20,6 +20,8 @@ _ENDINGS = {
 
 @dataclass(frozen=True)
 class Job:
+    """A Slurm job, as the queue last described it."""
+
     state: str
     preempted: bool = False
     start: str = ""

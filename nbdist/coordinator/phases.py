@@ -1,0 +1,57 @@
+"""The states of a rank, the cluster and a job, and every change between them that is allowed."""
+
+from enum import StrEnum
+
+
+class RankPhase(StrEnum):
+    STARTING = "starting"  # Forked, but not yet taking tasks.
+    IDLE = "idle"
+    BUSY = "busy"  # From being sent a task until it reports the end.
+    LOST = "lost"  # Its host is gone, or seems so.
+    DEAD = "dead"
+
+
+class ClusterPhase(StrEnum):
+    NEW = "new"
+    STARTING = "starting"
+    READY = "ready"
+    DEGRADED = "degraded"  # The next job has to recover it first.
+    BROKEN = "broken"  # Only a restart helps.
+    STOPPING = "stopping"
+    STOPPED = "stopped"
+
+
+class JobPhase(StrEnum):
+    QUEUED = "queued"
+    PREPARING = "preparing"  # Recovering from what happened before it.
+    RUNNING = "running"
+    RECOVERING = "recovering"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+def _transitions(**allowed: str) -> frozenset[tuple[str, str]]:
+    return frozenset((old, new) for old, some in allowed.items() for new in some.split())
+
+
+RANK_TRANSITIONS = _transitions(
+    starting="idle lost dead",
+    idle="busy lost dead",
+    busy="idle lost dead",
+    lost="starting idle busy dead",
+)
+CLUSTER_TRANSITIONS = _transitions(
+    new="starting stopping",
+    starting="ready stopping",
+    ready="degraded broken starting stopping",
+    degraded="ready broken starting stopping",
+    broken="starting stopping",
+    stopping="stopped",
+)
+JOB_TRANSITIONS = _transitions(
+    queued="preparing running failed cancelled",
+    preparing="running failed cancelled",
+    running="recovering succeeded failed cancelled",
+    recovering="succeeded failed cancelled",
+)
