@@ -220,7 +220,7 @@ def test_the_code_after_an_aborted_synchronize_does_not_run(cluster):
     )
 
 
-def test_a_device_side_assert_releases_the_others(ranks):
+def test_a_device_side_assert_releases_the_others(ranks, transport):
     cluster = ranks(2, **on_nccl(2))
     code = """x = torch.ones(4, device=device)
 index = torch.tensor([9 * rank], device=device)

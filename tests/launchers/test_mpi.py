@@ -25,6 +25,7 @@ from tests.launchers.support import (
     outliving_its_kernel,
     seen_by_script,
 )
+from tests.supporting import processes_of
 
 pytestmark = pytest.mark.cluster
 
@@ -43,7 +44,8 @@ def exercise(cluster):
     assert cluster.call(os.getenv, "WORD") == [AWKWARD] * 2
     assert cluster.call(os.sched_getaffinity, 0) == [os.sched_getaffinity(0)] * 2
     assert cluster.status()[0].transport == "native"
-    assert listeners(os.getpid()) == {"127.0.0.1"}
+    coordinator = processes_of(cluster._session.snapshot().name)[0]
+    assert listeners(os.getpid(), coordinator.pid) == {"127.0.0.1"}
     healthy(cluster)
     fails(RankError, cluster, "assert rank == 0\ndist.barrier()", [1])
     assert_healthy(cluster)
