@@ -9,7 +9,7 @@ BENCHMARKS = notebook faults collectives training objects display scale
 .PHONY: help setup demo lab lint format test test-quick test-huge chaos bench
 
 help: ## List these targets
-	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
+	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 22
 
 setup: $(VENV)/.installed ## Create the environment and build the extension
 

@@ -43,3 +43,13 @@ jobs:
       # Its hosts are network namespaces, which only root can make.
       - if: matrix.target == 'test-cluster'
         run: make setup && sudo make test-cluster
+
+  simulated:
+    name: make test-simulated
+    runs-on: ubuntu-24.04
+    container: nvidia/cuda:13.0.1-devel-ubuntu24.04
+    timeout-minutes: 45
+    steps:
+      - run: apt-get update -q && apt-get install -y -q git python3-dev python3-venv
+      - uses: actions/checkout@v4
+      - run: make test-simulated

@@ -9,7 +9,7 @@ import pytest
 
 from tests.gpu.visit import stacks
 
-_SECONDS = 60  # For a test that has no `timeout` marker.
+_SECONDS = 60  # For a test with no `timeout` marker. One marked `slow` has twice that.
 
 
 def pytest_addoption(parser):
@@ -59,7 +59,8 @@ class Events:
         items[:] = [item for item in ordered if item.nodeid not in begun]
         for item in items:
             own = item.get_closest_marker("timeout", pytest.mark.timeout(0).mark)
-            self._seconds[item.nodeid] = own.kwargs.get("timeout", *own.args[:1]) or _SECONDS
+            usual = _SECONDS * (2 if item.get_closest_marker("slow") else 1)
+            self._seconds[item.nodeid] = own.kwargs.get("timeout", *own.args[:1]) or usual
             # The runner keeps the deadline, since it can end a pytest that is stuck in C.
             item.add_marker(pytest.mark.timeout(0), append=False)
         self._tell("plan", names=[item.nodeid for item in items])
