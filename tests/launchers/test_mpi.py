@@ -56,13 +56,12 @@ def exercise(cluster):
 
 
 def test_mpich(lab):
-    before = set(leaks.descendants(os.getpid()))
     with nbdist.start(device="cpu", launcher="mpi", env={"WORD": AWKWARD}) as cluster:
         assert_keys_are_hidden(cluster, lab)
         message = exercise(cluster)
         assert "rank 1 was killed by SIGKILL" in message
         assert "cannot replace a single rank" in message and "%dist restart" in message
-        everything = set(leaks.descendants(os.getpid())) - before
+        everything = processes_of(cluster._session.snapshot().name)[1:]  # But the coordinator.
         mapped = psutil.Process(cluster.status()[0].pid).memory_maps()
         segments = [region.path for region in mapped if region.path.startswith("/dev/shm/")]
         cluster.restart(n=2)
