@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from queue import SimpleQueue
+from queue import Queue
 from typing import Any
 
 import zmq
@@ -24,7 +24,7 @@ _ACKNOWLEDGE_BYTES = 4 * 2**20
 _CLIENT_LOGS_KEPT = 8
 _LAST_WORDS_MILLISECONDS = 50
 
-Replies = SimpleQueue[tuple[Any, list[Any]]]  # Each message of one request's, with its frames.
+Replies = Queue[tuple[Any, list[Any]]]  # Each message of one request's, with its frames.
 
 
 class Connection:
@@ -65,7 +65,7 @@ class Connection:
     def request(
         self, message: Any, frames: Sequence[Any] = (), observer: Observer | None = None
     ) -> tuple[int, Replies]:
-        replies: Replies = SimpleQueue()
+        replies: Replies = Queue()
         with self._lock:
             ticket = next(self._tickets)
             if self.ended is not None:

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 
 from nbdist.coordinator import events, launchers
 from nbdist.coordinator.launchers import remote
@@ -28,7 +28,7 @@ class LauncherThread:
 
     def __init__(self, post: Callable[[events.Event], None]) -> None:
         self._post = post
-        self._commands: SimpleQueue[events.LauncherCommand | Contact] = SimpleQueue()
+        self._commands: Queue[events.LauncherCommand | Contact] = Queue()
         self._prepared: tuple[Launcher, Surroundings] | None = None
         self._launcher: Launcher | None = None
         self._hosts: Mapping[str, HostReady] = {}

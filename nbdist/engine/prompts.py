@@ -4,7 +4,7 @@ import builtins
 import getpass
 import sys
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from types import TracebackType
 from typing import Any
 
@@ -19,7 +19,7 @@ _CHECK_SECONDS = 0.05
 
 def install(
     send: Callable[[Prompt], None],
-    answers: SimpleQueue[Answer],
+    answers: Queue[Answer],
     running_task: Callable[[], int | None],
 ) -> None:
     def ask(prompt: object, password: bool) -> str:

@@ -9,7 +9,7 @@ import pickle
 import threading
 import time
 import traceback
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from typing import Any, Protocol
 
 import torch
@@ -57,12 +57,12 @@ class Reporter:
 
     def __init__(self, rank: Subject, url: str, key: str) -> None:
         self.probe = 0
-        self.answers: SimpleQueue[Answer] = SimpleQueue()
+        self.answers: Queue[Answer] = Queue()
         self._rank = rank
         self._last: Report | None = None
         self._outbox = channel.Outbox()
         self._tickets = itertools.count()
-        self._asked: dict[int, SimpleQueue[Any]] = {}
+        self._asked: dict[int, Queue[Any]] = {}
         self._socket = channel.connect(url, key, rank.order.engine)
 
     def start(self) -> None:
@@ -75,7 +75,7 @@ class Reporter:
     def ask(self, what: str, *args: Any, seconds: float | None = None) -> Any:
         """Put a question to the coordinator. An abort or an interrupt ends the wait."""
         ticket, deadline = next(self._tickets), time.monotonic() + (seconds or float("inf"))
-        replies = self._asked[ticket] = SimpleQueue()
+        replies = self._asked[ticket] = Queue()
         self._outbox.put(Ask(ticket, what, args))
         try:
             while time.monotonic() < deadline:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 
@@ -25,6 +26,23 @@ def test_in_sleep_and_in_a_collective(cluster, presses):
     assert first.startswith("  rank 0   line 3")
     assert first.endswith("interrupted in all_reduce")
     assert second.split() == ["rank", "1", "line", "2", "time.sleep(1000)", "interrupted"]
+
+
+def test_a_client_that_was_held_up_in_its_wait_still_hears_the_button(cluster):
+    """A signal handler that outlasts a wait's time limit stands in for a busy machine."""
+    handled = []
+
+    def hold_up_then_press():
+        os.kill(os.getpid(), signal.SIGUSR1)
+        wait_until(lambda: handled)
+        press_stop()
+
+    previous = signal.signal(signal.SIGUSR1, lambda *_: handled.append(time.sleep(0.1)))
+    try:
+        with when(on_line(cluster, 1, 1), hold_up_then_press):
+            fails(KeyboardInterrupt, cluster, "time.sleep(20)")
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
 
 
 @pytest.mark.parametrize(

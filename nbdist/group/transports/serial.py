@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from queue import SimpleQueue
+from queue import SimpleQueue  # noqa: TID251 (never read with a timeout)
 
 from nbdist.group.calls import Call
 from nbdist.group.transports.base import (
