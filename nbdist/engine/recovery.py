@@ -24,7 +24,7 @@ _MOST_CALLS = 64
 
 
 class Recovery:
-    """The main thread's, but any thread may ask how it stands, and `abort`."""
+    """Knows what a task left open, and mends it on the main thread. Any thread may `abort`."""
 
     def __init__(self, world: World | None, store: Store) -> None:
         self._world = world

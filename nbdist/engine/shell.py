@@ -15,6 +15,8 @@ from nbdist.protocol.tasks import Assist, RunCell
 
 
 class RankShell(ZMQInteractiveShell):
+    """The shell in which the main thread runs cells. It raises their errors, unshown."""
+
     _shown: BaseException | None = None
     _autoreload: Any = ()
     before_statement: Callable[[], None]

@@ -25,6 +25,7 @@ from tests.launchers.support import (
     outliving_its_kernel,
     seen_by_script,
 )
+from tests.supporting import processes_of
 
 pytestmark = pytest.mark.cluster
 
@@ -43,7 +44,8 @@ def exercise(cluster):
     assert cluster.call(os.getenv, "WORD") == [AWKWARD] * 2
     assert cluster.call(os.sched_getaffinity, 0) == [os.sched_getaffinity(0)] * 2
     assert cluster.status()[0].transport == "native"
-    assert listeners(os.getpid()) == {"127.0.0.1"}
+    coordinator = processes_of(cluster._session.snapshot().name)[0]
+    assert listeners(os.getpid(), coordinator.pid) == {"127.0.0.1"}
     healthy(cluster)
     fails(RankError, cluster, "assert rank == 0\ndist.barrier()", [1])
     assert_healthy(cluster)
@@ -54,13 +56,12 @@ def exercise(cluster):
 
 
 def test_mpich(lab):
-    before = set(leaks.descendants(os.getpid()))
     with nbdist.start(device="cpu", launcher="mpi", env={"WORD": AWKWARD}) as cluster:
         assert_keys_are_hidden(cluster, lab)
         message = exercise(cluster)
         assert "rank 1 was killed by SIGKILL" in message
         assert "cannot replace a single rank" in message and "%dist restart" in message
-        everything = set(leaks.descendants(os.getpid())) - before
+        everything = processes_of(cluster._session.snapshot().name)[1:]  # But the coordinator.
         mapped = psutil.Process(cluster.status()[0].pid).memory_maps()
         segments = [region.path for region in mapped if region.path.startswith("/dev/shm/")]
         cluster.restart(n=2)
