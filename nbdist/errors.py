@@ -1,5 +1,6 @@
 """The errors that users catch."""
 
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -36,7 +37,16 @@ class StartError(DistributedError):
 
 def message_only(error: BaseException) -> list[str]:
     """What IPython shows in place of a traceback, whose frames would all be ours."""
-    return f"\x1b[31m{type(error).__name__}\x1b[39m: {error}".splitlines()
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    verbose = shell is not None and shell.InteractiveTB.mode == "Verbose"
+    text = (verbose and getattr(error, "_verbose", "")) or error
+    return f"\x1b[31m{type(error).__name__}\x1b[39m: {text}".splitlines()
+
+
+def with_verbose(error: BaseException, text: str) -> BaseException:
+    """Give it another text, for `%xmode Verbose`."""
+    error._verbose = text  # type: ignore[attr-defined]
+    return error
 
 
 def plain(error: BaseException) -> BaseException:

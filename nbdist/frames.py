@@ -67,6 +67,11 @@ def listing(sites: Sequence[Site], innermost: int = 1) -> list[str]:
     return lines
 
 
+def whole_listing(sites: Sequence[Site]) -> list[str]:
+    """The same with every frame of the libraries', and its source."""
+    return list(_users_lines(_not_ours(list(dropwhile(lambda s: not is_users(s.file), sites)))))
+
+
 def library_lines(sites: Sequence[Site]) -> Iterator[str]:
     for site in sites:
         file = "/".join(PurePath(site.file.rpartition("-packages")[2]).parts[-4:]).lstrip("/")

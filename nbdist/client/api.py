@@ -72,6 +72,11 @@ def session() -> Session | None:
     return cluster._session if (cluster := current()) else None
 
 
+def last_session() -> Session | None:
+    """The current cluster's, even if that has been stopped or detached."""
+    return _current._session if _current is not None else None
+
+
 def usable(name: str | None) -> Session | None:
     """This process's client of that cluster, if it has one and the cluster lives."""
     cluster = _clusters.get(name)

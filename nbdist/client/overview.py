@@ -10,6 +10,7 @@ from queue import Empty
 
 from nbdist import ranksets
 from nbdist.client.connection import Connection
+from nbdist.client.session import Session
 from nbdist.diagnostics.wording import counted, duration
 from nbdist.protocol import registry, requests
 from nbdist.protocol.snapshot import HistoryEvent, JobStatus, RankStatus, Snapshot
@@ -103,3 +104,19 @@ def _seconds(seconds: float) -> str:
 def _table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def instead_of(earlier: Session, new: Session) -> str:
+    """For ranks that a cell has started by itself."""
+    text = f"These are new, empty ranks: {new.summary()}."
+    if earlier.detached and earlier.name is not None:
+        return f"{text} `%dist attach {shlex.quote(earlier.name)}` returns to the last ones."
+    text += " The last ones were stopped, with their variables."
+    if earlier.last_summary() != new.summary():
+        text += f" They were {earlier.last_summary()}."
+    flags = [
+        "--" + name.replace("_args", "-arg")
+        for name, value in vars(earlier.options).items()
+        if name != "n" and value != getattr(new.options, name)
+    ]
+    return text + f" They also had their own {' and '.join(flags)}." * bool(flags)

@@ -1,10 +1,11 @@
 """A client's side of push, pull and call."""
 
 import keyword
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nbdist import ranksets
+from nbdist.client import autoreload
 from nbdist.client.observer import Observer
 from nbdist.client.session import Result, Session
 from nbdist.diagnostics import wording
@@ -19,6 +20,7 @@ _LARGE_BYTES = 64 * 2**20
 _KEPT_BYTES = 2**20  # A rank may hold on to this much until its next task.
 _BAR_WIDTH = 24
 _TIDY_SECONDS = 5.0
+_HINT_SECONDS = 0.5
 
 
 def push(
@@ -53,7 +55,9 @@ def pull(
     asked = ranksets.parse(None if rank is None else [rank], session.size, "--rank")
     values = {}
     with session.transaction():
-        for name, sharded in zip(names, _look(session, names, asked, observer), strict=True):
+        for name, sharded in zip(
+            names, _look(session, names, asked, observer, namespace), strict=True
+        ):
             senders = asked[:1] if sharded else asked
             takers = range(session.size) if sharded else senders
             if sharded:
@@ -106,7 +110,8 @@ def _send(
             sent += sum(map(len, frames))
             progress(sent, packed.payload.nbytes)
             frames = packed.take_chunk()
-        work = {rank: task(packed.payload_for(index)) for index, rank in enumerate(ranks)}
+        setting = autoreload.setting()
+        work = {rank: task(packed.payload_for(index), setting) for index, rank in enumerate(ranks)}
         return session.perform(work, observer, frames, **rest)
     except BaseException:
         if packed.frames or sent or task is tasks.Push:
@@ -122,18 +127,35 @@ def _arrivals(session: Session, result: Result, rank: int, observer: Observer) -
 
 
 def _look(
-    session: Session, names: Sequence[str], ranks: Sequence[int], observer: Observer
+    session: Session,
+    names: Sequence[str],
+    ranks: Sequence[int],
+    observer: Observer,
+    namespace: Container[str] | None = None,
 ) -> list[bool]:
     """Whether each name is sharded."""
     answers = session.perform(dict.fromkeys(ranks, tasks.Look(names)), observer).values
     for index, name in enumerate(names):
         if lacking := [rank for rank in ranks if answers[rank][index] is None]:
-            having = [rank for rank in ranks if rank not in lacking]
-            remedy = f"Pull it with --rank {having[0]}." if having else "Check the spelling."
+            having = holders(session, name)
+            if any(having.values()):
+                remedy = "It is sharded, so it cannot be pulled without every rank's part."
+            elif having:
+                remedy = f"Pull it with --rank {min(having)}."
+            elif name in (namespace or ()):
+                remedy = f"It exists only in the notebook. Send it with `%dist push {name}`."
+            else:
+                remedy = "Check the spelling."
             raise RankError(
                 f"`{name}` is not defined on {ranksets.named(lacking)}. {remedy}", lacking
             )
     return [any(answers[rank][index] for rank in ranks) for index in range(len(names))]
+
+
+def holders(session: Session, name: str) -> dict[int, bool]:
+    """Those of the free ranks that have this variable, and whether it is sharded there."""
+    answers = session.query(dict.fromkeys(range(session.size), tasks.Look([name])), _HINT_SECONDS)
+    return {rank: found[0] for rank, found in answers.items() if found and found[0] is not None}
 
 
 def _collect(

@@ -19,7 +19,7 @@ from queue import Empty
 from typing import Any
 
 from nbdist import ranksets
-from nbdist.client import discovery, replies
+from nbdist.client import autoreload, discovery, replies
 from nbdist.client.connection import Connection
 from nbdist.client.interrupt_guard import InterruptGuard
 from nbdist.client.observer import Observer
@@ -140,6 +140,9 @@ class Session:
     def summary(self) -> str:
         return wording.summary(self._known.ranks if self.running and not self.lost else ())
 
+    def last_summary(self) -> str:
+        return wording.summary(self._known.ranks)
+
     def stacks(self, ranks: Ranks = None, insist: bool = True) -> requests.Stacks:
         return self._ask(requests.GetStacks(ranksets.parse(ranks, self.size), insist))
 
@@ -169,11 +172,12 @@ class Session:
         number: int = 0,
         first_line: int = 1,
         notebook_names: Collection[str] = (),
-        autoreload: Sequence[tuple[str, str]] = (),
     ) -> None:
         if timeout is not None:
             _check_seconds("--timeout", timeout)
-        work = dict.fromkeys(ranks, tasks.RunCell(code, number, first_line, trace, autoreload))
+        work = dict.fromkeys(
+            ranks, tasks.RunCell(code, number, first_line, trace, autoreload.setting())
+        )
         self.perform(work, observer, timeout=timeout, notebook_names=notebook_names)
 
     def perform(

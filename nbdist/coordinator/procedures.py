@@ -42,7 +42,9 @@ def run(job: Job, spec: requests.Run) -> Steps[dict[int, Any]]:
     damaged = cluster.aborted or any(report.damaged for report in outcome.reports.values())
     if outcome.failed or (damaged and not any(rank.death_reported for rank in cluster.ranks)):
         job.move(JobPhase.RECOVERING, _trouble(outcome))
-        healing = yield from recovery.heal(job, outcome.task, outcome.broken)
+        healing = yield from recovery.heal(
+            job, outcome.task, outcome.broken, [*outcome.missing_names]
+        )
         if outcome.failed or healing.replaced:
             raise explainer.error(outcome, healing)
         if remarks := list(recovery_report.losses(healing)):

@@ -17,11 +17,15 @@ from nbdist.protocol.reports import WORLD, GroupSpec, group_name
 _ATTEMPTS = 5
 
 
-def heal(job: Job, failed_task: int, broken: str | None) -> Steps[Healing]:
+def heal(
+    job: Job, failed_task: int, broken: str | None, missing: Collection[str] = ()
+) -> Steps[Healing]:
     """Leaves the cluster ready, or else degraded so that the next job tries again."""
     cluster = job.cluster
     cluster.failed_task = cluster.failed_task or failed_task
-    healing = Healing(problem=broken) if broken else (yield from Healer(job).heal(failed_task))
+    healing = (
+        Healing(problem=broken) if broken else (yield from Healer(job, missing).heal(failed_task))
+    )
     if healing.done:
         cluster.failed_task = None
     cluster.record("recovery", "done" if healing.done else "put off", _account(healing))
@@ -72,8 +76,10 @@ def _compare(cluster: ClusterState, inventories: Mapping[int, Any], after_fault:
 class Healer:
     """One recovery, as steps of its job on the coordinator's thread. It never kills a rank."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, missing: Collection[str]) -> None:
+        """`missing` are the names that some rank could not find."""
         self._job = job
+        self._missing = missing
         self._cluster = job.cluster
         self._healing = Healing()
 
@@ -129,7 +135,7 @@ class Healer:
 
     def _mend_models(self) -> Steps[bool]:
         job, healing = self._job, self._healing
-        outcome = yield from _on_all(job, tasks.Inspect())
+        outcome = yield from _on_all(job, tasks.Inspect(self._missing))
         if self._went_well(outcome):
             healing.inventories = {rank: done.value for rank, done in outcome.finished.items()}
             healing.disagreements = _compare(self._cluster, healing.inventories, True)
@@ -144,6 +150,7 @@ class Healer:
         cluster, healing = self._cluster, self._healing
         dead = {r.rank: r.exit for r in cluster.ranks if r.exit is not None}
         healing.replaced = dead | healing.replaced
+        healing.newcomers = cluster.newcomers = cluster.newcomers | dead.keys()
         if dead:
             reports = {rank.rank: rank.report for rank in cluster.ranks}
             cluster.abort(f"{ranksets.named(dead)} died", damage.groups_with(reports, dead))

@@ -121,6 +121,7 @@ class ClusterState:
         self.failed_task: int | None = None  # While recovery from it has to wait.
         # While ranks' models disagree: the optimisers that a fault has put at different steps.
         self.disagreement: frozenset[str] | None = None
+        self.newcomers: set[int] = set()  # Ranks that have been replaced since the start.
         self.task: TaskState | None = None
         self.last_task = self.last_probe = 0
         self.revision = 0  # Changes whenever a rank's report or phase does.
@@ -201,7 +202,7 @@ class ClusterState:
                 self._move_rank(rank, RankPhase.DEAD, cause)
         self.ranks, self._by_engine, self.store = [], {}, Store()
         self.generation, self.all_aborted, self.failed_task = 0, False, None
-        self.aborted_groups, self.disagreement = set(), None
+        self.aborted_groups, self.newcomers, self.disagreement = set(), set(), None
         self.cell_ranks = self.raised = ()
 
     def submit(

@@ -7,13 +7,22 @@ from dataclasses import dataclass
 from nbdist.diagnostics import recovery_report, replicas, stacks, wording
 from nbdist.diagnostics.diagnosis import Verdict
 from nbdist.diagnostics.outcome import Healing, Outcome
-from nbdist.errors import DistributedError, MismatchError, RankDiedError, RankError, plain
+from nbdist.errors import (
+    DistributedError,
+    MismatchError,
+    RankDiedError,
+    RankError,
+    plain,
+    with_verbose,
+)
 from nbdist.protocol.control import Exited
 from nbdist.protocol.reports import Entry, Site
+from nbdist.protocol.tasks import Failure
 from nbdist.ranksets import label, named
 
 _MOST_TRACEBACKS = 8
 _MOST_LINKS = 6
+_HIDDEN_LINES = 12  # More than a few modules' calls hide.
 _SAME_CALLS = "Every rank of a group must make the same calls."
 _UNEVEN = (
     "Do the ranks have uneven inputs? Give each the same number of batches "
@@ -21,6 +30,7 @@ _UNEVEN = (
 )
 _UNUSED = "On some ranks a parameter got no gradient. Build DDP with `find_unused_parameters=True`."
 _ALL_SHARDS = "An FSDP2 model needs all its ranks for every pass, even to evaluate."
+_MORE_FRAMES = "`%xmode Verbose` and then `%tb` show the library's frames."
 _TORN = (
     "This was not a safe point: a step may be half done, and the loop's own counters and averages "
     "may differ between the ranks."
@@ -65,7 +75,13 @@ class Explainer:
         else:
             lines += recovery_report.describe(outcome, healing, self.managed)
         text = "\n".join(lines)
-        return kind(text, ranks) if issubclass(kind, DistributedError) else plain(kind(text))
+        if not issubclass(kind, DistributedError):
+            return plain(kind(text))
+        whole = text
+        for failure in {done.failure for done in outcome.finished.values()}:
+            if failure is not None and failure.whole_traceback:
+                whole = whole.replace(failure.traceback, failure.whole_traceback)
+        return with_verbose(kind(text, ranks), whole.replace(f"\n{_MORE_FRAMES}", ""))
 
     def notice(self, outcome: Outcome) -> str:
         error = self.error(outcome)
@@ -88,6 +104,8 @@ class Explainer:
             yield f"[{label(some)}] Traceback:\n{text}"
         if rest := [rank for some in list(alike.values())[_MOST_TRACEBACKS:] for rank in some]:
             yield f"The errors of {named(rest)} are left out."
+        if any(_hides_much(failure) for failure in failures.values()):
+            yield _MORE_FRAMES
         for name in dict.fromkeys(failure.missing_name for failure in failures.values()):
             if name is not None and name in self.notebook_names:
                 yield f"`{name}` exists only in the notebook. Send it with `%dist push {name}`."
@@ -170,6 +188,10 @@ class Explainer:
             yield headline
         yield from wording.table(rows.items())
         yield f"{_SAME_CALLS} {_model_advice(verdict, outcome, healing)}" if by_model else advice
+
+
+def _hides_much(failure: Failure) -> bool:
+    return failure.whole_traceback.count("\n") - failure.traceback.count("\n") > _HIDDEN_LINES
 
 
 def _stopped(outcome: Outcome) -> str:

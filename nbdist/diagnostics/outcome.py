@@ -1,6 +1,6 @@
 """What came of a task, and of the recovery after it. The coordinator fills these in."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +31,15 @@ class Outcome:
         return sorted(r for r, done in list(self.finished.items()) if done.report.ending in endings)
 
     @property
+    def missing_names(self) -> dict[str, list[int]]:
+        """The ranks that raised a NameError, by name."""
+        missing: dict[str, list[int]] = {}
+        for rank, done in sorted(self.finished.items()):
+            if done.failure is not None and done.failure.missing_name is not None:
+                missing.setdefault(done.failure.missing_name, []).append(rank)
+        return missing
+
+    @property
     def failed(self) -> bool:
         trouble = self.verdict or self.deaths or self.interrupted or self.timeout or self.broken
         return bool(trouble or self.ended("raised", "released", "interrupted"))
@@ -41,6 +50,7 @@ class Healing:
     """What a recovery changed, and what kept it from finishing, if anything."""
 
     replaced: dict[int, control.Exited] = field(default_factory=dict)
+    newcomers: Set[int] = frozenset()  # Every rank that has been replaced since the start.
     busy: Sequence[int] = ()  # Healing has to wait for these.
     reformed: bool = False
     inventories: dict[int, Inventory] = field(default_factory=dict)  # From before the repairs.

@@ -25,10 +25,29 @@ def describe(outcome: Outcome, healing: Healing, managed: bool) -> Iterator[str]
     if healing.reformed and not managed:
         yield "Any process group was destroyed to release the ranks: call init_process_group again."
     survivors = [rank for rank in outcome.reports if rank not in healing.replaced]
-    if not healing.replaced:
+    if never_had := list(_never_had(outcome, healing)):
+        yield from never_had
+    elif not healing.replaced:
         yield "The ranks are ready again and keep their variables."
     else:
         yield from replaced(healing, survivors)
+
+
+def _never_had(outcome: Outcome, healing: Healing) -> Iterator[str]:
+    for name, lacking in {}.items() if healing.replaced else outcome.missing_names.items():
+        having = [rank for rank, own in sorted(healing.inventories.items()) if name in own.defined]
+        if not (having and set(lacking) <= healing.newcomers):
+            continue
+        new = named(lacking, "is a new process, which has", "are new processes, which have")
+        yield f"{new} replaced an earlier one. `{name}` is only on {named(having)}."
+        kept = healing.inventories[having[0]]
+        if name in (each.name for each in (*kept.models, *kept.optimizers, *kept.schedulers)):
+            yield from _restore(kept, lacking, having[0], len(healing.inventories))
+        else:
+            sent = f"{name} if rank == {having[0]} else None"
+            yield "To copy it, run:"
+            yield f"  _sent = nbdist.broadcast_object({sent}, src={having[0]})"
+            yield f"  if rank in {lacking}: {name} = _sent"
 
 
 def still_busy(ranks: list[int]) -> str:
@@ -46,12 +65,16 @@ def replaced(healing: Healing, survivors: list[int]) -> Iterator[str]:
         return
     yield f"{named(survivors, 'keeps its', 'keep their')} variables."
     kept = healing.inventories.get(survivors[0], Inventory())
+    yield from _restore(kept, sorted(healing.replaced), survivors[0], len(healing.inventories))
+
+
+def _restore(kept: Inventory, new: list[int], source: int, size: int) -> Iterator[str]:
     if kept.has_shards:
         yield (
-            f"The FSDP2 shards of {named(healing.replaced)} are lost. Build the model and its "
+            f"The FSDP2 shards of {named(new)} are lost. Build the model and its "
             "optimiser again on every rank, and load a checkpoint."
         )
-    if code := list(_hand_over(kept, survivors[0], len(healing.inventories))):
+    if code := list(_hand_over(kept, source, size)):
         yield "To hand over what the others have, run:"
         yield from (f"  {line}" for line in code)
 

@@ -16,6 +16,7 @@ from nbdist.engine import ipyparallel_internals
 from nbdist.engine.rank import Rank
 from nbdist.logs import log
 from nbdist.protocol.control import Spawn
+from nbdist.serialization import definitions
 
 _PR_SET_PDEATHSIG = 1
 
@@ -44,6 +45,7 @@ def run(order: Spawn, url: str, key: str, folder: Path) -> None:
     torch.seed()
     # DataLoader workers leave sockets there, and nobody tidies up after a SIGKILL but the agent.
     multiprocessing.current_process()._config["tempdir"] = str(folder)  # type: ignore[attr-defined]
+    definitions.carry_into_spawned_children()
     device = torch.device(order.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -18,6 +18,7 @@ from time import perf_counter
 from typing import Any
 
 from nbdist.engine.output_widgets import OutputWidgets
+from nbdist.engine.tracebacks import escaped
 from nbdist.group.torch_internals import not_compiled
 from nbdist.protocol.tasks import Cleared, Displayed, Printed
 
@@ -90,7 +91,8 @@ class Output:
         else:
             name = content.get("transient", {}).get("display_id")
             update = kind == "update_display_data"
-            message = Displayed(task, content["data"], content["metadata"], name, update)
+            data = {k: escaped(v) if type(v) is str else v for k, v in content["data"].items()}
+            message = Displayed(task, data, content["metadata"], name, update)
         self.send(message)
 
     def send(self, message: Any) -> None:
@@ -106,6 +108,7 @@ class Output:
                 self._publish(Printed(task, _prints([text for _, text in writes])))
 
     def _pump(self) -> None:
+        self._publish(Printed(-1, []))  # A thread's first message opens a socket, so do that now.
         while True:
             if self._wake.wait(_BUSY_POLL_SECONDS if self.busy else _IDLE_POLL_SECONDS):
                 time.sleep(_BATCH_SECONDS)
@@ -163,18 +166,33 @@ def _line_buffer_c_output() -> None:
 @not_compiled
 class _Stream(io.TextIOBase):
     encoding = "utf-8"
-    errors = "replace"
+    errors = "backslashreplace"
+    mode = "w"
+    line_buffering = write_through = True
 
     def __init__(self, output: Output, fd: int) -> None:
         self._output = output
         self._fd = fd
-        self.buffer = open(fd, "wb", buffering=0, closefd=False)  # noqa: SIM115
+        self._buffer = self.detach()
+        self.name = "<stdout>" if fd == 1 else "<stderr>"
+
+    @property
+    def buffer(self) -> Any:
+        if self._buffer.closed:  # A script's own TextIOWrapper closes it when that is collected.
+            self._buffer = self.detach()
+        return self._buffer
+
+    def detach(self) -> Any:
+        return open(self._fd, "wb", buffering=0, closefd=False)
+
+    def reconfigure(self, **settings: Any) -> None:
+        """It takes any text and holds none back, so no setting would change anything."""
 
     def write(self, text: str) -> int:
         if not isinstance(text, str):
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
         if text:
-            self._output.write(str.__str__(text), self._fd)
+            self._output.write(escaped(str.__str__(text)), self._fd)
         return len(text)
 
     def fileno(self) -> int:

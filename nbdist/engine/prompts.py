@@ -5,12 +5,13 @@ import getpass
 import sys
 from collections.abc import Callable
 from queue import Empty, Queue
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any
 
 from IPython.core.debugger import Pdb
 
-from nbdist.frames import is_users
+from nbdist.engine.tracebacks import escaped
+from nbdist.frames import is_users, users_frame
 from nbdist.protocol.control import Answer
 from nbdist.protocol.tasks import Prompt
 
@@ -24,7 +25,7 @@ def install(
 ) -> None:
     def ask(prompt: object, password: bool) -> str:
         if (task := running_task()) is not None:
-            send(Prompt(task, str(prompt), password))
+            send(Prompt(task, escaped(str(prompt)), password))
         while task is not None and running_task() == task:
             try:
                 answer = answers.get(timeout=_CHECK_SECONDS)
@@ -51,14 +52,31 @@ def post_mortem(error: BaseException) -> None:
     debugger.interaction(None, traceback)
 
 
+def stop_debugging() -> None:
+    """A cell may end in the middle of a `next` or `step`."""
+    if isinstance(getattr(sys.gettrace(), "__self__", None), _Debugger):
+        sys.settrace(None)
+
+
 class _Debugger(Pdb):
+    _interrupted = False
+
     def __init__(self) -> None:
         super().__init__(nosigint=True)
 
+    def stop_here(self, frame: FrameType) -> bool:
+        """Not in IPython, between a cell's statements or after its last."""
+        return users_frame(frame) is not None and super().stop_here(frame)
+
+    def interaction(self, *args: Any) -> None:
+        """Both pdb and IPython swallow KeyboardInterrupt, and the stop button must end the cell."""
+        super().interaction(*args)
+        if self._interrupted:
+            raise KeyboardInterrupt
+
     def _cmdloop(self) -> Any:
-        """pdb's own swallows KeyboardInterrupt, and the stop button must end the cell."""
         try:
             return self.cmdloop()
         except KeyboardInterrupt:
-            self.set_continue()
-            raise
+            self._interrupted = True
+            return self.set_continue()

@@ -24,6 +24,7 @@ from nbdist.engine.recovery import Recovery
 from nbdist.engine.reporter import Reporter
 from nbdist.engine.safe_points import SafePoints
 from nbdist.engine.shell import RankShell
+from nbdist.engine.signals import SignalGuard
 from nbdist.engine.store import CoordinatorStore
 from nbdist.engine.tracing import Tracer
 from nbdist.engine.usage import Gauge
@@ -76,6 +77,7 @@ class Rank:
         self._last_error: BaseException | None = None
         self._path: list[str] = []
         self._is_new = True
+        self._signals = SignalGuard()
 
     def attach(self, shell: RankShell, publish: Callable[..., None]) -> None:
         self._shell, self._publish = shell, publish
@@ -99,7 +101,9 @@ class Rank:
         value, error = None, None
         try:
             if users:
-                value = await self.interrupts.allow(task.id, lambda: self._do(task.work, frames))
+                value = await self.interrupts.allow(
+                    task.id, lambda: self._do_users(task.work, frames)
+                )
                 self.recovery.settle()
             else:
                 value = await self._do(task.work, frames)
@@ -107,7 +111,7 @@ class Rank:
             error = raised
         self.safe_points.end()
         if os.getpid() != self._gauge.pid:  # The cell forked, and this is the child.
-            os._exit(0 if error is None else 1)
+            os._exit(_exit_code(error))
         self._finish(task, users, value, error)
         del error  # Its traceback holds this frame, and a cycle would keep every frame's tensors.
         return None
@@ -184,6 +188,15 @@ class Rank:
             self.output.begin(task.id)
             self.reporter.wake()
 
+    async def _do_users(self, work: Any, frames: list[Any]) -> Any:
+        try:
+            for news in self._signals.take_down():
+                print(news, file=sys.stderr)
+            with self._shell.reloading(work):
+                return await self._do(work, frames)
+        finally:
+            self._signals.put_up()
+
     async def _do(self, work: Any, frames: list[Any]) -> Any:
         match work:
             case tasks.RunCell():
@@ -258,6 +271,17 @@ class Rank:
             self._ended = time.monotonic() if users else self._ended
         finished = tasks.Finished(self.report(), value, failure, where)
         self._publish(finished, self._variables.take_frames())
+
+
+def _exit_code(error: BaseException | None) -> int:
+    """As Python's own, at the end of a script."""
+    code = error.code if isinstance(error, SystemExit) else None
+    if error is not None and not isinstance(error, SystemExit):
+        code = tracebacks.failure(error).traceback
+    if code is None or isinstance(code, int):
+        return code or 0
+    print(code, file=sys.stderr)
+    return 1
 
 
 def _main_threads_place() -> tuple[CodeType, tuple[CodeType, int] | None]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.distributed import Store
 
-from nbdist.engine import inventory, models, optimizers
+from nbdist.engine import inventory, models, optimizers, tracebacks
 from nbdist.engine.threads import UserThreads
 from nbdist.engine.unmanaged import UnmanagedGroups
 from nbdist.errors import DistributedError
@@ -94,7 +94,7 @@ class Recovery:
     def was_released(self, error: BaseException | None) -> bool:
         world = self._world
         if world is None:
-            return error is not None and (self.damaged or "gloo/transport" in str(error))
+            return error is not None and (self.damaged or _is_gloos(error))
         # A failed future raises in torch's code, so that the group never sees the exception.
         world.ledger.sweep()
         records = list(world.ledger.open.values())
@@ -109,7 +109,8 @@ class Recovery:
         if isinstance(work, tasks.Reconfigure):
             return self._form(work)
         if isinstance(work, tasks.Inspect):
-            return self._inspect(namespace)
+            defined = [name for name in work.names if name in namespace]
+            return replace(self._inspect(namespace), defined=defined)
         return _repair(work)
 
     def _state(self, failed_task: int) -> tasks.StateReply:
@@ -194,6 +195,10 @@ class Recovery:
         return replace(
             inventory.take(namespace), cancelled=cancelled, cut_threads=cut, graphs=graphs
         )
+
+
+def _is_gloos(error: BaseException) -> bool:
+    return "gloo/transport" in tracebacks.failure(error).summary
 
 
 def _repair(order: tasks.RepairModels) -> dict[ModelKey, str]:

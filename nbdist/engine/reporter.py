@@ -129,7 +129,10 @@ class Reporter:
 
     def _report(self, briefly: bool = False) -> None:
         """Reading whole reports is most of what a verdict on a thousand ranks costs."""
-        report, last = self._rank.report(), self._last
+        try:
+            report, last = self._rank.report(), self._last
+        except (OSError, MemoryError):  # The cell has met a limit, and may yet give some back.
+            return
         if briefly and last is not None and report.diagnosed_alike(last):
             channel.send(self._socket, Unchanged(report.probe, last.serial))
         else:

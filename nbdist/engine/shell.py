@@ -2,7 +2,8 @@
 
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ipykernel.zmqshell import ZMQInteractiveShell
@@ -10,6 +11,7 @@ from IPython.core import page
 from IPython.core.completer import provisionalcompleter, rectify_completions
 from IPython.utils.tokenutil import token_at_cursor
 
+from nbdist.engine import prompts
 from nbdist.protocol.reports import cell_file
 from nbdist.protocol.tasks import Assist, RunCell
 
@@ -21,6 +23,7 @@ class RankShell(ZMQInteractiveShell):
     _autoreload: Any = ()
     before_statement: Callable[[], None]
     extension_manager: Any
+    magics_manager: Any
     payload_manager: Any
 
     def prepare(self) -> None:
@@ -29,14 +32,31 @@ class RankShell(ZMQInteractiveShell):
         del sys.ps1  # Lightning would take it to mean that it has to fork its own processes.
         warnings.filterwarnings("ignore", "To exit: use")
 
+    @contextmanager
+    def reloading(self, work: Any) -> Iterator[None]:
+        """Follow the notebook's %autoreload, whether code comes in a cell, a push or a call."""
+        if (setting := getattr(work, "autoreload", None)) and setting != self._autoreload:
+            self._autoreload = setting
+            self.extension_manager.load_extension("autoreload")
+            for name, line in setting:
+                self.run_line_magic(name, line)
+        magics = self.magics_manager.registry.get("AutoreloadMagics")
+        if setting is None or magics is None or not magics._reloader.enabled:
+            yield
+            return
+        if not isinstance(work, RunCell):
+            magics._reloader.check()
+        try:
+            yield
+        finally:
+            magics.post_execute_hook()
+            # Left to itself it reads a new module only at the next cell, and misses an edit before.
+            if patcher := getattr(magics._reloader, "deduper_reloader", None):
+                patcher.update_sources()
+
     async def run(self, cell: RunCell) -> None:
         """Raises what the cell raised."""
         self._shown = None
-        if cell.autoreload != self._autoreload:
-            self._autoreload = cell.autoreload
-            self.extension_manager.load_extension("autoreload")
-            for name, line in cell.autoreload:
-                self.run_line_magic(name, line)
         code = self.transform_cell(cell.code)
         # Keep the line numbers that the user sees, which count the magic's own line.
         blank = cell.code[: len(cell.code) - len(cell.code.lstrip())].count("\n")
@@ -49,6 +69,7 @@ class RankShell(ZMQInteractiveShell):
             self.events.trigger("post_execute")
             self.events.trigger("post_run_cell", result)
             self.payload_manager.clear_payload()
+            prompts.stop_debugging()
         # Magics such as %time show an exception and swallow it.
         error = result.error_before_exec or result.error_in_exec or self._shown
         self._shown = self.last_execution_result = None

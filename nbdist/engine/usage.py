@@ -37,7 +37,8 @@ class Gauge:
                 self._allocator.request()
         if due:
             self._read_at = time.monotonic()
-            self._memory = self._process.memory_info().rss
+            with suppress(OSError, psutil.Error):  # The cell may have used every descriptor.
+                self._memory = self._process.memory_info().rss
             if self._allocator is not None:
                 # It needs NVML's bindings, and a failed GPU answers nothing.
                 with suppress(Exception):

@@ -2,8 +2,11 @@
 
 import os
 import random
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -15,6 +18,18 @@ from nbdist.collectives.lockstep import Lockstep
 from nbdist.collectives.objects import broadcast_object, gather_object
 from nbdist.group.world import join
 from nbdist.serialization import payload
+
+Environ = dict[str, str | None]  # None removes a variable.
+
+
+class _Surroundings(NamedTuple):
+    environ: dict[str, str]
+    directory: str
+    path: list[str]
+
+    @classmethod
+    def now(cls) -> Self:
+        return cls(dict(os.environ), os.getcwd(), list(sys.path))
 
 
 class Notebook:
@@ -34,14 +49,38 @@ class Notebook:
         self._globals = script_globals
         self._other_globals = dict(script_globals)
         self._other_random = _random_state()
-        self._inside = False
+        self._inside = self._started = self._moved = False
+        self._entered = self._surroundings = _Surroundings.now()
+        self._ranks_environ = dict(os.environ)
+        self._own_environ: Environ = {}  # What the notebook has changed, and the ranks do not see.
         _reseed()
 
     def __enter__(self) -> None:
         self._swap()
+        self._ranks_environ = dict(os.environ)
+        _update_environ(self._own_environ)
+        self._entered = _Surroundings.now()
 
     def __exit__(self, *exception: object) -> None:
         self._swap()
+        self._moved = self._moved or _Surroundings.now().directory != self._entered.directory
+        if self._started:
+            self._own_environ = _changes(self._ranks_environ, os.environ)
+            _update_environ(_changes(os.environ, self._ranks_environ))
+
+    def sync(self) -> None:
+        """Give the ranks the notebook's directory and `sys.path`, and at first its environment."""
+        before, now = self._surroundings, _Surroundings.now()
+        news = _changes(before.environ, now.environ), self._moved and now.directory, now.path
+        environ, directory, path = broadcast_object(news)
+        if not self._started:
+            _update_environ(environ)
+        if directory:
+            with suppress(OSError):  # Another host may not have it.
+                os.chdir(directory)
+        sys.path[:] = [*path, *(entry for entry in sys.path if entry not in (*path, *before.path))]
+        self._started, self._moved = True, False
+        self._surroundings = before._replace(path=path)
 
     def _swap(self) -> None:
         own = {name: value for name, value in self._globals.items() if value is self}
@@ -104,6 +143,18 @@ class Notebook:
         if missing := [name for name in names if name not in self._globals]:
             raise ValueError(f"There is no variable {' or '.join(missing)} in {where}.")
         return {name: self._globals[name] for name in names}
+
+
+def _changes(old: Mapping[str, str], new: Mapping[str, str]) -> Environ:
+    return {name: new.get(name) for name in {*old, *new} if old.get(name) != new.get(name)}
+
+
+def _update_environ(changes: Environ) -> None:
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def _pack(variables: dict[str, Any], whole: bool = False) -> Any:

@@ -55,7 +55,8 @@ class _Writer:
         self._auto = False
         self._size: int | None = None
         self._environment: dict[str, str] = {}
-        self._started = False
+        self._started = self._stopped = False
+        self._synced = False  # No plain cell has run since the ranks took the notebook's setting.
         self._name: str | None = None
         self._handle = "notebook"
         code = "\n".join(cell.source for cell in cells if cell.kind == "code")
@@ -116,7 +117,7 @@ class _Writer:
             (s, m) for s, m in zip(statements, magics, strict=True) if m and m.name == "dist"
         ]
         if home == "ranks" or (home is None and self._auto and goes_to_ranks(cell)):
-            return self._python(code)
+            return self._python(code) if home else self._sync() + self._python(code)
         parts, position = [], 0
         for statement, magic in commands:
             start, end = source.span(code, statement)
@@ -130,6 +131,7 @@ class _Writer:
         return source.show_last_value(self._translator.translate(code), f"{self._handle}.show")
 
     def _in_notebook(self, code: str) -> str:
+        self._synced &= not ast.parse(code).body
         inner = source.block(f"with {self._handle}:", code.strip("\n"))
         return source.block(f"if {self._handle}.rank == 0:", inner)
 
@@ -150,6 +152,7 @@ class _Writer:
             ranks = self._ranks(options.ranks)
             test = f"== {ranks[0]}" if len(ranks) == 1 else f"in {ranks}"
             on_ranks = source.block(f"if {self._handle}.rank {test}:", code)
+        on_ranks = self._sync() + on_ranks
         if not options.local:
             return on_ranks
         names = source.definitions_in(code)
@@ -166,7 +169,7 @@ class _Writer:
         match options.command:
             case "push":
                 ranks = [] if options.ranks is None else [f"ranks={self._ranks(options.ranks)}"]
-                return self._call("push", options.names, *ranks)
+                return self._sync() + self._call("push", options.names, *ranks)
             case "pull":
                 rank = [] if options.rank is None else [f"rank={options.rank}"]
                 return self._call("pull", options.names, *rank)
@@ -174,6 +177,9 @@ class _Writer:
                 self._auto = options.mode == "on"
             case "start" | "restart":
                 self._start(magic, options)
+                return f"{source.comment(str(magic))}\n{self._sync()}".rstrip()
+            case "stop" | "detach":
+                self._auto, self._stopped = False, self._stopped or options.command == "stop"
             case "attach":
                 self._report(
                     f"{magic}: a script has its own ranks, without that cluster's variables."
@@ -191,7 +197,7 @@ class _Writer:
             changed = (
                 options.n not in (None, self._size) or settings.items() - self._environment.items()
             )
-            if changed or options.command == "restart":
+            if changed or self._stopped or options.command == "restart":
                 self._report(f"{magic}: a script keeps its first ranks, and their variables.")
         if self._started:
             return
@@ -204,6 +210,10 @@ class _Writer:
                 f"{magic}: the script chooses its own backend. For another, call "
                 "dist.init_process_group before Notebook(globals())."
             )
+
+    def _sync(self) -> str:
+        synced, self._synced = self._synced, True
+        return "" if synced else f"{self._handle}.sync()\n"
 
     def _ranks(self, text: str) -> list[int]:
         return ranksets.parse(text, self._size or MOST_RANKS, "--ranks")

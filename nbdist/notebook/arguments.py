@@ -1,6 +1,7 @@
 """The magics' command lines. Their help and completion come from here too."""
 
 import argparse
+import difflib
 import shlex
 from collections.abc import Sequence
 from functools import cache
@@ -177,4 +178,9 @@ def _parse(parser: Parser, words: list[str]) -> argparse.Namespace:
     # argparse would take the value in `--launcher-arg --time=10` for a flag of ours.
     remaining = iter(words)
     joined = [f"{w}={next(remaining, '')}" if w == "--launcher-arg" else w for w in remaining]
+    known = [flag for action in parser._actions for flag in action.option_strings]
+    for flag in (word.partition("=")[0] for word in joined if word.startswith("--")):
+        if flag not in known and (like := difflib.get_close_matches(flag, known, 1, 0.8)):
+            mended = shlex.join(word.replace(flag, like[0], 1) for word in words)
+            parser.error(f"There is no {flag} here. Did you mean `{parser.prog} {mended}`?")
     return parser.parse_args(joined)

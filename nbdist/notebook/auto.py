@@ -3,7 +3,11 @@
 import re
 from typing import Any
 
-_STAYS_HERE = re.compile(r"\A\s*%%(local|distributed)\b|^\s*%(dist\b|(re)?load_ext +nbdist)", re.M)
+_WRAPPERS = r"\s*(%%(time|capture)\b.*\n\s*)*"  # Cell magics that run the rest as a cell.
+_STAYS_HERE = re.compile(
+    rf"\A{_WRAPPERS}%%(local|distributed|writefile|file)\b|^\s*%(dist\b|(re)?load_ext +nbdist)",
+    re.MULTILINE,
+)
 _HELP = re.compile(r"\s*\?*%%?(dist|distributed|local)\?*\s*")
 _LOCAL = re.compile(r"%%local\s*(#.*)?\s*")
 
@@ -46,7 +50,7 @@ class AutoMode:
     def _enter(self, info: Any) -> None:
         self._inside_cell = True
         before, magic, _ = info.raw_cell.partition("%%distributed")
-        self.first_line = before.count("\n") + 2 if magic and not before.strip() else 1
+        self.first_line = before.count("\n") + 2 if magic and re.fullmatch(_WRAPPERS, before) else 1
         self.cell_number = len(self._shell.history_manager.input_hist_raw)  # Not yet stored.
 
     def _leave(self, result: Any) -> None:

@@ -1,5 +1,6 @@
 """`%%distributed`, `%dist` and `%%local`."""
 
+import ast
 import re
 import shlex
 import sys
@@ -15,14 +16,13 @@ from nbdist import ranksets
 from nbdist.client import api, overview, push_pull
 from nbdist.client.observer import Observer
 from nbdist.client.session import Session
-from nbdist.notebook import arguments, assistance, widget_relay
+from nbdist.notebook import arguments, assistance, slips, widget_relay
 from nbdist.notebook.auto import AutoMode
 from nbdist.notebook.display import cell, dashboard, timeline
 from nbdist.protocol import tasks
 from nbdist.protocol.options import Options, read
 from nbdist.ranksets import BadOption
 
-_HINT_SECONDS = 0.5
 _HISTORY = re.compile(r"_i?\d+$")  # IPython adds such names with every cell.
 _NO_RANKS = "No ranks are running. Start them with `%dist start`."
 
@@ -34,6 +34,7 @@ def register(shell: Any) -> None:
     magics = DistributedMagics(shell)
     shell.register_magics(magics)
     shell.events.register("post_run_cell", magics.suggest_pull)
+    shell.input_transformers_post.append(slips.replace_slips)
     assistance.install(shell, magics.auto)
 
 
@@ -48,6 +49,7 @@ class DistributedMagics(Magics):
     @cell_magic
     def distributed(self, line: str, code: str) -> None:
         given = arguments.parse_cell(line)
+        slips.check_ranks_code(code)
         with _usage_errors():
             session = api.session() if given.on is None else api.named(given.on)
             if session is None and (unnamed := api.usable(None)):
@@ -78,7 +80,6 @@ class DistributedMagics(Magics):
                         number=self.auto.cell_number,
                         first_line=self.auto.first_line,
                         notebook_names=[n for n in self.shell.user_ns if not _HISTORY.match(n)],
-                        autoreload=_autoreload(self.shell),
                     )
             finally:
                 if given.trace and session.running and (ran := _last_cell(session)) != ran_before:
@@ -105,18 +106,9 @@ class DistributedMagics(Magics):
 
     def suggest_pull(self, result: Any) -> None:
         error, session = getattr(result, "error_in_exec", None), api.session()
-        if isinstance(error, NameError) and error.name and session is not None:
-            look = dict.fromkeys(range(session.size), tasks.Look([error.name]))
-            answers = session.query(look, _HINT_SECONDS)
-            if having := [
-                rank for rank, found in answers.items() if found and found[0] is not None
-            ]:
-                only = "" if len(having) == session.size else f" --rank {having[0]}"
-                print(
-                    f"`{error.name}` exists only on {ranksets.named(having)}. "
-                    f"Fetch it with `%dist pull {error.name}{only}`.",
-                    file=sys.stderr,
-                )
+        missing = error.name if isinstance(error, NameError) else None
+        if missing and session is not None and (hint := _on_ranks(session, missing)):
+            print(hint, file=sys.stderr)
 
     def _start(self, given: Namespace) -> None:
         options, name = Options(**_options(given)), vars(given).get("name")
@@ -195,7 +187,8 @@ class DistributedMagics(Magics):
     def _push(self, given: Namespace) -> None:
         session, names = _running(), self.shell.user_ns
         if missing := [name for name in given.names if name not in names]:
-            raise BadOption(f"The notebook has no variable {' or '.join(map(repr, missing))}.")
+            lack = f"The notebook has no variable {' or '.join(map(repr, missing))}."
+            raise BadOption(f"{lack} {_on_ranks(session, missing[0])}".strip())
         ranks = ranksets.parse(given.ranks, session.size, "--ranks")
         with self._observer() as observer:
             push_pull.push(session, {name: names[name] for name in given.names}, ranks, observer)
@@ -236,8 +229,12 @@ class DistributedMagics(Magics):
             print(doctor.examine(api.session()))
 
     def _launch(self, options: Options) -> Session:
+        earlier = api.last_session()
         with self._observer() as observer:
-            return api.ensure(options, observer)
+            session = api.ensure(options, observer)
+            if earlier is not None:
+                observer.remark(overview.instead_of(earlier, session))
+        return session
 
     def _observer(
         self, session: Session | None = None, shown: list[int] | None = None, merged: bool = True
@@ -251,7 +248,10 @@ class DistributedMagics(Magics):
         shell = self.shell
         source = shell.transform_cell(code)
         name = shell.compile.cache(source, self.auto.cell_number, raw_code=code)
-        exec(compile(source, name, "exec"), shell.user_global_ns, shell.user_ns)
+        # One at a time, as on the ranks, or the same class would compile to other bytecode.
+        for statement in shell.compile.ast_parse(source, name).body:
+            compiled = shell.compile(ast.Module([statement], []), name, "exec")
+            exec(compiled, shell.user_global_ns, shell.user_ns)
 
 
 def _running() -> Session:
@@ -261,20 +261,19 @@ def _running() -> Session:
     return session
 
 
+def _on_ranks(session: Session, name: str) -> str:
+    """How to fetch a variable that the notebook lacks, if ranks have it."""
+    having = sorted(push_pull.holders(session, name))
+    if not having:
+        return ""
+    only = "" if len(having) == session.size else f" --rank {having[0]}"
+    where = f"`{name}` exists only on {ranksets.named(having)}."
+    return f"{where} Fetch it with `%dist pull {name}{only}`."
+
+
 def _last_cell(session: Session) -> int | None:
     last = session.snapshot().last_cell
     return last.cell if last else None
-
-
-def _autoreload(shell: Any) -> tuple[tuple[str, str], ...]:
-    """The magics that give a rank the notebook's %autoreload setting."""
-    magics = shell.magics_manager.registry.get("AutoreloadMagics")
-    if magics is None:
-        return ()
-    reloader = magics._reloader
-    mode = reloader.enabled * (1 + reloader.check_all + reloader.autoload_obj)
-    modules = [*reloader.modules, *(f"-{name}" for name in reloader.skip_modules)]
-    return (("autoreload", str(mode)), *(("aimport", name) for name in modules))
 
 
 def _options(given: Namespace) -> dict[str, Any]:

@@ -68,6 +68,7 @@ class Inventory:
     schedulers: Sequence[Scheduler] = ()
     modules: Sequence[str] = ()  # Variables that hold other modules.
     has_shards: bool = False
+    defined: Sequence[str] = ()  # Those of the variables asked about that this rank has.
     # What re-forming has cost since the last inventory:
     cancelled: Sequence[Entry] = ()  # Asynchronous calls, and those of the user's threads.
     cut_threads: Sequence[str] = ()  # Threads that were between two calls.

@@ -209,15 +209,17 @@ class JobError:
     kind: str
     text: str
     ranks: Sequence[int] = ()
+    verbose: str = ""
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
-        return cls(type(error).__name__, str(error), getattr(error, "ranks", ()))
+        ranks, verbose = getattr(error, "ranks", ()), getattr(error, "_verbose", "")
+        return cls(type(error).__name__, str(error), ranks, verbose)
 
     def exception(self) -> BaseException:
         kind = _ERRORS[self.kind]
         if issubclass(kind, errors.DistributedError):
-            return kind(self.text, self.ranks)
+            return errors.with_verbose(kind(self.text, self.ranks), self.verbose)
         return errors.plain(kind(self.text))
 
 

@@ -9,6 +9,8 @@ from nbdist.protocol.reports import Entry, GroupSpec, Report, Site
 
 MESSAGE_TYPE = "nbdist"
 
+Autoreload = Sequence[tuple[str, str]]  # The notebook's setting, as magics and their lines.
+
 
 @dataclass(frozen=True)
 class Address:
@@ -49,12 +51,13 @@ class RunCell:
     number: int
     first_line: int = 1
     trace: bool = False
-    autoreload: Sequence[tuple[str, str]] = ()  # The notebook's setting, as magics and lines.
+    autoreload: Autoreload = ()
 
 
 @dataclass(frozen=True)
 class CallFunction:
     payload: Payload  # (function, args, kwargs)
+    autoreload: Autoreload = ()
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ class Push:
     """Unpack variables and hold them back, so that all ranks get them or none does."""
 
     payload: Payload
+    autoreload: Autoreload = ()
 
 
 @dataclass(frozen=True)
@@ -152,6 +156,8 @@ class Configured:
 class Inspect:
     """Answered with an Inventory."""
 
+    names: Collection[str] = ()  # Variables that some rank lacks.
+
 
 @dataclass(frozen=True)
 class RepairModels:
@@ -174,6 +180,7 @@ class Failure:
     traceback: str
     missing_name: str | None = None
     fatal: bool = False  # Only a new process helps.
+    whole_traceback: str = ""  # With the libraries' frames.
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,10 @@ import contextlib
 import dataclasses
 import enum
 import hashlib
+import linecache
+import multiprocessing.context
+import multiprocessing.reduction
+import pickle
 import sys
 import types
 import weakref
@@ -29,6 +33,32 @@ def reduce_class(kind: type, recipe: Any) -> Any:
     tracker = cloudpickle._get_or_create_tracker_id(kind)
     twin = (kind.__qualname__, _fingerprint(kind)) if kind.__module__ == "__main__" else None
     return _make_class, (make, arguments, tracker, twin), *rest
+
+
+def reduce_code(code: types.CodeType) -> Any:
+    """A cell's source is only in memory, and tracebacks, inspect and TorchScript need it."""
+    entry = linecache.cache.get(code.co_filename, ())
+    if len(entry) != 4 or entry[1] is not None or code.co_filename in ("<string>", "<stdin>"):
+        return NotImplemented
+    return _make_code, (cloudpickle._code_reduce(code)[1], entry)
+
+
+def _make_code(arguments: Any, entry: Any) -> types.CodeType:
+    code = types.CodeType(*arguments)
+    linecache.cache[code.co_filename] = entry
+    return code
+
+
+def carry_into_spawned_children() -> None:
+    """A child that is not forked finds a script's classes in its file, and a cell has none."""
+
+    def by_value(_: Any, obj: Any) -> Any:
+        definition = isinstance(obj, type | types.FunctionType) and obj.__module__ == "__main__"
+        if definition and multiprocessing.context.get_spawning_popen() is not None:
+            return pickle.loads, (cloudpickle.dumps(obj),)
+        return NotImplemented
+
+    multiprocessing.reduction.ForkingPickler.reducer_override = by_value  # type: ignore
 
 
 def _make_class(*arguments: Any) -> type:

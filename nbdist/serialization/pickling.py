@@ -6,6 +6,7 @@ import pickle
 import sys
 from dataclasses import dataclass
 from importlib import import_module
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -130,6 +131,8 @@ class _Pickler(cloudpickle.Pickler):
         kind = type(obj)
         if kind is np.ndarray and not obj.dtype.hasobject and obj.nbytes:
             return self._set_array_aside(obj)
+        if kind is CodeType:
+            return definitions.reduce_code(obj)
         if self._sharded is not None:
             recipe = self._sharded.reduce(obj, self._set_shard_aside)
             if recipe is not NotImplemented:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nbdist.serialization import groups
 from nbdist.serialization.tensors import Reduced, dress, same
 
 _PARALLEL_CODE = tuple(f"torch.distributed.{name}" for name in ("fsdp", "tensor", "_composable"))
@@ -41,6 +42,8 @@ def reduce(obj: Any, set_aside: Callable[[Tensor], Reduced]) -> Reduced:
     if is_dtensor(obj):
         kind = nn.Parameter if isinstance(obj, nn.Parameter) else Tensor
         return dress, (_Gathered(set_aside(obj)), kind, obj.requires_grad)
+    if isinstance(obj, torch.distributed.ProcessGroup):
+        return groups.reduce(obj)
     if isinstance(obj, nn.parallel.DistributedDataParallel):
         return same, (obj.module,)
     if isinstance(obj, nn.Module):

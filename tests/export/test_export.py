@@ -9,9 +9,15 @@ from nbdist.cli import main
 
 LESSON = [
     ("markdown", '# A lesson\n\nWith “quotes”, """ and a backslash \\'),
+    "import os, sys; os.environ['EARLY'] = 'yes'; os.makedirs('inner', exist_ok=True)\n"
+    "sys.path.append(os.path.abspath('inner'))\n%cd inner",
     "%load_ext nbdist\n%matplotlib inline\n%dist start -n 2 --device cpu --env 'WORD=it is'",
     "%%distributed --local\nfrom __future__ import annotations\nimport json, os, torch\nWIDTH = 3",
     "%%distributed --local\nlog = []",
+    "os.environ['LATE'] = 'yes'",
+    "%%distributed\nimport sys\nplace = [os.getenv('EARLY'), os.getenv('LATE')]\n"
+    "place += [os.path.basename(os.getcwd()), os.getcwd() in sys.path]",
+    "%cd ..",
     """\
 torch.manual_seed(5)
 scale = 2
@@ -43,9 +49,11 @@ facts = [isinstance(net, Net), Net.text, os.environ["WORD"], os.environ["LOCAL_R
     "whole = distribute_tensor(torch.arange(5), mesh, [Shard(0)])",
     "%%local\nown_log = list(log)",
     "%dist auto off",
-    "%dist pull y log facts whole\n%dist pull only --rank 0",
+    "%dist pull place y log facts whole\n%dist pull only --rank 0",
+    "%dist auto on",
+    "%dist stop",
     "results = [[round(t.item(), 5) for t in y], log, facts, whole.tolist()]\n"
-    "results += [only, own_log, x, drawn]\n"
+    "results += [only, own_log, x, drawn, place]\n"
     "with open('results.json', 'w') as file:\n    json.dump(results, file)\n'last', 'value'",
 ]
 
@@ -97,6 +105,7 @@ def test_under_torchrun_the_script_gives_the_notebooks_results(lesson, notebook)
     output = run_script(lesson, *torchrun, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
     assert json.loads(results.read_text()) == expected
     assert expected[1] == [["first", 2], ["second", 2]]
+    assert expected[-1] == [["yes", None, "inner", True]] * 2
     assert output.count("('last', 'value')") == 1
 
 
@@ -122,7 +131,7 @@ def test_the_script_reads_like_the_notebook(export):
     assert problems == []
     assert text[text.index("# # Title") :] == (
         "# # Title\n#\n# Text\n\n"
-        "# %% Cell 2\n# %%distributed -r 0,2-3\n"
+        "# %% Cell 2\n# %%distributed -r 0,2-3\nnotebook.sync()\n"
         "if notebook.rank in [0, 2, 3]:\n"
         "    é = 'é'  # Why.\n"
         "    notebook.show((é, rank))\n\n"
@@ -133,7 +142,7 @@ def test_the_script_reads_like_the_notebook(export):
         "            subprocess.call(\"echo 'a b'\", shell=True)\n"
         "        x = n + 1\n"
         "        x;\n\n"
-        "# %% Cell 4\n# %%distributed\n# Nothing yet.\n"
+        "# %% Cell 4\n# %%distributed\nnotebook.sync()\n# Nothing yet.\n"
     )
 
 

@@ -153,12 +153,24 @@ def test_breakpoints_take_turns(nb):
     assert "[1] 101" in running.text
 
 
-def test_stop_at_a_prompt(nb):
-    running = nb.begin("%%distributed\nif rank: breakpoint()\ndist.barrier()", allow_stdin=True)
+@pytest.mark.parametrize("way", ["stop", "q"])
+def test_leaving_a_prompt_ends_the_cell_there(nb, way):
+    code = "%%distributed\nwent_on = False\nif rank:\n    breakpoint()\n    went_on = True"
+    running = nb.begin(f"{code}\ndist.barrier()", allow_stdin=True)
     nb.client.get_stdin_msg(timeout=60)
-    nb.interrupt()
-    assert nb.finish(running).error["ename"] == "KeyboardInterrupt"
+    nb.interrupt() if way == "stop" else nb.client.input("q")
+    assert nb.finish(running).error["ename"] == ("RankError" if way == "q" else "KeyboardInterrupt")
+    assert ("you quit the debugger" if way == "q" else "interrupted") in running.traceback
+    assert "went_on = True" in running.traceback or "breakpoint()" in running.traceback
     assert running.traceback.endswith("keep their variables.")
+    assert nb.ok("%%distributed\nwent_on").text == "[0-1] False"
+
+
+def test_stepping_past_the_last_line_stays_out_of_ipython(nb):
+    running = nb.begin("%%distributed\nif rank == 1: breakpoint()", allow_stdin=True)
+    nb.answer("n")
+    assert nb.finish(running).status == "ok" and "interactiveshell" not in running.text
+    assert nb.ok("%%distributed\nimport sys; sys.gettrace() is None").text == "[0-1] True"
 
 
 def test_post_mortem(nb):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -34,8 +35,11 @@ ENVIRONMENT = {
 }
 _LAUNCH_GRACE_SECONDS = 0.2
 _POLL_SECONDS = 0.0005
+_POOLED_STREAMS = 32
 
 Step = Callable[[], None]
+
+_communicators: "WeakSet[Communicator]" = WeakSet()
 
 
 class Communicator:
@@ -52,9 +56,8 @@ class Communicator:
         self.rendezvous = Rendezvous(context, self.aborted)
         self.backend, options = _backend(context)
         self.group = torch_internals.stock_group(context.store, self.backend, "nccl", "cuda")
-        self.stream = torch.cuda.Stream(
-            context.device, -1 if options.is_high_priority_stream else 0
-        )
+        self.stream = _free_stream(context.device, -1 if options.is_high_priority_stream else 0)
+        _communicators.add(self)
         self.launched = 0
         self.cut_short: list[Launch] = []  # Their tensors must outlive their kernels.
         self._counter = counter
@@ -261,6 +264,14 @@ class Launch:
             return launched
         self.start.when_done(complete)
         return launched.then(result)
+
+
+def _free_stream(device: torch.device, priority: int) -> torch.cuda.Stream:
+    """torch hands out 32 in turn. Two communicators on one would wait for each other's calls."""
+    taken = {each.stream.cuda_stream for each in _communicators if not each.aborted.is_set()}
+    streams = (torch.cuda.Stream(device, priority) for _ in range(_POOLED_STREAMS))
+    free = (stream for stream in streams if stream.cuda_stream not in taken)
+    return next(free, None) or torch.cuda.Stream(device, priority)
 
 
 def _backend(context: TransportContext) -> tuple[Any, Any]:

@@ -1,0 +1,128 @@
+"""A slip gets its mend, and code behaves as in a plain cell however it reaches the ranks."""
+
+import re
+
+import pytest
+
+
+@pytest.fixture(scope="module")
+def nb(notebook):
+    notebook.ok("%%distributed -n 2\nthere = rank")
+    notebook.ok("here = 1")
+    return notebook
+
+
+@pytest.fixture
+def auto(nb):
+    nb.ok("%dist auto on")
+    yield nb
+    nb.ok("%dist auto off")
+
+
+SLIPS = [
+    ("# Train.\n%%distributed\nrank", "must be the cell's first line"),
+    ("%%dist\nrank", "Run a cell with %%distributed"),
+    ("%distributed\nrank", "two percent signs"),
+    ("%%distributed\nif True:\n    %dist push here", "Give it a cell of its own"),
+    ("%%distributed --rank 0\nrank", "Did you mean `%%distributed --ranks 0`?"),
+    ("%dist pull there --ranks 0", "Did you mean `%dist pull there --rank 0`?"),
+    ("%dist pull here", "Send it with `%dist push here`"),
+    ("%dist push there", "Fetch it with `%dist pull there`"),
+]
+
+
+@pytest.mark.parametrize("mode", ["nb", "auto"])
+@pytest.mark.parametrize(("code", "mend"), SLIPS)
+def test_a_slip_is_named_with_its_mend(request, mode, code, mend):
+    cell = request.getfixturevalue(mode).run(code)
+    assert cell.status == "error" and mend in cell.text + cell.traceback
+    assert "Traceback" not in cell.text + cell.traceback
+
+
+def test_a_magic_inside_a_string_is_no_slip(nb):
+    assert nb.ok("%%distributed\nlen('''\n%dist stop\n%%distributed''')").text == "[0-1] 25"
+
+
+def test_auto_mode_writes_a_file_once_and_times_a_distributed_cell(auto):
+    auto.ok("%%writefile -a once.txt\nline")
+    assert (auto.folder / "once.txt").read_text() == "line\n"
+    timed = auto.ok("%%time\n%%distributed\nworld_size").text
+    assert "[0-1] 2" in timed and timed.count("Wall time") == 1
+
+
+def test_a_pushed_function_has_its_source(nb):
+    nb.ok("def twice(x):\n    assert x.numel(), 'empty'\n    return 2 * x\n%dist push twice")
+    assert "assert x.numel()" in nb.run("%%distributed\ntwice(torch.ones(0))").traceback
+    code = "import inspect; assert 'empty' in inspect.getsource(twice)\n"
+    code += (
+        "import warnings; warnings.simplefilter('ignore'); torch.jit.script(twice)(torch.ones(()))"
+    )
+    assert nb.ok(f"%%distributed\n{code}").text == "[0-1] tensor(2.)"
+
+
+def test_a_class_defined_on_both_sides_is_one_class(nb):
+    nb.ok("""%%distributed --local
+import torch
+from torch import nn
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(2, 2)
+    def forward(self, x):
+        return torch.relu(self.layer(x))""")
+    nb.ok("%%distributed\nnet = Net(); net(torch.ones(2));")
+    assert nb.ok("%dist pull net --rank 0\nisinstance(net, Net)").text == "True"
+
+
+def test_a_librarys_frames_can_be_opened(nb):
+    code = "torch.nn.TransformerEncoderLayer(4, 2)(torch.ones(1, 3))"
+    short = nb.run(f"%%distributed\n{code}").traceback
+    mode, again = re.findall(r"`(%xmode Verbose|%tb)`", short)
+    nb.ok(mode)
+    whole = nb.run(again).traceback
+    nb.ok("%xmode Context")
+    assert "_sa_block" in whole and "_sa_block" not in short
+
+
+@pytest.mark.parametrize("route", ["cell", "push", "call"])
+def test_autoreload_follows_every_edit(nb, route):
+    module = nb.folder / f"edited_{route}.py"
+    module.write_text("def f(): return 0")
+    nb.ok(f"%load_ext autoreload\n%autoreload 2\nimport nbdist; from {module.stem} import f")
+    nb.ok("pass")  # The kernel's own autoreload reads a new module only now.
+    cells = {
+        "cell": [f"%%distributed\nfrom {module.stem} import f\nprint(f())"],
+        "push": ["%dist push f", "%%distributed\nprint(f())"],
+        "call": ["print('[0-1]', *set(nbdist.current().call(f)))"],
+    }
+    for value in (0, 11, 222, 3333):
+        if value:
+            module.write_text(f"def f(): return {value}")
+        assert [nb.ok(cell).text for cell in cells[route]][-1] == f"[0-1] {value}"
+    nb.ok("%autoreload 0")
+
+
+def test_text_that_is_not_utf8_reaches_the_notebook(nb):
+    code = "from IPython.display import HTML; print('\\ud83d'); display(HTML('\\ud83d'))"
+    cell = nb.run(f"%%distributed\n{code}; raise ValueError(chr(0xD83D))")
+    assert cell.text.startswith("[0-1] \\ud83d") and cell.shown("text/html") == ["\\ud83d"]
+    assert "ValueError: \\ud83d" in cell.traceback
+
+
+def test_stop_ends_a_flood_of_displays(nb):
+    running = nb.begin("""%%distributed
+from IPython.display import HTML
+for n in range(10**9):
+    display(HTML(f"<b>{n}</b>"))
+    if n == 10_000: open("flooded", "w").close()""")
+    nb.until((nb.folder / "flooded").exists)
+    nb.interrupt()
+    assert nb.finish(running).error["ename"] == "KeyboardInterrupt"
+    assert "ranks 0-1" in running.traceback and running.traceback.endswith("their variables.")
+
+
+def test_a_cell_after_a_stop_says_that_its_ranks_are_new(nb):
+    nb.ok("%dist restart -n 1 --backend gloo\n%dist stop")
+    text = nb.ok("%%distributed\npass").text
+    assert "These are new, empty ranks: 2 ranks" in text
+    assert "They were 1 rank on the CPU, over gloo" in text and "--backend" in text
