@@ -140,6 +140,7 @@ def _watch_replicas(ledger: Ledger) -> None:
                 _passes[model] = Passes(model, key, ledger, _replicas_gradients)
 
     @not_compiled
+    @functools.wraps(before)
     def pre_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and (passes := _passes.get(model)):
             passes.in_forward = True
@@ -147,6 +148,7 @@ def _watch_replicas(ledger: Ledger) -> None:
         return before(model, *args, **kwargs)
 
     @not_compiled
+    @functools.wraps(after)
     def post_forward(model: Any, output: Any) -> Any:
         output = after(model, output)
         if not torch.compiler.is_compiling() and (passes := _passes.get(model)):

@@ -25,17 +25,17 @@ NAMES = {
     "torch": """_C._dynamo.eval_frame.set_code_exec_strategy _C._dynamo.eval_frame._FrameAction
         _C._dynamo.eval_frame._FrameExecStrategy _C._current_graph_task_id
         _C._current_autograd_node _C.Future.wait _C.DisableTorchFunctionSubclass
+        _C._collect_all amp.GradScaler._maybe_opt_step Tensor._backward_hooks Tensor._version
         Tensor._make_subclass Tensor._indices Tensor._values
         _C._distributed_c10d._register_work autograd.Variable._execution_engine.queue_callback""",
     "torch.nn.parallel": """DistributedDataParallel._ddp_init_helper
         DistributedDataParallel._remove_autograd_hooks
-        DistributedDataParallel._build_params_for_reducer
-        DistributedDataParallel._build_debug_param_to_name_mapping
+        DistributedDataParallel._pre_forward DistributedDataParallel._post_forward
         DistributedDataParallel._check_reducer_finalized
         DistributedDataParallel._register_builtin_comm_hook
         DistributedDataParallel._match_all_reduce_for_bwd_pass""",
-    "torch.distributed._composable_state": "_module_state_mapping",
-    "torch.distributed.fsdp._fully_shard._fsdp_state": "_get_module_fsdp_state",
+    "torch.distributed.fsdp._fully_shard._fsdp_state": """FSDPState.init FSDPState._lazy_init
+        FSDPState._post_forward""",
     "ipyparallel.engine.app": """Kernel._publish_status Kernel.pre_handler_hook
         Kernel.post_handler_hook IPEngine.init_signal IPEngine.redirect_output
         IPEngine.init_crash_handler IPEngine.register IPEngine.complete_registration
@@ -43,7 +43,8 @@ NAMES = {
     "ipyparallel.cluster.launcher": """MPILauncher._start_waiting MPILauncher._popen_process
         SlurmLauncher._insert_job_array_in_script SlurmLauncher._run_command""",
     "cloudpickle.cloudpickle": """_should_pickle_by_reference _class_setstate _make_function
-        _function_setstate _get_or_create_tracker_id _DYNAMIC_CLASS_TRACKER_BY_ID""",
+        _function_setstate _get_or_create_tracker_id _DYNAMIC_CLASS_TRACKER_BY_ID _code_reduce""",
+    "concurrent.futures.thread": "_worker",
     "ipywidgets.widgets.widget": "_instances",
 }
 
