@@ -254,13 +254,15 @@ class _Drill:
                 raise KeyboardInterrupt
 
         previous = signal.signal(signal.SIGINT, between_cells)
-        watcher = threading.Thread(target=watch, name="nbdist-drill")
-        watcher.start()
+        # A daemon, since the user's own interrupt can come before anything has told it to end.
+        watcher = threading.Thread(target=watch, name="nbdist-drill", daemon=True)
         try:
+            watcher.start()
             yield
         finally:
             over.set()
-            watcher.join()
+            if watcher.is_alive():
+                watcher.join()
             signal.signal(signal.SIGINT, previous)
 
 
