@@ -136,6 +136,9 @@ class Connection:
                 if observer := self._observers.get(ticket):
                     for rank, data in message.pieces:
                         observer.output(rank, pickle.loads(data))
+                # Output is drawn one tick after it comes, so the waiter's tick starts now.
+                if (replies := self._replies.get(ticket)) and replies.empty():
+                    replies.put((None, []))
             elif replies := self._replies.get(ticket):
                 replies.put((message, frames))
             elif not ticket and self._on_news is not None:
