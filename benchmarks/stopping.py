@@ -101,7 +101,9 @@ def rows() -> Iterator[list[str]]:
             step = cluster.pull("step", rank=0)
             worst = max(stop(cluster, pause, 0.3 + 0.023 * turn) for turn in range(10))
             most = 2 * step + 0.3
-            work = f"From a press to its message, with steps of {spmd.time_text(step)} (worst of 10)"
+            work = (
+                f"From a press to its message, with steps of {spmd.time_text(step)} (worst of 10)"
+            )
             target = f"≤ {spmd.time_text(most)}"
             yield [work, spmd.time_text(worst), "", "", target, spmd.met(worst <= most)]
 

@@ -42,9 +42,7 @@ def run(job: Job, spec: requests.Run) -> Steps[dict[int, Any]]:
     damaged = cluster.aborted or any(report.damaged for report in outcome.reports.values())
     if outcome.failed or (damaged and not any(rank.death_reported for rank in cluster.ranks)):
         job.move(JobPhase.RECOVERING, _trouble(outcome))
-        healing = yield from recovery.heal(
-            job, outcome.task, outcome.broken, [*outcome.missing_names]
-        )
+        healing = yield from recovery.heal(job, outcome.task, outcome.broken, outcome)
         if outcome.failed or healing.replaced:
             raise explainer.error(outcome, healing)
         if remarks := list(recovery_report.losses(healing)):

@@ -18,13 +18,13 @@ _ATTEMPTS = 5
 
 
 def heal(
-    job: Job, failed_task: int, broken: str | None, missing: Collection[str] = ()
+    job: Job, failed_task: int, broken: str | None, outcome: Outcome | None = None
 ) -> Steps[Healing]:
     """Leaves the cluster ready, or else degraded so that the next job tries again."""
     cluster = job.cluster
     cluster.failed_task = cluster.failed_task or failed_task
     healing = (
-        Healing(problem=broken) if broken else (yield from Healer(job, missing).heal(failed_task))
+        Healing(problem=broken) if broken else (yield from Healer(job, outcome).heal(failed_task))
     )
     if healing.done:
         cluster.failed_task = None
@@ -76,10 +76,10 @@ def _compare(cluster: ClusterState, inventories: Mapping[int, Any], after_fault:
 class Healer:
     """One recovery, as steps of its job on the coordinator's thread. It never kills a rank."""
 
-    def __init__(self, job: Job, missing: Collection[str]) -> None:
-        """`missing` are the names that some rank could not find."""
+    def __init__(self, job: Job, outcome: Outcome | None) -> None:
+        """`outcome` is the failed task's, unless that was an earlier job's."""
         self._job = job
-        self._missing = missing
+        self._outcome = outcome
         self._cluster = job.cluster
         self._healing = Healing()
 
@@ -135,10 +135,15 @@ class Healer:
 
     def _mend_models(self) -> Steps[bool]:
         job, healing = self._job, self._healing
-        outcome = yield from _on_all(job, tasks.Inspect(self._missing))
+        failed, cluster = self._outcome, self._cluster
+        alike = failed is not None and failed.ended_alike and not healing.reformed
+        order = tasks.Inspect(
+            [*failed.missing_names] if failed else (), not alike or cluster.disagreement is not None
+        )
+        outcome = yield from _on_all(job, order)
         if self._went_well(outcome):
             healing.inventories = {rank: done.value for rank, done in outcome.finished.items()}
-            healing.disagreements = _compare(self._cluster, healing.inventories, True)
+            healing.disagreements = _compare(cluster, healing.inventories, True)
             if repairs := replicas.repairs(healing.inventories):
                 healing.repairs |= repairs
                 outcome = yield from _on_all(job, tasks.RepairModels(repairs))

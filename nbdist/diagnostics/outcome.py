@@ -31,6 +31,15 @@ class Outcome:
         return sorted(r for r, done in list(self.finished.items()) if done.report.ending in endings)
 
     @property
+    def ended_alike(self) -> bool:
+        """Whether every rank raised at the same line, or stopped at a safe point."""
+        ends = [self.finished.get(rank) for rank in self.reports]
+        if all(done and done.report.safe_point for done in ends):
+            return True
+        places = {done.where if done and done.report.ending == "raised" else None for done in ends}
+        return len(places) == 1 and None not in places
+
+    @property
     def missing_names(self) -> dict[str, list[int]]:
         """The ranks that raised a NameError, by name."""
         missing: dict[str, list[int]] = {}

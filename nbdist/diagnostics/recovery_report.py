@@ -41,8 +41,8 @@ def _never_had(outcome: Outcome, healing: Healing) -> Iterator[str]:
         new = named(lacking, "is a new process, which has", "are new processes, which have")
         yield f"{new} replaced an earlier one. `{name}` is only on {named(having)}."
         kept = healing.inventories[having[0]]
-        if name in (each.name for each in (*kept.models, *kept.optimizers, *kept.schedulers)):
-            yield from _restore(kept, lacking, having[0], len(healing.inventories))
+        if name in _variables(kept) - set(kept.modules):
+            yield from _restore(healing.inventories, lacking)
         else:
             sent = f"{name} if rank == {having[0]} else None"
             yield "To copy it, run:"
@@ -64,39 +64,49 @@ def replaced(healing: Healing, survivors: list[int]) -> Iterator[str]:
     if not survivors:
         return
     yield f"{named(survivors, 'keeps its', 'keep their')} variables."
-    kept = healing.inventories.get(survivors[0], Inventory())
-    yield from _restore(kept, sorted(healing.replaced), survivors[0], len(healing.inventories))
+    yield from _restore(healing.inventories, sorted(healing.replaced))
 
 
-def _restore(kept: Inventory, new: list[int], source: int, size: int) -> Iterator[str]:
-    if kept.has_shards:
+def _restore(inventories: Mapping[int, Inventory], new: list[int]) -> Iterator[str]:
+    kept = {rank: own for rank, own in inventories.items() if rank not in new}
+    if any(own.has_shards for own in kept.values()):
         yield (
-            f"The FSDP2 shards of {named(new)} are lost. Build the model and its "
-            "optimiser again on every rank, and load a checkpoint."
+            f"The FSDP2 shards of {named(new)} are lost. Build the model and its optimiser again "
+            "on every rank, and load a checkpoint."
         )
-    if code := list(_hand_over(kept, source, size)):
-        yield "To hand over what the others have, run:"
+    if kept and (code := list(_hand_over(kept, new))):
+        yield f"To give {named(new)} a copy of what rank {min(kept)} has, run:"
         yield from (f"  {line}" for line in code)
 
 
-def _hand_over(kept: Inventory, source: int, size: int) -> Iterator[str]:
+def _hand_over(kept: Mapping[int, Inventory], new: list[int]) -> Iterator[str]:
     """In one object, so that optimisers still refer to their models' parameters."""
-    whole = [m for m in kept.models if len(m.ranks) == size and m.name.isidentifier()]
-    keys = {model.key for model in whole} | ({None} if not kept.has_shards else set())
-    optimizers = [o.name for o in kept.optimizers if o.model in keys and o.name.isidentifier()]
-    names = [*kept.modules, *optimizers]
-    names += [
-        s.name for s in kept.schedulers if s.optimizer in optimizers and s.name.isidentifier()
+    source, size = first(kept), len(kept) + len(new)
+    common = set.intersection(*map(_variables, kept.values()))
+    whole = [m for m in source.models if len(m.ranks) == size and m.name in common]
+    keys = {model.key for model in whole} | (set() if source.has_shards else {None})
+    modules = [name for name in source.modules if name in common]
+    optimizers = [o.name for o in source.optimizers if o.model in keys and o.name in common]
+    schedulers = [
+        s.name for s in source.schedulers if s.optimizer in optimizers and s.name in common
     ]
-    if whole or kept.modules:
+    if whole or modules:
+        names = [*modules, *optimizers, *schedulers]
         targets = ", ".join([*(model.name for model in whole), *names])
         values = ", ".join([*(f"{model.name}.module" for model in whole), *names])
         own = f"({values})" if "," in values else values
-        sent = f"{own} if rank == {source} else None"
-        yield f"{targets} = nbdist.broadcast_object({sent}, src={source})"
+        sent = f"{own} if rank == {min(kept)} else None"
+        yield f"_sent = nbdist.broadcast_object({sent}, src={min(kept)})"
+        yield f"{targets} = _sent if rank in {new} else {own}; del _sent"
     for model in whole:
         wrapper = "torch.nn.parallel.DistributedDataParallel"
         yield f"{model.name} = {wrapper}({model.name}{model.arguments})"
+
+
+def _variables(own: Inventory) -> set[str]:
+    names = [m.name for m in own.models] + [o.name for o in own.optimizers]
+    names += [*own.modules, *(scheduler.name for scheduler in own.schedulers)]
+    return set(filter(str.isidentifier, names))
 
 
 def losses(healing: Healing) -> Iterator[str]:

@@ -17,7 +17,7 @@ _CHECKSUM_ELEMENTS = 3 * 2**22
 _MOST_ITEMS = 64
 
 
-def take(namespace: Mapping[str, Any]) -> described.Inventory:
+def take(namespace: Mapping[str, Any], checksums: bool) -> described.Inventory:
     found = variables(namespace)
     names = {key: name for key, (name, _) in found.items()}
 
@@ -29,8 +29,11 @@ def take(namespace: Mapping[str, Any]) -> described.Inventory:
     sharded = {id(p) for module in models.sharded_modules() for p in module.parameters()}
     every = dict.fromkeys([*of_type(Optimizer), *optimizers.histories])
     return described.Inventory(
-        [_model(model, passes, names.get(id(model), "")) for model, passes in models.everyone()],
-        [_optimizer(each, names.get(id(each), ""), owners, keys) for each in every],
+        [
+            _model(model, passes, names.get(id(model), ""), checksums)
+            for model, passes in models.everyone()
+        ],
+        [_optimizer(each, names.get(id(each), ""), owners, keys, checksums) for each in every],
         [
             described.Scheduler(names[id(s)], names.get(id(s.optimizer), ""), s.last_epoch)
             for s in of_type(LRScheduler)
@@ -72,7 +75,7 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from ((f"{name}.{key}", part) for key, part in [*own.items()] if key[:1] != "_")
 
 
-def _model(model: Any, passes: Any, name: str) -> described.Model:
+def _model(model: Any, passes: Any, name: str, checksums: bool) -> described.Model:
     passes.name, replica = name, not models.is_sharded(model)
     exposed, passes.exposed = passes.exposed, False
     damage, passes.in_forward = models.damage(model), False
@@ -83,7 +86,7 @@ def _model(model: Any, passes: Any, name: str) -> described.Model:
         damage,
         passes.unfinished_count,
         passes.awaits_backward,
-        checksum(models.replicated_parameters(model)) if replica else None,
+        checksum(models.replicated_parameters(model)) if replica and checksums else None,
         exposed,
         passes.evaluating,
         models.is_unreduced(model) and not passes.in_backward,
@@ -94,7 +97,11 @@ def _model(model: Any, passes: Any, name: str) -> described.Model:
 
 
 def _optimizer(
-    optimizer: Optimizer, name: str, owners: Mapping[int, Any], keys: Mapping[Any, Any]
+    optimizer: Optimizer,
+    name: str,
+    owners: Mapping[int, Any],
+    keys: Mapping[Any, Any],
+    checksums: bool,
 ) -> described.Optimizer:
     optimizers.restart_count_on_load(optimizer)
     history = optimizers.history_of(optimizer)
@@ -106,7 +113,7 @@ def _optimizer(
     if model is not None and own <= owners.keys():
         parameters = [(i, p) for i, p in enumerate(model.parameters()) if id(p) in own]
         share = hash(tuple(index for index, _ in parameters))
-        if not models.is_sharded(model):
+        if checksums and not models.is_sharded(model):
             values = [v for _, p in parameters for v in optimizer.state.get(p, {}).values()]
             state = checksum([*values, *(group.get("lr") for group in groups)])
     key = keys[model] if model is not None else None
@@ -139,4 +146,4 @@ def checksum(values: Iterable[Any]) -> int | None:
 
 
 def _sums(bits: torch.Tensor) -> list[int]:
-    return [int(bits.sum()), int(bits[::3].sum())]
+    return [int(part.sum(dtype=torch.int32)) for part in (bits, bits[::3])]  # They wrap round.

@@ -110,7 +110,7 @@ class Recovery:
             return self._form(work)
         if isinstance(work, tasks.Inspect):
             defined = [name for name in work.names if name in namespace]
-            return replace(self._inspect(namespace), defined=defined)
+            return replace(self._inspect(namespace, work.checksums), defined=defined)
         return _repair(work)
 
     def _state(self, failed_task: int) -> tasks.StateReply:
@@ -182,7 +182,7 @@ class Recovery:
                 if record.by_model() and record.log in names:
                     passes.caught_in(record)
 
-    def _inspect(self, namespace: dict[str, Any]) -> Inventory:
+    def _inspect(self, namespace: dict[str, Any], checksums: bool) -> Inventory:
         lost = self._world.lost_graphs if self._world else set()
         found = inventory.variables(namespace) if lost else {}
         graphs = [found.get(id(lost.pop()), ("", None))[0] for _ in range(len(lost))]
@@ -193,7 +193,10 @@ class Recovery:
             [],
         )
         return replace(
-            inventory.take(namespace), cancelled=cancelled, cut_threads=cut, graphs=graphs
+            inventory.take(namespace, checksums),
+            cancelled=cancelled,
+            cut_threads=cut,
+            graphs=graphs,
         )
 
 

@@ -157,6 +157,7 @@ class Inspect:
     """Answered with an Inventory."""
 
     names: Collection[str] = ()  # Variables that some rank lacks.
+    checksums: bool = True  # These read every weight.
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from tests.faults.training import FORGET, OPTIMIZER, SETUP, WRAPPERS
 from tests.gpu.support import ON_ONE_GPU, needs_gpu, on_nccl
 
 NCCL, IPC = (pytest.param(name, marks=needs_gpu) for name in ("nccl", "ipc"))
+NOT_ON_IPC = ["native", pytest.param("gloo", marks=pytest.mark.slow), NCCL]
 
 
 def options(transport, n):
@@ -13,9 +14,7 @@ def options(transport, n):
     return ON_ONE_GPU if transport == "ipc" else {"backend": transport}
 
 
-@pytest.fixture(
-    scope="package", params=["native", pytest.param("gloo", marks=pytest.mark.slow), NCCL, IPC]
-)
+@pytest.fixture(scope="package", params=[*NOT_ON_IPC, IPC])
 def transport(request):
     return request.param
 

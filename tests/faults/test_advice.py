@@ -5,6 +5,7 @@ import re
 import pytest
 
 from nbdist import MismatchError, RankDiedError, RankError
+from tests.faults.conftest import NOT_ON_IPC
 from tests.faults.healthy import fails, remedy
 from tests.faults.training import FORGET, OPTIMIZER, SETUP
 
@@ -12,6 +13,11 @@ SCHEDULER = "scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 1.0)"
 BACKWARD = "model(batch(1, rank)).square().mean().backward()"
 STEP = "optimizer.step(); scheduler.step(); optimizer.zero_grad()"
 BATCH_NORM = "model = DDP(nn.Sequential(model, nn.BatchNorm1d(2).to(device)))"
+
+
+@pytest.fixture(scope="module", params=NOT_ON_IPC)
+def transport(request):
+    return request.param
 
 
 @pytest.mark.parametrize("late", [0, 1])

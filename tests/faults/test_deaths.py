@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from nbdist import RankDiedError
-from tests.faults.healthy import fails, states
+from tests.faults.healthy import fails, remedy, states
 from tests.leaks import wait_until
 
 
@@ -22,8 +22,15 @@ def test_sigkill_in_a_cell(cluster, victim):
     assert message.startswith(f"rank {victim} was killed by SIGKILL.")
     assert "out of memory" in message
     assert f"rank {victim} is a new, empty process" in message
-    assert f"nbdist.broadcast_object(model if rank == {1 - victim} else None" in message
     assert_replaced(cluster, [victim])
+
+
+def test_a_plain_model_is_handed_to_the_new_rank_and_to_no_other(healing):
+    cluster = healing(3)
+    cluster.run("stage = torch.nn.Linear(1, 1 + rank)\nif rank == 0: own = torch.nn.Linear(1, 1)")
+    cluster.run(remedy(fails(RankDiedError, cluster, "if rank == 1: os._exit(1)", [1])))
+    assert [stage.out_features for stage in cluster.pull("stage")] == [1, 1, 3]
+    cluster.run("keep, stage, own = 41, None, None")
 
 
 def test_a_segfault_comes_with_its_stack(cluster):

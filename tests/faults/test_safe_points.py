@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.faults.conftest import NOT_ON_IPC
 from tests.faults.healthy import fails, press_stop, states, when
 
 EXTRAS = """scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 1.0)
@@ -40,6 +41,11 @@ while True:
     for _ in [0]: optimizer.step()
     finish(); step += 1""",
 }
+
+
+@pytest.fixture(scope="module", params=NOT_ON_IPC)
+def transport(request):
+    return request.param
 
 
 def stop_soon(cluster, code, calls=12, kind=KeyboardInterrupt):

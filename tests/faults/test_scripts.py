@@ -4,6 +4,7 @@ import psutil
 import pytest
 
 from nbdist import MismatchError
+from tests.faults.conftest import NOT_ON_IPC
 from tests.faults.healthy import fails
 
 SCRIPT = """from torch.distributed.tensor import Shard, distribute_tensor
@@ -13,6 +14,11 @@ dist.all_reduce(y := x.clone(), group=group)
 mesh = dist.device_mesh.init_device_mesh(device.type, (1, world_size))
 assert (distribute_tensor(y, mesh, [Shard(0)] * 2) + 1).full_tensor().tolist() == [3] * 4
 dist.destroy_process_group()"""
+
+
+@pytest.fixture(scope="module", params=NOT_ON_IPC)
+def transport(request):
+    return request.param
 
 
 def footprint(cluster):

@@ -3,9 +3,15 @@
 import pytest
 
 from nbdist import MismatchError, RankError
+from tests.faults.conftest import NOT_ON_IPC
 from tests.faults.healthy import fails
 
 THREADS = "import asyncio, datetime, threading, concurrent.futures as futures"
+
+
+@pytest.fixture(scope="module", params=NOT_ON_IPC)
+def transport(request):
+    return request.param
 
 
 @pytest.fixture

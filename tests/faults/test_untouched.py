@@ -3,6 +3,7 @@
 import pytest
 
 from nbdist import MismatchError, RankError
+from tests.faults.conftest import NOT_ON_IPC
 from tests.faults.healthy import fails
 
 FORWARD = "loss = model(batch(0, rank)).square().mean()"
@@ -16,6 +17,11 @@ SLIPS = [
     pytest.param(RankError, "dist.barrier(); 1/0", id="typo"),
     pytest.param(MismatchError, "if rank: dist.all_reduce(x)", id="skip"),
 ]
+
+
+@pytest.fixture(scope="module", params=NOT_ON_IPC)
+def transport(request):
+    return request.param
 
 
 def accumulate(wrapper):
