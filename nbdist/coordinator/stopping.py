@@ -71,7 +71,9 @@ class Stop:
         positions = self._task.positions
         self.was_training = any(position.training for position in positions.values())
         patience = SAFE_POINT_SECONDS if self.was_training else _POSITION_SECONDS
-        if any(rank not in positions for rank in busy):
+        if self._task.prompts:
+            self._at_once(busy, "a rank waits at a prompt")
+        elif any(rank not in positions for rank in busy):
             if waited > patience:
                 self._at_once(busy, "a rank did not say where it is")
         elif self.was_training and not self._cluster.aborted:

@@ -133,7 +133,8 @@ class CellSupervisor(Supervisor):
             # By now more ranks have reached the call, so the picture is fuller.
             outcome.verdict = diagnosis.diagnose(outcome.reports) or outcome.verdict
         if (stop := self._stop) is not None:
-            outcome.torn = stop.was_training and stop.phase is StopPhase.AT_ONCE
+            safe = all(outcome.reports[rank].safe_point for rank in outcome.asked)
+            outcome.torn = stop.was_training and stop.phase is StopPhase.AT_ONCE and not safe
         return outcome
 
     def abort(self, cause: str, ranks: Collection[int] = ()) -> None:

@@ -1,16 +1,20 @@
 """Describes this rank's models and optimisers, for the coordinator to compare with its peers'."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from nbdist.engine import models, optimizers
+from nbdist.engine.passes import Passes
 from nbdist.protocol import models as described
+
+T = TypeVar("T")
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16}
 _CHECKSUM_ELEMENTS = 3 * 2**22
@@ -19,35 +23,39 @@ _MOST_ITEMS = 64
 
 def take(namespace: Mapping[str, Any], checksums: bool) -> described.Inventory:
     found = variables(namespace)
-    names = {key: name for key, (name, _) in found.items()}
+    names = defaultdict(str, {key: name for key, (name, _) in found.items()})
 
     def of_type(kind: type) -> list[Any]:
         return [value for _, value in found.values() if issubclass(type(value), kind)]
 
-    owners = {id(p): model for model, _ in models.everyone() for p in model.parameters()}
-    keys = {model: passes.key for model, passes in models.everyone()}
+    def scheduler(each: Any) -> described.Scheduler:
+        return described.Scheduler(names[id(each)], names[id(each.optimizer)], int(each.last_epoch))
+
+    def plain_name(module: Any) -> str:
+        own = set(map(id, module.parameters()))
+        return names[id(module)] if own and own.isdisjoint(distributed) else ""
+
+    passes = dict(models.everyone())
+    owners = {id(p): model for model in passes for p in model.parameters()}
     sharded = {id(p) for module in models.sharded_modules() for p in module.parameters()}
-    every = dict.fromkeys([*of_type(Optimizer), *optimizers.histories])
+    distributed = owners.keys() | sharded
+    every = {id(each): each for each in [*of_type(Optimizer), *optimizers.histories]}.values()
     return described.Inventory(
-        [
-            _model(model, passes, names.get(id(model), ""), checksums)
-            for model, passes in models.everyone()
-        ],
-        [_optimizer(each, names.get(id(each), ""), owners, keys, checksums) for each in every],
-        [
-            described.Scheduler(names[id(s)], names.get(id(s.optimizer), ""), s.last_epoch)
-            for s in of_type(LRScheduler)
-            if hasattr(s, "last_epoch")
-        ],
-        [
-            name
-            for module in of_type(torch.nn.Module)
-            if (name := names[id(module)]).isidentifier()
-            and (own := set(map(id, module.parameters())))
-            and own.isdisjoint(owners.keys() | sharded)
-        ],
+        _each(passes, lambda model: _model(model, passes[model], names[id(model)], checksums)),
+        _each(every, lambda each: _optimizer(each, names[id(each)], owners, passes, checksums)),
+        _each(of_type(LRScheduler), scheduler),
+        list(filter(str.isidentifier, _each(of_type(torch.nn.Module), plain_name))),
         bool(sharded),
     )
+
+
+def _each(objects: Iterable[Any], describe: Callable[[Any], T]) -> list[T]:
+    """One that is half built, or of an odd subclass, must not keep the rank from healing."""
+    results = []
+    for each in objects:
+        with suppress(Exception):
+            results.append(describe(each))
+    return results
 
 
 def variables(namespace: Mapping[str, Any]) -> dict[int, tuple[str, Any]]:
@@ -75,7 +83,7 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from ((f"{name}.{key}", part) for key, part in [*own.items()] if key[:1] != "_")
 
 
-def _model(model: Any, passes: Any, name: str, checksums: bool) -> described.Model:
+def _model(model: Any, passes: Passes, name: str, checksums: bool) -> described.Model:
     passes.name, replica = name, not models.is_sharded(model)
     exposed, passes.exposed = passes.exposed, False
     damage, passes.in_forward = models.damage(model), False
@@ -100,7 +108,7 @@ def _optimizer(
     optimizer: Optimizer,
     name: str,
     owners: Mapping[int, Any],
-    keys: Mapping[Any, Any],
+    passes: Mapping[Any, Passes],
     checksums: bool,
 ) -> described.Optimizer:
     optimizers.restart_count_on_load(optimizer)
@@ -116,7 +124,7 @@ def _optimizer(
         if checksums and not models.is_sharded(model):
             values = [v for _, p in parameters for v in optimizer.state.get(p, {}).values()]
             state = checksum([*values, *(group.get("lr") for group in groups)])
-    key = keys[model] if model is not None else None
+    key = passes[model].key if model is not None else None
     return described.Optimizer(name, key, share, history.steps, history.steps_before, torn, state)
 
 

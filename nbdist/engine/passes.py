@@ -99,12 +99,14 @@ class Passes:
             _watch_zero_grad()
 
     def _before_backward(self, epoch: int, _: Any) -> None:
+        if torch.compiler.is_compiling():  # Compiled autograd traces every hook.
+            return
         if epoch != self._epoch:
             raise DistributedError(
                 f"This forward pass through {self._described()} was dropped when the model was "
                 "reset after a fault. Run the forward pass again."
             )
-        if (task := torch._C._current_graph_task_id()) != self._graph_task:
+        if (task := torch._C._current_graph_task_id()) not in (self._graph_task, -1):
             self._count, self._graph_task, self.in_backward = self.count, task, True
             self._awaited = lambda: None
             # Twice, to come after DDP's and FSDP's own callbacks, which make calls too.

@@ -262,7 +262,10 @@ class CallWork(Work):
 
     def is_completed(self) -> bool:
         self.record.polled |= not self._dispatcher.ledger.on_users_thread()
-        return self.pending.done()
+        done = self.pending.done()
+        if done and self.pending.error is not None and self.record.log.aborted:
+            raise self._failure(self.pending.error)  # Or a loop would go on with no result.
+        return done
 
     def is_success(self) -> bool:
         return self.pending.error is None

@@ -41,6 +41,14 @@ def test_an_exception_that_resists_being_shown(cluster, definition):
     assert ODD_ERRORS[definition] in fails(RankError, cluster, code, [1])
 
 
+def test_half_built_objects_do_not_keep_a_rank_from_healing(cluster):
+    cluster.run("""kinds = torch.nn.Linear, torch.optim.SGD, torch.optim.lr_scheduler.StepLR
+odd = [object.__new__(kind) for kind in kinds]""")
+    message = fails(RankError, cluster, "assert rank; dist.barrier()", [0])
+    assert message.endswith("keep their variables.")
+    cluster.run("del odd")
+
+
 def test_a_lone_surrogate_is_printed_escaped(cluster, capsys):
     cluster.run("print('a\\ud83db')")
     assert capsys.readouterr().out == "[0-1] a\\ud83db\n"

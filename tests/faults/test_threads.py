@@ -102,7 +102,7 @@ if rank == 0: result.result()""")
     [
         "work.wait(datetime.timedelta(minutes=30))",
         "work.wait(datetime.timedelta(seconds=20))",
-        "while not work.is_completed(): time.sleep(0.01)",
+        "while not work.is_completed(): time.sleep(0.01)\nkeep = None",
         "torch.futures.wait_all([work.get_future()])[0][0].tolist()",
     ],
 )
