@@ -122,6 +122,17 @@ thread = threading.Thread(target=lambda: (go.wait(), print('late'))); thread.sta
     assert second.text == "[0-1] second"
 
 
+def test_output_that_comes_while_the_strip_asks_holds_nothing_up(notebook):
+    notebook.ok("""import threading, types
+from nbdist.notebook.display.cell import CellView
+from nbdist.protocol.tasks import Printed
+view = CellView(get_ipython(), None, None, True)
+printer = threading.Thread(target=view.output, args=(0, Printed(1, ["a line\\n"])))
+view._strip = types.SimpleNamespace(block=lambda: printer.start() or printer.join(10))
+view.tick()
+assert not printer.is_alive()""")
+
+
 def test_a_flood(cell, notebook):
     done = cell("for n in range(200_000): print(rank, n)")
     assert done.bytes_sent < 1_000_000

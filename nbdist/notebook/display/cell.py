@@ -87,8 +87,10 @@ class CellView(Observer):
     def tick(self) -> None:
         if self._strip is None:  # While the ranks start, the widgets' import costs no time.
             importlib.import_module("nbdist.notebook.display.live")
+        # Outside the lock: the strip waits for a reply, from the thread that calls `output`.
+        block = self._strip.block() if self._strip is not None else None
         with self._lock:
-            if self._strip is not None and (block := self._strip.block()) != self._strip_block:
+            if block != self._strip_block:
                 self._strip_block = block
                 self._changed(0)
             due = self._due is not None and time.monotonic() >= max(self._due, self._not_before)
