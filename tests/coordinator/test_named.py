@@ -225,7 +225,9 @@ def test_a_client_that_reads_nothing_costs_bounded_memory(cluster):
     socket = channel.dealer(registry.key_in(folder), "deaf")
     socket.rcvhwm = 1
     socket.connect(f"tcp://127.0.0.1:{record.port}")
-    code = "for _ in range(400): print('x' * 2**20, flush=True); time.sleep(0.005)"
+    # At the coordinator's pace, so that what it has yet to read is not counted too.
+    pace = "dist.group.WORLD.get_group_store().add('pace', 1)"
+    code = f"for _ in range(400): print('x' * 2**20, flush=True); {pace}"
     flood = requests.Submit(requests.Run({0: tasks.RunCell(code, 0)}, 2))
     before = psutil.Process(record.pid).memory_info().rss
     socket.send(pickle.dumps((1, flood)))
