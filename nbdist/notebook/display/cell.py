@@ -87,7 +87,7 @@ class CellView(Observer):
     def tick(self) -> None:
         if self._strip is None:  # While the ranks start, the widgets' import costs no time.
             importlib.import_module("nbdist.notebook.display.live")
-        # Not under the lock: the thread that brings the ranks' states takes that for their output.
+        # Outside the lock: the strip waits for a reply, from the thread that calls `output`.
         block = self._strip.block() if self._strip is not None else None
         with self._lock:
             if block != self._strip_block:
