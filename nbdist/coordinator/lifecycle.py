@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from nbdist import ranksets
 from nbdist.coordinator import events, placement
 from nbdist.coordinator.job import Job
-from nbdist.coordinator.state import ClusterState, Deployment, Steps
+from nbdist.coordinator.records import Deployment
+from nbdist.coordinator.state import ClusterState, Steps
 from nbdist.errors import StartError
 from nbdist.protocol import control, tasks
 from nbdist.protocol.options import MOST_ORPHAN_SECONDS, Options

@@ -2,7 +2,8 @@
 
 from collections.abc import Collection
 
-from nbdist.coordinator.state import SILENCE_SECONDS, ClusterState, RankState, Steps
+from nbdist.coordinator.records import RankState
+from nbdist.coordinator.state import SILENCE_SECONDS, ClusterState, Steps
 from nbdist.diagnostics import diagnosis, stacks, wording
 from nbdist.protocol import requests
 from nbdist.protocol.control import Stack

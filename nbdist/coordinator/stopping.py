@@ -5,7 +5,7 @@ from enum import StrEnum
 
 from nbdist import ranksets
 from nbdist.coordinator.job import Job
-from nbdist.coordinator.state import RankState, TaskState
+from nbdist.coordinator.records import RankState, TaskState
 from nbdist.protocol import control
 
 SAFE_POINT_SECONDS = 5.0

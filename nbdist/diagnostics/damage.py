@@ -67,13 +67,19 @@ def matched_calls(reports: Reports, groups: Collection[str]) -> dict[str, int]:
     return matched
 
 
+def _threads_go_on(reports: Reports, need: Needs, rank: int) -> bool:
+    """One of them runs, or is in a call that its peers have made too."""
+    report = reports[rank]
+    return report.threads_running or any(not need(rank, e).ranks for e in report.thread_waits)
+
+
 def _is_unmatched(reports: Reports, need: Needs, rank: int, entry: Entry) -> bool:
     own = group_of(reports, rank, entry.group)
     if entry.seq:
         peers = [m for m in own.ranks if group_of(reports, m, entry.group).issued < entry.seq]
-        return any(not (entry.thread and reports[peer].threads_running) for peer in peers)
-    if entry in own.transfers and need(rank, entry).ranks:
-        return True
+        return any(not (entry.thread and _threads_go_on(reports, need, peer)) for peer in peers)
+    if entry in own.transfers and (peers := list(need(rank, entry).ranks)):
+        return not (entry.thread and any(_threads_go_on(reports, need, peer) for peer in peers))
     if entry.peer is None or entry.thread:
         return False
     # One open receive is the counterpart of several sends, but will match only one.

@@ -3,7 +3,8 @@
 from nbdist.coordinator import status
 from nbdist.coordinator.phases import RankPhase
 from nbdist.coordinator.placement import Place
-from nbdist.coordinator.state import ClusterState, RankState
+from nbdist.coordinator.records import RankState
+from nbdist.coordinator.state import ClusterState
 from nbdist.protocol.reports import (
     WORLD,
     Entry,
