@@ -41,12 +41,12 @@ class LoopTop:
 
     def arm(self, frames: Sequence[FrameType], action: Callable[[FrameType], None]) -> None:
         """The loop is the innermost around where one of these frames is now."""
-        entering = self._entering
         self.disarm()
-        self._action, self._global_tracer, self._entering = action, sys.gettrace(), entering
+        self._action, self._global_tracer = action, sys.gettrace()
         for frame in frames:
             self._places[frame], self._tracers[frame] = frame.f_lasti, frame.f_trace
-            frame.f_trace = self._trace
+            # By instruction: a line's event can come at the jump, which no `try` or `with` covers.
+            frame.f_trace, frame.f_trace_opcodes = self._trace, True
         sys.settrace(_ignore)
 
     def disarm(self) -> None:
@@ -57,27 +57,30 @@ class LoopTop:
         self._places, self._tracers, self._entering, self._action = {}, {}, None, None
 
     def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
-        if event in ("line", "opcode") and self._action is not None and self._has_arrived(frame):
+        if event == "opcode" and self._action is not None and self._has_arrived(frame):
             action = self._action
             self.disarm()
             action(frame)
         return frame.f_trace
 
     def _has_arrived(self, frame: FrameType) -> bool:
-        offset = _jumps(frame.f_code).get(frame.f_lasti, frame.f_lasti)
+        offset, place = frame.f_lasti, self._places[frame]
         if self._entering is not None and self._entering[0] is frame:
-            return offset > self._entering[1] or offset != frame.f_lasti
-        if offset > self._places[frame]:
+            return offset > self._entering[1]
+        if offset > place:
             return False
-        loop = _for_loop(frame.f_code, offset)
-        if loop is None:
+        code = _instructions(frame.f_code)
+        index = next(i for i, each in enumerate(code) if each.offset >= offset)
+        if code[index + 1].offset > place:  # It resumes the generator that took the step.
+            return False
+        if code[index].opname != "FOR_ITER":
             return True
+        loop = _for_loop(code, index)
         if any(isinstance(frame.f_locals.get(n), torch.optim.Optimizer) for n in loop.variables):
             self._places[frame] = offset - 1  # `for optimizer in optimizers` is part of one step.
             return False
         if loop.counts:  # So that `for step in range(step, n)` resumes at the right one.
-            self._entering, frame.f_trace_opcodes = (frame, loop.bound_at), True
-            sys.settrace(_ignore)  # Python 3.12 looks for that flag only here.
+            self._entering = frame, loop.bound_at
         return not loop.counts
 
 
@@ -88,28 +91,17 @@ def _ignore(*_: Any) -> None:
 
 @lru_cache(maxsize=64)
 def _instructions(code: CodeType) -> list[dis.Instruction]:
-    return list(dis.get_instructions(code))
+    return [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
 
 
-@lru_cache(maxsize=64)
-def _jumps(code: CodeType) -> dict[int, int]:
-    """From Python 3.13 a loop on one line is traced at its jump, and not where that lands."""
-    jumps = (each for each in _instructions(code) if each.opname == "JUMP_BACKWARD")
-    return {each.offset: each.argval for each in jumps} if sys.version_info >= (3, 13) else {}
-
-
-def _for_loop(code: CodeType, offset: int) -> _ForLoop | None:
-    real = [each for each in _instructions(code) if each.opname != "EXTENDED_ARG"]
-    index = next(i for i, each in enumerate(real) if each.offset >= offset)
-    if real[index].opname != "FOR_ITER":
-        return None
-    stores = list(takewhile(lambda e: e.opname.startswith(("STORE", "UNPACK")), real[index + 1 :]))
-    line = _line(real[index])
-    header = takewhile(lambda each: _line(each) >= line, reversed(real[:index]))
+def _for_loop(code: list[dis.Instruction], index: int) -> _ForLoop:
+    stores = list(takewhile(lambda e: e.opname.startswith(("STORE", "UNPACK")), code[index + 1 :]))
+    line = _line(code[index])
+    header = takewhile(lambda each: _line(each) >= line, reversed(code[:index]))
     names = {each.argval for each in header if each.opcode in dis.hasname}
     return _ForLoop(
         [n for e in stores for n in (e.argval if type(e.argval) is tuple else [e.argval])],
-        (stores or [real[index]])[-1].offset,
+        (stores or [code[index]])[-1].offset,
         bool(names & _COUNTERS) and not names & _DRAWERS,
     )
 
