@@ -9,7 +9,7 @@ BENCHMARKS = notebook faults stopping collectives training objects display scale
 .PHONY: help setup demo lab lint format test test-quick test-huge chaos differential bench
 
 help: ## List these targets
-	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 22
+	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 18
 
 setup: $(VENV)/.installed ## Create the environment and build the extension
 
@@ -42,7 +42,7 @@ format: setup format-extension ## Format everything
 	$(PYTHON) -m ruff format
 
 test: lint ## Lint, and run every test that needs neither root nor gigabytes
-	$(PYTEST) -m 'not (huge or cluster or install)'
+	$(PYTEST) -m 'not (huge or exhaustive or cluster or install)'
 
 test-quick: setup ## The tests for everyday use
 	$(PYTEST) -m 'not (slow or huge or cluster or install or gpu)'

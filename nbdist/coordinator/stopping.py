@@ -110,9 +110,8 @@ class Stop:
         ]
 
     def _are_handling(self, busy: Sequence[int]) -> bool:
-        if handling := self.presses == 1 and all(
-            self._cluster.ranks[r].report.handling for r in busy
-        ):
+        handling = self.presses == 1 and all(self._cluster.ranks[r].report.handling for r in busy)
+        if handling:
             self._since = max(self._since, self._now() - _RELEASE_SECONDS)  # Time to end, after it.
         return handling
 

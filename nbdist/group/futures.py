@@ -91,13 +91,13 @@ class Futures:
             chain = self.chains[log] = _Chain(future)
         first = [chain.last, future]
         # Deferred, or each of DDP's buckets would have to wait for the one before.
-        deferred = chain.gate is None and torch_internals.in_backward()
-        if deferred:
+        in_backward = torch_internals.in_backward()
+        if chain.gate is None and (in_backward or torch_internals.in_joined_ddp()):
             first.append(gate := torch.futures.Future[Any]())
             chain.gate = gate
         chain.last = derived = torch_internals.stock_then(_after(first, self._devices), run)
         chain.records += self._records[future]
-        if deferred:
+        if in_backward:  # A rank that has joined early waits for the futures instead.
             torch_internals.at_end_of_backward(lambda: self._drain(log))
         return derived
 

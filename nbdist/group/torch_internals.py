@@ -39,6 +39,8 @@ class Owner(Protocol):
     def end_script(self, abort: bool) -> None: ...
 
 
+_HOOK_FRAMES = 12  # The most between DDP's own code and a call that its hook makes.
+
 _registry: Any = c10d._world
 _world: Owner | None = None
 _kernels: Any = None
@@ -198,7 +200,7 @@ def in_blocking_transfer() -> bool:
 def in_joined_ddp() -> bool:
     """Whether a rank that has run out of inputs is shadowing the others' backward pass."""
     frame: Any = sys._getframe(2)
-    for _ in range(4):
+    for _ in range(_HOOK_FRAMES):
         if frame is None:
             break
         if frame.f_code.co_name == "_match_all_reduce_for_bwd_pass":

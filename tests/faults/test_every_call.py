@@ -36,12 +36,13 @@ def make(**options):
 
 
 def cases():
-    """Every call with every fault, at places and moments in turn. The rest are `huge`."""
+    """Every call with every fault, at places and moments in turn. The rest are `exhaustive`."""
     for (p, place), (c, call), (f, fault), (m, moment) in itertools.product(
         *map(enumerate, (PLACES, CALLS, FAULTS, MOMENTS))
     ):
         chosen = p == (c + f) % 4 and m == (c + c // 4 + 3 * f) % 4
-        yield pytest.param(call, fault, place, moment, marks=[] if chosen else pytest.mark.huge)
+        marks = [] if chosen else pytest.mark.exhaustive
+        yield pytest.param(call, fault, place, moment, marks=marks)
 
 
 @pytest.mark.parametrize(("call", "fault", "place", "moment"), list(cases()))

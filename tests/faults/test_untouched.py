@@ -160,6 +160,12 @@ def test_a_hook_whose_callbacks_make_calls_keeps_replicas_equal(cluster, build):
     assert_equal_replicas(cluster)
 
 
+def test_such_a_hook_with_a_rank_that_joins_early(cluster, build):
+    build(POWER_SGD)
+    cluster.run("with model.join():\n    for step in range(4 + 2 * rank): train(step)")
+    assert_equal_replicas(cluster)
+
+
 def test_callbacks_calls_keep_one_order_outside_a_backward_pass(cluster):
     cluster.run("""def second(value):
     def callback(_):

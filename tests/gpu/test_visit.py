@@ -46,7 +46,7 @@ def test_every_gpu_test_is_in_exactly_one_stage():
         return [line for line in done.stdout.splitlines() if line.startswith("tests/")]
 
     staged = [test for s in stages.STAGES if s.paths for test in collect(*stages.selection(s))]
-    assert sorted(staged) == sorted(collect("-m", "gpu and not simulator"))
+    assert sorted(staged) == sorted(collect("-m", "gpu and not (simulator or exhaustive)"))
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 SIMULATED_VENV ?= .venv-simulated
 SIMULATED = $(SIMULATED_VENV)/bin/python -m tests.simulator $(SIMULATED_VENV)/bin/python
 
-.PHONY: setup-simulated test-simulated test-simulated-huge bench-simulated
+.PHONY: setup-simulated test-simulated test-exhaustive bench-simulated
 
 # The extension's own copy of the CUDA runtime would go round the simulator.
 setup-simulated:
@@ -12,10 +12,10 @@ setup-simulated:
 	$(SIMULATED) -c pass
 
 test-simulated: setup-simulated ## Run the GPU tests on simulated GPUs, under torch's CUDA build
-	$(SIMULATED) -m pytest -m 'gpu and not (hardware or huge)'
+	$(SIMULATED) -m pytest -m 'gpu and not (hardware or huge or exhaustive)'
 
-test-simulated-huge: setup-simulated ## Every call with every fault, place and moment, on them
-	$(SIMULATED) -m pytest -m 'gpu and huge and not hardware'
+test-exhaustive: setup-simulated ## Every call with every fault, place and moment, on them
+	$(SIMULATED) -m pytest -m exhaustive
 
 bench-simulated: setup-simulated ## Time diagnosis and healing over simulated NCCL
 	$(SIMULATED) -m benchmarks.faults --nccl
