@@ -59,7 +59,9 @@ endif()
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_native NOMINSIZE bindings.cpp)
+nanobind_add_module(_native NOMINSIZE
+  bindings/arguments.cpp bindings/ledger.cpp bindings/module.cpp bindings/plan.cpp
+  bindings/shortcuts.cpp)
 target_link_libraries(_native PRIVATE protocol)
 install(TARGETS _native LIBRARY DESTINATION nbdist)
 

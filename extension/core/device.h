@@ -9,7 +9,7 @@
 
 namespace nbdist {
 
-using Sources = std::vector<const Byte*>;
+using Sources = SmallVector<const Byte*, 8>;
 using Stream = uintptr_t;
 
 // Work is done in the order given, at some time before `finish` returns.

@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <vector>
 
+#include "core/small_vector.h"
+
 namespace nbdist {
 
 using Byte = unsigned char;
@@ -13,7 +15,7 @@ struct Span {
   Byte* data;
   size_t bytes;
 };
-using Spans = std::vector<Span>;
+using Spans = SmallVector<Span, 4>;
 
 constexpr size_t divide_up(size_t value, size_t step) { return (value + step - 1) / step; }
 constexpr size_t round_up(size_t value, size_t step) { return divide_up(value, step) * step; }
@@ -54,7 +56,7 @@ class Chain {
     Span span;
     size_t end;
   };
-  std::vector<Link> links_;
+  SmallVector<Link, 2> links_;
 };
 
 }  // namespace nbdist

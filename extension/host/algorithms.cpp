@@ -47,10 +47,13 @@ void everyone_reduces_all(Rounds& rounds, const Chain& input, const Chain& outpu
   size_t at = 0;
   do {
     const Spans own = input.slice(at, step);
-    rounds.device().pack(own, rounds.outbox());
+    rounds.offer(own, rounds.outbox_for(input.size()));
     rounds.exchange();
     if (const size_t bytes = output.available(at, step)) {
-      Sources sources = inboxes(rounds, 0);
+      Sources sources;
+      for (int peer = 0; peer < rounds.size(); ++peer) {
+        sources.push_back(rounds.inbox_for(peer, input.size()));
+      }
       if (own.size() == 1) sources[rounds.rank()] = own[0].data;
       reduce_into(rounds, sources, output.slice(at, step), bytes, how);
     }
@@ -65,8 +68,8 @@ void each_reduces_a_part(Rounds& rounds, const Chain& input, const Chain& output
   const size_t part = std::min(part_bytes(rounds), round_up(divide_up(input.size(), size), kLine));
   const size_t stretch = part * size, own = part * rank, after = own + part;
   for (size_t at = 0; at < input.size() + stretch; at += stretch) {
-    device.pack(input.slice(at, own), rounds.outbox());
-    device.pack(input.slice(at + after, stretch - after), rounds.outbox() + after);
+    rounds.offer(input.slice(at, own), rounds.outbox());
+    rounds.offer(input.slice(at + after, stretch - after), rounds.outbox() + after);
     rounds.exchange();
     for (int peer = 0; at && peer < size; ++peer) {
       device.unpack(rounds.inbox(peer) + peer * part,
@@ -83,7 +86,7 @@ void each_reduces_a_part(Rounds& rounds, const Chain& input, const Chain& output
 void fill_parts(Rounds& rounds, const std::vector<Chain>& inputs, size_t at, size_t part) {
   for (int peer = 0; peer < rounds.size(); ++peer) {
     if (peer == rounds.rank()) continue;
-    rounds.device().pack(inputs[peer].slice(at, part), rounds.outbox() + peer * part);
+    rounds.offer(inputs[peer].slice(at, part), rounds.outbox() + peer * part);
   }
 }
 
@@ -96,11 +99,11 @@ void all_gather(Rounds& rounds, const Chain& input, const std::vector<Chain>& ou
   size_t at = 0;
   do {
     const Spans own = input.slice(at, step);
-    rounds.device().pack(own, rounds.outbox());
+    rounds.offer(own, rounds.outbox_for(input.size()));
     rounds.exchange();
     for (int peer = 0; peer < rounds.size(); ++peer) {
       const bool direct = peer == rounds.rank() && own.size() == 1;  // No copy, if in place.
-      rounds.device().unpack(direct ? own[0].data : rounds.inbox(peer),
+      rounds.device().unpack(direct ? own[0].data : rounds.inbox_for(peer, outputs[peer].size()),
                              outputs[peer].slice(at, step));
     }
   } while ((at += step) < rounds.longest());

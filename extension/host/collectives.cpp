@@ -44,7 +44,7 @@ Chains only_from(const Rounds& rounds, int root, const Spans& spans) {
 // Coalesced tensors travel together for as long as their dtype stays the same.
 template <class Reduce>
 void for_each_run(const Call& call, Reduce reduce) {
-  const std::vector<Reduction>& all = call.reductions;
+  const Reductions& all = call.reductions;
   for (size_t first = 0, last = 0; first < all.size(); first = last) {
     while (last < all.size() && all[last].dtype == all[first].dtype &&
            all[last].op == all[first].op) {

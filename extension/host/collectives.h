@@ -7,12 +7,14 @@
 
 namespace nbdist {
 
+using Reductions = SmallVector<Reduction, 4>;
+
 struct Call {
   std::string_view name;
   uint64_t digest = 0;
   Spans inputs, outputs;
   int root = 0;
-  std::vector<Reduction> reductions;  // One for each output.
+  Reductions reductions;  // One for each output.
 };
 
 // The all-to-all of a single tensor comes here as "all_to_all", already cut.

@@ -1,5 +1,7 @@
 #include "host/control_block.h"
 
+#include <sched.h>
+
 namespace nbdist {
 namespace {
 
@@ -42,6 +44,18 @@ std::vector<Byte*> ControlBlock::host_buffers() const {
     buffers.push_back(segment_->data() + control_bytes(size()) + rank * layout_.buffer_bytes());
   }
   return buffers;
+}
+
+uint64_t ControlBlock::announce_core() const {
+  const uint64_t core = sched_getcpu();
+  if (member(rank_).core.read() != core) member(rank_).core.publish(core);
+  return core;
+}
+
+Spin ControlBlock::spin_for(int peer, uint64_t core) const {
+  if (layout_.oversubscribed) return Spin::yielding;
+  // Spinning would keep a peer off the core we share, while a wake-up moves us to an idle one.
+  return member(peer).core.read() == core ? Spin::none : Spin::busy;
 }
 
 }  // namespace nbdist

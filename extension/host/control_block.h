@@ -31,10 +31,13 @@ struct alignas(2 * kLine) Counter {
   std::atomic<uint64_t> value;
 };
 
-// What a member says of its call, in the call's first round.
+// What a member says in a round. The others need only its first cache line for the smallest calls.
 struct alignas(2 * kLine) Header {
+  std::atomic<uint64_t> rounds;  // How many it has entered. Written last.
+  // The rest counts only in a call's first round.
   uint64_t digest;
   uint64_t longest;  // The most bytes that it sends to anyone.
+  Byte data[104];    // In place of its slot, if all that it sends fits.
   struct {
     uint64_t sends, expects;
   } with[kMostRanks];  // All-to-all only.
@@ -43,7 +46,6 @@ struct alignas(2 * kLine) Header {
 struct MemberState {
   Process process;
   std::atomic<bool> reading;  // It may have the others' GPU buffers open.
-  Counter rounds;
   Counter core;  // Where it ran last.
   FutexEvent transfer_event;
   Header headers[2];
@@ -55,14 +57,18 @@ struct Message {
   int64_t tag;
   uint64_t digest;
   uint64_t bytes;
+  Byte data[80];  // An offer's, if it fits.
 };
 
 // One direction between two members: a ring of messages, and the counters of a ring of data chunks.
 struct Pipe {
   static constexpr uint64_t kMessages = 16, kChunks = 2;
 
-  Counter messages_written, messages_read, chunks_written, chunks_read;
-  Message messages[kMessages];
+  Counter messages_read, chunks_written, chunks_read;
+  struct alignas(2 * kLine) {
+    std::atomic<uint64_t> written;  // How many messages, with this one. Written last.
+    Message message;
+  } slots[kMessages];
 };
 
 // One member's view of the shared state. Any thread may use it: each field there has one writer.
@@ -81,6 +87,11 @@ class ControlBlock {
   MemberState& member(int rank) const { return members_[rank]; }
   Pipe& pipe(int from, int to) const { return pipes_[from * size() + to]; }
   std::vector<Byte*> host_buffers() const;
+
+  // Tells the others where this member runs, and gives that core.
+  uint64_t announce_core() const;
+  // How to wait for `peer` from that core.
+  Spin spin_for(int peer, uint64_t core) const;
 
  private:
   std::shared_ptr<Segment> segment_;

@@ -7,7 +7,7 @@ Group::Group(ControlBlock control, std::shared_ptr<Memory> memory, Stream transf
       memory_(std::move(memory)),
       point_to_point_(control_, *memory_, transfer_stream) {}
 
-void Group::run(const Call& call, Stream stream, WaitOptions options) {
+void Group::run(const Call& call, Stream stream, WaitOptions options, Attempt attempt) {
   Wait wait(aborted_, options);
   wait.throw_if_aborted();
   const std::unique_ptr<Device> device = memory_->device(stream);
@@ -15,10 +15,12 @@ void Group::run(const Call& call, Stream stream, WaitOptions options) {
     // The caller's kernels may take any time, so that wait can be aborted. Ours are short and
     // always finished, so that none can outlive the tensors it writes to.
     for (; !device->idle(); Wait::sleep_briefly()) wait.check();
-    Rounds rounds(control_, *memory_, *device, wait, call.digest);
+    Rounds rounds(control_, *memory_, *device, wait, rounds_, call.digest, attempt);
     run_collective(rounds, call);
     device->finish();
   } catch (const CallsDiffer&) {
+    throw;
+  } catch (const NotYet&) {
     throw;
   } catch (...) {
     abort();
@@ -44,6 +46,23 @@ std::vector<Completion> Group::collect(std::optional<uint64_t> awaited, WaitOpti
     abort();
     throw;
   }
+}
+
+std::vector<Completion> Group::poll(uint64_t awaited) {
+  Wait wait(aborted_, {});
+  return point_to_point_.poll(wait, awaited);
+}
+
+Completion Group::transfer(const Transfer& transfer, WaitOptions options) {
+  Wait wait(aborted_, options);
+  std::optional<Completion> result;
+  try {
+    point_to_point_.complete(wait, transfer, result);
+  } catch (...) {
+    abort();
+    throw;
+  }
+  return *result;
 }
 
 void Group::abort() {

@@ -1,9 +1,13 @@
 #include "host/point_to_point.h"
 
+#include <cstring>
 #include <utility>
 
 namespace nbdist {
 namespace {
+
+constexpr Clock::duration kAnswer = std::chrono::microseconds(1);  // From a peer that is waiting.
+constexpr int kStepsUnchecked = 8;  // More than a small transfer takes, which spares it the clock.
 
 bool fits(const Transfer& receive, int sender, const Message& offer) {
   return (receive.peer == sender || receive.peer == kAnySource) && receive.tag == offer.tag;
@@ -18,30 +22,33 @@ PointToPoint::PointToPoint(const ControlBlock& control, const Memory& memory, St
       chunk_bytes_(round_down(control.layout().slot_bytes / control.size() / Pipe::kChunks, kLine)),
       peers_(control.size()) {}
 
-void PointToPoint::post(const Transfer& transfer) {
+void PointToPoint::check_peer(const Transfer& transfer) const {
   if (transfer.peer >= control_.size() || transfer.peer < (transfer.is_send ? 0 : kAnySource)) {
     throw std::invalid_argument("The peer is " + std::to_string(transfer.peer) +
                                 ", but this group's ranks count from 0 to " +
                                 std::to_string(control_.size() - 1) + ".");
   }
+}
+
+void PointToPoint::post(const Transfer& transfer) {
+  check_peer(transfer);
   {
     const std::lock_guard lock(posted_mutex_);
     posted_.push_back(transfer);
+    has_posted_ = true;
   }
-  control_.member(control_.rank()).transfer_event.notify();
+  own_event().notify();
 }
 
 std::vector<Completion> PointToPoint::collect(Wait& wait, std::optional<uint64_t> awaited) {
-  FutexEvent& event = control_.member(control_.rank()).transfer_event;
   std::vector<Completion> collected;
   bool over = false, flowing = false;
   const auto moved = [&] {
     const std::lock_guard lock(mutex_);
     wait.throw_if_aborted();
     const bool advanced = advance();
-    collected = std::exchange(completions_, {});
-    for (const Completion& completion : collected) uncollected_.erase(completion.id);
-    over = !collected.empty() || (awaited && !uncollected_.count(*awaited));
+    collected = take_completions();
+    over = !collected.empty() || (awaited ? !uncollected_.count(*awaited) : uncollected_.empty());
     flowing = std::any_of(peers_.begin(), peers_.end(), [](const Peer& peer) {
       return !peer.sending.empty() || !peer.receiving.empty();
     });
@@ -50,13 +57,55 @@ std::vector<Completion> PointToPoint::collect(Wait& wait, std::optional<uint64_t
   while (!over) {
     wait.check();
     wait.until(
-        event, moved, [&] { return dead_peer(); },
+        own_event(), moved, [&] { return dead_peer(); },
         awaited || flowing ? Spin::yielding : Spin::none);
   }
-  if (!awaited || collected.size() != 1 || collected[0].id != *awaited) {
-    event.notify();  // Another thread may be asleep over one of these.
-  }
   return collected;
+}
+
+std::vector<Completion> PointToPoint::poll(Wait& wait, uint64_t awaited) {
+  std::vector<Completion> collected;
+  const auto over = [&] {
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    if (!lock) return true;  // That thread will move it.
+    wait.throw_if_aborted();
+    advance();
+    collected = take_completions();
+    return !collected.empty() || !uncollected_.count(awaited);
+  };
+  wait.briefly(over, Spin::busy, kAnswer);
+  return collected;
+}
+
+void PointToPoint::complete(Wait& wait, const Transfer& transfer,
+                            std::optional<Completion>& result) {
+  check_peer(transfer);
+  bool begun = false, over = false;
+  const auto moved = [&] {
+    const std::lock_guard lock(mutex_);
+    wait.throw_if_aborted();
+    if (!std::exchange(begun, true)) {
+      take_posted();  // Those come first.
+      Open open{transfer, &result};
+      open.id = unposted_id_--;
+      begin(open);
+    }
+    const bool advanced = advance();
+    over = result.has_value();
+    return advanced || over;
+  };
+  const Spin spin = control_.spin_for(std::max(transfer.peer, 0), control_.announce_core());
+  for (int steps = 1; !over; ++steps) {
+    if (steps % kStepsUnchecked == 0) wait.check();
+    wait.until(own_event(), moved, [&] { return dead_peer(); }, spin);
+  }
+}
+
+std::vector<Completion> PointToPoint::take_completions() {
+  if (completions_.empty()) return {};
+  for (const Completion& completion : completions_) uncollected_.erase(completion.id);
+  own_event().notify();  // Another thread may be asleep over one of these.
+  return std::exchange(completions_, {});
 }
 
 bool PointToPoint::advance() {
@@ -69,61 +118,85 @@ bool PointToPoint::advance() {
     if (news) control_.member(peer).transfer_event.notify();
     advanced |= news;
   }
+  // This thread may leave now, and what it has set going is then a sleeping one's to carry on.
+  if (advanced) own_event().notify();
   return advanced;
 }
 
 bool PointToPoint::take_posted() {
+  if (!has_posted_) return false;
   const std::lock_guard lock(posted_mutex_);
   for (const Transfer& transfer : posted_) {
     uncollected_.insert(transfer.id);
-    if (transfer.is_send) {
-      Peer& peer = peers_[transfer.peer];
-      peer.offered.emplace(transfer.id, transfer);
-      peer.outgoing.push_back(
-          {{Message::offer, transfer.id, transfer.tag, transfer.digest, transfer.span.bytes}, {}});
-    } else {
-      match(transfer);
-    }
+    begin({transfer, nullptr});
   }
-  return !std::exchange(posted_, {}).empty();
+  posted_.clear();
+  has_posted_ = false;
+  return true;
+}
+
+void PointToPoint::begin(const Open& transfer) {
+  if (!transfer.is_send) return match(transfer);
+  const auto [data, bytes] = transfer.span;
+  Message offer{Message::offer, transfer.id, transfer.tag, transfer.digest, bytes, {}};
+  if (fits_offer(bytes)) std::copy_n(data, bytes, offer.data);
+  peers_[transfer.peer].offered.push_back(transfer);
+  peers_[transfer.peer].outgoing.push_back({offer, {}});
+}
+
+void PointToPoint::finish(const Open& transfer, bool refused) {
+  const Completion completion{transfer.id, transfer.peer, refused};
+  if (transfer.result) {
+    *transfer.result = completion;
+  } else {
+    completions_.push_back(completion);
+  }
 }
 
 bool PointToPoint::read_messages(int peer) {
   Pipe& pipe = control_.pipe(peer, control_.rank());
-  const uint64_t first = pipe.messages_read.read(), last = pipe.messages_written.read();
-  if (first == last) return false;
-  for (uint64_t i = first; i < last; ++i) {
-    const Message message = pipe.messages[i % Pipe::kMessages];
+  const uint64_t first = pipe.messages_read.read();
+  uint64_t next = first;
+  for (; pipe.slots[next % Pipe::kMessages].written.load(std::memory_order_seq_cst) > next; ++next) {
+    const Message& message = pipe.slots[next % Pipe::kMessages].message;
     if (message.kind == Message::offer) {
       match(Offer{peer, message});
       continue;
     }
-    if (message.kind == Message::accept) {
-      peers_[peer].sending.push_back({peers_[peer].offered.at(message.send)});
+    std::deque<Open>& offered = peers_[peer].offered;
+    const auto send = std::find_if(offered.begin(), offered.end(),
+                                   [&](const Open& each) { return each.id == message.send; });
+    if (message.kind == Message::accept && !fits_offer(message.bytes)) {
+      peers_[peer].sending.push_back({*send});
     } else {
-      completions_.push_back({message.send, peer, true});
+      finish(*send, message.kind == Message::refuse);
     }
-    peers_[peer].offered.erase(message.send);
+    offered.erase(send);
   }
-  pipe.messages_read.publish(last);
-  return true;
+  if (next != first) pipe.messages_read.publish(next);
+  return next != first;
 }
 
-bool PointToPoint::write_messages(int peer) {
-  std::deque<Outgoing>& outgoing = peers_[peer].outgoing;
-  if (outgoing.empty()) return false;
-  Pipe& pipe = control_.pipe(control_.rank(), peer);
-  uint64_t next = pipe.messages_written.read();
-  const uint64_t limit = pipe.messages_read.read() + Pipe::kMessages;
-  if (next == limit) return false;
-  for (; next < limit && !outgoing.empty(); ++next, outgoing.pop_front()) {
-    const auto& [message, receive] = outgoing.front();
-    pipe.messages[next % Pipe::kMessages] = message;
-    if (message.kind == Message::accept) peers_[peer].receiving.push_back({*receive});
-    if (message.kind == Message::refuse) completions_.push_back({receive->id, peer, true});
+bool PointToPoint::write_messages(int rank) {
+  Peer& peer = peers_[rank];
+  Pipe& pipe = control_.pipe(control_.rank(), rank);
+  const auto is_full = [&] { return peer.written == peer.known_read + Pipe::kMessages; };
+  const uint64_t first = peer.written;
+  for (; !peer.outgoing.empty(); peer.outgoing.pop_front()) {
+    if (is_full()) peer.known_read = pipe.messages_read.read();
+    if (is_full()) break;
+    const auto& [message, receive] = peer.outgoing.front();
+    auto& slot = pipe.slots[peer.written % Pipe::kMessages];
+    const bool carries = message.kind == Message::offer && fits_offer(message.bytes);
+    std::memcpy(&slot.message, &message, offsetof(Message, data) + (carries ? message.bytes : 0));
+    slot.written.store(++peer.written, std::memory_order_seq_cst);
+    if (message.kind == Message::accept && !fits_offer(message.bytes)) {
+      peer.receiving.push_back({*receive});
+    } else if (receive) {
+      finish(*receive, message.kind == Message::refuse);
+    }
   }
-  pipe.messages_written.publish(next);
-  return true;
+  return peer.written != first;
 }
 
 void PointToPoint::match(const Offer& offer) {
@@ -135,7 +208,7 @@ void PointToPoint::match(const Offer& offer) {
   unmatched_receives_.erase(found);
 }
 
-void PointToPoint::match(const Transfer& receive) {
+void PointToPoint::match(const Open& receive) {
   const auto found =
       std::find_if(unmatched_offers_.begin(), unmatched_offers_.end(),
                    [&](const Offer& each) { return fits(receive, each.peer, each.message); });
@@ -144,9 +217,10 @@ void PointToPoint::match(const Transfer& receive) {
   unmatched_offers_.erase(found);
 }
 
-void PointToPoint::answer(Transfer receive, const Offer& offer) {
+void PointToPoint::answer(Open receive, const Offer& offer) {
   Message message = offer.message;
   const bool same = message.digest == receive.digest && message.bytes == receive.span.bytes;
+  if (same && fits_offer(message.bytes)) std::copy_n(message.data, message.bytes, receive.span.data);
   message.kind = same ? Message::accept : Message::refuse;
   receive.peer = offer.peer;
   peers_[offer.peer].outgoing.push_back({message, receive});
@@ -173,7 +247,7 @@ bool PointToPoint::move_chunk(std::deque<Progress>& queue, int from, int to) {
     moved += bytes;
   }
   if (moved == transfer.span.bytes) {
-    completions_.push_back({transfer.id, transfer.peer, false});
+    finish(transfer, false);
     queue.pop_front();
   }
   return true;

@@ -1,22 +1,27 @@
 #include "host/rounds.h"
 
-#include <sched.h>
-
 namespace nbdist {
+namespace {
+
+// Longer than a hand-over to another thread, or each rank's would make the other late in turn.
+constexpr Clock::duration kLate = std::chrono::microseconds(50);
+
+}  // namespace
 
 Rounds::Rounds(const ControlBlock& control, const Memory& memory, Device& device, Wait& wait,
-               uint64_t digest)
+               uint64_t& done, uint64_t digest, Attempt attempt)
     : control_(control),
       memory_(memory),
       device_(device),
       wait_(wait),
-      done_(control.member(control.rank()).rounds.read()) {
-  header(rank(), done_).digest = digest;
-  announce_longest(0);
+      done_(done),
+      digest_(digest),
+      attempt_(attempt) {
+  if (attempt == Attempt::resumed) --done_;
 }
 
 void Rounds::announce_splits(const std::vector<Chain>& sends, const std::vector<Chain>& receives) {
-  for (int peer = 0; peer < size(); ++peer) {
+  for (int peer = 0; attempt_ != Attempt::resumed && peer < size(); ++peer) {
     header(rank(), done_).with[peer] = {sends[peer].size(), receives[peer].size()};
   }
   has_splits_ = true;
@@ -26,15 +31,19 @@ void Rounds::exchange() {
   device_.finish();  // Our writes have landed, and our reads of the last round are over.
   if (compared_) wait_.check();
   meet();
+  attempt_ = Attempt::whole;
   if (!compared_) compare_headers();
   compared_ = true;
 }
 
 void Rounds::meet() {
-  MemberState& self = control_.member(rank());
-  const uint64_t core = sched_getcpu();
-  if (self.core.read() != core) self.core.publish(core);
-  self.rounds.publish(++done_);
+  const uint64_t core = control_.announce_core();
+  Header& own = header(rank(), done_++);
+  if (attempt_ != Attempt::resumed) {
+    own.digest = digest_;
+    own.longest = longest_;
+    own.rounds.store(done_, std::memory_order_seq_cst);
+  }
   int arrived = 0;
   const auto all_arrived = [&] {
     while (arrived < size() && has_arrived(arrived)) ++arrived;
@@ -42,14 +51,12 @@ void Rounds::meet() {
   };
   // Only the last to come notifies, so that a sleeper wakes once in a round.
   if (all_arrived()) return control_.round_event().notify();
-  wait_.until(
-      control_.round_event(), all_arrived, [&] { return dead_peer(); }, spin_for(arrived, core));
-}
-
-Spin Rounds::spin_for(int peer, uint64_t core) const {
-  if (layout().oversubscribed) return Spin::yielding;
-  // Spinning would keep a peer off the core we share, while a wake-up moves us to an idle one.
-  return control_.member(peer).core.read() == core ? Spin::none : Spin::busy;
+  const Spin spin = control_.spin_for(arrived, core);
+  if (attempt_ != Attempt::unless_late) {
+    wait_.until(control_.round_event(), all_arrived, [&] { return dead_peer(); }, spin);
+  } else if (!wait_.briefly(all_arrived, spin, kLate)) {
+    throw NotYet();
+  }
 }
 
 std::optional<int> Rounds::dead_peer() const {
@@ -63,10 +70,9 @@ std::optional<int> Rounds::dead_peer() const {
 }
 
 void Rounds::compare_headers() {
-  const uint64_t digest = header(rank(), done_ - 1).digest;
   for (int peer = 0; peer < size(); ++peer) {
     const Header& theirs = header(peer, done_ - 1);
-    if (theirs.digest != digest) throw CallsDiffer(peer);
+    if (theirs.digest != digest_) throw CallsDiffer(peer);
     longest_ = std::max<size_t>(longest_, theirs.longest);
   }
   if (!has_splits_) return;

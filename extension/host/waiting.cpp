@@ -15,17 +15,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Clock::duration kTick = 50ms;    // Between looks at signals, the time limit and peers.
-constexpr Clock::duration kSpin = 20us;    // Keep the core.
-constexpr Clock::duration kYield = 300us;  // Offer it to others, and after this, sleep.
-
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
+constexpr Clock::duration kTick = 50ms;  // Between looks at signals, the time limit and peers.
+constexpr Clock::duration kSpin = 20us;  // Keep the core, and after this, offer it to others.
 
 }  // namespace
 
@@ -46,18 +37,21 @@ void AbortFlag::throw_if_set() const {
   throw Aborted("the process of this group's rank " + std::to_string(state) + " has ended");
 }
 
-Wait::Wait(AbortFlag& aborted, WaitOptions options)
-    : aborted_(aborted), options_(options), began_(Clock::now()) {
+void Wait::start_clock() {
+  if (began_ != Clock::time_point()) return;
+  began_ = Clock::now();
   const std::chrono::duration<double> first(std::clamp(options.seconds.value_or(1), 0.0, 1.0));
   next_tick_ = began_ + std::min(kTick, std::chrono::duration_cast<Clock::duration>(first));
 }
 
 bool Wait::check() {
   throw_if_aborted();
+  start_clock();
   const auto now = Clock::now();
   if (now < next_tick_) return false;
   next_tick_ = now + kTick;
-  if (options_.on_tick) options_.on_tick();
+  before_yielding();
+  if (options_.caller) options_.caller->on_tick();
   const double waited = std::chrono::duration<double>(now - began_).count();
   if (options_.seconds && waited >= *options_.seconds) throw TimedOut("The time limit passed.");
   return true;
@@ -65,10 +59,10 @@ bool Wait::check() {
 
 void Wait::sleep_briefly() { std::this_thread::sleep_for(50us); }
 
-bool Wait::spin(Spin how, Clock::time_point began) {
-  const auto spent = Clock::now() - began;
-  if (how == Spin::none || spent >= kYield) return false;
+bool Wait::spin(Spin how, Clock::duration spent, Clock::duration longest) {
+  if (how == Spin::none || spent >= longest) return false;
   if (how == Spin::yielding || spent >= kSpin) {
+    before_yielding();
     sched_yield();
   } else {
     relax();
@@ -76,7 +70,8 @@ bool Wait::spin(Spin how, Clock::time_point began) {
   return true;
 }
 
-Clock::duration Wait::until_tick() const {
+Clock::duration Wait::until_tick() {
+  start_clock();
   return std::max(next_tick_ - Clock::now(), Clock::duration::zero());
 }
 

@@ -64,9 +64,21 @@ class AbortFlag {
   std::atomic<int> state_{kClear};
 };
 
+// What a wait owes to the code that called it. Whatever these throw ends the wait.
+class Caller {
+ public:
+  // The wait is about to give up the core. It may say so many times.
+  virtual void before_yielding() {}
+  // The time to run signal handlers.
+  virtual void on_tick() {}
+
+ protected:
+  ~Caller() = default;
+};
+
 struct WaitOptions {
   std::optional<double> seconds;  // The time limit.
-  void (*on_tick)() = nullptr;    // Runs signal handlers. What it throws ends the wait.
+  Caller* caller = nullptr;
 };
 
 // What to do for a moment before sleeping.
@@ -75,19 +87,30 @@ enum class Spin { none, yielding, busy };
 // All the waiting of one call.
 class Wait {
  public:
-  Wait(AbortFlag& aborted, WaitOptions options);
+  Wait(AbortFlag& aborted, WaitOptions options) : aborted_(aborted), options_(options) {}
 
   void throw_if_aborted() const { aborted_.throw_if_set(); }
   // Throws if the call should end. True once per tick, when peers are worth a look.
   bool check();
 
+  // Whether it became ready within `longest`. This never sleeps.
+  template <class Ready>
+  bool briefly(Ready& ready, Spin how, Clock::duration longest) {
+    // The clock costs more than a look, and a peer in step comes within a few.
+    for (int looks = how == Spin::busy ? kLooksUntimed : 1; looks; --looks, relax()) {
+      if (ready()) return true;
+    }
+    for (const auto began = Clock::now(); spin(how, Clock::now() - began, longest);) {
+      if (ready()) return true;
+    }
+    return false;
+  }
+
   // `dead_peer` gives a rank that is needed and has died, if there is one.
   template <class Ready, class DeadPeer>
   void until(FutexEvent& event, Ready ready, DeadPeer dead_peer, Spin how) {
-    if (ready()) return;
-    for (const auto began = Clock::now(); spin(how, began);) {
-      if (ready()) return;
-    }
+    if (briefly(ready, how, kBeforeSleep)) return;
+    before_yielding();
     auto ready_or_throw = [&] {
       throw_if_aborted();
       return ready();
@@ -104,13 +127,27 @@ class Wait {
   static void sleep_briefly();
 
  private:
-  static bool spin(Spin how, Clock::time_point began);
-  Clock::duration until_tick() const;
+  static constexpr int kLooksUntimed = 16;
+  static constexpr Clock::duration kBeforeSleep = std::chrono::microseconds(300);
+
+  static void relax() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+
+  bool spin(Spin how, Clock::duration spent, Clock::duration longest);
+  void before_yielding() const {
+    if (options_.caller) options_.caller->before_yielding();
+  }
+  void start_clock();
+  Clock::duration until_tick();
 
   AbortFlag& aborted_;
   const WaitOptions options_;
-  const Clock::time_point began_;
-  Clock::time_point next_tick_;
+  Clock::time_point began_, next_tick_;  // From the first time that they matter.
 };
 
 }  // namespace nbdist

@@ -13,6 +13,7 @@ from nbdist.group import layout
 from nbdist.protocol.reports import Signature
 
 ANY_SOURCE = -1
+TRANSFERS = ("send", "recv")
 BITWISE_OPS = ("band", "bor", "bxor")
 REDUCE_OPS = ("sum", "product", "min", "max", "avg", *BITWISE_OPS)
 OPS_ON_BOOL = {"sum": "max", "product": "min"}  # Done on bytes, a sum would pass 1.
@@ -70,6 +71,13 @@ class Call:
         self.torch_op = torch_op
         self.tag = 0
         self.splits: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+
+    def with_tensors(self, inputs: list[Tensor], outputs: list[Tensor]) -> "Call":
+        """The same call, as described, on other tensors of the same kinds."""
+        call = Call(self.name, inputs, outputs, self.op, self.root, self.torch_op)
+        call.tag, call.splits, call.on_gpu = self.tag, self.splits, self.on_gpu
+        call.signature, call.digest, call.nbytes = self.signature, self.digest, self.nbytes
+        return call
 
     def is_plain(self) -> bool:
         for tensor in self.inputs if self.inputs is self.outputs else self.inputs + self.outputs:

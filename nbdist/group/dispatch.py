@@ -1,7 +1,6 @@
-"""The road from a call to its transport: check it, record it, run it, explain its failure."""
+"""The general road from a call to its transport: check it, record it, run it, explain its failure."""
 
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from time import perf_counter
 from typing import Any, Protocol
 
@@ -9,14 +8,14 @@ import torch
 from torch.distributed import Work
 
 from nbdist.errors import DistributedError, MismatchError
-from nbdist.group import graphs, torch_internals
-from nbdist.group.calls import ANY_SOURCE, Call, describe, digest_of
+from nbdist.group import graphs
+from nbdist.group.calls import TRANSFERS, Call, describe, digest_of
 from nbdist.group.futures import Futures
 from nbdist.group.ledger import GroupLog, Ledger, Record, current_label
-from nbdist.group.transports.base import Aborted, CallsDiffer, Completion, Pending, Transport
+from nbdist.group.transports.base import Aborted, CallsDiffer, Transport
+from nbdist.group.works import COMPLETED, CallWork
 
 _REMEMBERED_CALLS = 2048
-_LONG_WAIT_SECONDS = 30  # A longer timeout only guards against a hang, so it is diagnosed as one.
 
 
 class Released(BaseException):
@@ -68,24 +67,19 @@ class Dispatcher:
             self.ledger.end(record)
             if record.detail is not None:
                 record.detail.completed(call)
-            return COMPLETED if blocking else self.completed_work(record, call)
-        work = CallWork(self, record, call)
+            return COMPLETED
+        work = CallWork(self, record, call, call.outputs or call.inputs)
         work.attach(pending)
         if blocking:
             work.wait()
         return work
 
-    def completed_work(self, record: Record, call: Call) -> Work:
-        work = CallWork(self, record, call)
-        work.pending = Completion(self.world.device if call.on_gpu else None)
-        work.pending.finish()
-        return work
-
-    def defer(self, call: Call) -> "CallWork":
+    def defer(self, call: Call) -> CallWork:
         """Record a send or receive, for `run_deferred` to start with others."""
-        return CallWork(self, self._admit(call, False, batched=True), call)
+        record = self._admit(call, False, batched=True)
+        return CallWork(self, record, call, call.outputs or call.inputs)
 
-    def run_deferred(self, works: list["CallWork"]) -> None:
+    def run_deferred(self, works: list[CallWork]) -> None:
         for on_gpu, transport in enumerate(self.transports):
             batch = [work for work in works if work.call.on_gpu == on_gpu]
             if not batch:
@@ -145,7 +139,8 @@ class Dispatcher:
             return kind(f"{name} was abandoned, because of a fault among the ranks.")
         return DistributedError(f"{name} cannot complete: {error or 'a peer has gone'}")
 
-    def _admit(self, call: Call, blocking: bool, batched: bool = False) -> Record:
+    def describe(self, call: Call) -> None:
+        """Check a call's tensors, and fill in the fields that follow from them."""
         inputs, label = call.inputs, current_label.get()
         if inputs is call.outputs and len(inputs) == 1:
             t = inputs[0]
@@ -155,10 +150,13 @@ class Dispatcher:
             key = call.name, call.op, call.root, label, len(inputs), *tensors
         described = self._described.get(key) or self._describe(call, key)
         call.signature, call.digest, call.nbytes, call.on_gpu = described
+
+    def _admit(self, call: Call, blocking: bool, batched: bool = False) -> Record:
+        self.describe(call)
         if not blocking:
             call.check_writable()
         log = self.log
-        if self.world.futures.chains and call.name not in ("send", "recv"):
+        if self.world.futures.chains and call.name not in TRANSFERS:
             self.world.futures.before_call(log)
         if log.down and self.world.disrupted:
             raise self.failure(Record(log, call, 0), Aborted("an earlier call failed"))
@@ -202,114 +200,3 @@ class Dispatcher:
             self._described.clear()
         self._described[key] = signature, digest, nbytes, on_gpu
         return self._described[key]
-
-
-@torch_internals.not_compiled
-class CallWork(Work):
-    """torch's handle on one of our calls."""
-
-    pending: Pending
-
-    def __init__(self, dispatcher: Dispatcher, record: Record, call: Call) -> None:
-        super().__init__()
-        self.record = record
-        self.call = call
-        self._dispatcher = dispatcher
-        self._results = call.outputs or call.inputs
-
-    def attach(self, pending: Pending) -> None:
-        self.pending = pending
-        self._dispatcher.ledger.hand_over(self.record, pending)
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        ledger, record = self._dispatcher.ledger, self.record
-        seconds = timeout.total_seconds() or None if timeout is not None else None
-        if seconds is not None and seconds < _LONG_WAIT_SECONDS:
-            record.polled |= not ledger.on_users_thread()
-        else:
-            ledger.awaits(record)
-            if not record.seq and record.waited_from and torch_internals.in_blocking_transfer():
-                record.waited_from = record.start
-        try:
-            self.pending.wait(seconds)
-        except BaseException as error:
-            if isinstance(error, TimeoutError) and self.pending.error is None:
-                ledger.gives_up(record)
-                raise TimeoutError(
-                    f"{self.call.name} did not complete in {seconds} s. It is still under way."
-                ) from None
-            raise self._failure(error) from None
-        record.waited_until = record.waited_until or perf_counter()
-        ledger.poll(record)
-        if record.detail is not None:
-            record.detail.completed(self.call)
-        return True
-
-    def get_future(self) -> Any:
-        future = self.pending.future(self._results)
-        if (detail := self.record.detail) is not None:
-            # A CUDA future's callback runs on a stream that follows the call, so an event there
-            # marks its end.
-            future.add_done_callback(lambda _: detail.completed(self.call))
-        self._dispatcher.world.futures.note(future, [self.record])
-        if torch_internals.in_backward():
-            self.record.in_backward = True
-            # DDP waits for its futures in C++ as backward ends, where we cannot see it.
-            torch_internals.at_end_of_backward(lambda: self._dispatcher.ledger.awaits(self.record))
-        elif torch_internals.in_joined_ddp():
-            self._dispatcher.ledger.awaits(self.record)
-        return future
-
-    def is_completed(self) -> bool:
-        self.record.polled |= not self._dispatcher.ledger.on_users_thread()
-        done = self.pending.done()
-        if done and self.pending.error is not None and self.record.log.aborted:
-            raise self._failure(self.pending.error)  # Or a loop would go on with no result.
-        return done
-
-    def is_success(self) -> bool:
-        return self.pending.error is None
-
-    def exception(self) -> BaseException | None:
-        return self.pending.error
-
-    def result(self) -> list[torch.Tensor]:
-        return self._results
-
-    def synchronize(self) -> None:
-        self.wait()
-
-    def source_rank(self) -> int:
-        named = self.call.root
-        return self.pending.source if named is None or named == ANY_SOURCE else named
-
-    _source_rank = source_rank
-
-    def _failure(self, error: BaseException) -> BaseException:
-        dispatcher = self._dispatcher
-        if dispatcher.ledger.logs.get(dispatcher.log.name) is not dispatcher.log:
-            return DistributedError(
-                f"This {self.call.name} was cancelled when its group was re-formed after a fault, "
-                "or destroyed. Make the call again."
-            )
-        return dispatcher.failure(self.record, error)
-
-
-@torch_internals.not_compiled
-class AllOf(Work):
-    """Several calls that torch takes for one."""
-
-    def __init__(self, works: Sequence[Work]) -> None:
-        super().__init__()
-        self._works = works
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        for work in self._works:
-            work.wait(timeout)  # type: ignore[arg-type]
-        return True
-
-    def is_completed(self) -> bool:
-        return all(work.is_completed() for work in self._works)
-
-
-COMPLETED = AllOf(())

@@ -48,8 +48,9 @@ class Futures:
 
     def forget_callbacks(self) -> None:
         """Those behind a backward pass that raised will never run."""
-        chains = list(self.chains.items())
-        self.chains = {log: c for log, c in chains if c.gate is None and not c.last.done()}
+        for log, chain in list(self.chains.items()):  # In place, since plans hold the dict.
+            if chain.gate is not None or chain.last.done():
+                self.chains.pop(log, None)
 
     def before_wait(self, future: Future) -> None:
         records = self._records.get(future)

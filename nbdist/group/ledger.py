@@ -2,6 +2,7 @@
 
 Callers write it on every collective, so that path takes no lock. A reader may therefore see a
 torn state, which is harmless: a verdict needs two readings with the same `progress`.
+extension/bindings/ledger.cpp writes planned calls here too, and must stay in step with `begin`.
 """
 
 import sys
@@ -17,7 +18,7 @@ from typing import Any
 from weakref import WeakSet
 
 from nbdist.frames import is_users, of_all_threads, site_of
-from nbdist.group.calls import ANY_SOURCE, Call
+from nbdist.group.calls import ANY_SOURCE, TRANSFERS, Call
 from nbdist.group.transports.base import CallsDiffer, Pending, TransportThread
 from nbdist.protocol.reports import Entry, GroupReport, Tally
 
@@ -50,36 +51,45 @@ class Record:
     Its caller's thread opens it, and any thread may close it. It holds no tensor once closed.
     """
 
-    seq = 0
-    code: CodeType | None = None
-    line = 0
-    end: float | None = None
-    waited_from: float | None = None
-    waited_until: float | None = None
-    peer: int | None = None
-    tag = 0
-    pending: Pending | None = None
-    error: type[BaseException] | None = None  # Not the error, whose frames hold tensors.
-    awaited_ticket = 0  # The newest call when the wait began. Later ones are behind the wait.
-    early = False  # Its transport returns early.
-    queue: Any = None  # Its Pending's.
-    batch = 0
-    via: CodeType | None = None  # The library function that the user's line called.
-    in_backward = False
-    writes = False
-    polled = False  # The cell has waited for it with a timeout, or asked if it is done.
-    thread: threading.Thread | None = None  # The user's that made it, unless the cell did.
-    blocked: threading.Thread | None = None  # The user's that waits for it.
-    detail: Any = None  # The tracer's.
+    # The extension finds the fields of these classes by their slots.
+    __slots__ = (
+        "awaited_ticket", "batch", "blocked", "code", "detail", "digest", "early", "end", "error",
+        "in_backward", "line", "log", "nbytes", "peer", "pending", "polled", "queue", "seq",
+        "signature", "splits", "start", "tag", "thread", "ticket", "via", "waited_from",
+        "waited_until", "writes",
+    )  # fmt: skip
 
     def __init__(self, log: "GroupLog", call: Call, ticket: int) -> None:
         self.log = log
         self.ticket = ticket
+        self.seq = 0
         self.signature = call.signature
         self.digest = call.digest
         self.nbytes = call.nbytes
         self.splits = call.splits
+        self.peer: int | None = None
+        if call.name in TRANSFERS and call.root is not None and call.root != ANY_SOURCE:
+            self.peer = log.ranks[call.root]
+        self.tag = call.tag
+        self.code: CodeType | None = None
+        self.line = 0
+        self.via: CodeType | None = None  # The library function that the user's line called.
         self.start = perf_counter()
+        self.end: float | None = None
+        self.waited_from: float | None = None
+        self.waited_until: float | None = None
+        self.awaited_ticket = 0  # The newest call when the wait began. Later ones are behind it.
+        self.pending: Pending | None = None
+        self.error: type[BaseException] | None = None  # Not the error, whose frames hold tensors.
+        self.early = False  # Its transport returns early.
+        self.queue: Any = None  # Its Pending's.
+        self.batch = 0
+        self.in_backward = False
+        self.writes = False
+        self.polled = False  # The cell has waited for it with a timeout, or asked if it is done.
+        self.thread: threading.Thread | None = None  # The user's that made it, unless the cell did.
+        self.blocked: threading.Thread | None = None  # The user's that waits for it.
+        self.detail: Any = None  # The tracer's.
 
     def by_model(self) -> bool:
         return self.in_backward or (self.via is not None and self.via.co_name in _MODEL_PASSES)
@@ -106,6 +116,8 @@ class Record:
 class GroupLog:
     """One group's part of the ledger, until it is re-formed. Any thread may set `down`."""
 
+    __slots__ = ("__dict__", "awaited", "digest", "down", "issued", "received", "sent", "tail")
+
     def __init__(self, name: str, ranks: Sequence[int]) -> None:
         self.name = name
         self.ranks = ranks
@@ -127,6 +139,8 @@ class Ledger:
 
     `progress` changes with every change that a diagnosis could depend on.
     """
+
+    __slots__ = ("__dict__", "bytes_moved", "calls", "guards", "history", "open", "progress")
 
     def __init__(self) -> None:
         self.logs: dict[str, GroupLog] = {}
@@ -158,11 +172,7 @@ class Ledger:
             via, frame = code, frame.f_back
         else:
             self._find_backward_call(record)
-        if call.name in ("send", "recv"):
-            assert call.root is not None
-            record.peer = None if call.root == ANY_SOURCE else log.ranks[call.root]
-            record.tag = call.tag
-        else:
+        if call.name not in TRANSFERS:
             log.digest = record.digest = (log.digest * _MULTIPLIER + call.digest) & _MASK
             record.seq = log.issued + 1
             log.tail.append(record)
@@ -173,7 +183,7 @@ class Ledger:
         elif blocking:
             record.awaited_ticket = ticket
             record.waited_from = record.start
-            log.awaited = record.seq
+            log.awaited = record.seq or log.awaited
         self.open[ticket] = record
         self.history.append(record)
         self.bytes_moved += call.nbytes

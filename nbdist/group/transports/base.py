@@ -3,8 +3,8 @@
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sized
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, Protocol
 
@@ -74,10 +74,24 @@ class Pending(Protocol):
         """A future that yields `value`, or fails, as the call does."""
 
 
+@dataclass(frozen=True)
+class Route:
+    """How a plan repeats one call on a transport, without `check` or `issue`."""
+
+    # Takes inputs and outputs. With an `operation`, it finishes what that left in its first round.
+    start: Callable[[list[torch.Tensor], list[torch.Tensor]], Pending]
+    # The route is closed while calls wait here, or while this says so.
+    backlog: Sized = ()
+    is_busy: Callable[[], bool] | None = None
+    operation: Any = None  # The extension's, if that moves the data.
+    turn: Any = None  # The lock that its collectives hold while they wait.
+
+
 class Transport(ABC):
     """Moves one group's tensors of one device type. Building it is collective."""
 
     name: str
+    context: TransportContext
     # True where `wait` only orders the caller's stream, and calls are not checked before they run.
     returns_early = False
     note = ""  # For `%dist status`: how this differs from what the user would expect.
@@ -93,6 +107,14 @@ class Transport(ABC):
                 f"This {call.name} cannot be captured in a CUDA graph: only NCCL's calls can. Make "
                 "it outside the graph, or give each rank a GPU of its own."
             )
+
+    def route(self, call: Call, blocking: bool) -> Route | None:
+        """For a described call on plain tensors. None if such calls must always be issued."""
+        return None
+
+    def set_timeout(self, seconds: float | None) -> None:
+        """For the calls from now on."""
+        self.context = replace(self.context, timeout=seconds)
 
     def follow_stream(self) -> Pending:
         """Stands for the calls of a graph that was just replayed on the current stream."""
@@ -127,12 +149,14 @@ class Completion:
         self._devices: Any = [device] if device is not None and device.type == "cuda" else None
         self._finished = threading.Event()
         self._callbacks: list[Callable[[], None]] = []
+        self._first_callbacks: list[Callable[[], None]] = []
 
     def finish(self, error: BaseException | None = None) -> None:
         self.error = error
         self.finished_at = time.perf_counter()
+        _run_each(self._first_callbacks)
         self._finished.set()
-        self._run_callbacks()
+        _run_each(self._callbacks)
 
     def done(self) -> bool:
         return self._finished.is_set()
@@ -149,7 +173,13 @@ class Completion:
     def when_done(self, callback: Callable[[], None]) -> None:
         self._callbacks.append(callback)
         if self.done():
-            self._run_callbacks()
+            _run_each(self._callbacks)
+
+    def before_done(self, callback: Callable[[], None]) -> None:
+        """As `when_done`, and no wait ends before it has run."""
+        self._first_callbacks.append(callback)
+        if self.finished_at:
+            _run_each(self._first_callbacks)
 
     def future(self, value: Any) -> torch.Future:
         trigger: torch.futures.Future[Any] = torch.futures.Future(devices=self._devices)
@@ -164,10 +194,11 @@ class Completion:
         self.when_done(lambda: trigger.set_result(None))
         return future
 
-    def _run_callbacks(self) -> None:
-        while True:
-            try:
-                callback = self._callbacks.pop()  # Atomic, so each runs once without a lock.
-            except IndexError:
-                return
-            callback()
+
+def _run_each(callbacks: list[Callable[[], None]]) -> None:
+    while callbacks:
+        try:
+            callback = callbacks.pop()  # Atomic, so each runs once without a lock.
+        except IndexError:
+            return
+        callback()

@@ -40,6 +40,10 @@ def missing() -> str | None:
     return _MISSING
 
 
+def run_signal_handlers() -> None:
+    _native.run_signal_handlers()
+
+
 def has_cuda() -> bool:
     """Whether it was built with nvcc. This does not initialise CUDA."""
     return _MISSING is None and _native.built_with_cuda()

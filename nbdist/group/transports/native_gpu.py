@@ -28,6 +28,9 @@ class _StreamOrdered(HostTransport):
             self._transfer_stream = self._streams.Stream(priority=-1)
         super().__init__(context, group(_handle(self._transfer_stream)), note)
 
+    def route(self, call: Call, blocking: bool) -> None:
+        return None
+
     def defer(self, call: Call) -> Callable[[], None]:
         inputs_ready = self._current_stream().record_event()
 

@@ -1,15 +1,15 @@
 """CPU tensors, through the extension's shared memory."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from nbdist import _native
-from nbdist.group.calls import OPS_ON_BOOL, Call
+from nbdist.group.calls import ANY_SOURCE, OPS_ON_BOOL, TRANSFERS, Call
 from nbdist.group.transports import sparse
-from nbdist.group.transports.base import Pending, TransportContext
+from nbdist.group.transports.base import Pending, Route, TransportContext
 from nbdist.group.transports.native_transfers import Transfers
 from nbdist.group.transports.serial import SerialTransport
 
@@ -26,21 +26,28 @@ class HostTransport(SerialTransport):
         self._transfers = Transfers(context, group)
 
     def execute(self, call: Call) -> None:
-        name, inputs, outputs, op = call.name, call.inputs, call.outputs, call.op
-        timeout = self.context.timeout
-        reductions = []
-        if op:
-            for tensor in outputs:
-                if tensor.is_sparse:
-                    return sparse.all_reduce(call, self.context, self.execute)
-                reductions.append(_reduction(tensor.dtype, op))
-            if op == "premul_sum":
-                inputs = _scaled(inputs, call.torch_op.__getstate__()[1])
-        elif name == "all_to_all_single":
-            return self._all_to_all_single(call)
-        return self._group.run(
-            name, call.digest, inputs, outputs, call.root, reductions, self._stream(), timeout
-        )
+        inputs, outputs = call.inputs, call.outputs
+        if call.op and any(tensor.is_sparse for tensor in outputs):
+            return sparse.all_reduce(call, self.context, self.execute)
+        if call.op == "premul_sum":
+            inputs = _scaled(inputs, call.torch_op.__getstate__()[1])
+        elif call.name == "all_to_all_single":
+            inputs = [_apart(inputs[0], outputs[0])]
+        return self._operation(call).run(inputs, outputs, self._stream(), False)
+
+    def route(self, call: Call, blocking: bool) -> Route | None:
+        operation = self._operation(call)
+
+        def finish(inputs: list[Tensor], outputs: list[Tensor]) -> Pending:
+            return self.finish_first(partial(operation.run, inputs, outputs, 0, True))
+
+        if call.name not in TRANSFERS:
+            return Route(finish, self._queue, self._turn.locked, operation, self._turn)
+        return Route(finish, operation=operation) if blocking and call.root != ANY_SOURCE else None
+
+    def set_timeout(self, seconds: float | None) -> None:
+        super().set_timeout(seconds)
+        self._transfers.context = self.context
 
     def post(self, call: Call) -> Pending:
         return self._transfers.post(call, self._prepare_transfer(call))
@@ -60,19 +67,16 @@ class HostTransport(SerialTransport):
         """Make a send or receive fit for the extension. The result, if any, follows its data."""
         return None if call.is_plain() else call.make_plain()
 
-    def _all_to_all_single(self, call: Call) -> None:
-        assert call.splits is not None
-        (given,), (result,) = call.inputs, call.outputs
-        if abs(given.data_ptr() - result.data_ptr()) < max(given.nbytes, result.nbytes):
-            given = _apart(given, result)
-        self._group.all_to_all_single(
-            call.digest,
-            given,
-            result,
-            *call.splits,
-            given.element_size(),
-            self._stream(),
-            self.context.timeout,
+    def _operation(self, call: Call) -> _native.Operation:
+        reductions = [_reduction(t.dtype, call.op) for t in call.outputs] if call.op else []
+        sends: list[int] = []
+        receives: list[int] = []
+        if call.name == "all_to_all_single" and call.splits is not None:
+            width = call.inputs[0].element_size()
+            sends, receives = ([count * width for count in side] for side in call.splits)
+        root, timeout = call.root or 0, self.context.timeout
+        return _native.Operation(
+            self._group, call.name, call.digest, root, call.tag, reductions, sends, receives, timeout
         )
 
 

@@ -4,6 +4,8 @@ import itertools
 import threading
 import time
 from collections.abc import Callable
+from queue import SimpleQueue  # noqa: TID251 (never read with a timeout)
+from typing import Any
 
 from nbdist import _native
 from nbdist.group.calls import Call
@@ -17,7 +19,7 @@ from nbdist.group.transports.base import (
 
 
 class Transfers:
-    """A thread keeps transfers moving. So does any thread that waits, which saves a hand-over."""
+    """A thread moves the transfers that are left open. So does any that posts one, or waits."""
 
     def __init__(self, context: TransportContext, group: _native.Group) -> None:
         self.context = context
@@ -25,6 +27,8 @@ class Transfers:
         self._numbers = itertools.count()
         self._open: dict[int, _Transfer] = {}
         self._thread: threading.Thread | None = None
+        self._wake: SimpleQueue[bool] = SimpleQueue()
+        self._closed = False
         self._posting = threading.RLock()
 
     def post(self, call: Call, write_back: Callable[[], None] | None) -> Completion:
@@ -40,16 +44,21 @@ class Transfers:
             except (Aborted, ValueError):
                 del self._open[transfer.number]
                 raise
-            if self._thread is None:
-                self._thread = TransportThread(self._serve, "nbdist-transfer")
-                self._thread.start()
+        try:
+            if not call.on_gpu:
+                self._take(self._group.poll, transfer.number)
+        finally:
+            if transfer.number in self._open:
+                self._hand_to_thread()
         return transfer
 
     def close(self) -> None:
         with self._posting:
-            thread = self._thread
+            thread, self._closed = self._thread, True
+        self._wake.put(False)
         if thread is not None and thread is not threading.current_thread():
             thread.join()
+        self._take(self._group.collect, None, None)  # Fails whatever is still open.
 
     def drive(self, transfer: "_Transfer", timeout: float | None) -> None:
         """Move data until some thread has taken this transfer's result from the extension."""
@@ -58,7 +67,7 @@ class Transfers:
         try:
             while not transfer.done():
                 left = None if limit is None else began + limit - time.monotonic()
-                if not self._collect(transfer.number, left):
+                if not self._take(self._group.collect, transfer.number, left):
                     return
         except TimeoutError as error:
             if timeout is not None:
@@ -66,15 +75,27 @@ class Transfers:
             # The group's own limit is final. Only an abort takes the tensor back.
             transfer.failure = error
             self._group.abort()
-            self._collect(transfer.number, None)
+            self._take(self._group.collect, transfer.number, None)
+
+    def _hand_to_thread(self) -> None:
+        with self._posting:
+            if self._closed:
+                self._take(self._group.collect, None, None)
+            elif self._thread is None:
+                self._thread = TransportThread(self._serve, "nbdist-transfer")
+                self._thread.start()
+        if self._wake.empty():
+            self._wake.put(True)
 
     def _serve(self) -> None:
-        while self._collect(None, None):
-            pass
+        # Idle, it sleeps here and not in the extension, where every message would wake it.
+        while self._wake.get():
+            while self._take(self._group.collect, None, None):
+                pass
 
-    def _collect(self, awaited: int | None, timeout: float | None) -> bool:
+    def _take(self, collect: Callable[..., list[tuple[int, int, bool]]], *arguments: Any) -> bool:
         try:
-            completions = self._group.collect(awaited, timeout)
+            completions = collect(*arguments)
         except (Aborted, RuntimeError) as error:
             self._group.abort()
             with self._posting:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue  # noqa: TID251 (never read with a timeout)
 
-from nbdist.group.calls import Call
+from nbdist.group.calls import TRANSFERS, Call
 from nbdist.group.transports.base import (
     Aborted,
     Completion,
@@ -45,7 +45,7 @@ class SerialTransport(Transport):
         """Start a send or receive of any tensor. A send ends only once its receiver has come."""
 
     def issue(self, call: Call, blocking: bool) -> Pending | None:
-        if call.name in ("send", "recv"):
+        if call.name in TRANSFERS:
             return self.post(call)
         if blocking and not self._queue and self._turn.acquire(False):
             try:
@@ -53,14 +53,20 @@ class SerialTransport(Transport):
             finally:
                 self._turn.release()
             return None
-        queued = _Queued(self, call)
+        return self._enqueue(_Queued(self, self.defer(call), call.on_gpu), self._queue.append)
+
+    def finish_first(self, job: Callable[[], None]) -> Pending:
+        """Queue the rest of a call that was begun in the caller's turn."""
+        return self._enqueue(_Queued(self, job, False), self._queue.appendleft)
+
+    def _enqueue(self, queued: "_Queued", put: Callable[["_Queued"], None]) -> Pending:
         with self._queueing:
             if self._closed:
                 raise Aborted("the transport was closed")
             if self._thread is None:
                 self._thread = TransportThread(self._drain, "nbdist-progress")
                 self._thread.start()
-            self._queue.append(queued)
+            put(queued)
             self._wake.put(True)
         return queued
 
@@ -124,9 +130,9 @@ class SerialTransport(Transport):
 
 
 class _Queued(Completion):
-    def __init__(self, transport: SerialTransport, call: Call) -> None:
-        super().__init__(transport.context.device if call.on_gpu else None)
-        self.job: Callable[[], None] | None = transport.defer(call)
+    def __init__(self, transport: SerialTransport, job: Callable[[], None], on_gpu: bool) -> None:
+        super().__init__(transport.context.device if on_gpu else None)
+        self.job: Callable[[], None] | None = job
         self._transport = transport
 
     def wait(self, timeout: float | None = None) -> None:

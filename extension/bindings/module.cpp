@@ -10,11 +10,11 @@
 
 #include <map>
 
+#include "bindings/handle.h"
+#include "bindings/shortcuts.h"
 #include "cuda/gpu_device.h"
 #include "cuda/gpu_memory.h"
-#include "host/group.h"
 
-namespace nb = nanobind;
 using namespace nb::literals;
 
 namespace nbdist {
@@ -51,89 +51,50 @@ Spans spans_of(nb::handle tensors) {
 }
 
 void run_signal_handlers() {
-  const nb::gil_scoped_acquire gil;
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
-// Each call holds the group, so closing it from another thread never unmaps memory in use.
-class Handle {
- public:
-  Handle(const ControlBlock& control, std::shared_ptr<Memory> memory, Stream transfer_stream)
-      : group_(std::make_shared<Group>(
-            control, memory ? memory : std::make_shared<HostMemory>(control), transfer_stream)) {}
-
-  Handle(const Handle&) = delete;
-
-  void run(std::string_view name, uint64_t digest, nb::handle inputs, nb::handle outputs,
-           std::optional<int> root, std::vector<Reduction> reductions, Stream stream,
-           std::optional<double> timeout) {
-    Call call{name, digest, spans_of(inputs), {}, root.value_or(0), std::move(reductions)};
-    call.outputs = inputs.is(outputs) ? call.inputs : spans_of(outputs);
-    execute(call, stream, timeout);
+// A thread that has released the GIL.
+struct : Caller {
+  void on_tick() override {
+    const nb::gil_scoped_acquire gil;
+    run_signal_handlers();
   }
+} python_thread;
 
-  void all_to_all_single(uint64_t digest, nb::handle input, nb::handle output,
-                         const std::vector<size_t>& sends, const std::vector<size_t>& receives,
-                         size_t element_bytes, Stream stream, std::optional<double> timeout) {
-    const auto cut = [&](Span whole, const std::vector<size_t>& counts) {
-      Spans spans;
-      for (const size_t count : counts) {
-        const size_t bytes = count * element_bytes;
-        if (bytes > whole.bytes) throw std::invalid_argument("The splits exceed the tensor.");
-        spans.push_back({whole.data, bytes});
-        whole = {whole.data + bytes, whole.bytes - bytes};
-      }
-      return spans;
-    };
-    execute(
-        {"all_to_all", digest, cut(span_of(input), sends), cut(span_of(output), receives), 0, {}},
-        stream, timeout);
-  }
+void run(const Operation& operation, nb::handle inputs, nb::handle outputs, Stream stream,
+         bool resumed) {
+  const Spans spans = spans_of(inputs);
+  const Call call = operation.on(spans, inputs.is(outputs) ? spans : spans_of(outputs));
+  const std::shared_ptr<Group> group = operation.group();
+  const nb::gil_scoped_release released;
+  group->run(call, stream, {operation.timeout, &python_thread},
+             resumed ? Attempt::resumed : Attempt::whole);
+}
 
-  void post(uint64_t id, bool is_send, int peer, int64_t tag, uint64_t digest, nb::handle tensor) {
-    const Transfer transfer{id, is_send, peer, tag, digest, span_of(tensor)};
-    held()->post(transfer);
-  }
+void post(Handle& handle, uint64_t id, bool is_send, int peer, int64_t tag, uint64_t digest,
+          nb::handle tensor) {
+  const Transfer transfer{id, is_send, peer, tag, digest, span_of(tensor)};
+  handle.held()->post(transfer);
+}
 
-  auto collect(std::optional<uint64_t> awaited, std::optional<double> timeout) {
-    const std::shared_ptr<Group> group = held();
-    const nb::gil_scoped_release released;
-    std::vector<std::tuple<uint64_t, int, bool>> completions;
-    for (const Completion& each :
-         group->collect(awaited, {timeout, awaited ? run_signal_handlers : nullptr})) {
-      completions.emplace_back(each.id, each.peer, each.refused);
-    }
-    return completions;
-  }
+auto as_tuples(const std::vector<Completion>& completions) {
+  std::vector<std::tuple<uint64_t, int, bool>> tuples;
+  for (const Completion& each : completions) tuples.emplace_back(each.id, each.peer, each.refused);
+  return tuples;
+}
 
-  void abort() {
-    if (group_ && !group_->in_forked_child()) group_->abort();
-  }
+auto collect(Handle& handle, std::optional<uint64_t> awaited, std::optional<double> timeout) {
+  const std::shared_ptr<Group> group = handle.held();
+  const nb::gil_scoped_release released;
+  return as_tuples(group->collect(awaited, {timeout, awaited ? &python_thread : nullptr}));
+}
 
-  void close() {
-    abort();
-    // In a child, the parent's threads may have been in the middle of changing it.
-    if (group_ && group_->in_forked_child()) new std::shared_ptr<Group>(std::move(group_));
-    group_.reset();
-  }
-
-  ~Handle() { close(); }
-
- private:
-  std::shared_ptr<Group> held() const {
-    if (!group_) throw Aborted("the transport was closed");
-    if (group_->in_forked_child()) throw Aborted("a forked child cannot use its parent's group");
-    return group_;
-  }
-
-  void execute(const Call& call, Stream stream, std::optional<double> timeout) {
-    const std::shared_ptr<Group> group = held();
-    const nb::gil_scoped_release released;
-    group->run(call, stream, {timeout, run_signal_handlers});
-  }
-
-  std::shared_ptr<Group> group_;
-};
+auto poll(Handle& handle, uint64_t awaited) {
+  const std::shared_ptr<Group> group = handle.held();
+  const nb::gil_scoped_release released;
+  return as_tuples(group->poll(awaited));
+}
 
 Runtime& runtime_of(int gpu) {
   static std::map<int, std::shared_ptr<Runtime>> runtimes;  // Guarded by the GIL.
@@ -168,19 +129,8 @@ void copy_bucket(nb::handle tensors, nb::handle bucket, bool to_bucket, Stream s
 }
 
 void translate(const std::exception_ptr& thrown, void*) {
-  const auto raise = [](const char* name, auto argument) {
-    const nb::object type = nb::module_::import_("nbdist.group.transports.base").attr(name);
-    PyErr_SetObject(type.ptr(), type(argument).ptr());
-  };
-  try {
-    std::rethrow_exception(thrown);
-  } catch (const CallsDiffer& error) {
-    raise("CallsDiffer", error.peer);
-  } catch (const Aborted& error) {
-    raise("Aborted", error.what());
-  } catch (const TimedOut& error) {
-    PyErr_SetString(PyExc_TimeoutError, error.what());
-  }
+  const nb::object error = python_error_for(thrown);
+  PyErr_SetObject(error.type().ptr(), error.ptr());
 }
 
 void bind_arithmetic(nb::module_& module) {
@@ -230,14 +180,24 @@ void bind_group(nb::module_& module) {
       .def("__init__", [](Handle* self,
                           const ControlBlock& control) { new (self) Handle(control, nullptr, 0); })
       .def(nb::init<const ControlBlock&, std::shared_ptr<GpuMemory>, Stream>())
-      .def("run", &Handle::run, "name"_a, "digest"_a, "inputs"_a, "outputs"_a, "root"_a.none(),
-           "reductions"_a, "stream"_a, "timeout"_a.none())
-      .def("all_to_all_single", &Handle::all_to_all_single, "digest"_a, "input"_a, "output"_a,
-           "sends"_a, "receives"_a, "element_bytes"_a, "stream"_a, "timeout"_a.none())
-      .def("post", &Handle::post)
-      .def("collect", &Handle::collect, "awaited"_a.none(), "timeout"_a.none())
+      .def("post", post)
+      .def("collect", collect, "awaited"_a.none(), "timeout"_a.none())
+      .def("poll", poll)
       .def("abort", &Handle::abort)
       .def("close", &Handle::close);
+  nb::class_<Operation>(module, "Operation")
+      .def(
+          "__init__",
+          [](Operation* self, Handle& group, std::string name, uint64_t digest, int root,
+             int64_t tag, std::vector<Reduction> reductions, std::vector<size_t> sends,
+             std::vector<size_t> receives, std::optional<double> timeout) {
+            new (self) Operation{nb::find(group), name,  digest,   root,   tag,
+                                 reductions,      sends, receives, timeout};
+          },
+          "group"_a, "name"_a, "digest"_a, "root"_a, "tag"_a, "reductions"_a, "sends"_a,
+          "receives"_a, "timeout"_a.none())
+      .def("run", run, "inputs"_a, "outputs"_a, "stream"_a, "resumed"_a);
+  module.def("run_signal_handlers", run_signal_handlers);
 }
 
 void bind_cuda(nb::module_& module) {
@@ -286,6 +246,22 @@ void bind_packing(nb::module_& module) {
 }
 
 }  // namespace
+
+nb::object python_error_for(const std::exception_ptr& thrown) {
+  const auto ours = [](const char* name) -> nb::object {
+    return nb::module_::import_("nbdist.group.transports.base").attr(name);
+  };
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const CallsDiffer& error) {
+    return ours("CallsDiffer")(error.peer);
+  } catch (const Aborted& error) {
+    return ours("Aborted")(error.what());
+  } catch (const TimedOut& error) {
+    return nb::handle(PyExc_TimeoutError)(error.what());
+  }
+}
+
 }  // namespace nbdist
 
 NB_MODULE(_native, module) {
@@ -295,4 +271,5 @@ NB_MODULE(_native, module) {
   nbdist::bind_cuda(module);
   nbdist::bind_group(module);
   nbdist::bind_packing(module);
+  nbdist::bind_shortcuts(module);
 }

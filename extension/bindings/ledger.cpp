@@ -1,0 +1,159 @@
+#include "bindings/ledger.h"
+
+#include <structmember.h>
+
+namespace nbdist {
+namespace {
+
+// As in ledger.py.
+constexpr uint64_t kMask = UINT64_MAX >> 1, kMultiplier = 1'000'003;
+
+nb::object checked(PyObject* made) {
+  if (!made) throw nb::python_error();
+  return nb::steal(made);
+}
+
+uint64_t number(nb::handle integer) { return PyLong_AsUnsignedLongMask(integer.ptr()); }
+nb::object integer(uint64_t number) { return checked(PyLong_FromLongLong(number)); }
+
+// On Linux this is the clock of time.perf_counter.
+nb::object seconds(Clock::time_point time) {
+  return checked(PyFloat_FromDouble(time.time_since_epoch().count() * 1e-9));
+}
+
+}  // namespace
+
+Slot::Slot(nb::handle type, nb::handle name) {
+  const nb::object member = type.attr(name);
+  if (!Py_IS_TYPE(member.ptr(), &PyMemberDescr_Type)) throw nb::type_error("That is not a slot.");
+  offset_ = reinterpret_cast<PyMemberDescrObject*>(member.ptr())->d_member->offset;
+}
+
+LedgerWriter::LedgerWriter(nb::handle ledger, nb::handle log, nb::handle record,
+                           nb::handle is_users)
+    : ledger_(nb::borrow(ledger)),
+      is_users_(nb::borrow(is_users)),
+      append_(nb::module_::import_("collections").attr("deque").attr("append")),
+      calls_(ledger.type(), "calls"),
+      progress_(ledger.type(), "progress"),
+      bytes_moved_(ledger.type(), "bytes_moved"),
+      open_(ledger.type(), "open"),
+      history_(ledger.type(), "history"),
+      guards_(ledger.type(), "guards"),
+      issued_(log, "issued"),
+      awaited_(log, "awaited"),
+      log_digest_(log, "digest"),
+      down_(log, "down"),
+      tail_(log, "tail"),
+      sent_(log, "sent"),
+      received_(log, "received"),
+      log_(record, "log"),
+      ticket_(record, "ticket"),
+      seq_(record, "seq"),
+      digest_(record, "digest"),
+      nbytes_(record, "nbytes"),
+      peer_(record, "peer"),
+      writes_(record, "writes"),
+      code_(record, "code"),
+      line_(record, "line"),
+      via_(record, "via"),
+      start_(record, "start"),
+      end_(record, "end"),
+      waited_from_(record, "waited_from"),
+      waited_until_(record, "waited_until"),
+      awaited_ticket_(record, "awaited_ticket") {
+  for (const nb::handle name : record.attr("__slots__")) fields_.emplace_back(record, name);
+}
+
+nb::object LedgerWriter::draft(nb::handle pattern) {
+  PyTypeObject* type = Py_TYPE(pattern.ptr());
+  nb::object record = checked(type->tp_alloc(type, 0));
+  for (const Slot& field : fields_) field.set(record, field(pattern));
+  nb::object via = nb::none(), held = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  while (held) {
+    auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr());
+    nb::object code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
+    if (const Line& line = line_of(frame, code); line.number) {
+      code_.set(record, code);
+      line_.set(record, line.number);
+      via_.set(record, via);
+      break;
+    }
+    via = std::move(code);
+    held = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
+  }
+  return record;
+}
+
+const LedgerWriter::Line& LedgerWriter::line_of(PyFrameObject* frame, nb::handle code) {
+  const int instruction = PyFrame_GetLasti(frame);
+  Line& line = lines_[(reinterpret_cast<uintptr_t>(code.ptr()) + instruction) % lines_.size()];
+  if (!line.code.is(code) || line.instruction != instruction) {
+    const bool users = nb::cast<bool>(is_users_(code.attr("co_filename")));
+    line = {nb::borrow(code), users ? nb::int_(PyFrame_GetLineNumber(frame)) : nb::object(),
+            instruction};
+  }
+  return line;
+}
+
+void LedgerWriter::add(const Slot& slot, nb::handle object, uint64_t amount) const {
+  slot.set(object, integer(number(slot(object)) + amount));
+}
+
+void LedgerWriter::count(nb::handle record, Clock::time_point start, bool blocking) {
+  const nb::handle log = log_(record);
+  const bool collective = peer_(record).is_none();
+  add(calls_, ledger_, 1);
+  add(bytes_moved_, ledger_, number(nbytes_(record)));
+  add(progress_, ledger_, 1);
+  ticket_.set(record, calls_(ledger_));
+  start_.set(record, seconds(start));
+  if (collective) {
+    const uint64_t digest = number(log_digest_(log)) * kMultiplier + number(digest_(record));
+    log_digest_.set(log, integer(digest & kMask));
+    digest_.set(record, log_digest_(log));
+    add(issued_, log, 1);
+    seq_.set(record, issued_(log));
+  }
+  if (blocking) {
+    awaited_ticket_.set(record, ticket_(record));
+    waited_from_.set(record, start_(record));
+    if (collective) awaited_.set(log, seq_(record));
+  }
+  // Last: an old record that these drop may free a tensor, which lets other threads run.
+  const auto append = [&](nb::handle deque) {
+    PyObject* arguments[] = {deque.ptr(), record.ptr()};
+    checked(PyObject_Vectorcall(append_.ptr(), arguments, 2, nullptr));
+  };
+  if (collective) append(tail_(log));
+  append(history_(ledger_));
+}
+
+void LedgerWriter::open(nb::handle record) {
+  open_(ledger_)[ticket_(record)] = record;
+  add(progress_, ledger_, 1);
+}
+
+void LedgerWriter::close(nb::handle record, Clock::time_point end, bool blocking, bool was_open) {
+  end_.set(record, seconds(end));
+  if (blocking) waited_until_.set(record, end_(record));
+  if (!peer_(record).is_none()) tally(record);
+  if (!was_open) return;
+  if (PyDict_DelItem(open_(ledger_).ptr(), ticket_(record).ptr())) PyErr_Clear();
+  add(progress_, ledger_, 1);
+}
+
+void LedgerWriter::tally(nb::handle record) {
+  const nb::handle tallies = (writes_(record).ptr() == Py_True ? received_ : sent_)(log_(record));
+  PyObject* before = PyDict_GetItem(tallies.ptr(), peer_(record).ptr());
+  const auto earlier = [&](int index) {
+    return before ? number(PyTuple_GET_ITEM(before, index)) : 0;
+  };
+  const nb::object count = integer(earlier(0) + 1);
+  const nb::object digest = integer((earlier(1) + number(digest_(record))) & kMask);
+  const nb::object after =
+      checked(PyTuple_Pack(4, count.ptr(), digest.ptr(), record.ptr(), count.ptr()));
+  if (PyDict_SetItem(tallies.ptr(), peer_(record).ptr(), after.ptr())) throw nb::python_error();
+}
+
+}  // namespace nbdist

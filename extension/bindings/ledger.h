@@ -1,0 +1,71 @@
+// Writes the ledger of nbdist/group/ledger.py, field for field as its own methods would.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <array>
+#include <vector>
+
+#include "host/waiting.h"
+
+namespace nb = nanobind;
+
+namespace nbdist {
+
+// One of a class's `__slots__`, reached without looking up its name.
+class Slot {
+ public:
+  Slot(nb::handle type, nb::handle name);
+  Slot(nb::handle type, const char* name) : Slot(type, nb::str(name)) {}
+
+  nb::handle operator()(nb::handle object) const { return place(object); }
+  void set(nb::handle object, nb::handle value) const {
+    Py_XDECREF(std::exchange(place(object), value.inc_ref().ptr()));
+  }
+
+ private:
+  PyObject*& place(nb::handle object) const {
+    return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object.ptr()) + offset_);
+  }
+
+  Py_ssize_t offset_;
+};
+
+// For the main thread, with the GIL.
+class LedgerWriter {
+ public:
+  LedgerWriter(nb::handle ledger, nb::handle log_type, nb::handle record_type, nb::handle is_users);
+
+  // Whether a call must be shown to a guard, or refused.
+  bool objects_to(nb::handle log) const {
+    return PyList_GET_SIZE(guards_(ledger_).ptr()) || down_(log).ptr() != Py_False;
+  }
+  uint64_t calls() const { return PyLong_AsUnsignedLongLong(calls_(ledger_).ptr()); }
+
+  // A copy of `pattern`, with the user's line. It is not in the ledger yet. Other threads may run.
+  nb::object draft(nb::handle pattern);
+  // These three are Ledger.begin and Ledger.end. No other thread runs before the call is counted.
+  void count(nb::handle record, Clock::time_point start, bool blocking);
+  void open(nb::handle record);
+  void close(nb::handle record, Clock::time_point end, bool blocking, bool was_open);
+
+ private:
+  struct Line {
+    nb::object code, number;  // No number in a library.
+    int instruction;
+  };
+
+  const Line& line_of(PyFrameObject* frame, nb::handle code);
+  void tally(nb::handle record);
+  void add(const Slot& slot, nb::handle object, uint64_t amount) const;
+
+  const nb::object ledger_, is_users_, append_;
+  const Slot calls_, progress_, bytes_moved_, open_, history_, guards_;
+  const Slot issued_, awaited_, log_digest_, down_, tail_, sent_, received_;
+  const Slot log_, ticket_, seq_, digest_, nbytes_, peer_, writes_, code_, line_, via_, start_,
+      end_, waited_from_, waited_until_, awaited_ticket_;
+  std::vector<Slot> fields_;  // All of a record's.
+  std::array<Line, 509> lines_;
+};
+
+}  // namespace nbdist

@@ -1,0 +1,59 @@
+"""Functions that look for a plan first, and run it without any of their own Python.
+
+A shortcut's key is all that its function's checks can depend on: each tensor's dtype, shape and
+device, the other arguments, the label and the default group. It calls its function instead for
+what no plan covers: another thread, a strided tensor, a guard, a tracer, a profiler or a mode.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from nbdist.frames import is_users
+from nbdist.group import torch_internals
+from nbdist.group.ledger import GroupLog, Record, current_label
+from nbdist.group.transports import native
+
+if native.missing() is None:
+    from nbdist import _native
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def shortcut(function: F, planner: Callable[..., Any] | None = None) -> F:
+    """`planner` takes the same arguments, and gives None or (plan, inputs, outputs).
+
+    Without one, the plan is learnt from a call: `function` must then do no more than check its
+    arguments, and pass tensors to another shortcut. If it copies one, it gets no plan.
+    """
+    return function if native.missing() else _native.shortcut(function, planner)
+
+
+def start(world: Any, group_type: type) -> None:
+    """From now on, plans are for this world's groups."""
+    if native.missing():
+        return
+    if os.environ.get("NBDIST_PLANS") == "0":
+        return _native.stop_plans()
+    _native.start_plans(
+        owner=world,
+        log=GroupLog,
+        record=Record,
+        is_users=is_users,
+        label=current_label,
+        tensor=torch.Tensor,
+        parameter=torch.nn.Parameter,
+        constants=(group_type, torch.distributed.ReduceOp.RedOpType, str),
+        thread=threading.main_thread().ident or 0,
+        **torch_internals.what_plans_depend_on(),
+    )
+    torch_internals.wrap_collectives(shortcut)
+    return None
+
+
+def forget() -> None:
+    if not native.missing():
+        _native.forget_plans()
