@@ -1,14 +1,13 @@
-"""The extension against gloo and MPICH, through `dist.*` with the ledger on.
+"""The extension against MPICH and gloo, in real cells, with diagnosis on.
 
 Run `python -m benchmarks.collectives [PART...]`. A size is that of the largest tensor in the call.
 """
 
 import argparse
 import os
-import subprocess
 import sys
-import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -18,22 +17,28 @@ import psutil
 import torch
 import torch.distributed as dist
 
+import nbdist
 from benchmarks import spmd
-from benchmarks.spmd import compared, met, size_text
+from benchmarks.spmd import at_most, compared, met, size_text
 
 KIB, MIB = 2**10, 2**20
 SIZES = (4, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 64 * MIB)
+MAIN = ("all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all")
+EVERY = (*MAIN, "reduce", "gather", "scatter", "send")
 Rows = list[list[str]]
 
 
-def collective(name: str, nbytes: int, dtype: torch.dtype, group: Any) -> Callable[[], Any]:
-    size, rank = dist.get_world_size(), dist.get_rank()
-    count = max(1, nbytes // dtype.itemsize)
+def buffers(name: str, nbytes: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    size, count = dist.get_world_size(), max(1, nbytes // dtype.itemsize)
     part = torch.zeros(max(1, count // size), dtype=dtype)
-    whole = torch.zeros(
-        count if name in ("all_reduce", "broadcast") else len(part) * size, dtype=dtype
-    )
-    pieces = list(whole.chunk(size)) if rank == 0 else None
+    undivided = name in ("all_reduce", "broadcast", "reduce", "send")
+    return part, torch.zeros(count if undivided else len(part) * size, dtype=dtype)
+
+
+def collective(name: str, nbytes: int, dtype: torch.dtype, group: Any) -> Callable[[], Any]:
+    part, whole = buffers(name, nbytes, dtype)
+    first = dist.get_rank() == 0
+    pieces = list(whole.chunk(dist.get_world_size())) if first else None
     match name:
         case "all_reduce":
             return partial(dist.all_reduce, whole, group=group)
@@ -42,126 +47,187 @@ def collective(name: str, nbytes: int, dtype: torch.dtype, group: Any) -> Callab
         case "reduce":
             return partial(dist.reduce, whole, group=group, group_dst=0)
         case "all_gather":
-            return partial(dist.all_gather_into_tensor, whole, part, group=group)
+            gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+            return partial(gather, whole, part, group=group)
         case "reduce_scatter":
-            return partial(dist.reduce_scatter_tensor, part, whole, group=group)
+            scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+            return partial(scatter, part, whole, group=group)
         case "all_to_all":
             return partial(dist.all_to_all_single, whole.clone(), whole, group=group)
         case "gather":
             return partial(dist.gather, part, pieces, group=group, group_dst=0)
         case "scatter":
             return partial(dist.scatter, part, pieces, group=group, group_src=0)
-        case "send" if rank == 0:
+        case "send" if first:
             return partial(dist.send, whole, group=group, group_dst=1)
-        case "send":
-            return lambda: dist.irecv(whole, group=group, group_src=0).wait()  # type: ignore[union-attr]
+        case "send" if group is None:
+            return partial(dist.recv, whole, 0)
+        case "send":  # `recv` would look the stock group up in torch's registry.
+            return lambda: group.recv([whole], 0, 0).wait()
     return partial(dist.barrier, group=group)
 
 
-def pair(name: str, nbytes: int, dtype: torch.dtype, gloo: Any) -> dict[str, Callable[[], Any]]:
-    groups = {"ours": None, "gloo": gloo}
-    return {who: collective(name, nbytes, dtype, group) for who, group in groups.items()}
-
-
-def against_mpich(store: dist.Store, rank: int, size: int) -> Rows:
+def in_mpi(name: str, nbytes: int) -> Callable[[], Any]:
     from mpi4py import MPI
 
-    if "MPICH" not in MPI.Get_library_version():
-        raise SystemExit("mpi4py is not using MPICH. Install the mpich wheel.")
-    spmd.join_native(store, rank, size)
-    gloo, rows = spmd.stock_gloo(store, rank, size), []
-    for nbytes in SIZES:
-        data = torch.zeros(nbytes // 4).numpy()
-        contenders = pair("all_reduce", nbytes, torch.float32, gloo)
-        contenders["MPICH"] = partial(MPI.COMM_WORLD.Allreduce, MPI.IN_PLACE, data)
-        contenders["memcpy"] = partial(data.copy().__setitem__, ..., data)
-        times = spmd.race(contenders, turns=9)
-        targets = {
-            "gloo": 20 if nbytes < MIB else 5 if nbytes == MIB else 2,
-            "MPICH": None if nbytes < MIB else 0.91 if nbytes == MIB else 1,
-            "memcpy": None,
-        }
-        work = f"all_reduce, float32, {size_text(nbytes)}"
-        rows += [compared(work, times["ours"], who, times[who], targets[who]) for who in targets]
+    part, whole = (tensor.numpy() for tensor in buffers(name, nbytes, torch.float32))
+    comm = MPI.COMM_WORLD
+    first = comm.rank == 0
+    return {
+        "all_reduce": partial(comm.Allreduce, MPI.IN_PLACE, whole),
+        "broadcast": partial(comm.Bcast, whole),
+        "reduce": partial(comm.Reduce, *((MPI.IN_PLACE, whole) if first else (whole, None))),
+        "all_gather": partial(comm.Allgather, part, whole),
+        "reduce_scatter": partial(comm.Reduce_scatter_block, whole, part),
+        "all_to_all": partial(comm.Alltoall, whole, whole.copy()),
+        "gather": partial(comm.Gather, part, whole),
+        "scatter": partial(comm.Scatter, whole, part),
+        "send": partial(comm.Send, whole, 1) if first else partial(comm.Recv, whole, 0),
+        "barrier": comm.Barrier,
+    }[name]
+
+
+def small_calls() -> Rows:
+    from mpi4py import MPI
+
+    comm, subgroup = MPI.COMM_WORLD, dist.new_group([0, 1])
+    subcomm, peer = comm.Dup(), 1 - comm.rank
+    x, y = torch.zeros(1), torch.zeros(2, 3)
+    a, b = x.numpy(), y.numpy()
+
+    def round_trip(send: Any, recv: Any, data: Any) -> Callable[[], Any]:
+        one, other = (send, recv) if peer else (recv, send)
+        return lambda: (one(data, peer), other(data, peer))
+
+    def allreduce() -> None:
+        comm.Allreduce(MPI.IN_PLACE, a)
+
+    table: list[tuple[str, Any, Any, float]] = [
+        ("`dist.all_reduce` of 4 B", lambda: dist.all_reduce(x), allreduce, 2),
+        ("`nbdist.all_reduce` of 4 B", lambda: nbdist.all_reduce(x), allreduce, 1),
+        (
+            "`async_op=True`, then `wait()`",
+            lambda: dist.all_reduce(x, async_op=True).wait(),
+            lambda: comm.Iallreduce(MPI.IN_PLACE, a).Wait(),
+            2.5,
+        ),
+        (
+            "A round trip of `send` and `recv`",
+            round_trip(dist.send, dist.recv, x),
+            round_trip(comm.Send, comm.Recv, a),
+            3,
+        ),
+        (
+            '`broadcast_object({"lr": 1})`',
+            lambda: nbdist.broadcast_object({"lr": 1}),
+            lambda: comm.bcast({"lr": 1}),
+            4,
+        ),
+        (
+            "Two `dist.all_reduce`, of shapes that alternate",
+            lambda: (dist.all_reduce(x), dist.all_reduce(y)),
+            lambda: (comm.Allreduce(MPI.IN_PLACE, a), comm.Allreduce(MPI.IN_PLACE, b)),
+            2,
+        ),
+        (
+            "`dist.all_reduce` on a subgroup",
+            lambda: dist.all_reduce(x, group=subgroup),
+            lambda: subcomm.Allreduce(MPI.IN_PLACE, a),
+            2,
+        ),
+    ]
+    rows = []
+    for work, ours, theirs, target in table:
+        times = spmd.race({"ours": ours, "MPICH": theirs}, turns=21)
+        rows.append(at_most(work, times["ours"], "MPICH", times["MPICH"], target))
     return rows
 
 
-def against_gloo(store: dist.Store, rank: int, size: int, table: list[Any], sizes: Any) -> Rows:
-    spmd.join_native(store, rank, size)
-    gloo, rows = spmd.stock_gloo(store, rank, size), []
-    for name, dtype, target in table:
+def large_all_reduces() -> Rows:
+    rows = []
+    for nbytes, target in ((MIB, 1.2), (16 * MIB, 1.5), (64 * MIB, 2)):
+        ours = collective("all_reduce", nbytes, torch.float32, None)
+        times = spmd.race({"ours": ours, "MPICH": in_mpi("all_reduce", nbytes)}, turns=21)
+        work = f"all_reduce, {size_text(nbytes)}"
+        rows.append(compared(work, times["ours"], "MPICH", times["MPICH"], target))
+    return rows
+
+
+def every_size(table: list[Any], sizes: Any, target: float, with_mpich: bool) -> Rows:
+    warnings.simplefilter("ignore", FutureWarning)
+    size, rows = dist.get_world_size(), []
+    gloo = spmd.stock_gloo(dist.group.WORLD.get_group_store(), dist.get_rank(), size)
+    for name, dtype in table:
         for nbytes in [0] if name == "barrier" else sizes:
-            times = spmd.race(pair(name, nbytes, dtype, gloo), seconds=0.02, turns=3)
+            groups = {"ours": None, "gloo": gloo}
+            calls = {who: collective(name, nbytes, dtype, group) for who, group in groups.items()}
+            if with_mpich and dtype == torch.float32:
+                calls["MPICH"] = in_mpi(name, nbytes)
+            times = spmd.race(calls, seconds=0.015, turns=5)
+            ours = times.pop("ours")
             work = f"{name}, {str(dtype).removeprefix('torch.')}, {size_text(nbytes)}"
             work = (work if nbytes else name) + (f", {size} ranks" if size > 2 else "")
-            rows.append(compared(work, times["ours"], "gloo", times["gloo"], target))
+            for who, theirs in times.items():
+                rows.append(compared(work, ours, who, theirs, target if who == "gloo" else None))
     return rows
 
 
-def costs(store: dist.Store, rank: int, size: int) -> Rows:
-    spmd.join_native(store, rank, size)
+def costs() -> Rows:
+    size = dist.get_world_size()
     dist.all_reduce(torch.zeros(16 * MIB))
     maps = psutil.Process().memory_maps()
     shared = sum(each.size for each in maps if "memfd:nbdist" in each.path) // size
+    dist.barrier()
     began, used = time.perf_counter(), time.process_time()
-    if rank == size - 1:
-        time.sleep(2)
+    if dist.get_rank() == size - 1:
+        time.sleep(4)
     dist.barrier()
     load = (time.process_time() - used) / (time.perf_counter() - began)
+    fits = met(0 < shared <= 4 * MIB)
     return [
         [f"a waiting rank, of {size}", f"{load:.2%} of a core", "", "", "< 2%", met(load < 0.02)],
-        [
-            f"shared memory per rank, of {size}",
-            size_text(shared),
-            "",
-            "",
-            "≤ 4 MiB",
-            met(0 < shared <= 4 * MIB),
-        ],
+        [f"shared memory per rank, of {size}", size_text(shared), "", "", "≤ 4 MiB", fits],
     ]
 
 
-def mpich_rows() -> Iterator[list[str]]:
-    mpiexec = Path(sys.executable).with_name("mpiexec")
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "benchmarks.collectives", "--mpi-rank-in", folder]
-        subprocess.run([mpiexec, "-launcher", "fork", "-n", "2", *command], check=True)
-        yield from spmd.result_in(folder)
+def beside_mpich(function: Callable[..., Rows], *args: Any) -> Rows:
+    with nbdist.start(2, device="cpu", launcher="mpi") as cluster:
+        cluster.run("from mpi4py import MPI\nassert 'MPICH' in MPI.Get_library_version()")
+        return spmd.in_cells(cluster, function, *args)
 
 
-MAIN = ("broadcast", "all_gather", "reduce_scatter", "all_to_all")
-
-
-def gloo_rows() -> Iterator[list[str]]:
-    table: list[Any] = [(name, torch.float32, 2) for name in MAIN]
-    table += [(name, torch.bfloat16, 2) for name in ("all_reduce", "reduce_scatter")]
-    table += [
-        (name, torch.float32, None) for name in ("reduce", "gather", "scatter", "send", "barrier")
-    ]
-    yield from spmd.launch(against_gloo, 2, table, SIZES)
+def every_rows() -> Rows:
+    table = [(name, torch.float32) for name in (*EVERY, "barrier")]
+    table += [(name, torch.bfloat16) for name in ("all_reduce", "reduce_scatter")]
+    return beside_mpich(every_size, table, SIZES, 2, True)
 
 
 def crowded_rows() -> Iterator[list[str]]:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
-    table = [(name, torch.float32, 1) for name in ("all_reduce", *MAIN)]
+    table = [(name, torch.float32) for name in MAIN]
     for size in (4, 8):
-        yield from spmd.launch(against_gloo, size, table, (4, 64 * KIB, MIB, 16 * MIB))
-    yield from spmd.launch(costs, 8)
+        with nbdist.start(size, device="cpu") as cluster:
+            sizes = (4, 64 * KIB, MIB, 16 * MIB)
+            yield from spmd.in_cells(cluster, every_size, table, sizes, 1, False)
+            yield from spmd.in_cells(cluster, costs) if size == 8 else ()
 
 
-PARTS = {"mpich": mpich_rows, "gloo": gloo_rows, "crowded": crowded_rows}
+PARTS: dict[str, Callable[[], Any]] = {
+    "small": partial(beside_mpich, small_calls),
+    "large": partial(beside_mpich, large_all_reduces),
+    "every": every_rows,
+    "crowded": crowded_rows,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}")
-    parser.add_argument("--mpi-rank-in", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.mpi_rank_in:
-        return spmd.run_rank(int(os.environ["PMI_RANK"]), 2, options.mpi_rank_in, against_mpich, ())
-    if unknown := set(options.parts) - set(PARTS):
+    parts = parser.parse_args().parts
+    if unknown := set(parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}: choose from {', '.join(PARTS)}")
-    return spmd.print_table(row for part in options.parts or PARTS for row in PARTS[part]())
+    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    spmd.print_table(row for part in parts or PARTS for row in PARTS[part]())
 
 
 if __name__ == "__main__":

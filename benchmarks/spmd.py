@@ -1,4 +1,4 @@
-"""Ranks without a notebook, and timing that they agree on, for the transports' benchmarks."""
+"""Ranks, with or without a cluster, and timing that they agree on."""
 
 import json
 import os
@@ -44,7 +44,22 @@ def result_in(folder: str) -> Any:
 
 
 def join_native(store: dist.Store, rank: int, size: int, device: torch.device = CPU) -> None:
-    for transport in world.join(store, rank, size, "native", device).transports():
+    _require_native(world.join(store, rank, size, "native", device).transports())
+
+
+def in_cells(cluster: Any, function: Callable[..., Any], *args: Any) -> Any:
+    """Run it on real ranks, each with one thread, over the extension. Gives rank 0's result."""
+
+    def run() -> Any:
+        _require_native(dist.group.WORLD.dispatcher.transports)
+        torch.set_num_threads(1)
+        return function(*args)
+
+    return cluster.call(run)[0]
+
+
+def _require_native(transports: Iterable[Any]) -> None:
+    for transport in transports:
         if transport.name != "native" or transport.note:
             raise SystemExit(f"The extension is not in use: {transport.note or native.missing()}")
 
@@ -56,9 +71,22 @@ def stock_gloo(store: dist.Store, rank: int, size: int, device: str = "cpu") -> 
     return torch_internals.stock_group(store, backend, "gloo", device)
 
 
+class Timing(float):
+    """The median of some times. `spread` is half the distance between their quartiles, over it."""
+
+    spread: float
+
+    @staticmethod
+    def of(times: Sequence[float]) -> "Timing":
+        low, middle, high = statistics.quantiles(times, method="inclusive")
+        timing = Timing(middle)
+        timing.spread = (high - low) / 2 / middle
+        return timing
+
+
 def race(
     contenders: dict[str, Callable[[], Any]], seconds: float = 0.03, turns: int = 5
-) -> dict[str, float]:
+) -> dict[str, Timing]:
     """Seconds per call, on the slowest rank: the median of turns that the contenders take."""
 
     def timed(action: Callable[[], Any], repeats: int) -> float:
@@ -79,12 +107,14 @@ def race(
     repeats = {}
     for name, action in contenders.items():
         action()
-        repeats[name] = max(1, round(seconds / timed(action, 2)))
+        repeats[name] = 2
+        for share in (0.1, 1):  # Twice, since two calls say little of the quickest.
+            repeats[name] = max(1, round(share * seconds / timed(action, repeats[name])))
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(turns):
         for name, action in contenders.items():
             times[name].append(timed(action, repeats[name]))
-    return {name: statistics.median(each) for name, each in times.items()}
+    return {name: Timing.of(each) for name, each in times.items()}
 
 
 def size_text(nbytes: int) -> str:
@@ -95,7 +125,9 @@ def size_text(nbytes: int) -> str:
 
 
 def time_text(seconds: float) -> str:
-    return f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} µs"
+    digits = 2 if seconds < 1e-5 else 1
+    text = f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.{digits}f} µs"
+    return f"{text} ±{seconds.spread:.0%}" if isinstance(seconds, Timing) else text
 
 
 def compared(work: str, ours: float, name: str, theirs: float, target: float | None) -> list[str]:
@@ -103,6 +135,14 @@ def compared(work: str, ours: float, name: str, theirs: float, target: float | N
     ratio = theirs / ours
     verdict = ["", ""] if target is None else [f"≥ {target:g}x", met(ratio >= target)]
     return [work, time_text(ours), f"{name} {time_text(theirs)}", f"{ratio:.2f}x", *verdict]
+
+
+def at_most(work: str, ours: float, name: str, theirs: float, target: float | None) -> list[str]:
+    """As `compared`, but the ratio is our time over the peer's."""
+    ratio = ours / theirs
+    verdict = ["", ""] if target is None else [f"≤ {target:g}x", met(ratio <= target)]
+    times = time_text(ours), f"{name} {time_text(theirs)}"
+    return [work, *times, f"{ratio:.2f}x its time", *verdict]
 
 
 def met(holds: bool) -> str:

@@ -1,8 +1,8 @@
-"""The compiled extension: see extension/bindings.cpp. Streams are CUDA's raw handles."""
+"""The compiled extension: see extension/bindings/. Streams are CUDA's raw handles."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
-from typing import overload
+from typing import Any, overload
 
 from torch import Tensor
 
@@ -41,36 +41,44 @@ class Group:
     def __init__(
         self, control: ControlBlock, memory: GpuMemory, transfer_stream: int, /
     ) -> None: ...
-    def run(
-        self,
-        name: str,
-        digest: int,
-        inputs: list[Tensor],
-        outputs: list[Tensor],
-        root: int | None,
-        reductions: Sequence[Reduction],
-        stream: int,
-        timeout: float | None,
-    ) -> None: ...
-    def all_to_all_single(
-        self,
-        digest: int,
-        input: Tensor,
-        output: Tensor,
-        sends: Sequence[int],
-        receives: Sequence[int],
-        element_bytes: int,
-        stream: int,
-        timeout: float | None,
-    ) -> None: ...
     def post(
         self, number: int, is_send: bool, peer: int, tag: int, digest: int, tensor: Tensor, /
     ) -> None: ...
     def collect(self, awaited: int | None, timeout: float | None) -> list[tuple[int, int, bool]]:
         """Finished transfers, each as (number, peer, whether the two calls differed)."""
 
+    def poll(self, awaited: int, /) -> list[tuple[int, int, bool]]:
+        """As `collect`, but it waits only for a peer that is there already."""
+
     def abort(self) -> None: ...
     def close(self) -> None: ...
+
+class Operation:
+    """All of a call but its tensors. `sends` and `receives` cut an all_to_all_single, in bytes."""
+
+    def __init__(
+        self,
+        group: Group,
+        name: str,
+        digest: int,
+        root: int,
+        tag: int,
+        reductions: Sequence[Reduction],
+        sends: Sequence[int],
+        receives: Sequence[int],
+        timeout: float | None,
+    ) -> None: ...
+    def run(
+        self, inputs: list[Tensor], outputs: list[Tensor], stream: int, resumed: bool
+    ) -> None: ...
+
+def run_signal_handlers() -> None: ...
+def shortcut(function: Callable[..., Any], planner: Callable[..., Any] | None = None) -> Any: ...
+def start_plans(**context: Any) -> None: ...
+def stop_plans() -> None: ...
+def forget_plans() -> None: ...
+def count_plans() -> tuple[int, int]:
+    """How many are cached, and how many calls they have run."""
 
 def built_with_cuda() -> bool: ...
 def cuda_problem(gpu: int, /) -> str:

@@ -60,6 +60,7 @@ bool Arguments::add(PyObject* value) {
     }
     return true;
   }
+  if (PyUnicode_Check(value)) return add_identity(value), true;
   for (const nb::handle constant : types_.constants) {
     if (type.is(constant)) return add_identity(value), true;
   }

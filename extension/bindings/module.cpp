@@ -115,7 +115,10 @@ void copy_bucket(nb::handle tensors, nb::handle bucket, bool to_bucket, Stream s
   const Span flat = checked_span(bucket);
   Spans spans;
   size_t total = 0;
-  for (nb::handle tensor : tensors) total += spans.emplace_back(checked_span(tensor)).bytes;
+  for (nb::handle tensor : tensors) {
+    spans.push_back(checked_span(tensor));
+    total += spans.back().bytes;
+  }
   if (total > flat.bytes) {
     throw std::invalid_argument("The tensors take " + std::to_string(total) +
                                 " bytes, but the bucket has " + std::to_string(flat.bytes) + ".");

@@ -27,8 +27,8 @@ Spans Tensors::memory(const SmallVector<size_t, 4>& which) const {
 }
 
 // One call through the extension. It keeps the GIL while its peers are in step, so no other thread
-// can see it under way. Before it gives up the GIL, it takes the transport's turn and enters the
-// ledger as open.
+// can see it under way. Before it gives up the GIL, it enters the ledger as open and takes the
+// transport's turn.
 class Plan::Run final : public Caller {
  public:
   Run(const Plan& plan, LedgerWriter& ledger, nb::handle record)
@@ -55,13 +55,11 @@ class Plan::Run final : public Caller {
   void open() {
     take_gil();
     if (std::exchange(is_open_, true)) return;
-    if (!plan_.turn_.is_none()) {
-      static const nb::handle acquire = PyUnicode_InternFromString("acquire");
-      plan_.turn_.attr(acquire)();
-      has_turn_ = true;
-    }
     ledger_.count(record_, start_, plan_.blocking_);
     ledger_.open(record_);
+    if (plan_.turn_.is_none()) return;
+    plan_.turn_.attr("acquire")();
+    has_turn_ = true;
   }
 
   void close() {
@@ -154,7 +152,7 @@ nb::object Plan::run_here(LedgerWriter& ledger, nb::handle record, const Tensors
       error = python_error_for(std::current_exception());
     }
   }
-  if (error) return plan_.attr("fail")(record, error);
+  if (error) return plan_.attr("fail")(record, error, tensors.list(places.outputs));
   static const nb::handle completed = PyUnicode_InternFromString("completed");
   return blocking_ ? done_ : call_back(completed);
 }

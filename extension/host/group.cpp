@@ -50,7 +50,12 @@ std::vector<Completion> Group::collect(std::optional<uint64_t> awaited, WaitOpti
 
 std::vector<Completion> Group::poll(uint64_t awaited) {
   Wait wait(aborted_, {});
-  return point_to_point_.poll(wait, awaited);
+  try {
+    return point_to_point_.poll(wait, awaited);
+  } catch (const Aborted&) {
+    abort();
+    throw;
+  }
 }
 
 Completion Group::transfer(const Transfer& transfer, WaitOptions options) {

@@ -40,7 +40,7 @@ void AbortFlag::throw_if_set() const {
 void Wait::start_clock() {
   if (began_ != Clock::time_point()) return;
   began_ = Clock::now();
-  const std::chrono::duration<double> first(std::clamp(options.seconds.value_or(1), 0.0, 1.0));
+  const std::chrono::duration<double> first(std::clamp(options_.seconds.value_or(1), 0.0, 1.0));
   next_tick_ = began_ + std::min(kTick, std::chrono::duration_cast<Clock::duration>(first));
 }
 

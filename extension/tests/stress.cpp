@@ -1,6 +1,7 @@
 // Random programs over the protocol, for the sanitizers: stress FIRST_SEED COUNT.
 // The members are threads that share one mapping, so that ThreadSanitizer sees every access. They
 // dawdle and make wrong calls at random, and in half the runs they are aborted at a random moment.
+#include <array>
 #include <cstdio>
 #include <cstdlib>
 #include <numeric>
@@ -45,10 +46,10 @@ class Player {
     std::thread postman([&] { deliver(); });
     try {
       for (step_ = 0; step_ < kSteps; ++step_) {
-        count_ = script_() % (script_() % 4 ? 700 : 12000);
+        count_ = script_() % std::array{40, 700, 700, 12000}[script_() % 4];
         root_ = script_() % size_;
         dawdle();
-        take_step(script_() % 11);
+        take_step(script_() % 12);
       }
     } catch (const Aborted&) {
       ++aborted;
@@ -120,6 +121,8 @@ class Player {
       case 9:
         return collective("all_to_all", for_each_rank([&](int to) { return uneven(rank_, to); }),
                           for_each_rank([&](int from) { return uneven(from, rank_); }));
+      case 10:
+        return pass_along();
       default:
         return exchange_letters();
     }
@@ -136,13 +139,39 @@ class Player {
         {}};
     call.reductions.assign(outputs.size(), {Dtype::uint32, Op::sum});
     try {
-      group_.run(call, 1, kWaitOptions);
+      run_eagerly_or_not(call);
       require(!differs && outputs == expected, name);
       ++checked;
     } catch (const CallsDiffer& error) {
       require(differs && outputs == before && (error.peer == root_) != (rank_ == root_), name);
       ++refused;
     }
+  }
+
+  void run_eagerly_or_not(const Call& call) {
+    try {
+      group_.run(call, 1, kWaitOptions, whim_() % 2 ? Attempt::whole : Attempt::unless_late);
+    } catch (const NotYet&) {
+      dawdle();
+      group_.run(call, 1, kWaitOptions, Attempt::resumed);
+    }
+  }
+
+  // From each member to the next, with each end either blocking or posted.
+  void pass_along() {
+    const auto move = [&](bool is_send, int peer, Tensors& data) {
+      const Transfer transfer{100 * step_ + is_send, is_send, peer, -1, 0, spans_of(data)[0]};
+      if (whim_() % 2) return group_.transfer(transfer, kWaitOptions);
+      group_.post(transfer);
+      keep(group_.poll(transfer.id));
+      return await(transfer.id);
+    };
+    const Tensors expected{values(0, 0, count_)};
+    Tensors data = rank_ ? blanks_like(expected) : expected;
+    if (rank_) require(!move(false, rank_ - 1, data).refused, "a receive");
+    if (rank_ + 1 < size_) require(!move(true, rank_ + 1, data).refused, "a send");
+    require(data == expected, "a transfer along");
+    ++checked;
   }
 
   // More than a pipe holds, received in the opposite order, and some from any source.
@@ -185,7 +214,7 @@ class Player {
 
   void deliver() {
     try {
-      for (;;) keep(group_.collect(std::nullopt, {}));
+      for (;; Wait::sleep_briefly()) keep(group_.collect(std::nullopt, {}));
     } catch (const Aborted&) {
     }
   }

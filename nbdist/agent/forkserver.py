@@ -8,7 +8,8 @@ import os
 import select
 import signal
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -27,18 +28,17 @@ from nbdist.protocol.control import (
 )
 
 _DUMP_SECONDS = 0.3
+_QUIET_SECONDS = 1.0  # By then the first ranks have started, and have no rival for the cores.
 
 
 def serve(pipe: Connection, config: AgentConfig, task: LaunchedTask | None, folder: Path) -> None:
     url, log_folder = config.urls[0], Path(config.logs or folder)
     logs.start(log_folder / f"forkserver-{config.name}.log")
-    gc.disable()  # The imports make almost no garbage, and collecting takes a tenth of their time.
-    from nbdist.agent import inventory
-    from nbdist.engine import bootstrap
+    with _frozen():
+        from nbdist.agent import inventory
+        from nbdist.engine import bootstrap
 
-    bootstrap.preload()
-    gc.freeze()  # Or each rank's first collection would copy every shared page.
-    gc.enable()
+        bootstrap.preload()
     pipe.send(inventory.take(config.urls, task, folder))
     log.info("Process %d has imported torch.", os.getpid())
     exits = processes.watch_signals(signal.SIGCHLD)
@@ -56,29 +56,70 @@ def serve(pipe: Connection, config: AgentConfig, task: LaunchedTask | None, fold
         ranks[order.engine] = processes.fork(run, folder / f"{order.engine}.out")
         log.info("Forked %s as process %d.", order.engine, ranks[order.engine])
 
+    def report_exits() -> None:
+        os.read(exits, 1024)
+        codes = processes.reap()
+        for engine, pid in [item for item in ranks.items() if item[1] in codes]:
+            del ranks[engine]
+            log.info("%s has ended with code %d.", engine, codes[pid])
+            processes.kill_group(pid)
+            pipe.send(_exit_report(engine, codes[pid], folder))
+
+    def obey(order: object) -> None:
+        match order:
+            case Spawn():
+                spawn(order)
+            case Kill(engine) if engine in ranks:
+                processes.kill_descendants(ranks[engine])
+                os.kill(ranks[engine], signal.SIGKILL)
+            case Ask(ticket, "stack", engines):
+                known = {engine: ranks[engine] for engine in engines if engine in ranks}
+                pipe.send(Reply(ticket, _stacks(known, folder)))
+
+    def attend(seconds: float | None, held: list[object] | None = None) -> bool:
+        """Deal with one event, if one comes. With `held`, a fork and all after it wait there."""
+        ready = select.select([pipe.fileno(), exits], [], [], seconds)[0]
+        if exits in ready:
+            report_exits()
+        elif ready:
+            order = pipe.recv()
+            if held is not None and (held or isinstance(order, Spawn)):
+                held.append(order)
+            else:
+                obey(order)
+        return bool(ready)
+
+    def load_compiler() -> None:
+        """It takes seconds, in which ranks may die. None can be forked from half an import."""
+        held: list[object] = []
+
+        def between_modules() -> None:
+            with suppress(EOFError, OSError):  # The loop below meets it again.
+                attend(0, held)
+
+        with _frozen():
+            bootstrap.preload_compiler(between_modules)
+        for order in held:
+            obey(order)
+
     with suppress(EOFError, OSError):
+        while attend(_QUIET_SECONDS) or not ranks:
+            continue
+        load_compiler()
         while True:
-            if exits in select.select([pipe.fileno(), exits], [], [])[0]:
-                os.read(exits, 1024)
-                codes = processes.reap()
-                for engine, pid in [item for item in ranks.items() if item[1] in codes]:
-                    del ranks[engine]
-                    log.info("%s has ended with code %d.", engine, codes[pid])
-                    processes.kill_group(pid)
-                    pipe.send(_exit_report(engine, codes[pid], folder))
-                continue
-            match pipe.recv():
-                case Spawn() as order:
-                    spawn(order)
-                case Kill(engine) if engine in ranks:
-                    processes.kill_descendants(ranks[engine])
-                    os.kill(ranks[engine], signal.SIGKILL)
-                case Ask(ticket, "stack", engines):
-                    known = {engine: ranks[engine] for engine in engines if engine in ranks}
-                    pipe.send(Reply(ticket, _stacks(known, folder)))
+            attend(None)
     # The agent was killed, so its last duties fall to us.
     processes.end_descendants()
     folders.remove(folder)
+
+
+@contextmanager
+def _frozen() -> Iterator[None]:
+    """For imports. They make almost no garbage, and collecting takes a tenth of their time."""
+    gc.disable()
+    yield
+    gc.freeze()  # Or each rank's first collection would copy every shared page.
+    gc.enable()
 
 
 def _exit_report(engine: str, code: int, folder: Path) -> Exited:

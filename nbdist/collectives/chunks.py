@@ -31,7 +31,7 @@ def scatter(
     >>> nbdist.comm.scatter(rows).shape
     torch.Size([2, 3])
     """
-    view = GroupView(group)
+    view = GroupView.of(group)
     src = view.root("src", src)
     with label("comm.scatter"):
         lockstep = Lockstep()
@@ -102,7 +102,7 @@ def gather(
     >>> joined is None or joined.shape[1] == sum(range(nbdist.get_world_size() + 1))
     True
     """
-    view = GroupView(group)
+    view = GroupView.of(group)
     dst = view.root("dst", dst)
     with label("comm.gather"):
         lockstep = Lockstep()

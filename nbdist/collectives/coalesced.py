@@ -28,7 +28,7 @@ def broadcast(
     tensor([0, 1, 2])
     """
     with label("comm.broadcast"):
-        return _broadcast(GroupView(group), "tensor", [tensor], src, BUFFER_SIZE)[0]
+        return _broadcast(GroupView.of(group), "tensor", [tensor], src, BUFFER_SIZE)[0]
 
 
 def broadcast_coalesced(
@@ -44,7 +44,7 @@ def broadcast_coalesced(
     [tensor([1., 1.]), tensor(5)]
     """
     with label("comm.broadcast_coalesced"):
-        return _broadcast(GroupView(group), "tensors[{}]", tensors, src, buffer_size)
+        return _broadcast(GroupView.of(group), "tensors[{}]", tensors, src, buffer_size)
 
 
 def _broadcast(
@@ -77,7 +77,7 @@ def reduce_add_coalesced(
     >>> sums is None or sums[0].tolist() == [nbdist.get_world_size()] * 2
     True
     """
-    view = GroupView(group)
+    view = GroupView.of(group)
     dst = view.root("dst", dst)
     with label("comm.reduce_add_coalesced"):
         lockstep = Lockstep()

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from nbdist.collectives import checks
 from nbdist.collectives.launch import read_launch
-from nbdist.group.torch_internals import device_types
+from nbdist.group.lasting import LastingGroup
+from nbdist.group.torch_internals import default_group, device_types
 
 CPU = torch.device("cpu")
 # Keeps our messages away from a receive that the user has posted.
@@ -21,7 +22,7 @@ Move = Callable[[Tensor], Any]
 
 
 class GroupView:
-    """A group's members and ways to reach them, made for one call by the thread that makes it.
+    """A group's members and ways to reach them. It never changes, so threads may share it.
 
     `ranks` are the members' global ranks, in the group's order. `rank` is global too.
     """
@@ -47,6 +48,18 @@ class GroupView:
             self.rank, self.ranks = 0, [0]
         self.size = len(self.ranks)
         self.others = [rank for rank in self.ranks if rank != self.rank]
+        self.carries_cpu = self.group is None or CPU in device_types(self.group)
+
+    @staticmethod
+    def of(group: dist.ProcessGroup | None) -> "GroupView":
+        """A lasting group keeps its view, until it is re-formed or destroyed."""
+        owner: Any = default_group() if group is None else group
+        view = getattr(owner, "view", None)
+        if not isinstance(view, GroupView):
+            view = GroupView(group)
+            if isinstance(owner, LastingGroup):
+                owner.view = view
+        return view
 
     def root(self, name: str, value: Any) -> int:
         rank = checks.integer(name, value)
@@ -70,7 +83,7 @@ class GroupView:
             return CPU
         if on_gpu:
             return own_gpu() if _carries_cuda(self.group) else CPU
-        return CPU if CPU in device_types(self.group) else own_gpu()
+        return CPU if self.carries_cpu else own_gpu()
 
     def broadcast_from(self, src: int) -> Move:
         return lambda tensor: dist.broadcast(tensor, src, self.group)

@@ -2,7 +2,9 @@
 
 import pickle
 import struct
+import threading
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -17,20 +19,72 @@ from nbdist.serialization.pickling import Encoded, Manifest
 _HEADER_BYTES = 1024
 _SIZES = struct.Struct("<QQ")
 _ROOM = _HEADER_BYTES - _SIZES.size
+_SIMPLE = 2**64 - 1  # In place of the first size.
 _NO_BLOCKS = Manifest([], [])
 
 
-def broadcast(view: GroupView, payload: Encoded | None, src: int) -> Encoded:
-    """The source's payload. The other ranks pass None."""
-    move = view.broadcast_from(src)
-    if payload is not None:
-        outgoing = _Outgoing(view, payload)
-        move(outgoing.header)
-        outgoing.send_rest(move)
-        return payload
-    (header,) = _blank_headers(view, 1)
-    move(header)
-    return _receive_rest(view, header, move)
+class _NotSimple(Exception):
+    pass
+
+
+class _SimplePickler(pickle.Pickler):
+    """Writes built-in values into a header. They always load, so no rank need confirm it."""
+
+    def __init__(self) -> None:
+        self.text = memoryview(bytearray(_HEADER_BYTES))
+        with torch.inference_mode(False):
+            self.header = torch.frombuffer(self.text, dtype=torch.uint8)
+        self.room = self.text[_SIZES.size :]
+        super().__init__(self, protocol=5)
+
+    def reducer_override(self, obj: Any) -> NoReturn:
+        raise _NotSimple
+
+    def write(self, data: Any) -> None:
+        """All at once, since pickle holds back far more than fits."""
+        self.room[: len(data)] = data  # A ValueError if it does not fit.
+        _SIZES.pack_into(self.text, 0, _SIMPLE, 0)
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.pickler = _SimplePickler()
+
+
+_thread = _Thread()
+
+
+def broadcast_if_simple(view: GroupView, obj: Any, src: int) -> bool:
+    """On `src`: send a small object of built-in values in one call, or else do nothing."""
+    pickler = _thread.pickler
+    try:
+        pickler.dump(obj)
+    except (_NotSimple, ValueError, RecursionError):
+        return False
+    finally:
+        pickler.clear_memo()
+    header = pickler.header if view.carries_cpu else pickler.header.to(own_gpu())
+    dist.broadcast(header, src, view.group)
+    return True
+
+
+def broadcast(view: GroupView, payload: Encoded, src: int) -> None:
+    """On `src`."""
+    move, outgoing = view.broadcast_from(src), _Outgoing(view, payload)
+    move(outgoing.header)
+    outgoing.send_rest(move)
+
+
+def receive_broadcast(view: GroupView, src: int) -> Any:
+    """On the other ranks: a simple object itself, or else an Encoded."""
+    own = _thread.pickler
+    header = own.header if view.carries_cpu else own.header.to(own_gpu())
+    dist.broadcast(header, src, view.group)
+    if header is not own.header:
+        own.header.copy_(header)
+    if _SIZES.unpack_from(own.text)[0] == _SIMPLE:
+        return pickle.loads(own.room)
+    return _receive_rest(view, own.header.clone(), view.broadcast_from(src))
 
 
 def all_gather(view: GroupView, payload: Encoded) -> dict[int, Encoded]:

@@ -8,7 +8,8 @@ import torch.distributed as dist
 from nbdist.collectives import checks, object_transport
 from nbdist.collectives.group_view import GroupView
 from nbdist.collectives.lockstep import Lockstep
-from nbdist.group.ledger import label
+from nbdist.group.ledger import current_label, label
+from nbdist.serialization.pickling import Encoded
 
 
 def broadcast_object(obj: Any, src: int = 0, group: dist.ProcessGroup | None = None) -> Any:
@@ -17,17 +18,25 @@ def broadcast_object(obj: Any, src: int = 0, group: dist.ProcessGroup | None = N
     >>> nbdist.broadcast_object({"lr": 0.1} if nbdist.get_rank() == 0 else None)
     {'lr': 0.1}
     """
-    view = GroupView(group)
+    view = GroupView.of(group)
     src = view.root("src", src)
     if view.size == 1:
         return obj
-    with label("broadcast_object"):
+    token = current_label.set(current_label.get() or "broadcast_object")  # `label`, but quicker.
+    try:
         lockstep = Lockstep()
         if view.rank == src:
+            if object_transport.broadcast_if_simple(view, obj, src):
+                return obj
             object_transport.broadcast(view, lockstep.encode(obj), src)
         else:
-            obj = lockstep.decode(object_transport.broadcast(view, None, src))
+            payload = object_transport.receive_broadcast(view, src)
+            if not isinstance(payload, Encoded):
+                return payload
+            obj = lockstep.decode(payload)
         lockstep.agree(view)
+    finally:
+        current_label.reset(token)
     return obj
 
 
@@ -37,7 +46,7 @@ def all_gather_object(obj: Any, group: dist.ProcessGroup | None = None) -> list[
     >>> nbdist.all_gather_object("x" * nbdist.get_rank())[0]
     ''
     """
-    view = GroupView(group)
+    view = GroupView.of(group)
     if view.size == 1:
         return [obj]
     with label("all_gather_object"):
@@ -57,7 +66,7 @@ def gather_object(
     >>> (losses is None) == (nbdist.get_rank() != 0)
     True
     """
-    view = GroupView(group)
+    view = GroupView.of(group)
     dst = view.root("dst", dst)
     if view.size == 1:
         return [obj]
@@ -82,7 +91,7 @@ def scatter_object(
     >>> nbdist.scatter_object(shards) == f"part-{nbdist.get_rank()}"
     True
     """
-    view = GroupView(group)
+    view = GroupView.of(group)
     src = view.root("src", src)
     if view.size == 1:
         return checks.one_per_rank("objs", objs, 1)[0]

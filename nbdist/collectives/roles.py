@@ -117,7 +117,7 @@ class SymmetricRoleMaker(RoleMaker):
 
 class _TorchRanks:
     def __init__(self, group: Any) -> None:
-        view = GroupView(group)
+        view = GroupView.of(group)
         self.group, self.rank, self.size = group, view.rank, view.size
 
     def split(self, sides: list[list[int]], own: int) -> "_TorchRanks":

@@ -13,6 +13,7 @@ from nbdist.collectives import checks, compiled
 from nbdist.collectives.group_view import GroupView
 from nbdist.group import layout
 from nbdist.group.layout import as_real
+from nbdist.group.shortcuts import shortcut
 
 Group = dist.ProcessGroup | None
 
@@ -44,7 +45,12 @@ def broadcast(tensor: Tensor, src: int = 0, group: Group = None) -> Tensor:
     """
     if is_compiling():
         return compiled.in_place("broadcast", tensor, group, root=src)
-    view = GroupView(group)
+    return _broadcast(tensor, src, group)
+
+
+@shortcut
+def _broadcast(tensor: Tensor, src: int, group: Group) -> Tensor:
+    view = GroupView.of(group)
     src = view.root("src", src)
     _run(view, tensor, view.rank != src, lambda data: view.broadcast_from(src)(_portable(data)))
     return tensor
@@ -58,7 +64,12 @@ def all_reduce(tensor: Tensor, op: ReduceOp | str = "sum", group: Group = None) 
     """
     if is_compiling():
         return compiled.in_place("all_reduce", tensor, group, op=_name_of(op))
-    view = GroupView(group)
+    return _all_reduce(tensor, op, group)
+
+
+@shortcut
+def _all_reduce(tensor: Tensor, op: ReduceOp | str, group: Group) -> Tensor:
+    view = GroupView.of(group)
     how = _reduction(op, tensor)
     _run(view, tensor, True, lambda data: dist.all_reduce(as_real(data), how, view.group))
     return tensor
@@ -72,7 +83,7 @@ def reduce(tensor: Tensor, dst: int = 0, op: ReduceOp | str = "sum", group: Grou
     """
     if is_compiling():
         return compiled.in_place("reduce", tensor, group, root=dst, op=_name_of(op))
-    view = GroupView(group)
+    view = GroupView.of(group)
     dst = view.root("dst", dst)
     how = _reduction(op, tensor)
 
@@ -95,7 +106,7 @@ def scatter(
     """
     if is_compiling():
         return compiled.in_place("scatter", tensor, group, root=src, others=tensor_list)
-    view = GroupView(group)
+    view = GroupView.of(group)
     src = view.root("src", src)
     checks.tensor("tensor", tensor)
     pieces = []
@@ -126,7 +137,7 @@ def all_gather(tensor: Tensor, group: Group = None) -> list[Tensor]:
     """
     if is_compiling():
         return compiled.all_gather(tensor, group)
-    view = GroupView(group)
+    view = GroupView.of(group)
     tensor = checks.tensor("tensor", tensor).detach()
     data = layout.plain(tensor).to(
         view.transfer_device(tensor.is_cuda) if view.others else tensor.device
@@ -145,7 +156,13 @@ def barrier(group: Group = None) -> None:
     """
     if is_compiling():
         compiled.barrier(group)
-    elif (view := GroupView(group)).size > 1:
+    else:
+        _barrier(group)
+
+
+@shortcut
+def _barrier(group: Group) -> None:
+    if (view := GroupView.of(group)).size > 1:
         dist.barrier(view.group)
 
 

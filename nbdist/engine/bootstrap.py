@@ -7,7 +7,9 @@ import os
 import random
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy
 import torch
@@ -30,6 +32,19 @@ def preload() -> None:
         "nbdist.collectives.objects",
     ):
         importlib.import_module(name)
+
+
+def preload_compiler(between_modules: Callable[[], None]) -> None:
+    """Later, for the ranks to come: a rank's first optimiser would take seconds to import it."""
+    bystander = SimpleNamespace(find_spec=lambda *_: between_modules())
+    sys.meta_path.insert(0, bystander)
+    try:
+        importlib.import_module("torch._dynamo")
+        log.info("Process %d has imported torch's compiler.", os.getpid())
+    except Exception:
+        log.exception("torch's compiler cannot be imported.")
+    finally:
+        sys.meta_path.remove(bystander)
 
 
 def run(order: Spawn, url: str, key: str, folder: Path) -> None:

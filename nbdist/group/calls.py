@@ -62,6 +62,8 @@ class Call:
         op: str = "",
         root: int | None = None,
         torch_op: Any = None,
+        splits: tuple[tuple[int, ...], tuple[int, ...]] | None = None,
+        tag: int = 0,
     ) -> None:
         self.name = name
         self.inputs = inputs
@@ -69,8 +71,8 @@ class Call:
         self.op = op
         self.root = root
         self.torch_op = torch_op
-        self.tag = 0
-        self.splits: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+        self.splits = splits
+        self.tag = tag
 
     def with_tensors(self, inputs: list[Tensor], outputs: list[Tensor]) -> "Call":
         """The same call, as described, on other tensors of the same kinds."""

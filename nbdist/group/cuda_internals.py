@@ -12,6 +12,10 @@ from nbdist.group.torch_internals import not_compiled
 
 SYNCHRONIZERS = ("_cuda_synchronize", "_accelerator_synchronizeDevice")
 
+# What torch.cuda's own functions call, after much Python. Absent from the CPU build.
+current_stream_handle: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+record_event: Any = getattr(torch._C._CudaEventBase, "record", None)
+
 
 def before_synchronize(action: Callable[[], None]) -> None:
     """Call `action` whenever code is about to wait for all the work on this process's GPU."""
@@ -72,9 +76,14 @@ def memory_statistics(device: torch.device) -> Callable[[], dict[str, Any]]:
     return functools.partial(torch._C._cuda_memoryStats, device.index)
 
 
-def write_in_turn(stream: torch.cuda.Stream, address: int, value: int) -> None:
+def runs_now_on(gpu: int) -> bool:
+    """Whether that GPU is the current one, and its current stream is not being captured."""
+    return torch._C._cuda_getDevice() == gpu and not torch._C._cuda_isCurrentStreamCapturing()
+
+
+def write_in_turn(stream: int, address: int, value: int) -> None:
     """Have `stream` store a 32-bit value in pinned memory, when it has done what it holds now."""
-    if status := _stream_write_value()(stream.cuda_stream, address, value, 0):
+    if status := _stream_write_value()(stream, address, value, 0):
         raise RuntimeError(f"CUDA error {status} from cuStreamWriteValue32.")
 
 

@@ -1,4 +1,4 @@
-"""The general road from a call to its transport: check it, record it, run it, explain its failure."""
+"""The general road from a call to its transport: check, record, run, and explain a failure."""
 
 from collections.abc import Callable, Sequence
 from time import perf_counter
@@ -52,12 +52,13 @@ class Dispatcher:
         self.transports: list[Transport] = []  # For CPU tensors, then for CUDA ones.
         self._described: dict[Any, Any] = {}
 
-    def run(self, call: Call, blocking: bool) -> Work:
+    def run(self, call: Call, blocking: bool, limit: float | None = None) -> Work:
+        """`limit` is the call's own timeout, in seconds."""
         record = self._admit(call, blocking)
         try:
             transport = self.transports[call.on_gpu]
             record.early = transport.returns_early
-            pending = transport.issue(call, blocking)
+            pending = transport.issue(call, blocking and limit is None)
         except (ValueError, TypeError, NotImplementedError):
             self.ledger.retract(record)
             raise
@@ -69,6 +70,7 @@ class Dispatcher:
                 record.detail.completed(call)
             return COMPLETED
         work = CallWork(self, record, call, call.outputs or call.inputs)
+        work.limit = limit
         work.attach(pending)
         if blocking:
             work.wait()

@@ -6,21 +6,25 @@
 import math
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp, Store, Work
 
-from nbdist.group import torch_internals
+from nbdist.errors import DistributedError
+from nbdist.group import operator_internals, plans, shortcuts, torch_internals
 from nbdist.group.calls import ANY_SOURCE, Call
-from nbdist.group.dispatch import AllOf, CallWork, Dispatcher
+from nbdist.group.dispatch import Dispatcher
+from nbdist.group.observers import observable
+from nbdist.group.works import AllOf, CallWork
 from nbdist.protocol.reports import GroupSpec
 
 Tensors = list[Tensor]
 
 # A ReduceOp's hash is its kind's number, and the quickest way to it.
 _OPS = {kind.value: name.lower() for name, kind in ReduceOp.RedOpType.__members__.items()}
+_NO_TIMEOUT = timedelta(0)
 
 
 @torch_internals.not_compiled
@@ -36,68 +40,90 @@ class LastingGroup(ProcessGroup):
         super().__init__(spec.ranks.index(rank), len(spec.ranks))  # type: ignore[call-arg,arg-type]
         self.spec = spec
         self.options: Any = None
+        self.timeout = spec.timeout
+        self.view: Any = None  # The library's, which it keeps here.
         self._store = store
         self._device = device
         self._batch: list[CallWork] | None = None
         torch_internals.declare_devices(self, device)
 
+    @observable("allreduce")
     def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
-        tensors = tensors if type(tensors) is list else [tensors]
+        tensors = _listed(tensors)
         return self._reduce("all_reduce", tensors, tensors, opts if op is None else op)
 
-    allreduce_coalesced = allreduce
+    @observable("allreduce_coalesced")
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
+        return self._reduce("all_reduce", tensors, tensors, opts)
 
+    @observable("broadcast")
     def broadcast(self, tensors: Any, opts: Any = None, root: int = 0) -> Work:
         tensors = _listed(tensors)
-        return self._run(Call("broadcast", tensors, tensors, "", _root(opts, root)), opts)
+        return self._run(opts, "broadcast", tensors, tensors, _root(opts, root))
 
+    @observable("reduce")
     def reduce(self, tensors: Any, opts: Any = None, op: Any = None, root: int = 0) -> Work:
         tensors = _listed(tensors)
         options = op if opts is None or isinstance(opts, int) else opts
         return self._reduce("reduce", tensors, tensors, options, _root(opts, root))
 
+    @observable("allgather")
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        return self._run(Call("all_gather", _listed(inputs), _only_list(outputs)), opts)
+        return self._run(opts, "all_gather", _listed(inputs), _only_list(outputs))
 
+    @observable("allgather_coalesced")
     def allgather_coalesced(self, outputs: Any, inputs: Tensors, opts: Any = None) -> Work:
-        pieces = zip(zip(*outputs, strict=True), inputs, strict=True)
-        return AllOf([self.allgather(list(by_rank), own, opts) for by_rank, own in pieces])
+        pieces = list(zip(zip(*outputs, strict=True), inputs, strict=True))
+        return AllOf([self._run(opts, "all_gather", [own], list(rest)) for rest, own in pieces])
 
+    @observable("all_gather_single")
     def all_gather_single(self, output: Any, input: Any, opts: Any = None) -> Work:
-        return self._run(Call("all_gather_single", _listed(input), _listed(output)), opts)
+        return self._run(opts, "all_gather_single", _listed(input), _listed(output))
+
+    @observable("all_gather_single_coalesced")
+    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        return self._run(opts, "all_gather_single", inputs, outputs)
 
     _allgather_base = all_gather_single
-    all_gather_single_coalesced = allgather_into_tensor_coalesced = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
 
+    @observable("gather")
     def gather(self, outputs: Any, inputs: Any, opts: Any = None, root: int = 0) -> Work:
-        call = Call("gather", _listed(inputs), _only_list(outputs), "", _root(opts, root))
-        return self._run(call, opts)
+        return self._run(opts, "gather", _listed(inputs), _only_list(outputs), _root(opts, root))
 
+    @observable("gather_single")
     def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        is_root = _root(opts, 0) == self.rank()
-        pieces = list(output.view(self.size(), *input.shape).unbind()) if is_root else []
-        return self.gather(pieces, input, opts)
+        root = _root(opts, 0)
+        pieces = output.view(self.size(), *input.shape).unbind() if root == self.rank() else ()
+        return self._run(opts, "gather", [input], list(pieces), root)
 
     gather_into_tensor = gather_single
 
+    @observable("scatter")
     def scatter(self, outputs: Any, inputs: Any, opts: Any = None, root: int = 0) -> Work:
-        call = Call("scatter", _only_list(inputs), _listed(outputs), "", _root(opts, root))
-        return self._run(call, opts)
+        return self._run(opts, "scatter", _only_list(inputs), _listed(outputs), _root(opts, root))
 
+    @observable("reduce_scatter")
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         return self._reduce("reduce_scatter", _only_list(inputs), _listed(outputs), opts)
 
+    @observable("reduce_scatter_single")
     def reduce_scatter_single(self, output: Any, input: Any, opts: Any = None) -> Work:
         return self._reduce("reduce_scatter_single", _listed(input), _listed(output), opts)
 
+    @observable("reduce_scatter_single_coalesced")
+    def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        return self._reduce("reduce_scatter_single", inputs, outputs, opts)
+
     _reduce_scatter_base = reduce_scatter_single
-    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
+    @observable("alltoall")
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        call = Call("all_to_all", inputs, outputs)
-        call.splits = tuple(t.numel() for t in inputs), tuple(t.numel() for t in outputs)
-        return self._run(call, opts)
+        splits = tuple(t.numel() for t in inputs), tuple(t.numel() for t in outputs)
+        return self._run(opts, "all_to_all", inputs, outputs, splits=splits)
 
+    @observable("all_to_all_single")
     def all_to_all_single(
         self,
         output: Tensor,
@@ -106,39 +132,59 @@ class LastingGroup(ProcessGroup):
         input_rows: Sequence[int],
         opts: Any = None,
     ) -> Work:
-        call = Call("all_to_all_single", [input], [output])
         size = self.size()
-        call.splits = _elements(input, input_rows, size), _elements(output, output_rows, size)
-        return self._run(call, opts)
+        splits = _elements(input, input_rows, size), _elements(output, output_rows, size)
+        return self._run(opts, "all_to_all_single", [input], [output], splits=splits)
 
     alltoall_base = all_to_all_single
 
+    @observable("barrier")
     def barrier(self, opts: Any = None) -> Work:
         if self.spec.backend == "nccl" and not getattr(opts, "asyncOp", True):
             # NCCL's own barrier waits for the work queued before it, and timing code counts on it.
             torch.cuda.current_stream(self._device).synchronize()
-        return self._run(Call("barrier", [], []), opts)
+            return self._run(opts, "barrier", [], [], planned=False)
+        return self._run(opts, "barrier", [], [])
 
+    @observable("monitored_barrier")
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
-        # The coordinator names the missing ranks, so a plain wait says more than a timeout.
-        supervised = self.dispatcher.world.supervised
-        self.barrier().wait(None if supervised else timeout)  # type: ignore[arg-type]
+        """A rank that will never come is diagnosed at once, so the timeout is for slow ones."""
+        seconds = timeout.total_seconds() if timeout else None
+        place = f"{self.dispatcher.log.name} {self.dispatcher.world.generation} "
+        place += str(self.dispatcher.log.issued)
+        keys = {rank: f"monitored_barrier/{rank}" for rank in self.spec.ranks}
+        self._store.set(keys[self.dispatcher.world.rank], place)
+        try:
+            self.dispatcher.run(Call("barrier", [], []), True, seconds)
+        except TimeoutError:
+            store, here = self._store, place.encode()
+            late = [
+                r for r, key in keys.items() if not store.check([key]) or store.get(key) != here
+            ]
+            who = f"Rank{'s' * (len(late) > 1)} {', '.join(map(str, late))}" if late else "A rank"
+            raise DistributedError(
+                f"{who} did not reach monitored_barrier within {seconds} s.", late
+            ) from None
 
+    @observable("send")
     def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> Work:
-        return self._transfer(Call("send", tensors, [], "", self._peer(dstRank)), tag)
+        return self._transfer("send", tensors, [], self._peer(dstRank), tag)
 
+    @observable("recv")
     def recv(self, tensors: Tensors, srcRank: int, tag: int = 0) -> Work:
-        return self._transfer(Call("recv", [], tensors, "", self._peer(srcRank)), tag)
+        return self._transfer("recv", [], tensors, self._peer(srcRank), tag)
 
+    @observable("recv_anysource")
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
-        return self._transfer(Call("recv", [], tensors, "", ANY_SOURCE), tag)
+        return self._transfer("recv", [], tensors, ANY_SOURCE, tag)
 
     def _start_coalescing(self, device: Any = None) -> None:
         self._batch = []
 
     def _end_coalescing(self, device: Any = None) -> Work:
         batch, self._batch = self._batch or [], None
-        self.dispatcher.run_deferred(batch)
+        with operator_internals.hidden():
+            self.dispatcher.run_deferred(batch)
         return AllOf(batch)
 
     def drop_batch(self) -> None:
@@ -154,8 +200,11 @@ class LastingGroup(ProcessGroup):
         for transport in self.dispatcher.transports:
             transport.abort()
 
-    def set_timeout(self, timeout: timedelta) -> None:
-        """Limits are fixed when a group is made, and frameworks call this unasked."""
+    def set_timeout(self, timeout: timedelta | None) -> None:
+        self.timeout = timeout.total_seconds() if timeout else self.spec.timeout
+        for transport in self.dispatcher.transports:
+            transport.set_timeout(self.timeout)
+        shortcuts.forget()
 
     def get_group_store(self) -> Store:
         return self._store
@@ -170,10 +219,19 @@ class LastingGroup(ProcessGroup):
         return self.spec.description
 
     def _get_backend(self, device: torch.device) -> Any:
-        return _BackendView(self.spec.backend, self.dispatcher.transports[-1])
+        return _BackendView(self)
+
+    get_backend = _get_backend
 
     def _get_sequence_number_for_group(self) -> int:
         return self.dispatcher.log.issued
+
+    def _unsupported(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise torch_internals.unsupported("This method of a process group")
+
+    split_group = merge_remote_group = _register_on_completion_hook = _unsupported
+    _enable_collectives_timing = _wait_for_pending_works = reconfigure = new_window = _unsupported
+    register_pre_hook = register_post_hook = register_abort_hook = _unsupported
 
     def __reduce__(self) -> tuple[Any, ...]:
         return torch_internals.group_named, (self.spec.name,)
@@ -181,24 +239,42 @@ class LastingGroup(ProcessGroup):
     def __repr__(self) -> str:
         return f"<process group {self.spec.name} of ranks {list(self.spec.ranks)}>"
 
-    def _run(self, call: Call, opts: Any) -> Work:
-        return self.dispatcher.run(call, not getattr(opts, "asyncOp", True))
+    def _run(
+        self,
+        opts: Any,
+        name: str,
+        inputs: Tensors,
+        outputs: Tensors,
+        root: int | None = None,
+        op: Any = None,
+        splits: Any = None,
+        planned: bool = True,
+    ) -> Work:
+        blocking, timeout = not getattr(opts, "asyncOp", True), getattr(opts, "timeout", None)
+        limit = timeout.total_seconds() if timeout and timeout > _NO_TIMEOUT else None
+        op_name = "" if op is None else _OPS[hash(op)]
+        if planned and limit is None and op_name != "premul_sum":
+            return plans.submit(
+                self.dispatcher, blocking, name, inputs, outputs, op_name, root, splits
+            )
+        return self.dispatcher.run(
+            Call(name, inputs, outputs, op_name, root, op, splits), blocking, limit
+        )
 
     def _reduce(
         self, name: str, inputs: Tensors, outputs: Tensors, opts: Any, root: int | None = None
     ) -> Work:
-        try:
-            op, blocking = opts.reduceOp, not opts.asyncOp
-        except AttributeError:  # torch's short forms pass the op itself, or nothing.
-            op = ReduceOp.SUM if opts is None else opts
-            op, blocking = op if type(op) is ReduceOp else ReduceOp(op), False
-        call = Call(name, inputs, outputs, _OPS[hash(op)], root, op)
-        return self.dispatcher.run(call, blocking)
+        op = getattr(opts, "reduceOp", opts)  # torch's short forms pass the op itself, or nothing.
+        if type(op) is not ReduceOp:
+            op = ReduceOp(ReduceOp.SUM if op is None else op)
+        return self._run(opts, name, inputs, outputs, root, op)
 
-    def _transfer(self, call: Call, tag: int) -> Work:
+    def _transfer(self, name: str, inputs: Tensors, outputs: Tensors, peer: int, tag: int) -> Work:
         if not 0 <= tag < 2**30:
             raise ValueError(f"The tag is {tag}. Use one from 0 to {2**30 - 1}.")
-        call.tag = tag
+        if self._batch is None and peer != ANY_SOURCE and torch_internals.in_blocking_transfer():
+            return plans.submit(self.dispatcher, True, name, inputs, outputs, "", peer, None, tag)
+        call = Call(name, inputs, outputs, "", peer, tag=tag)
         if self._batch is None:
             return self.dispatcher.run(call, False)
         self._batch.append(self.dispatcher.defer(call))
@@ -214,17 +290,19 @@ class _BackendView:
     """What torch's own code gets when it asks a group for its backend."""
 
     supports_coalescing = False  # `batch_isend_irecv` is batched by our wrapper instead.
-    supports_splitting = False
-    supports_time_estimate = False
+    supports_splitting = supports_shrinking = supports_time_estimate = False
 
-    def __init__(self, name: str, transport: Any) -> None:
-        self._name = name
-        self._real = getattr(transport, "backend", None)
+    def __init__(self, group: LastingGroup) -> None:
+        self._name = group.spec.backend
+        self._real = getattr(group.dispatcher.transports[-1], "backend", None)
+        self.set_timeout = self._set_default_timeout = group.set_timeout
 
     def name(self) -> str:
         return self._name
 
     def __getattr__(self, name: str) -> Any:
+        if self._real is None:
+            raise AttributeError(str(torch_internals.unsupported(f"A backend's {name}")))
         return getattr(self._real, name)
 
 

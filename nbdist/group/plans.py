@@ -1,32 +1,49 @@
 """A call that has been checked once, in the form in which the extension repeats it."""
 
-from typing import NoReturn
+from time import perf_counter
+from typing import Any
 
 from torch import Tensor
-from torch.distributed import Work
+from torch.distributed import ReduceOp, Work
 
-from nbdist.group import torch_internals
+from nbdist.group import shortcuts, torch_internals
 from nbdist.group.calls import Call
 from nbdist.group.dispatch import Dispatcher
 from nbdist.group.ledger import Record
 from nbdist.group.transports import native
-from nbdist.group.transports.base import Route
+from nbdist.group.transports.base import Completion, Pending, Route
 from nbdist.group.works import COMPLETED, CallWork, FinishedWork
 
 Tensors = list[Tensor]
 
 _SMALL_BYTES = 32 * 1024  # Copied in less time than it takes to hand a call to another thread.
+_TORCH_OPS = {name.lower(): ReduceOp(op) for name, op in ReduceOp.RedOpType.__members__.items()}
 
 
-def make(dispatcher: Dispatcher, call: Call, blocking: bool) -> "Plan | None":
+def _call(
+    name: str, inputs: Tensors, outputs: Tensors, op: str, root: Any, splits: Any, tag: int = 0
+) -> Call:
+    return Call(name, inputs, outputs, op, root, _TORCH_OPS.get(op), splits, tag)
+
+
+def _run(dispatcher: Dispatcher, blocking: bool, *fields: Any) -> Work:
+    return dispatcher.run(_call(*fields), blocking)
+
+
+def _make(dispatcher: Dispatcher, blocking: bool, *fields: Any) -> "tuple[Plan, Any, Any] | None":
     """Check a call as the general road would. None if it must always take that road."""
+    call = _call(*fields)
     dispatcher.describe(call)
-    if call.on_gpu >= len(dispatcher.transports):
+    if dispatcher.log.down or call.on_gpu >= len(dispatcher.transports):
         return None
     route = dispatcher.transports[call.on_gpu].route(call, blocking)
     if route is None or (route.operation and not blocking and call.nbytes > _SMALL_BYTES):
         return None
-    return Plan(dispatcher, call, blocking, route)
+    return Plan(dispatcher, call, blocking, route), call.inputs, call.outputs
+
+
+# Takes a dispatcher, whether the call blocks, and the arguments of `_call`.
+submit = shortcuts.shortcut(_run, _make)
 
 
 @torch_internals.not_compiled
@@ -56,21 +73,33 @@ class Plan:
             ledger.spent.clear()
         try:
             pending = self.route.start(inputs, outputs)
+        except (ValueError, TypeError, NotImplementedError):
+            ledger.retract(record)
+            raise
         except BaseException as error:
-            self.fail(record, error)
-        if self.blocking:
-            ledger.hand_over(record, pending)
-            return COMPLETED
-        work = CallWork(self._dispatcher, record, self._call, outputs or inputs)
-        work.attach(pending)
-        return work
+            raise self._dispatcher.failure(record, error) from None
+        if not self.blocking:
+            return self._work(record, pending, outputs or inputs)
+        record.waited_until = perf_counter()
+        ledger.hand_over(record, pending)
+        return COMPLETED
 
     def completed(self, record: Record, inputs: Tensors, outputs: Tensors) -> Work:
         return FinishedWork(self._dispatcher, record, self._call, outputs or inputs)
 
-    def fail(self, record: Record, error: BaseException) -> NoReturn:
-        raise self._dispatcher.failure(record, error) from None
+    def fail(self, record: Record, error: BaseException, outputs: Tensors) -> Work:
+        """As on the general road, an asynchronous call's failure is raised by its wait."""
+        if self.blocking or not isinstance(error, Exception):
+            raise self._dispatcher.failure(record, error) from None
+        failed = Completion()
+        failed.finish(error)
+        return self._work(record, failed, outputs)
 
     def run_signal_handlers(self) -> None:
         """From a frame of this package's, so that an interrupt is held back."""
         native.run_signal_handlers()
+
+    def _work(self, record: Record, pending: Pending, results: Tensors) -> Work:
+        work = CallWork(self._dispatcher, record, self._call, results)
+        work.attach(pending)
+        return work

@@ -5,7 +5,6 @@ device, the other arguments, the label and the default group. It calls its funct
 what no plan covers: another thread, a strided tensor, a guard, a tracer, a profiler or a mode.
 """
 
-import os
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,7 +12,8 @@ from typing import Any, TypeVar
 import torch
 
 from nbdist.frames import is_users
-from nbdist.group import torch_internals
+from nbdist.group import operator_internals, torch_internals
+from nbdist.group.dispatch import Dispatcher
 from nbdist.group.ledger import GroupLog, Record, current_label
 from nbdist.group.transports import native
 
@@ -36,8 +36,6 @@ def start(world: Any, group_type: type) -> None:
     """From now on, plans are for this world's groups."""
     if native.missing():
         return
-    if os.environ.get("NBDIST_PLANS") == "0":
-        return _native.stop_plans()
     _native.start_plans(
         owner=world,
         log=GroupLog,
@@ -46,12 +44,22 @@ def start(world: Any, group_type: type) -> None:
         label=current_label,
         tensor=torch.Tensor,
         parameter=torch.nn.Parameter,
-        constants=(group_type, torch.distributed.ReduceOp.RedOpType, str),
+        constants=(group_type, Dispatcher, torch.distributed.ReduceOp.RedOpType),
+        vetoes=(
+            operator_internals.is_profiling,
+            operator_internals.count_dispatch_modes,
+            operator_internals.has_function_mode,
+        ),
         thread=threading.main_thread().ident or 0,
         **torch_internals.what_plans_depend_on(),
     )
     torch_internals.wrap_collectives(shortcut)
-    return None
+
+
+def stop() -> None:
+    """Until the next `start`, every call takes the general road."""
+    if not native.missing():
+        _native.stop_plans()
 
 
 def forget() -> None:

@@ -13,7 +13,7 @@ from weakref import WeakSet
 import torch
 from torch.distributed import PrefixStore, Store
 
-from nbdist.group import graphs, torch_internals
+from nbdist.group import graphs, patches, shortcuts, torch_internals
 from nbdist.group.calls import Call, digest_of
 from nbdist.group.dispatch import Dispatcher, Released
 from nbdist.group.futures import Futures
@@ -61,7 +61,8 @@ class World:
         self._destroyed: Counter[tuple[str, Sequence[int]]] = Counter()  # In this generation.
         self._before_script: tuple[WeakSet[LastingGroup], int] = WeakSet(), 1
         self._in_script = False
-        torch_internals.adopt(self)
+        patches.adopt(self)
+        shortcuts.start(self, LastingGroup)
         if device.type == "cuda":
             graphs.watch()
 
@@ -171,6 +172,7 @@ class World:
             if abort:
                 group.abort()
             torch.distributed.destroy_process_group(group)
+        self.groups[WORLD].set_timeout(None)
         if abort:
             self.groups[WORLD].abort()
         # As in torch, names begin again: DTensor's caches take a new mesh for an equal old one.
@@ -229,6 +231,9 @@ class World:
     def _close(self, groups: Sequence[LastingGroup], for_good: bool = False) -> None:
         with self._aborting:
             _abort(groups)
+        shortcuts.forget()
+        for group in groups:
+            group.view = None
         released = graphs.release([group.dispatcher for group in groups])
         if not for_good:
             self.lost_graphs |= released
@@ -280,13 +285,14 @@ class World:
             group.dispatcher = Dispatcher(self, name, spec.ranks)
             group.dispatcher.log.down = group.dispatcher.log.aborted = self._is_aborted(name)
             self.groups[spec.name] = group
+        shortcuts.forget()
         return group
 
     def _connect(self, group: LastingGroup, prefix: str) -> None:
         spec, dispatcher = group.spec, group.dispatcher
         store = PrefixStore(f"group/{spec.name}/{self.generation}/{prefix}", self.store)
         context = TransportContext(
-            store, group.rank(), group.size(), self.device, spec.timeout, group.options
+            store, group.rank(), group.size(), self.device, group.timeout, group.options
         )
         locations = [self._locations[rank] for rank in spec.ranks] if self._locations else []
         with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():

@@ -112,6 +112,10 @@ class Transport(ABC):
         """For a described call on plain tensors. None if such calls must always be issued."""
         return None
 
+    def is_profiled(self, method: str, tensors: list[torch.Tensor]) -> bool:
+        """Whether such a call would now reach a backend of torch's as it is, on this thread."""
+        return False
+
     def set_timeout(self, seconds: float | None) -> None:
         """For the calls from now on."""
         self.context = replace(self.context, timeout=seconds)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from nbdist.group import torch_internals
+from nbdist.group import operator_internals, torch_internals
 from nbdist.group.calls import Call
 from nbdist.group.transports import gloo_collectives, gloo_sockets, stock
 from nbdist.group.transports.base import (
@@ -103,7 +103,16 @@ class GlooTransport(SerialTransport):
             if write_back is not None:
                 write_back()
 
-        self._guard(checked)
+        with (
+            operator_internals.hidden()
+        ):  # A thread that waits for a call may be the one to run it.
+            self._guard(checked)
+
+    def set_timeout(self, seconds: float | None) -> None:
+        super().set_timeout(seconds)
+        self._transfers.context = self.context
+        if (backend := self.backend) is not None:
+            backend.set_timeout(timedelta(seconds=seconds) if seconds else FOREVER)
 
     def post(self, call: Call) -> Pending:
         return self._transfers.post(call)

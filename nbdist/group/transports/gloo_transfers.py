@@ -66,7 +66,7 @@ class Transfers:
         group: Callable[[], Any],
         guard: Callable[[Callable[[], Any]], Any],
     ) -> None:
-        self._seat = context
+        self.context = context
         self._group = group
         self._guard = guard
         self._tickets = itertools.count()
@@ -79,13 +79,13 @@ class Transfers:
         self._threads: list[threading.Thread] = []
 
     def post(self, call: Call) -> Completion:
-        transfer = _Transfer(call, self._seat)
+        transfer = _Transfer(call, self.context)
         assert call.root is not None
         with self._lock:
             self._guard(lambda: None)
             if call.name == "recv":
                 self._receive(transfer)
-            elif call.root == self._seat.rank:
+            elif call.root == self.context.rank:
                 self._offer(_Offer(call.root, call.tag, call.digest, 0, transfer))
             else:
                 self._send(transfer, call.root)
@@ -106,7 +106,7 @@ class Transfers:
 
     def _send(self, transfer: _Transfer, peer: int) -> None:
         call = transfer.call
-        channel = 2 * (next(self._tickets) % (_PRIVATE_TAGS // 2)) + 1 + (peer < self._seat.rank)
+        channel = 2 * (next(self._tickets) % (_PRIVATE_TAGS // 2)) + 1 + (peer < self.context.rank)
         header = torch.tensor([call.tag, call.digest, channel], device="cpu")
         # From the caller's thread, so that sends match in the order issued.
         sending = self._guard(lambda: self._group().send([header], peer, _HEADER_TAG))
@@ -145,7 +145,7 @@ class Transfers:
     def _senders(self, receive: _Transfer) -> set[int]:
         if receive.call.root is not None and receive.call.root != ANY_SOURCE:
             return {receive.call.root}
-        return set(range(self._seat.size)) - {self._seat.rank}
+        return set(range(self.context.size)) - {self.context.rank}
 
     def _fail_orphans(self) -> None:
         for receive in [r for r in self._receives if self._gone and self._senders(r) <= self._gone]:

@@ -76,7 +76,15 @@ class HostTransport(SerialTransport):
             sends, receives = ([count * width for count in side] for side in call.splits)
         root, timeout = call.root or 0, self.context.timeout
         return _native.Operation(
-            self._group, call.name, call.digest, root, call.tag, reductions, sends, receives, timeout
+            self._group,
+            call.name,
+            call.digest,
+            root,
+            call.tag,
+            reductions,
+            sends,
+            receives,
+            timeout,
         )
 
 

@@ -3,7 +3,7 @@
 import copy
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,13 +12,29 @@ import torch
 from torch.distributed import PrefixStore
 
 from nbdist.group.calls import ANY_SOURCE, BITWISE_OPS, Call
+from nbdist.group.layout import is_plain
+from nbdist.group.torch_internals import stock_method
 from nbdist.group.transports import stock
-from nbdist.group.transports.base import Aborted, Pending, Transport, TransportContext
+from nbdist.group.transports.base import Aborted, Pending, Route, Transport, TransportContext
 from nbdist.group.transports.nccl_communicator import Communicator, Launch, Step
 
 _CLOSE_SECONDS = 10.0  # An abort never ends while a graph that we did not see holds its calls.
 _MADE_OF_TRANSFERS = ("gather", "scatter", "all_to_all", "all_to_all_single")
 _CANNOT_REDUCE = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
+_NCCL_DTYPES = (
+    torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32,
+    torch.int8, torch.uint8,
+)  # fmt: skip
+# The backend's methods that ask only for the right number of elements.
+_AS_GIVEN = {
+    "all_reduce": "allreduce",
+    "broadcast": "broadcast",
+    "reduce": "reduce",
+    "all_gather_single": "all_gather_single",
+    "reduce_scatter_single": "reduce_scatter_single",
+}
+
+Tensors = list[torch.Tensor]
 
 
 class NcclTransport(Transport):
@@ -79,6 +95,35 @@ class NcclTransport(Transport):
 
     def issue(self, call: Call, blocking: bool) -> Pending | None:
         return self._submit([call], batched=False)
+
+    def route(self, call: Call, blocking: bool) -> Route | None:
+        if _is_transfer(call):
+            return None
+        self.check(call, False, False)
+        communicator, pattern = self._shared, call.with_tensors([], [])
+        is_new = partial(self._unconnected, communicator, [pattern])
+        is_busy = communicator.is_busy
+        if is_new():
+            is_busy = lambda: communicator.is_busy() or bool(is_new())  # noqa: E731
+
+        def in_general(inputs: Tensors, outputs: Tensors) -> None:
+            _run(communicator, [pattern.with_tensors(inputs, outputs)])
+
+        run = _as_given(communicator, call) or in_general
+        if blocking:
+            return Route(partial(communicator.launch_here, run), is_busy=is_busy)
+        return Route(
+            lambda *tensors: communicator.submit(partial(run, *tensors), tensors), is_busy=is_busy
+        )
+
+    def is_profiled(self, method: str, tensors: Tensors) -> bool:
+        plain = all(t.dtype in _NCCL_DTYPES and not t.is_sparse and is_plain(t) for t in tensors)
+        return method in _AS_GIVEN.values() and plain and self._shared.is_free()
+
+    def set_timeout(self, seconds: float | None) -> None:
+        super().set_timeout(seconds)
+        for communicator in list(self._communicators.values()):
+            communicator.set_timeout(seconds)
 
     def issue_batch(self, calls: list[Call]) -> list[Pending]:
         return [self._submit(calls, batched=True)] * len(calls)
@@ -170,12 +215,27 @@ def _run(communicator: Communicator, calls: list[Call]) -> None:
                 stock.launch(group, call)
         finally:
             works = [group._end_coalescing(device)]
+    elif run := _as_given(communicator, calls[0]):
+        run(calls[0].inputs, calls[0].outputs)
+        works = []
     else:
         works = [stock.launch(group, part, on_this_stream=True) for part in _by_dtype(calls[0])]
     for work in filter(None, works):
         work.wait()
     for write_back in write_backs:
         write_back()
+
+
+def _as_given(communicator: Communicator, call: Call) -> Callable[[Tensors, Tensors], Any] | None:
+    """Launches such calls straight on the backend, if it takes their plain tensors as they are."""
+    method = _AS_GIVEN.get(call.name)
+    if method is None or len(call.inputs) != 1 or call.inputs[0].dtype not in _NCCL_DTYPES:
+        return None
+    launch = stock_method(communicator.backend, method)
+    options = stock.options_for(call, on_this_stream=True)
+    if call.name.endswith("_single"):
+        return lambda inputs, outputs: launch(outputs[0], inputs[0], options)
+    return lambda inputs, outputs: launch(inputs, options)
 
 
 def _by_dtype(call: Call) -> list[Call]:

@@ -35,6 +35,7 @@ ENVIRONMENT = {
 }
 _LAUNCH_GRACE_SECONDS = 0.2
 _POLL_SECONDS = 0.0005
+_MOMENT_SECONDS = 0.00005
 _POOLED_STREAMS = 32
 
 Step = Callable[[], None]
@@ -43,7 +44,7 @@ _communicators: "WeakSet[Communicator]" = WeakSet()
 
 
 class Communicator:
-    """Launches calls on a stream of its own, in the order given. Any thread may use it.
+    """Launches calls in the order given, on its own stream or the caller's. Any thread may use it.
 
     A launch that may block on the host, and any behind it, runs on a thread that an abort can
     leave behind. The stream counts its launches in `counter`, which is pinned memory, so
@@ -69,6 +70,13 @@ class Communicator:
         self._launching = threading.Lock()
         self._launcher: threading.Thread | None = None
         self._aborter: threading.Thread | None = None
+        self._gpu = context.device.index
+        self._address = counter.data_ptr()
+        # Where the last launch was counted. The next waits for that, so the count never goes back.
+        self._last_stream = self.stream
+        self._last_handle = self.stream.cuda_stream
+        self._last_end: Any = None
+        self.shared_end = torch.cuda.Event()  # That of the newest launch on a caller's stream.
 
     def submit(self, run: Step, tensors: Sequence[Any] = (), meet: Step | None = None) -> "Launch":
         """`run` makes the calls, after what the current stream holds. With `meet`, it may block."""
@@ -85,6 +93,37 @@ class Communicator:
                 return launch
         self._launch(launch, run, inputs_ready)
         return launch
+
+    def launch_here(self, run: Callable[[Any, Any], Any], inputs: Any, outputs: Any) -> "Launch":
+        """As torch does for a blocking call, on the current stream. Only unless `is_busy`."""
+        with self._launching:
+            if self.aborted.is_set():
+                raise Aborted
+            handle = cuda_internals.current_stream_handle(self._gpu)
+            if handle != self._last_handle:
+                self._follow_last_launch(torch.cuda.current_stream(self.context.device))
+            try:
+                run(inputs, outputs)
+            except RuntimeError as error:
+                raise self._explained(error) from None
+            launch = LaunchHere(self, ())
+            launch.number = self.launched = self.launched + 1
+            cuda_internals.write_in_turn(handle, self._address, launch.number)
+            cuda_internals.record_event(self.shared_end, self._last_stream)
+            self._last_end = self.shared_end
+            return launch
+
+    def is_busy(self) -> bool:
+        """Whether a call now needs all the care that `check` and `submit` take."""
+        return bool(
+            self._backlog or not self._connected or not cuda_internals.runs_now_on(self._gpu)
+        )
+
+    def set_timeout(self, seconds: float | None) -> None:
+        if (backend := self.backend) is not None:
+            torch_internals.set_backend_timeout(
+                backend, timedelta(seconds=seconds) if seconds else FOREVER
+            )
 
     def is_free(self) -> bool:
         return self._connected and not self._backlog
@@ -132,17 +171,29 @@ class Communicator:
             if self.aborted.is_set():
                 raise Aborted
             self.stream.wait_event(inputs_ready)
+            capturing = torch.cuda.is_current_stream_capturing()
+            if not capturing and self._last_stream is not self.stream:
+                self._follow_last_launch(self.stream)
             try:
                 run()
             except RuntimeError as error:
-                if self.aborted.is_set() or isinstance(error, dist.DistBackendError):
-                    raise Aborted(str(error)) from None
-                raise
-            if not torch.cuda.is_current_stream_capturing():
+                raise self._explained(error) from None
+            if not capturing:
                 self.launched += 1
-                cuda_internals.write_in_turn(self.stream, self._counter.data_ptr(), self.launched)
+                cuda_internals.write_in_turn(self._last_handle, self._address, self.launched)
             launch.end = self.stream.record_event()
             launch.number = self.launched
+            if not capturing:
+                self._last_end = launch.end
+
+    def _follow_last_launch(self, stream: torch.cuda.Stream) -> None:
+        if self._last_end is not None:
+            stream.wait_event(self._last_end)
+        self._last_stream, self._last_handle = stream, stream.cuda_stream
+
+    def _explained(self, error: RuntimeError) -> Exception:
+        aborted = self.aborted.is_set() or isinstance(error, dist.DistBackendError)
+        return Aborted(str(error)) if aborted else error
 
     def _work_off_backlog(self) -> None:
         more = True
@@ -264,6 +315,20 @@ class Launch:
             return launched
         self.start.when_done(complete)
         return launched.then(result)
+
+
+class LaunchHere(Launch):
+    """One on its caller's stream, which therefore need not wait for it, or keep its tensors."""
+
+    def wait(self, timeout: float | None = None) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        end = self.queue.shared_end
+        if self.number == self.queue.launched:
+            end.synchronize()
+        elif not end.query():  # The event has moved on, to a launch that may never end.
+            time.sleep(_MOMENT_SECONDS)
 
 
 def _free_stream(device: torch.device, priority: int) -> torch.cuda.Stream:
