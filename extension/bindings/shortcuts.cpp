@@ -230,7 +230,6 @@ void bind_shortcuts(nb::module_& module) {
       },
       "owner"_a, "log"_a, "record"_a, "is_users"_a, "label"_a, "tensor"_a, "parameter"_a,
       "constants"_a, "vetoes"_a, "coalescing"_a, "registry"_a, "thread"_a);
-  module.def("stop_plans", [] { std::exchange(current, nullptr); });
   module.def("forget_plans", [] {
     if (const std::shared_ptr<Cache> cache = current) cache->clear();
   });

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp, Work
 
 from nbdist.group import shortcuts, torch_internals
-from nbdist.group.calls import Call
+from nbdist.group.calls import REDUCE_OPS, Call
 from nbdist.group.dispatch import Dispatcher
 from nbdist.group.ledger import Record
 from nbdist.group.transports import native
@@ -17,7 +17,7 @@ from nbdist.group.works import COMPLETED, CallWork, FinishedWork
 Tensors = list[Tensor]
 
 _SMALL_BYTES = 32 * 1024  # Copied in less time than it takes to hand a call to another thread.
-_TORCH_OPS = {name.lower(): ReduceOp(op) for name, op in ReduceOp.RedOpType.__members__.items()}
+_TORCH_OPS = {op: ReduceOp(getattr(ReduceOp, op.upper())) for op in REDUCE_OPS}
 
 
 def _call(

@@ -40,7 +40,7 @@ def start(world: Any, group_type: type) -> None:
         owner=world,
         log=GroupLog,
         record=Record,
-        is_users=is_users,
+        is_users=torch_internals.not_compiled(lambda file: is_users(file)),
         label=current_label,
         tensor=torch.Tensor,
         parameter=torch.nn.Parameter,
@@ -54,12 +54,6 @@ def start(world: Any, group_type: type) -> None:
         **torch_internals.what_plans_depend_on(),
     )
     torch_internals.wrap_collectives(shortcut)
-
-
-def stop() -> None:
-    """Until the next `start`, every call takes the general road."""
-    if not native.missing():
-        _native.stop_plans()
 
 
 def forget() -> None:

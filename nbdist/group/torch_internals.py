@@ -3,9 +3,9 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,17 +21,14 @@ T = TypeVar("T")
 _HOOK_FRAMES = 12  # The most between DDP's own code and a call that its hook makes.
 
 _STARTERS = tuple(inspect.unwrap(function).__code__ for function in (c10d.isend, c10d.irecv))
-# Those that do no more than check their arguments and call the group. The older names of the last
-# two also warn, and then call these.
+# Those that do no more than check their arguments and call the group. From 2.13 the older names of
+# the last two warn, and then call the newer.
 _PLAIN_FUNCTIONS = (
-    """all_reduce broadcast reduce all_gather gather scatter reduce_scatter barrier
-    all_to_all all_to_all_single send recv""".split()
-    + (
-        ["all_gather_single", "reduce_scatter_single"]
-        if hasattr(c10d, "all_gather_single")
-        else ["all_gather_into_tensor", "reduce_scatter_tensor"]
-    )
-)
+    "all_reduce", "broadcast", "reduce", "all_gather", "gather", "scatter", "reduce_scatter",
+    "barrier", "all_to_all", "all_to_all_single", "send", "recv",
+    "all_gather_single" if torch.__version__ >= "2.13" else "all_gather_into_tensor",
+    "reduce_scatter_single" if torch.__version__ >= "2.13" else "reduce_scatter_tensor",
+)  # fmt: skip
 
 _registry: Any = c10d._world
 stock_wait, stock_then = torch._C.Future.wait, torch._C.Future.then

@@ -13,7 +13,7 @@ from torch.distributed import PrefixStore
 
 from nbdist.group.calls import ANY_SOURCE, BITWISE_OPS, Call
 from nbdist.group.layout import is_plain
-from nbdist.group.torch_internals import stock_method
+from nbdist.group.torch_internals import not_compiled, stock_method
 from nbdist.group.transports import stock
 from nbdist.group.transports.base import Aborted, Pending, Route, Transport, TransportContext
 from nbdist.group.transports.nccl_communicator import Communicator, Launch, Step
@@ -101,15 +101,17 @@ class NcclTransport(Transport):
             return None
         self.check(call, False, False)
         communicator, pattern = self._shared, call.with_tensors([], [])
-        is_new = partial(self._unconnected, communicator, [pattern])
-        is_busy = communicator.is_busy
-        if is_new():
-            is_busy = lambda: communicator.is_busy() or bool(is_new())  # noqa: E731
+
+        @not_compiled
+        def is_busy_or_unconnected() -> bool:
+            return communicator.is_busy() or bool(self._unconnected(communicator, [pattern]))
 
         def in_general(inputs: Tensors, outputs: Tensors) -> None:
             _run(communicator, [pattern.with_tensors(inputs, outputs)])
 
         run = _as_given(communicator, call) or in_general
+        connects = call.name in _MADE_OF_TRANSFERS
+        is_busy = is_busy_or_unconnected if connects else communicator.is_busy
         if blocking:
             return Route(partial(communicator.launch_here, run), is_busy=is_busy)
         return Route(

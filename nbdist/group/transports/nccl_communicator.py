@@ -113,6 +113,7 @@ class Communicator:
             self._last_end = self.shared_end
             return launch
 
+    @torch_internals.not_compiled
     def is_busy(self) -> bool:
         """Whether a call now needs all the care that `check` and `submit` take."""
         return bool(
