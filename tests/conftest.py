@@ -30,6 +30,10 @@ settings.load_profile("seeded")
 DEADLINE = pytest.StashKey()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--general-road", action="store_true", help="fault tests take no fast path")
+
+
 def pytest_configure(config):
     # Tools such as torchrun, mpiexec and jupyter, whether or not the environment is activated.
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

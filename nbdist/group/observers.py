@@ -140,14 +140,17 @@ def _with_event(
     elif not as_nccl and name == "allreduce" and everything[0].is_sparse:
         title = "sparse_all_reduce"
     shown = [] if name == "barrier" and not as_nccl else tensors[-1]
-    event = _Event(f"{'nccl' if as_nccl else 'gloo'}:{title}", shown)
+    one_each = not as_nccl and name.startswith("reduce_scatter")  # As gloo reduces them.
+    title = f"{'nccl' if as_nccl else 'gloo'}:{title}"
+    events = [_Event(title, part) for part in ([[t] for t in shown] if one_each else [shown])]
     work = None
     try:
         with hidden():
             work = run()
         return work
     finally:
-        event.end_with(None if as_nccl else work)
+        for event in events:
+            event.end_with(None if as_nccl else work)
 
 
 class _Event:

@@ -1,5 +1,7 @@
 """Puts each transport under a real group, on running ranks."""
 
+from contextlib import contextmanager, nullcontext
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,13 +12,36 @@ from tests.gpu.support import ON_ONE_GPU, needs_gpu, on_nccl
 from tests.transports.threads import OPENERS
 
 MOST_RANKS = 5
-ON_CPU = ["native", "small-buffers", "emulated-gpu", "staged", "gloo"]
-ON_GPU = ["cuda-ipc", "cuda-staged", "cuda-gloo", "cuda-nccl"]
+ON_CPU = ["native", "native-general", "small-buffers", "emulated-gpu", "staged", "gloo"]
+ON_GPU = ["cuda-ipc", "cuda-staged", "cuda-gloo", "cuda-nccl", "cuda-nccl-general"]
 EVERY_KIND = [
     "native",
     *(pytest.param(kind, marks=pytest.mark.slow) for kind in ON_CPU[1:]),
     *(pytest.param(kind, marks=needs_gpu) for kind in ON_GPU),
 ]
+
+
+def _allow(record):
+    pass
+
+
+def close_fast_path():
+    """On a rank. No plan runs while the ledger has a guard."""
+    open_fast_path()
+    dist.group.WORLD.dispatcher.ledger.guards.append(_allow)
+
+
+def open_fast_path():
+    dist.group.WORLD.dispatcher.ledger.remove_guard(_allow)
+
+
+@contextmanager
+def general_road():
+    close_fast_path()
+    try:
+        yield
+    finally:
+        open_fast_path()
 
 
 def start_on_gpus(ranks, size, backend):
@@ -28,7 +53,7 @@ def run_over(ranks, kind, size, function, *args):
     if kind in ON_CPU:
         cluster = ranks(MOST_RANKS)
     else:
-        cluster = start_on_gpus(ranks, MOST_RANKS, "nccl" if kind == "cuda-nccl" else "native")
+        cluster = start_on_gpus(ranks, MOST_RANKS, "nccl" if "nccl" in kind else "native")
     return cluster.call(_on_rank, kind, size, function, args)[-size:]
 
 
@@ -39,6 +64,8 @@ def _on_rank(kind, size, function, args):
         return None
     on_gpu = kind.startswith("cuda-")
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    road = general_road if kind.endswith("-general") else nullcontext
+    kind = kind.removesuffix("-general")
     if kind != "cuda-nccl":
         store = dist.PrefixStore("table", group.get_group_store())
         transports = group.dispatcher.transports
@@ -46,7 +73,8 @@ def _on_rank(kind, size, function, args):
         transports[on_gpu] = _open(kind, TransportContext(store, group.rank(), size, device))
         replaced.abort()
         replaced.close()
-    result = function(group, device, *args)
+    with road():
+        result = function(group, device, *args)
     dist.destroy_process_group(group)
     return result
 

@@ -19,6 +19,7 @@ def kind(request):
 
 def boundaries(kind, size):
     """The sizes, in bytes, at which a transport takes another round or another algorithm."""
+    kind = kind.removesuffix("-general")
     if kind in ("small-buffers", "emulated-gpu", "cuda-small-ipc"):
         slot, others = SMALL_SLOT, [3 * SMALL_SLOT, 32 * KIB]
     elif kind in ("native", "cuda-ipc"):
@@ -71,7 +72,7 @@ def test_every_op_on_every_dtype(ranks, kind, size):
     floats = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
     integers = [torch.int8, torch.uint8, torch.int32, torch.int64]
     ordinary, bitwise = ["sum", "product", "min", "max"], ["band", "bor", "bxor"]
-    if kind == "cuda-nccl":
+    if "nccl" in kind:
         bitwise = []
     else:
         integers += [torch.int16, torch.uint16, torch.uint32, torch.uint64]
