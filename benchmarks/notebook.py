@@ -17,7 +17,9 @@ from tests.kernel import Kernel
 
 ALL_REDUCE = "dist.all_reduce(torch.ones(1))"
 FLOOD = "for n in range(200_000): print(n, {rank})"
+STEP = "w = torch.ones(1, requires_grad=True); w.sum().backward(); torch.optim.Adam([w]).step()"
 IDLE_SECONDS = 10
+SETTLE_SECONDS = 5  # For the fork server to load torch's compiler.
 
 
 class Ours:
@@ -70,7 +72,8 @@ def timed(action: Callable[[], object]) -> float:
 
 
 def median(action: Callable[[], object], times: int) -> float:
-    return statistics.median(timed(action) for _ in range(times))
+    found = [timed(action) for _ in range(times)]
+    return spmd.Timing.of(found) if times > 1 else found[0]
 
 
 def print_delay(tool: Ours) -> float:
@@ -88,8 +91,14 @@ def measure(kind: type[Ours]) -> dict[str, float]:
         with Kernel(Path(folder), env, load=False) as kernel:
             tool = kind(kernel)
             found = {"start": timed(lambda: tool.start(2))}
-            found["restart"] = median(lambda: tool.restart(2), 5 if kind is Ours else 1)
+            time.sleep(SETTLE_SECONDS)
+            found["first memory"] = memory(kernel)
             found["empty"] = median(lambda: kernel.ok(tool.cell + "pass"), 200)
+            times = 7 if kind is Ours else 1
+            found["restart"] = median(lambda: tool.restart(2), times)
+            found["step"] = median(lambda: (tool.restart(2), kernel.ok(tool.cell + STEP)), times)
+            found["trained memory"] = memory(kernel)
+            tool.restart(2)
             found["plain"] = median(lambda: kernel.ok("pass"), 200)
             found["print"] = statistics.median(print_delay(tool) for _ in range(9))
             found["flood"] = median(lambda: kernel.ok(tool.cell + FLOOD.format(rank=tool.rank)), 3)
@@ -97,12 +106,17 @@ def measure(kind: type[Ours]) -> dict[str, float]:
             time.sleep(3)
             whole = psutil.Process(kernel.pid)
             cluster = whole.children(recursive=True)
-            found["memory"] = sum(process.memory_full_info().pss for process in cluster)
+            found["memory"] = memory(kernel)
             before = cpu_seconds([whole, *cluster])
             time.sleep(IDLE_SECONDS)
             found["idle"] = (cpu_seconds([whole, *cluster]) - before) / IDLE_SECONDS
             tool.stop()
     return found
+
+
+def memory(kernel: Kernel) -> int:
+    cluster = psutil.Process(kernel.pid).children(recursive=True)
+    return sum(process.memory_full_info().pss for process in cluster)
 
 
 def cpu_seconds(processes: list[psutil.Process]) -> float:
@@ -125,15 +139,23 @@ def rows() -> Iterator[list[str]]:
     yield versus("Cold start to the first all_reduce", "start", 2.3)
     yield versus("Restart to the first all_reduce", "restart", None)
     yield spmd.compared("The same", ours["restart"], "`import torch`", importing, 2)
+    step = versus("Restart to the first optimiser step", "step", None)[:4]
+    yield [*step, "< 1 s", spmd.met(ours["step"] < 1)]
     yield versus("Empty cell, dashboard on", "empty", 1)
     yield spmd.compared("The same", ours["empty"], "plain cell", ours["plain"], None)
     delay = versus("A print reaches the notebook", "print", None)[:4]
     yield [*delay, "< 100 ms", spmd.met(ours["print"] < 0.1)]
     yield versus("200,000 lines from each rank", "flood", 1)
-    sizes = [f"{found['memory'] / 2**20:.0f} MiB" for found in (ours, stock)]
-    ratio = stock["memory"] / ours["memory"]
-    work = "Memory (PSS) of 4 idle ranks and their supporting processes"
-    yield [work, sizes[0], f"ipyparallel {sizes[1]}", f"{ratio:.2f}x", "≥ 2x", spmd.met(ratio >= 2)]
+    for name, what, target in (
+        ("first memory", "the first 2 ranks, idle,", None),
+        ("trained memory", "2 restarted ranks that have stepped,", None),
+        ("memory", "4 restarted ranks, idle,", 2),
+    ):
+        sizes = [f"{found[name] / 2**20:.0f} MiB" for found in (ours, stock)]
+        ratio = stock[name] / ours[name]
+        verdict = [f"≥ {target}x", spmd.met(ratio >= target)] if target else ["", ""]
+        work = f"Memory (PSS) of {what} and their supporting processes"
+        yield [work, sizes[0], f"ipyparallel {sizes[1]}", f"{ratio:.2f}x", *verdict]
     loads = f"{ours['idle']:.1%}", f"ipyparallel {stock['idle']:.1%}"
     yield ["CPU of 4 idle ranks and the kernel", *loads, "", "< 5%", spmd.met(ours["idle"] < 0.05)]
 

@@ -76,12 +76,15 @@ class Timing(float):
 
     spread: float
 
-    @staticmethod
-    def of(times: Sequence[float]) -> "Timing":
-        low, middle, high = statistics.quantiles(times, method="inclusive")
-        timing = Timing(middle)
-        timing.spread = (high - low) / 2 / middle
+    def __new__(cls, median: float, spread: float) -> "Timing":
+        timing = super().__new__(cls, median)
+        timing.spread = spread
         return timing
+
+    @staticmethod
+    def of(times: Iterable[float]) -> "Timing":
+        low, middle, high = statistics.quantiles(times, method="inclusive")
+        return Timing(middle, (high - low) / 2 / middle)
 
 
 def race(

@@ -120,8 +120,8 @@ class Dispatcher:
         name = record.signature.label or record.signature.name
         if not isinstance(error, Aborted | CallsDiffer | Released):
             record.awaited_ticket = 0  # The rank's own failure, so it waits for nobody.
-            if isinstance(error, TimeoutError):
-                return TimeoutError(f"{name} took longer than its group's timeout.")
+            if isinstance(error, TimeoutError) and (limit := self._timeout()):
+                return TimeoutError(f"{name} took longer than its group's timeout of {limit:g} s.")
             return error
         by_thread = self.ledger.on_users_thread()
         self.world.disrupted |= not by_thread
@@ -152,6 +152,9 @@ class Dispatcher:
             key = call.name, call.op, call.root, label, len(inputs), *tensors
         described = self._described.get(key) or self._describe(call, key)
         call.signature, call.digest, call.nbytes, call.on_gpu = described
+
+    def _timeout(self) -> float | None:
+        return self.transports[0].context.timeout if self.transports else None
 
     def _admit(self, call: Call, blocking: bool, batched: bool = False) -> Record:
         self.describe(call)

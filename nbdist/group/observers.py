@@ -139,7 +139,13 @@ def _with_event(
         title = title.format(rank=group.rank(), peer=arguments[2])
     elif not as_nccl and name == "allreduce" and everything[0].is_sparse:
         title = "sparse_all_reduce"
-    shown = [] if name == "barrier" and not as_nccl else tensors[-1]
+    shown = tensors[-1]
+    if name == "barrier" and not as_nccl:
+        shown = []
+    elif as_nccl and name == "scatter":
+        shown = tensors[0]
+    elif as_nccl and name == "reduce_scatter" and len({t.shape for t in shown}) == 1:
+        shown = [shown[0].expand(len(shown), *shown[0].shape)]  # torch stacks them.
     one_each = not as_nccl and name.startswith("reduce_scatter")  # As gloo reduces them.
     title = f"{'nccl' if as_nccl else 'gloo'}:{title}"
     events = [_Event(title, part) for part in ([[t] for t in shown] if one_each else [shown])]

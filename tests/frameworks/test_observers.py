@@ -2,6 +2,7 @@
 
 import warnings
 from datetime import timedelta
+from pprint import pformat
 
 import pytest
 import torch
@@ -83,7 +84,8 @@ def profiled(call):
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_the_profiler_shows_each_call_as_it_does_for_torchs_group(ranks, transport):
-    assert ranks(2, **options(transport, 2)).call(differences, profiled) == [{}, {}]
+    found = ranks(2, **options(transport, 2)).call(differences, profiled)
+    assert found == [{}, {}], pformat(found)
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

@@ -12,7 +12,7 @@ SIZE = 3
 
 def load():
     """On a rank, since importing them changes torch's global settings."""
-    os.environ.update(BACKEND="gloo", WORLD_SIZE=str(SIZE))
+    os.environ.update(BACKEND="gloo", WORLD_SIZE=str(SIZE), INIT_METHOD="file://")
     from torch.testing._internal.distributed import distributed_test
 
     return distributed_test
@@ -34,7 +34,9 @@ def run(cluster, name):
 
 def on_rank(name, folder):
     suite = load()
-    os.environ.update(TEMP_DIR=folder, INIT_METHOD=f"file://{folder}/init_dir/shared")
+    from torch.testing._internal import common_utils
+
+    os.environ["TEMP_DIR"], suite.INIT_METHOD = folder, f"file://{folder}/init_dir/shared"
     suite.Barrier.barrier_id = 0
 
     class Case(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
@@ -42,17 +44,19 @@ def on_rank(name, folder):
 
     case = Case(name)
     case.rank, case.file_name = int(os.environ["RANK"]), f"{folder}/store"
+    test = getattr(Case, name)
+    if getattr(test, "__unittest_skip__", False):
+        return "skipped"
+    common_utils.set_rng_seed()
     dist.init_process_group("gloo", case.init_method, rank=case.rank, world_size=SIZE)
     try:
-        getattr(Case, name)(case)
+        test(case)
     except unittest.SkipTest:
-        outcome = "skipped"
+        return "skipped"
     except SystemExit as exit:
         if exit.code not in [skip.exit_code for skip in suite.TEST_SKIPS.values()]:
             raise
-        outcome = "skipped"
-    else:
-        outcome = "passed"
-    case._barrier(wait_for=SIZE, timeout=60)
-    dist.destroy_process_group()
-    return outcome
+        return "skipped"
+    finally:
+        dist.destroy_process_group()
+    return "passed"

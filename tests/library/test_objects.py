@@ -100,3 +100,19 @@ def test_objects_over_two_gibibytes(rank, size):
         received = nbdist.broadcast_object(make() if rank == 0 else None)
         assert len(received) == length and received[0] == received[-1] == 1
         del received
+
+
+def test_a_simple_object_takes_one_call_and_any_other_still_arrives(ranks):
+    def body():
+        ledger, shared = torch.distributed.group.WORLD.dispatcher.ledger, [1]
+        simple = [{"lr": 1}, None, {"a": shared, "b": shared}, "x" * 900, {1.5, b"y", (True,)}]
+        others = ["x" * 1100, b"z" * 100_000, [shared, range(3)], {"lr": 1, "c": 1j}]
+        counts = []
+        for obj in (simple + others) * 2:
+            before = ledger.calls
+            got = nbdist.broadcast_object(obj if nbdist.get_rank() == 1 else "ignored", src=1)
+            assert got == obj and type(got) is type(obj)
+            counts.append(ledger.calls - before == 1)
+        return counts
+
+    assert ranks(2).call(body) == [([True] * 5 + [False] * 4) * 2] * 2

@@ -17,5 +17,6 @@ test-simulated: setup-simulated ## Run the GPU tests on simulated GPUs, under to
 test-exhaustive: setup-simulated ## Every call with every fault, place and moment, on them
 	$(SIMULATED) -m pytest -m exhaustive
 
-bench-simulated: setup-simulated ## Time diagnosis and healing over simulated NCCL
+bench-simulated: setup-simulated ## Time diagnosis, healing and the host's part of a call on them
+	$(SIMULATED) -m benchmarks.nccl_host
 	$(SIMULATED) -m benchmarks.faults --nccl
