@@ -6,7 +6,7 @@ PYTHON ?= $(VENV)/bin/python
 PYTEST = $(PYTHON) -m pytest
 BENCHMARKS = notebook faults stopping collectives training objects display scale coordinator
 
-.PHONY: help setup demo lab lint format test test-quick test-huge chaos differential bench
+.PHONY: help setup demo lab lint format test test-quick test-huge test-general-road test-torch chaos differential bench
 
 help: ## List these targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 18
@@ -49,6 +49,12 @@ test-quick: setup ## The tests for everyday use
 
 test-huge: setup ## The tests that need many gigabytes
 	$(PYTEST) -m huge
+
+test-general-road: setup ## Every fault test again, without the fast path
+	$(PYTEST) tests/faults --general-road -m 'not (huge or gpu)'
+
+test-torch: setup ## torch's own distributed tests, as cells on three ranks
+	$(PYTEST) tests/frameworks/test_torch_suite.py
 
 chaos: setup ## Inject 500 random faults into one cluster
 	$(PYTHON) -m tests.faults.chaos

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp, Store, Work
 
-from nbdist.errors import DistributedError
 from nbdist.group import operator_internals, plans, shortcuts, torch_internals
 from nbdist.group.calls import ANY_SOURCE, Call
 from nbdist.group.dispatch import Dispatcher
@@ -162,8 +161,8 @@ class LastingGroup(ProcessGroup):
                 r for r, key in keys.items() if not store.check([key]) or store.get(key) != here
             ]
             who = f"Rank{'s' * (len(late) > 1)} {', '.join(map(str, late))}" if late else "A rank"
-            raise DistributedError(
-                f"{who} did not reach monitored_barrier within {seconds} s.", late
+            raise RuntimeError(
+                f"{who} did not reach monitored_barrier within {seconds} s."
             ) from None
 
     @observable("send")

@@ -13,7 +13,7 @@ from tests.leaks import wait_until
 
 # In the fork server, holds the import half way until the test lets it go on.
 HOLD = """
-import os, sys, time
+import importlib.util, os, sys, time
 from pathlib import Path
 
 class Hold:
@@ -22,7 +22,7 @@ class Hold:
             Path(__file__).with_name("importing").touch()
             while not Path(__file__).with_name("go on").exists():
                 time.sleep(0.01)
-                __import__("importlib.util").util.find_spec("colorsys")
+                importlib.util.find_spec("any_other_module")
 
 sys.meta_path.insert(0, Hold())
 """

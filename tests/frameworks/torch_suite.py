@@ -3,7 +3,10 @@
 import os
 import tempfile
 import unittest
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
 from pathlib import Path
+from unittest.mock import patch
 
 import torch.distributed as dist
 
@@ -22,17 +25,17 @@ def names():
     return [name for name in dir(load().DistributedTest._DistTestBase) if name.startswith("test_")]
 
 
-def run(cluster, name):
+def run(cluster, name, patient=False):
     """Gives "passed" or "skipped", or raises what the cell does."""
     with tempfile.TemporaryDirectory() as folder:
         for part in ("barrier", "test_dir", "init_dir"):
             Path(folder, part).mkdir()
-        cell = f"from {__name__} import on_rank\noutcome = on_rank({name!r}, {folder!r})"
+        cell = f"from {__name__} import on_rank\noutcome = on_rank({name!r}, {folder!r}, {patient})"
         cluster.run(cell, timeout=100)
     return "passed" if "passed" in cluster.pull("outcome") else "skipped"
 
 
-def on_rank(name, folder):
+def on_rank(name, folder, patient):
     suite = load()
     from torch.testing._internal import common_utils
 
@@ -50,7 +53,8 @@ def on_rank(name, folder):
     common_utils.set_rng_seed()
     dist.init_process_group("gloo", case.init_method, rank=case.rank, world_size=SIZE)
     try:
-        test(case)
+        with _without_timeouts(suite, case) if patient else nullcontext():
+            test(case)
     except unittest.SkipTest:
         return "skipped"
     except SystemExit as exit:
@@ -60,3 +64,15 @@ def on_rank(name, folder):
     finally:
         dist.destroy_process_group()
     return "passed"
+
+
+@contextmanager
+def _without_timeouts(suite, case):
+    """So that neither a short timeout nor a barrier of files races with a diagnosis."""
+    barrier = dist.monitored_barrier
+    with (
+        patch.object(suite, "timedelta", lambda **_: timedelta(days=1)),
+        patch.object(dist, "monitored_barrier", lambda group=None, *_, **__: barrier(group)),
+        patch.object(case, "_barrier"),
+    ):
+        yield
