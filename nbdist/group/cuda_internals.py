@@ -2,8 +2,8 @@
 
 import ctypes
 import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -79,6 +79,19 @@ def memory_statistics(device: torch.device) -> Callable[[], dict[str, Any]]:
 def runs_now_on(gpu: int) -> bool:
     """Whether that GPU is the current one, and its current stream is not being captured."""
     return torch._C._cuda_getDevice() == gpu and not torch._C._cuda_isCurrentStreamCapturing()
+
+
+@contextmanager
+def switched(current: torch.cuda.Stream, other: torch.cuda.Stream) -> Iterator[None]:
+    """A quicker `torch.cuda.stream(other)`, given the current stream of the same GPU."""
+    gpu = torch._C._cuda_getDevice()
+    torch.cuda.set_stream(other)
+    try:
+        yield
+    finally:
+        torch.cuda.set_stream(current)
+        if gpu != current.device_index:
+            torch.cuda.set_device(gpu)
 
 
 def write_in_turn(stream: int, address: int, value: int) -> None:

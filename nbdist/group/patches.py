@@ -180,7 +180,9 @@ def _split_group(world: Owner, original: Any, **given: Any) -> Any:
             f"split_ranks is {given.get('split_ranks')}. It must hold lists of ranks from 0 to "
             f"{len(members) - 1}, with no list empty and no rank twice."
         )
-    options = {name: given.get(name) for name in ("timeout", "backend", "pg_options", "group_desc")}
+    options: Any = {
+        name: given.get(name) for name in ("timeout", "backend", "pg_options", "group_desc")
+    }
     options["use_local_synchronization"] = len(members) < world.size
     outside = None
     if torch.__version__ >= "2.14":

@@ -67,6 +67,8 @@ def differences(observe):
     stock, found = stock_twin(device), {}
     for async_op in (False, True):
         for name in calls(ours, device, async_op):
+            if (name, device.type) == ("all_to_all", "cpu") and torch.__version__ < "2.13":
+                continue  # gloo lacks it.
             seen = [observe(calls(group, device, async_op)[name]) for group in (ours, stock)]
             if seen[0] != seen[1] or not seen[1]:
                 found[name, async_op] = seen

@@ -16,6 +16,7 @@ from nbdist.group.transports.nccl_communicator import ENVIRONMENT
 NAMES = {
     "torch.distributed.distributed_c10d": """_new_process_group_helper _register_process_group
         _unregister_process_group _resolve_process_group _update_default_pg _get_default_timeout
+        _set_pg_timeout _world._default_pg ProcessGroup.boxed Work.boxed Work.unbox
         _find_pg_by_ranks_and_tag _check_p2p_op_list _abort_process_group _world.pg_map
         _world.pg_names _world.pg_backend_config _world.pg_group_ranks _world.pg_to_tag
         _world.tags_to_pg _world.pg_coalesce_state _world.group_count
@@ -26,6 +27,11 @@ NAMES = {
         _C._dynamo.eval_frame._FrameExecStrategy _C._current_graph_task_id
         _C._current_autograd_node _C.Future.wait _C.DisableTorchFunctionSubclass
         _C._collect_all amp.GradScaler._maybe_opt_step Tensor._backward_hooks Tensor._version
+        Tensor.__dlpack_c_exchange_api__ _C._len_torch_dispatch_stack _C._DisableTorchDispatch
+        _C._is_torch_function_mode_enabled _C._AutoDispatchBelowAutograd
+        _C._dispatch_get_all_op_names _C._autograd._enable_record_function
+        _C._autograd._record_function_with_args_enter autograd.profiler._is_profiler_enabled
+        autograd.profiler._disable_profiler ops.profiler._call_end_callbacks_on_jit_fut
         Tensor._make_subclass Tensor._indices Tensor._values
         _C._distributed_c10d._register_work autograd.Variable._execution_engine.queue_callback""",
     "torch.nn.parallel": """DistributedDataParallel._ddp_init_helper
@@ -76,7 +82,8 @@ def test_nccls_names():
     backend = dist.ProcessGroupNCCL
     for name in ("abort", "eager_connect_single_device", "get_error"):
         assert callable(getattr(backend, name))
-    for name in (*cuda_internals.SYNCHRONIZERS, "_cuda_emptyCache", "_cuda_memoryStats"):
+    streams = "_cuda_getCurrentRawStream", "_cuda_isCurrentStreamCapturing", "_cuda_getDevice"
+    for name in (*cuda_internals.SYNCHRONIZERS, "_cuda_emptyCache", "_cuda_memoryStats", *streams):
         assert callable(getattr(torch._C, name))
     options = backend.Options()
     options.config.blocking, options._timeout = 1, FOREVER

@@ -71,6 +71,7 @@ class Communicator:
         self._launcher: threading.Thread | None = None
         self._aborter: threading.Thread | None = None
         self._gpu = context.device.index
+        self._streams: dict[int, torch.cuda.Stream] = {}
         self._address = counter.data_ptr()
         # Where the last launch was counted. The next waits for that, so the count never goes back.
         self._last_stream = self.stream
@@ -81,7 +82,8 @@ class Communicator:
     def submit(self, run: Step, tensors: Sequence[Any] = (), meet: Step | None = None) -> "Launch":
         """`run` makes the calls, after what the current stream holds. With `meet`, it may block."""
         launch = Launch(self, tensors)
-        inputs_ready = torch.cuda.current_stream(self.context.device).record_event()
+        inputs_ready = torch.cuda.Event()
+        cuda_internals.record_event(inputs_ready, self.current_stream())
         with self._queueing:
             if self.aborted.is_set():
                 raise Aborted
@@ -101,7 +103,7 @@ class Communicator:
                 raise Aborted
             handle = cuda_internals.current_stream_handle(self._gpu)
             if handle != self._last_handle:
-                self._follow_last_launch(torch.cuda.current_stream(self.context.device))
+                self._follow_last_launch(self.current_stream())
             try:
                 run(inputs, outputs)
             except RuntimeError as error:
@@ -125,6 +127,13 @@ class Communicator:
             torch_internals.set_backend_timeout(
                 backend, timedelta(seconds=seconds) if seconds else FOREVER
             )
+
+    def current_stream(self) -> torch.cuda.Stream:
+        """Kept, since torch takes microseconds to make the object."""
+        handle = cuda_internals.current_stream_handle(self._gpu)
+        if handle not in self._streams:
+            self._streams[handle] = torch.cuda.current_stream(self._gpu)
+        return self._streams[handle]
 
     def is_free(self) -> bool:
         return self._connected and not self._backlog
@@ -168,7 +177,7 @@ class Communicator:
             self.backend = self.group = None
 
     def _launch(self, launch: "Launch", run: Step, inputs_ready: torch.cuda.Event) -> None:
-        with self._launching, torch.cuda.stream(self.stream):
+        with self._launching, cuda_internals.switched(self.current_stream(), self.stream):
             if self.aborted.is_set():
                 raise Aborted
             self.stream.wait_event(inputs_ready)
@@ -182,7 +191,8 @@ class Communicator:
             if not capturing:
                 self.launched += 1
                 cuda_internals.write_in_turn(self._last_handle, self._address, self.launched)
-            launch.end = self.stream.record_event()
+            launch.end = torch.cuda.Event()
+            cuda_internals.record_event(launch.end, self.stream)
             launch.number = self.launched
             if not capturing:
                 self._last_end = launch.end
@@ -282,7 +292,7 @@ class Launch:
             self.start.wait()
         if self.queue.aborted.is_set() and self.done() and self.error is not None:
             raise self.error
-        torch.cuda.current_stream(self.queue.context.device).wait_event(self.end)
+        self.end.wait(self.queue.current_stream())
         self.tensors = ()
 
     def synchronize(self) -> None:

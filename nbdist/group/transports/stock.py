@@ -27,7 +27,7 @@ _OPTIONS: dict[str, Any] = {
 
 def options_for(call: Call, on_this_stream: bool) -> Any:
     coalesced = call.name == "all_reduce" and len(call.inputs) != 1
-    options = dist.AllreduceCoalescedOptions() if coalesced else _OPTIONS[call.name]()
+    options: Any = dist.AllreduceCoalescedOptions() if coalesced else _OPTIONS[call.name]()
     options.asyncOp = not on_this_stream
     if call.op:
         options.reduceOp = call.torch_op
