@@ -213,7 +213,7 @@ class Ledger:
     def hand_over(self, record: Record, pending: Pending) -> None:
         record.pending, record.queue = pending, pending.queue
         if len(self.open) > self._sweep_at:
-            self.sweep()
+            self._sweep_in_order()
             self._sweep_at = 64 + 2 * len(self.open)
 
     def awaits(self, record: Record) -> None:
@@ -313,6 +313,14 @@ class Ledger:
                 log.name: _read_log(log, opened.get(log.name, []), held_up)
                 for log in list(self.logs.values())
             }, wait
+
+    def _sweep_in_order(self) -> None:
+        """A caller's quicker sweep: behind an unfinished call, its queue holds no finished one."""
+        unfinished = None
+        for record in list(self.open.values()):
+            if record.queue is None or record.queue is not unfinished:
+                self.poll(record)
+                unfinished = unfinished if record.pending is None else record.queue
 
     def _blockage(self, records: list[Record]) -> tuple[Record | None, Callable[[Record], bool]]:
         """The call that the rank waits for, and which calls cannot start until that one ends."""

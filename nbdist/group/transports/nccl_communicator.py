@@ -257,15 +257,15 @@ class Launch:
     """A Pending for one call on a communicator, or for a batch, which completes as one."""
 
     source = -1
+    error: BaseException | None = None
+    finished_at = 0.0
+    start: Completion | None = None  # If it is launched by another thread.
+    end: Any = None  # An event, once it is launched.
+    number: int | None = None
 
     def __init__(self, communicator: Communicator, tensors: Sequence[Any]) -> None:
         self.queue = communicator
         self.tensors = tensors  # Kept from the allocator until the caller's stream has waited.
-        self.error: BaseException | None = None
-        self.finished_at = 0.0
-        self.start: Completion | None = None  # If it is launched by another thread.
-        self.end: Any = None  # An event, once it is launched.
-        self.number: int | None = None
 
     def started(self, error: BaseException | None) -> None:
         assert self.start is not None
