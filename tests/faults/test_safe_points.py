@@ -100,7 +100,8 @@ while True:
 def test_a_loop_with_no_optimiser_can_be_marked(cluster):
     code = "total = 0\nwhile True:\n    nbdist.safe_point(); dist.barrier(); total += 1"
     message = stop_soon(cluster, code)
-    assert cluster.pull("total") == [int(re.search(r"call (\d+) of", message)[1]) - 1] * 2
+    call = int(re.search(r"call ([\d,]+) of", message)[1].replace(",", ""))
+    assert cluster.pull("total") == [call - 1] * 2
 
 
 @pytest.mark.parametrize("body", ["train(0)", "dist.all_reduce(x); x.fill_(1)"])
