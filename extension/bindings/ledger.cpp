@@ -30,9 +30,10 @@ Slot::Slot(nb::handle type, nb::handle name) {
 }
 
 LedgerWriter::LedgerWriter(nb::handle ledger, nb::handle log, nb::handle record,
-                           nb::handle is_users)
+                           nb::handle is_users, nb::handle find_backward_call)
     : ledger_(nb::borrow(ledger)),
       is_users_(nb::borrow(is_users)),
+      find_backward_call_(nb::borrow(find_backward_call)),
       append_(nb::module_::import_("collections").attr("deque").attr("append")),
       calls_(ledger.type(), "calls"),
       progress_(ledger.type(), "progress"),
@@ -77,11 +78,12 @@ nb::object LedgerWriter::draft(nb::handle pattern) {
       code_.set(record, code);
       line_.set(record, line.number);
       via_.set(record, via);
-      break;
+      return record;
     }
     via = std::move(code);
     held = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
   }
+  find_backward_call_(record);
   return record;
 }
 

@@ -31,10 +31,11 @@ class Slot {
   Py_ssize_t offset_;
 };
 
-// For the main thread, with the GIL.
+// For the cell's own calls, with the GIL.
 class LedgerWriter {
  public:
-  LedgerWriter(nb::handle ledger, nb::handle log_type, nb::handle record_type, nb::handle is_users);
+  LedgerWriter(nb::handle ledger, nb::handle log_type, nb::handle record_type, nb::handle is_users,
+               nb::handle find_backward_call);
 
   // Whether a call must be shown to a guard, or refused.
   bool objects_to(nb::handle log) const {
@@ -59,7 +60,7 @@ class LedgerWriter {
   void tally(nb::handle record);
   void add(const Slot& slot, nb::handle object, uint64_t amount) const;
 
-  const nb::object ledger_, is_users_, append_;
+  const nb::object ledger_, is_users_, find_backward_call_, append_;
   const Slot calls_, progress_, bytes_moved_, open_, history_, guards_;
   const Slot issued_, awaited_, log_digest_, down_, tail_, sent_, received_;
   const Slot log_, ticket_, seq_, digest_, nbytes_, peer_, writes_, code_, line_, via_, start_,

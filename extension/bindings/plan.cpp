@@ -113,7 +113,7 @@ nb::object Plan::run(LedgerWriter& ledger, const Tensors& tensors) const {
   ledger.count(record, Clock::now(), blocking_);
   ledger.open(record);
   return plan_.attr(launch_name())(record, tensors.list(tensors.places.inputs),
-                            tensors.list(tensors.places.outputs));
+                                   tensors.list(tensors.places.outputs));
 }
 
 nb::object Plan::run_here(LedgerWriter& ledger, nb::handle record, const Tensors& tensors) const {

@@ -31,25 +31,33 @@ struct Observation {
   nb::object inputs, outputs, result;
 };
 
-// The plans of one world.
+thread_local Observation* observation = nullptr;
+
+bool says_yes(nb::handle question) {
+  const nb::object answer = nb::steal(PyObject_CallNoArgs(question.ptr()));
+  if (!answer) throw nb::python_error();
+  return answer.ptr() != Py_False && PyObject_IsTrue(answer.ptr());
+}
+
+// The plans of one world. `start` in shortcuts.py describes the context.
 struct Cache {
-  Cache(nb::handle owner, nb::tuple vetoes, nb::handle coalescing, nb::handle registry,
-        nb::handle label, const Types& types, LedgerWriter ledger, unsigned long thread)
-      : owner(nb::borrow(owner)),
-        coalescing(nb::borrow(coalescing)),
-        registry(nb::borrow(registry)),
-        label(nb::borrow(label)),
-        vetoes(std::move(vetoes)),
-        types(types),
-        ledger(std::move(ledger)),
-        thread(thread) {}
+  explicit Cache(const nb::kwargs& context)
+      : owner(context["owner"]),
+        coalescing(context["coalescing"]),
+        registry(context["registry"]),
+        label(context["label"]),
+        is_autograds(context["is_autograds"]),
+        vetoes(nb::cast<nb::tuple>(context["vetoes"])),
+        types(context["tensor"], context["parameter"], nb::cast<nb::tuple>(context["constants"])),
+        ledger(owner.attr("ledger"), context["log"], context["record"], context["is_users"],
+               context["find_backward_call"]),
+        thread(nb::cast<unsigned long>(context["thread"])) {}
 
   bool is_open() const {
-    if (PyThread_get_thread_ident() != thread || PyDict_GET_SIZE(coalescing.ptr())) return false;
+    if (PyDict_GET_SIZE(coalescing.ptr())) return false;
+    if (PyThread_get_thread_ident() != thread && !says_yes(is_autograds)) return false;
     for (const nb::handle veto : vetoes) {
-      const nb::object objection = nb::steal(PyObject_CallNoArgs(veto.ptr()));
-      if (!objection) throw nb::python_error();
-      if (objection.ptr() != Py_False && PyObject_IsTrue(objection.ptr())) return false;
+      if (says_yes(veto)) return false;
     }
     return nb::getattr(owner, tracer).is_none();
   }
@@ -59,7 +67,7 @@ struct Cache {
     std::exchange(entries, {});  // Freeing an entry may run any code.
   }
 
-  const nb::object owner, coalescing, registry, label;
+  const nb::object owner, coalescing, registry, label, is_autograds;
   const nb::handle tracer = PyUnicode_InternFromString("tracer");
   const nb::handle default_group = PyUnicode_InternFromString("_default_pg");
   const nb::tuple vetoes;
@@ -68,7 +76,6 @@ struct Cache {
   const unsigned long thread;
   std::unordered_map<Key, std::shared_ptr<const Entry>, KeyHash> entries;
   uint64_t clearings = 0, hits = 0;
-  Observation* observation = nullptr;
 };
 
 // Never freed, since Python may have ended by then.
@@ -98,9 +105,9 @@ class Invocation {
     nb::object result = entry->plan->run(cache_.ledger, tensors);
     if (!result) return call(shortcut_.function);
     ++cache_.hits;
-    if (cache_.observation) {
-      *cache_.observation = {entry->plan, tensors.list(entry->places.inputs),
-                             tensors.list(entry->places.outputs), result};
+    if (observation) {
+      *observation = {entry->plan, tensors.list(entry->places.inputs),
+                      tensors.list(entry->places.outputs), result};
     }
     if (entry->tensor) return nb::borrow(arguments_.tensors[*entry->tensor]);
     return entry->constant ? entry->constant : result;
@@ -139,10 +146,10 @@ class Invocation {
   nb::object learn() {
     const uint64_t clearings = cache_.clearings, calls = cache_.ledger.calls();
     Observation seen;
-    Observation* const outer = std::exchange(cache_.observation, &seen);
+    Observation* const outer = std::exchange(observation, &seen);
     const nb::object result =
         nb::steal(PyObject_Vectorcall(shortcut_.function.ptr(), values_, count_, names_));
-    cache_.observation = outer;
+    observation = outer;
     if (!result) throw nb::python_error();
     if (outer) *outer = seen;
     Entry entry{seen.plan, {}, {}, place_of(result), {}};
@@ -207,7 +214,8 @@ PyObject* invoke(PyObject* self, PyObject* const* values, Py_ssize_t count, PyOb
 
 nb::object make_shortcut(nb::object function, nb::object planner) {
   // Never freed: its address is in keys, and Python reads its definition to the very end.
-  auto* shortcut = new Shortcut{function, planner, nb::cast<std::string>(function.attr("__name__"))};
+  auto* shortcut =
+      new Shortcut{function, planner, nb::cast<std::string>(function.attr("__name__"))};
   shortcut->definition = {shortcut->name.c_str(), reinterpret_cast<PyCFunction>(invoke),
                           METH_FASTCALL | METH_KEYWORDS, nullptr};
   const nb::object self = nb::cast(shortcut, nb::rv_policy::reference);
@@ -219,17 +227,7 @@ nb::object make_shortcut(nb::object function, nb::object planner) {
 void bind_shortcuts(nb::module_& module) {
   nb::class_<Shortcut>(module, "Shortcut");
   module.def("shortcut", make_shortcut, "function"_a, "planner"_a = nb::none());
-  module.def(
-      "start_plans",
-      [](nb::handle owner, nb::handle log, nb::handle record, nb::handle is_users, nb::handle label,
-         nb::handle tensor, nb::handle parameter, nb::tuple constants, nb::tuple vetoes,
-         nb::dict coalescing, nb::handle registry, unsigned long thread) {
-        current = std::make_shared<Cache>(
-            owner, vetoes, coalescing, registry, label, Types(tensor, parameter, constants),
-            LedgerWriter(owner.attr("ledger"), log, record, is_users), thread);
-      },
-      "owner"_a, "log"_a, "record"_a, "is_users"_a, "label"_a, "tensor"_a, "parameter"_a,
-      "constants"_a, "vetoes"_a, "coalescing"_a, "registry"_a, "thread"_a);
+  module.def("start_plans", [](nb::kwargs context) { current = std::make_shared<Cache>(context); });
   module.def("forget_plans", [] {
     if (const std::shared_ptr<Cache> cache = current) cache->clear();
   });

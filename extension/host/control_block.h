@@ -46,7 +46,7 @@ struct alignas(2 * kLine) Header {
 struct MemberState {
   Process process;
   std::atomic<bool> reading;  // It may have the others' GPU buffers open.
-  Counter core;  // Where it ran last.
+  Counter core;               // Where it ran last.
   FutexEvent transfer_event;
   Header headers[2];
 };

@@ -157,7 +157,8 @@ bool PointToPoint::read_messages(int peer) {
   Pipe& pipe = control_.pipe(peer, control_.rank());
   const uint64_t first = pipe.messages_read.read();
   uint64_t next = first;
-  for (; pipe.slots[next % Pipe::kMessages].written.load(std::memory_order_seq_cst) > next; ++next) {
+  for (; pipe.slots[next % Pipe::kMessages].written.load(std::memory_order_seq_cst) > next;
+       ++next) {
     const Message& message = pipe.slots[next % Pipe::kMessages].message;
     if (message.kind == Message::offer) {
       match(Offer{peer, message});
@@ -220,7 +221,8 @@ void PointToPoint::match(const Open& receive) {
 void PointToPoint::answer(Open receive, const Offer& offer) {
   Message message = offer.message;
   const bool same = message.digest == receive.digest && message.bytes == receive.span.bytes;
-  if (same && fits_offer(message.bytes)) std::copy_n(message.data, message.bytes, receive.span.data);
+  if (same && fits_offer(message.bytes))
+    std::copy_n(message.data, message.bytes, receive.span.data);
   message.kind = same ? Message::accept : Message::refuse;
   receive.peer = offer.peer;
   peers_[offer.peer].outgoing.push_back({message, receive});

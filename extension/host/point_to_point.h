@@ -39,7 +39,8 @@ class PointToPoint {
   std::vector<Completion> collect(Wait& wait, std::optional<uint64_t> awaited);
   // The completions that a moment brings, if `awaited` finds its peer there.
   std::vector<Completion> poll(Wait& wait, uint64_t awaited);
-  // Returns when `result` is set, which no `collect` will give. It must last until then, or an abort.
+  // Returns when `result` is set, which no `collect` will give. It must last until then, or an
+  // abort.
   void complete(Wait& wait, const Transfer& transfer, std::optional<Completion>& result);
   // After an abort: returns once no thread is touching a transfer's memory.
   void quiesce() { const std::lock_guard lock(mutex_); }

@@ -171,7 +171,7 @@ class Ledger:
                 break
             via, frame = code, frame.f_back
         else:
-            self._find_backward_call(record)
+            self.find_backward_call(record)
         if call.name not in TRANSFERS:
             log.digest = record.digest = (log.digest * _MULTIPLIER + call.digest) & _MASK
             record.seq = log.issued + 1
@@ -351,7 +351,7 @@ class Ledger:
         self.callers.add(thread)
         return thread
 
-    def _find_backward_call(self, record: Record) -> None:
+    def find_backward_call(self, record: Record) -> None:
         """On a GPU autograd works on a thread of its own, while the user's line waits for it."""
         with of_all_threads() as frames:
             frame: Any = frames.get(self._main or 0)

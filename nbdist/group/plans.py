@@ -48,7 +48,7 @@ submit = shortcuts.shortcut(_run, _make)
 
 @torch_internals.not_compiled
 class Plan:
-    """extension/bindings/plan.cpp reads its fields, and calls its methods on the main thread.
+    """extension/bindings/plan.cpp reads its fields, and calls its methods on the caller's thread.
 
     It holds no tensor, and is dropped with its group's generation.
     """

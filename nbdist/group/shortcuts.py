@@ -2,7 +2,7 @@
 
 A shortcut's key is all that its function's checks can depend on: each tensor's dtype, shape and
 device, the other arguments, the label and the default group. It calls its function instead for
-what no plan covers: another thread, a strided tensor, a guard, a tracer, a profiler or a mode.
+what no plan covers: a user's thread, a strided tensor, a guard, a tracer, a profiler or a mode.
 """
 
 import threading
@@ -36,14 +36,21 @@ def start(world: Any, group_type: type) -> None:
     """From now on, plans are for this world's groups."""
     if native.missing():
         return
+    ledger, not_compiled = world.ledger, torch_internals.not_compiled
     _native.start_plans(
-        owner=world,
+        owner=world,  # For its ledger and its tracer.
+        # On a GPU, autograd makes the cell's calls from a thread of its own.
+        is_autograds=not_compiled(
+            lambda: torch_internals.in_backward() and not ledger.on_users_thread()
+        ),
+        find_backward_call=not_compiled(lambda record: ledger.find_backward_call(record)),
         log=GroupLog,
         record=Record,
-        is_users=torch_internals.not_compiled(lambda file: is_users(file)),
+        is_users=not_compiled(lambda file: is_users(file)),
         label=current_label,
         tensor=torch.Tensor,
         parameter=torch.nn.Parameter,
+        # Classes whose instances count by their identity, and questions that close the fast path.
         constants=(group_type, Dispatcher, torch.distributed.ReduceOp.RedOpType),
         vetoes=(
             operator_internals.is_profiling,

@@ -205,3 +205,25 @@ def test_calls_keep_their_order_as_they_change_streams(ranks, transport):
         return x.tolist(), y.tolist(), z.tolist(), len(ledger.open)
 
     assert ranks(2, **options(transport, 2)).call(body) == [([32, 32],) * 3 + (0,)] * 2
+
+
+@pytest.mark.parametrize("transport", BOTH)
+def test_autograds_calls_are_planned_and_a_users_threads_are_not(ranks, transport):
+    cluster = ranks(2, **options(transport, 2))
+    cluster.run("""import threading
+from nbdist import _native
+from torch.distributed.nn.functional import all_reduce
+def step():
+    x = torch.ones(2, device=device, requires_grad=True)
+    y, before = all_reduce(x), _native.count_plans()[1]
+    y.sum().backward()
+    record = dist.group.WORLD.dispatcher.ledger.history[-1]
+    seen.append((_native.count_plans()[1] - before, record.line, record.by_model(), x.grad.tolist()))
+def alone():
+    before = _native.count_plans()[1]
+    dist.all_reduce(torch.ones(2))
+    seen.append(_native.count_plans()[1] - before)
+seen = []
+step(); step(); alone()
+thread = threading.Thread(target=alone); thread.start(); thread.join()""")  # noqa: E501
+    assert cluster.pull("seen") == [[(1, 7, True, [2, 2])] * 2 + [1, 0]] * 2
