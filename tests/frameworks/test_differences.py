@@ -16,6 +16,7 @@ SLOW_PEER = """store = dist.new_group().get_group_store()
 {prepare}
 if rank:
     while not store.check(["gave up"]): time.sleep(0.02)
+    time.sleep({lingers})
 else:
     try:
         {call}
@@ -49,7 +50,9 @@ def test_a_timeout_ends_the_wait_for_a_slow_rank(ranks, transport, prepare, call
     cluster = ranks(2, **options(transport, 2))
     cluster.run(SETUP)
     try:
-        cell = SLOW_PEER.format(prepare=prepare, call=call)
+        # NCCL's call stays open, so a rank that finished at once would be blamed for missing it.
+        lingers = 3 if transport == "nccl" and expected == GROUPS else 0
+        cell = SLOW_PEER.format(prepare=prepare, call=call, lingers=lingers)
         assert expected in fails(RankError, cluster, cell, [0])
     finally:
         cluster.run("dist.destroy_process_group()")
