@@ -105,7 +105,8 @@ def serve(pipe: Connection, config: AgentConfig, task: LaunchedTask | None, fold
     with suppress(EOFError, OSError):
         while attend(_QUIET_SECONDS) or not ranks:
             continue
-        load_compiler()
+        if config.launcher != "mpi":  # There a fork server has one rank, once.
+            load_compiler()
         while True:
             attend(None)
     # The agent was killed, so its last duties fall to us.
