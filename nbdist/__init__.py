@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from nbdist import comm, roles
     from nbdist.client.api import attach, current, start
     from nbdist.client.cluster import Cluster
+    from nbdist.client.jobs import Job
     from nbdist.collectives.env import (
         get_rank,
         get_world_size,
@@ -35,14 +36,15 @@ if TYPE_CHECKING:
         scatter,
     )
     from nbdist.protocol.snapshot import RankStatus
-    from nbdist.training import safe_point
+    from nbdist.training import log, safe_point
 
 # Imported on first use, so that the notebook's kernel never pays for torch.
 _HOMES = {
     "client.api": "attach current start",
     "client.cluster": "Cluster",
+    "client.jobs": "Job",
     "protocol.snapshot": "RankStatus",
-    "training": "safe_point",
+    "training": "log safe_point",
     "collectives.env": "get_rank get_world_size init_distributed_env is_main_proc print_on_main",
     "collectives.objects": "all_gather_object broadcast_object gather_object scatter_object",
     "collectives.tensors": "ReduceOp all_gather all_reduce barrier broadcast reduce reduce_tensor "
@@ -50,11 +52,11 @@ _HOMES = {
 }
 
 __all__ = [
-    "Cluster", "DistributedError", "MismatchError", "RankDiedError", "RankError", "RankStatus",
-    "ReduceOp", "StartError", "all_gather", "all_gather_object", "all_reduce", "attach",
-    "barrier", "broadcast", "broadcast_object", "comm", "current", "gather_object", "get_rank",
-    "get_world_size", "init_distributed_env", "is_main_proc", "print_on_main", "reduce",
-    "reduce_tensor", "roles", "safe_point", "scatter", "scatter_object", "start",
+    "Cluster", "DistributedError", "Job", "MismatchError", "RankDiedError", "RankError",
+    "RankStatus", "ReduceOp", "StartError", "all_gather", "all_gather_object", "all_reduce",
+    "attach", "barrier", "broadcast", "broadcast_object", "comm", "current", "gather_object",
+    "get_rank", "get_world_size", "init_distributed_env", "is_main_proc", "log", "print_on_main",
+    "reduce", "reduce_tensor", "roles", "safe_point", "scatter", "scatter_object", "start",
 ]  # fmt: skip
 
 

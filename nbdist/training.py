@@ -1,17 +1,113 @@
-"""What a training loop tells nbdist. Outside a distributed cell it has no effect."""
+"""What a training loop tells nbdist. It works outside a distributed cell too."""
 
+import atexit
+import operator
+import os
+import sys
+import time
 from collections.abc import Callable
+from numbers import Real
+from typing import Any
 
-on_safe_point: Callable[[], None] = lambda: None  # noqa: E731  (A rank replaces it.)
+_PRINT_SECONDS = 5.0
+_RESERVED = ("rank", "time")
 
 
 def safe_point() -> None:
-    """Mark where a loop can be stopped with every rank at the same place.
+    """Mark where a loop can be stopped or visited with every rank at the same place.
 
     Every rank must call it equally often. A loop with an optimiser has a safe point at its top
-    already; once a cell calls this, only the marked ones count.
+    already; once a cell calls this, only the marked ones count. Outside a cell it does nothing.
 
     >>> for step in range(3):
     ...     nbdist.safe_point()
     """
     on_safe_point()
+
+
+def log(step: int | None = None, **values: Any) -> None:
+    """Add numbers, or tensors of one element, to the chart under the cell.
+
+    It makes no collective, and waits for neither the GPU nor the notebook. With no `step`, the
+    count goes up whenever a name comes again. In a script, rank 0 prints them every few seconds.
+
+    >>> for step in range(3):
+    ...     nbdist.log(step=step, loss=1 / (step + 1))
+    """
+    if step is not None and not (type(step) is int and -(2**62) < step < 2**62):
+        step = _whole(step)
+    for key, value in values.items():
+        if type(value) is not float or key in _RESERVED:
+            values[key] = _scalar(key, value)
+    on_log(step, values)
+
+
+log._torchdynamo_disable = True  # type: ignore[attr-defined]  # Compiled code calls it as it is.
+
+
+def _whole(step: Any) -> int:
+    if getattr(step, "is_cuda", False):
+        raise TypeError("nbdist.log would have to wait for the GPU to read `step`. Give an int.")
+    try:
+        number = operator.index(step)
+    except TypeError:
+        raise TypeError(f"nbdist.log needs a whole number for `step`, not {step!r}.") from None
+    if abs(number) >= 2**62:
+        raise ValueError(f"nbdist.log cannot count to step {number}. Stay below 2**62.")
+    return number
+
+
+def _scalar(key: str, value: Any) -> Any:
+    """A float, or else a tensor on a GPU."""
+    if key in _RESERVED:
+        raise TypeError(f"nbdist.log records `{key}` by itself. Call yours `my_{key}`, say.")
+    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    if torch is not None and isinstance(value, torch.Tensor):
+        if type(value) is not torch.Tensor and hasattr(value, "placements"):
+            if not all(placement.is_replicate() for placement in value.placements):
+                raise TypeError(
+                    f"nbdist.log makes no collective, and `{key}` is a DTensor placed as "
+                    f"{value.placements}. Give its `.full_tensor()`."
+                )
+            value = value.to_local()
+        if value.numel() == 1 and not (value.is_complex() or value.is_meta):
+            return float(value.item()) if value.is_cpu else value.detach()
+        what = f"a {value.dtype} tensor of shape {list(value.shape)} on {value.device}"
+    else:
+        if numpy is not None and isinstance(value, numpy.generic | numpy.ndarray):
+            value = value.item() if value.size == 1 else value
+        if isinstance(value, Real):
+            return float(value)
+        what = f"a {type(value).__name__}"
+    raise TypeError(
+        f"nbdist.log takes real numbers and tensors of one, but `{key}` is {what}. "
+        "Log a summary of it, such as its mean."
+    )
+
+
+class _Printer:
+    """Where there is no chart."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, Any] = {}
+        self._printed_at: float | None = None
+
+    def add(self, step: int | None, values: dict[str, Any]) -> None:
+        if os.environ.get("RANK", "0") != "0":
+            return
+        self._latest |= values if step is None else {"step": step, **values}
+        if self._printed_at is None:
+            atexit.register(self.flush)
+        if self._printed_at is None or time.monotonic() - self._printed_at > _PRINT_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        latest, self._latest, self._printed_at = self._latest, {}, time.monotonic()
+        shown = (f"{k} {v if k == 'step' else format(float(v), '.6g')}" for k, v in latest.items())
+        if latest:
+            print(*shown, sep="  ", flush=True)
+
+
+# A rank replaces these.
+on_safe_point: Callable[[], None] = lambda: None  # noqa: E731
+on_log: Callable[[int | None, dict[str, Any]], None] = _Printer().add

@@ -29,6 +29,7 @@ from nbdist.protocol.control import (
     LaunchedTask,
     Leaving,
     Shutdown,
+    Spawn,
 )
 
 _BEAT_SECONDS = 1.0
@@ -104,7 +105,11 @@ class Agent:
                 message = pickle.loads(frame)
                 if isinstance(message, Shutdown):
                     log.info("Told to shut down.")
+                    if message.keep_snapshots:
+                        folders.disown_snapshots(self._folder)
                     return
+                if isinstance(message, Spawn):
+                    folders.adopt_snapshots(self._folder, message.memory)
                 if not isinstance(message, Heartbeat):
                     self._tell_forkserver(message)
             for fd in pipes.keys() & ready.keys():

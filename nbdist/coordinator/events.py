@@ -165,6 +165,8 @@ class Log:
 class Exit:
     """Give up the cluster's name. The commands after this one are the last."""
 
+    memory: str  # The snapshots' folder, which no agent may have adopted.
+
 
 LauncherCommand = PrepareLauncher | HostsReady | Inquire | StopLauncher
 Command = ToHost | ToEngine | ToClient | Launch | LauncherCommand | RememberSource | Log | Exit

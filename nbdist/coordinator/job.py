@@ -1,18 +1,20 @@
 """A job: one client's request that needs the ranks to itself."""
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
 from nbdist import ranksets
 from nbdist.coordinator import events
 from nbdist.coordinator.phases import JOB_TRANSITIONS, JobPhase
+from nbdist.coordinator.records import RankState
 from nbdist.coordinator.state import ClusterState
 from nbdist.protocol import requests, tasks
 from nbdist.protocol.snapshot import JobStatus
 
 Follower = tuple[str, int]  # A client, and the ticket under which it hears of the job.
 
-
+_MOST_VISITS = 20
 _ENDS = (JobPhase.SUCCEEDED, JobPhase.FAILED, JobPhase.CANCELLED)
 
 
@@ -41,9 +43,22 @@ class Job:
         self.work = type(next(iter(getattr(self.spec, "work", {}).values()), self.spec))
         self.label = f"job {number} ({self.work.__name__})"
         self.phase = JobPhase.QUEUED
-        self.queued_at = cluster.clock.monotonic()
+        self.queued_at = self.ended_at = cluster.clock.monotonic()
         self.cell: int | None = None
-        self.task: int | None = None  # That which runs the user's work.
+        self.background: bool = getattr(self.spec, "background", False)
+        self.tasks: set[int] = set()  # Those whose output is its own.
+        self.task: int | None = None  # That which runs the user's work now.
+        self.accepted = False  # Its cell has begun.
+        self.members: list[RankState] = []  # The processes that there were then,
+        self.began_at = 0.0  # and when that was. A restart begins it again.
+        self.steps = self.steps_before = self.restarts = 0
+        self.visiting: Job | None = None
+        self.visits: deque[int] = deque(maxlen=_MOST_VISITS)  # Cells since the last snapshot.
+        self.charted: requests.Charted | None = None  # Set once it has logged a number.
+        self.pausable = False  # What it runs now is a cell that may be paused.
+        self.pause_wanted = False
+        self.cannot_pause: str | None = None  # What the last attempt found.
+        self.waiters: dict[Follower, float] = {}  # Followers that only wait, and until when.
         self.error: requests.JobError | None = None
         self.results: dict[int, list[Any]] = {}  # Frames for the submitter, by rank.
         self.remarks: list[str] = []
@@ -52,7 +67,7 @@ class Job:
         self.cancelled = False  # It has been asked to stop, at some time.
         self._notice = ""
         self._cancels = 0
-        self._record("new", "submitted" if submitter else "a transaction was abandoned")
+        self._record("new", "submitted" if submitter else "the coordinator's own")
 
     @property
     def ended(self) -> bool:
@@ -63,13 +78,34 @@ class Job:
         return self.work in (tasks.RunCell, tasks.CallFunction)
 
     def move(self, phase: JobPhase, cause: str) -> None:
-        assert (self.phase, phase) in JOB_TRANSITIONS, (self.phase, phase)
-        old, self.phase = self.phase, phase
-        self._record(old, cause)
+        if phase is not self.phase:
+            assert (self.phase, phase) in JOB_TRANSITIONS, (self.phase, phase)
+            old, self.phase = self.phase, phase
+            self._record(old, cause)
+
+    def begin_cell(self) -> None:
+        self.began_at, self.steps_before = self.cluster.clock.monotonic(), self.steps
+        if self.background and not self.accepted:
+            self.tell(requests.Accepted(self.cell or 0))
+        self.accepted = True
+
+    def has_logged(self) -> None:
+        if self.charted is None:
+            self.charted = requests.Charted(self.cluster.metrics.era)
+            self.tell(self.charted)
 
     def cancel(self, cause: str) -> None:
         self.cancelled, self._cancels = True, self._cancels + 1
         self.cluster.record(self.label, "asked to stop", cause)
+
+    @property
+    def has_cancel(self) -> bool:
+        return self._cancels > 0
+
+    @property
+    def prompted(self) -> list[Follower]:
+        """Those that can answer a prompt. A background job's submitter has moved on."""
+        return [whom for whom in self.followers if not (self.background and whom == self.submitter)]
 
     def take_cancel(self) -> bool:
         """Whether it was asked to stop since this was last called."""
@@ -91,14 +127,27 @@ class Job:
     def follow(self, follower: Follower) -> None:
         self.followers.append(follower)
         self.cluster.commands.append(events.ToClient(*follower, requests.Notice(self._notice)))
+        if self.charted is not None:
+            self.cluster.commands.append(events.ToClient(*follower, self.charted))
 
     def forget(self, client: str) -> None:
-        self.followers = [whom for whom in self.followers if whom[0] != client]
-        if self.asked is not None and self.asked[0][0] == client and self.answer is None:
+        for whom in [whom for whom in self.followers if whom[0] == client]:
+            self._unfollow(whom)
+
+    def dismiss(self, whom: Follower) -> None:
+        """It has waited long enough, and the job goes on."""
+        self._unfollow(whom)
+        self.cluster.commands.append(events.ToClient(*whom, requests.Done(self.status())))
+
+    def _unfollow(self, whom: Follower) -> None:
+        self.followers.remove(whom)
+        self.waiters.pop(whom, None)
+        if self.asked is not None and self.asked[0] == whom and self.answer is None:
             self.asked = None
 
     def end(self, value: Any, error: BaseException | None = None, last: bool = False) -> None:
         self.notice("")
+        self.ended_at = self.cluster.clock.monotonic()
         if error is None:
             self.move(JobPhase.SUCCEEDED, "it has ended")
         else:
@@ -118,18 +167,21 @@ class Job:
             else:
                 done = events.ToClient(*whom, requests.Done(self.status(), self.error))
             self.cluster.commands.append(done)
+        self.waiters, self.members, self.visiting = {}, [], None
         self.spec, self.frames, self.results = None, (), {}  # It may be kept for its output.
 
     def status(self) -> JobStatus:
         task = self.cluster.task
         prompts = task.prompts.items() if task is not None and task.id == self.task else ()
         waiting = [(rank, own[0].text) for rank, own in sorted(prompts)]
-        return JobStatus(
-            self.label, self.phase.value, self.cell, self.error.kind if self.error else "", waiting
-        )
+        error = self.error.kind if self.error else ""
+        progress = self.background, self.steps, self.restarts
+        return JobStatus(self.label, self.phase.value, self.cell, error, waiting, *progress)
 
     def _record(self, old: str, cause: str) -> None:
         small = isinstance(self.spec, requests.Run | requests.Query) and not self.runs_users_code
+        small |= self.submitter is None
         uneventful = self.phase in (JobPhase.RUNNING, JobPhase.SUCCEEDED)
-        routine = self.phase is JobPhase.QUEUED or (small and uneventful)
+        pausing = JobPhase.PAUSED in (old, self.phase) and not self.ended
+        routine = self.phase is JobPhase.QUEUED or pausing or (small and uneventful)
         self.cluster.record(self.label, f"{old} → {self.phase}", cause, routine)

@@ -80,6 +80,7 @@ def spawn(job: Job, places: Sequence[placement.Place]) -> Steps[None]:
             own.env,
             deployment.ports,
             deployment.traits.nearby,
+            cluster.keeping.memory,
         )
         cluster.commands.append(events.ToHost(own.agent, order))
     yield from connect(job)
@@ -113,13 +114,14 @@ def kill(job: Job, ranks: Iterable[int]) -> Steps[None]:
     yield from _until(job, lambda: all(r.exit for r in doomed), lambda: "ending the old ranks")
 
 
-def shut_down(cluster: ClusterState, cause: str) -> Steps[None]:
+def shut_down(cluster: ClusterState, cause: str, restarts: bool = False) -> Steps[None]:
     """Returns when all that the launcher started has ended. It may be begun again meanwhile."""
     deployment = cluster.deployment
     cluster.forget_ranks(cause)
     if deployment.launched and not deployment.stopping:
         deployment.stopping = True
-        cluster.commands += [events.ToHost(a, control.Shutdown()) for a in deployment.heard_at]
+        order = control.Shutdown(keep_snapshots=restarts and deployment.traits.nearby)
+        cluster.commands += [events.ToHost(agent, order) for agent in deployment.heard_at]
         cluster.commands.append(events.StopLauncher(deployment.heard_at.keys() - deployment.lost))
     while deployment.launched:
         yield

@@ -3,9 +3,11 @@
 import pickle
 from collections import Counter, deque
 
+from nbdist import ranksets
 from nbdist.coordinator.job import Job
 from nbdist.diagnostics import wording
 from nbdist.protocol.tasks import Printed
+from nbdist.ranksets import BadOption
 
 HEAD_BYTES, TAIL_BYTES = 2 * 2**20, 6 * 2**20  # Of one job.
 MOST_BYTES = 32 * 2**20
@@ -53,21 +55,25 @@ class KeptOutput:
 class OutputArchive:
     """The newest cells and calls with their output. The coordinator's thread owns it.
 
-    It holds at most MOST_JOBS of them and MOST_BYTES in all, and drops the oldest first.
+    It holds at most MOST_JOBS of them and MOST_BYTES in all, and drops the oldest first. The
+    last background job stays, however many cells have visited it.
     """
 
     def __init__(self) -> None:
         self.kept: deque[KeptOutput] = deque()
+        self.background: Job | None = None
         self._nbytes = 0
 
     def open(self, job: Job) -> None:
+        if job.background:
+            self.background = job
         self.kept.append(KeptOutput(job))
         self._trim()
 
     def add(self, task: int, rank: int, data: bytes) -> Job | None:
         """Gives the job whose output this is, if that is still known."""
         for output in reversed(self.kept):
-            if output.job.task == task:
+            if task in output.job.tasks:
                 self._nbytes -= output.nbytes
                 output.add(rank, data)
                 self._nbytes += output.nbytes
@@ -75,6 +81,20 @@ class OutputArchive:
                 return output.job
         return None
 
+    def find(self, cell: int | None) -> KeptOutput:
+        """None means the one that runs, or else the last to have ended."""
+        cells = {kept.job.cell: kept for kept in self.kept if kept.job.cell is not None}
+        running = [kept for kept in self.kept if not kept.job.ended]
+        if cell is None and (cells or running):
+            return (running or sorted(cells.values(), key=lambda kept: kept.job.ended_at))[-1]
+        if cell in cells:
+            return cells[cell]
+        known = f"These are: {ranksets.label(cells)}." if cells else "Run a %%distributed cell."
+        what = "any cell" if cell is None else f"cell {cell}"
+        raise BadOption(f"No output of {what} is kept. {known}")
+
     def _trim(self) -> None:
         while len(self.kept) > MOST_JOBS or self._nbytes > MOST_BYTES:
-            self._nbytes -= self.kept.popleft().nbytes
+            oldest = next(output for output in self.kept if output.job is not self.background)
+            self.kept.remove(oldest)
+            self._nbytes -= oldest.nbytes

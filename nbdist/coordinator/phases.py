@@ -25,6 +25,7 @@ class JobPhase(StrEnum):
     QUEUED = "queued"
     PREPARING = "preparing"  # Recovering from what happened before it.
     RUNNING = "running"
+    PAUSED = "paused"  # At a safe point, while other jobs visit.
     RECOVERING = "recovering"
     SUCCEEDED = "succeeded"
     FAILED = "failed"
@@ -52,6 +53,7 @@ CLUSTER_TRANSITIONS = _transitions(
 JOB_TRANSITIONS = _transitions(
     queued="preparing running failed cancelled",
     preparing="running failed cancelled",
-    running="recovering succeeded failed cancelled",
-    recovering="succeeded failed cancelled",
+    running="preparing paused recovering succeeded failed cancelled",
+    paused="running failed",
+    recovering="preparing running succeeded failed cancelled",
 )

@@ -1,4 +1,4 @@
-"""What each kind of job does, from its first step to its result or its error."""
+"""The jobs that run none of the user's code: starting, restarting and quick questions."""
 
 import shlex
 from dataclasses import fields, replace
@@ -18,39 +18,6 @@ from nbdist.protocol import requests, tasks
 from nbdist.protocol.options import Options
 from nbdist.protocol.reports import cell_file
 from nbdist.ranksets import BadOption
-
-
-def run(job: Job, spec: requests.Run) -> Steps[dict[int, Any]]:
-    """The user's work. A fault is recovered from, and then raised."""
-    cluster = job.cluster
-    if spec.size != len(cluster.ranks):
-        raise DistributedError(
-            f"This was not run: meanwhile another client restarted the cluster with "
-            f"{wording.counted(len(cluster.ranks), 'rank')} instead of {spec.size}."
-        )
-    if job.cell is not None:
-        cell = replace(next(iter(spec.work.values())), number=job.cell)
-        spec, cluster.cell_ranks = replace(spec, work=dict.fromkeys(spec.work, cell)), [*spec.work]
-        source = "\n" * (cell.first_line - 1) + cell.code
-        cluster.commands.append(events.RememberSource(cell_file(job.cell), source))
-    explainer = Explainer(job.cell, spec.notebook_names, cluster.options.backend != "none")
-    yield from _prepare(job, list(spec.work), explainer)
-    job.move(JobPhase.RUNNING, f"on {ranksets.named(spec.work)}")
-    outcome = yield from CellSupervisor(job, spec.timeout, explainer.notice).supervise(spec)
-    if job.runs_users_code and spec.debuggable:
-        cluster.raised = outcome.ended("raised")
-    damaged = cluster.aborted or any(report.damaged for report in outcome.reports.values())
-    if outcome.failed or (damaged and not any(rank.death_reported for rank in cluster.ranks)):
-        job.move(JobPhase.RECOVERING, _trouble(outcome))
-        healing = yield from recovery.heal(job, outcome.task, outcome.broken, outcome)
-        if outcome.failed or healing.replaced:
-            raise explainer.error(outcome, healing)
-        if remarks := list(recovery_report.losses(healing)):
-            job.remark("\n".join(remarks))
-    elif job.runs_users_code:
-        yield from recovery.compare_again(job)
-    job.results = outcome.frames
-    return {rank: done.value for rank, done in sorted(outcome.finished.items())}
 
 
 def query(job: Job, spec: requests.Query) -> Steps[dict[int, Any]]:
@@ -89,7 +56,7 @@ def start(job: Job, options: Options, surroundings: requests.Surroundings) -> St
         cluster.forget_ranks("a restart")
         cluster.options = options
     else:
-        yield from lifecycle.shut_down(cluster, "a restart")
+        yield from lifecycle.shut_down(cluster, "a restart", restarts=True)
         cluster.options = options
         yield from lifecycle.launch(job, traits, surroundings)
         places = lifecycle.place(cluster, options)
@@ -113,7 +80,7 @@ def replace_ranks(job: Job, spec: requests.Replace) -> Steps[None]:
         raise StartError(f"{healing.problem}\nRun `%dist restart` for fresh ranks.", ranks)
     survivors = [rank for rank in range(len(cluster.ranks)) if rank not in healing.replaced]
     lines = [
-        *recovery_report.replaced(healing, survivors),
+        *recovery_report.replaced(healing, survivors, cluster.keeping.advice(cluster.clock.time())),
         *recovery_report.losses(healing),
         *[recovery_report.still_busy(list(healing.busy))] * bool(healing.busy),
     ]
@@ -163,42 +130,3 @@ def _check_start(cluster: ClusterState, forming: Outcome | None) -> None:
         raise StartError(f"{ranksets.named(ranks)} could not join the group.\n{cause}", ranks)
 
 
-def _prepare(job: Job, asked: list[int], explainer: Explainer) -> Steps[None]:
-    """Deal with what happened between jobs. A new, empty rank must not pass unnoticed."""
-    cluster = job.cluster
-    while cluster.awaits_launcher:
-        yield
-    broken, dead = cluster.failure, [rank for rank in cluster.ranks if rank.exit]
-    if not (broken or dead or cluster.failed_task is not None):
-        return
-    free = all(cluster.ranks[rank].phase is RankPhase.IDLE for rank in asked)
-    if dead and free and not broken and all(rank.death_reported for rank in dead):
-        return  # The survivors can still work alone.
-    job.move(JobPhase.PREPARING, f"the cluster is {cluster.phase}")
-    healing = yield from recovery.heal(job, cluster.failed_task or 0, broken)
-    reports = {rank.rank: rank.report for rank in cluster.ranks}
-    absent = any(not cluster.ranks[rank].connected for rank in asked)
-    broken = broken or (healing.problem if absent else None)
-    if broken or healing.replaced or healing.interrupted:
-        between = Outcome(0, (), {}, {}, reports, broken=broken, interrupted=healing.interrupted)
-        error = explainer.error(between, healing)
-        error.args = (f"{error}\nThis cell was not run.",)
-        raise error
-    # The others can still work alone, which lets the user save what they hold.
-    if stuck := [rank for rank in healing.busy if rank in asked]:
-        sites = {rank: reports[rank].site for rank in stuck}
-        rows = [(r, [wording.place(s), wording.source(s)]) for r, s in sites.items() if s]
-        lines = ["This cell was not run: an earlier one is still running.", *wording.table(rows)]
-        raise DistributedError("\n".join([*lines, recovery_report.still_busy(stuck)]), stuck)
-    if remarks := list(recovery_report.losses(healing)):
-        job.remark("\n".join(remarks))
-
-
-def _trouble(outcome: Outcome) -> str:
-    if outcome.deaths:
-        return f"{ranksets.named(outcome.deaths)} died"
-    if outcome.interrupted or outcome.timeout:
-        return "it was interrupted"
-    if raised := outcome.ended("raised"):
-        return f"{ranksets.named(raised)} raised"
-    return "the verdict" if outcome.verdict else "a process or a transport has failed"

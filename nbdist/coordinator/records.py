@@ -25,6 +25,8 @@ class RankState:
     connected: bool = False  # It has answered a ping, so tasks reach it and output comes back.
     configured: tasks.Configured | None = None
     submitted: int = 0  # The last task that it was sent.
+    paused: bool = False  # Its cell stands at a safe point, so tasks reach it as visits.
+    set_up: set[int] = field(default_factory=set)  # The set-up cells that it has run, by number.
     probe: int = 0  # The last at which `report` is known to have held.
     exit: control.Exited | None = None  # While it is lost or dead.
     death_reported: bool = False  # The user knows that it has gone and cannot be replaced.
@@ -49,6 +51,7 @@ class TaskState:
     frames: dict[int, list[Any]] = field(default_factory=dict)
     prompts: dict[int, list[tasks.Prompt]] = field(default_factory=dict)  # Unanswered, by rank.
     positions: dict[int, control.Position] = field(default_factory=dict)  # Answers to Hold.
+    arrivals: dict[int, control.Arrived] = field(default_factory=dict)  # Answers to PauseAt.
 
 
 @dataclass

@@ -4,6 +4,7 @@ import gc
 import json
 import linecache
 import os
+import shutil
 import signal
 import sys
 import time
@@ -118,7 +119,8 @@ class Server:
                 self._remember(file, text)
             case events.Launch(traits):
                 self._launch(traits)
-            case events.Exit():
+            case events.Exit(memory):
+                shutil.rmtree(memory, ignore_errors=True)
                 registry.withdraw(self._folder)
                 os.close(self._config.lock)
                 self._exiting = True

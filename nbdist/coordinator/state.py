@@ -11,6 +11,8 @@ from typing import Any, Protocol, TypeVar
 from nbdist import ranksets
 from nbdist.coordinator import events
 from nbdist.coordinator.history import History
+from nbdist.coordinator.keeping import Keeping
+from nbdist.coordinator.metrics import Metrics
 from nbdist.coordinator.phases import CLUSTER_TRANSITIONS, RANK_TRANSITIONS, ClusterPhase, RankPhase
 from nbdist.coordinator.placement import Place
 from nbdist.coordinator.records import Deployment, RankState, TaskState
@@ -66,10 +68,13 @@ class ClusterState:
         self.disagreement: frozenset[str] | None = None
         self.newcomers: set[int] = set()  # Ranks that have been replaced since the start.
         self.task: TaskState | None = None
-        self.last_task = self.last_probe = 0
+        self.last_task = self.last_probe = self._last_cell = 0
         self.revision = 0  # Changes whenever a rank's report or phase does.
         self.cell_ranks: Sequence[int] = ()  # Those that ran the last cell,
         self.raised: Sequence[int] = ()  # and those that raised in it.
+        self.side_steps: list[Steps[None]] = []  # Those that run beside the jobs.
+        self.keeping = Keeping()
+        self.metrics = Metrics()
         self.replies: dict[int, Any] = {}  # To our questions that are still open, by ticket.
         self._by_engine: dict[str, RankState] = {}
         self._serials = itertools.count(1)
@@ -147,6 +152,12 @@ class ClusterState:
         self.generation, self.all_aborted, self.failed_task = 0, False, None
         self.aborted_groups, self.newcomers, self.disagreement = set(), set(), None
         self.cell_ranks = self.raised = ()
+        self.keeping.groups.clear()
+
+    def number_cell(self, wanted: int) -> int:
+        """Numbers must not repeat, whoever's notebook they are from."""
+        self._last_cell = max(wanted, self._last_cell + 1)
+        return self._last_cell
 
     def submit(
         self,
@@ -168,10 +179,20 @@ class ClusterState:
             )
             rank.directory, rank.path = directory or rank.directory, path or rank.path
             rank.submitted = task.id
-            self.commands.append(events.ToEngine(rank.engine, message, frames))
+            if rank.paused:
+                self.tell(control.Visit(message, [bytes(frame) for frame in frames]), [number])
+                rank.paused = not isinstance(own, tasks.Resume)
+            else:
+                self.commands.append(events.ToEngine(rank.engine, message, frames))
             if rank.phase is RankPhase.IDLE:
                 self._move_rank(rank, RankPhase.BUSY, f"task {task.id}, {type(own).__name__}")
         return task
+
+    def abandon(self, ranks: Iterable[RankState]) -> None:
+        """End any paused cell of theirs, for which no job waits any longer."""
+        for rank in (rank for rank in ranks if rank.paused and rank.exit is None):
+            rank.paused = False
+            self.tell(control.Visit(tasks.Task(rank.report.task, tasks.Resume(True))), [rank.rank])
 
     def tell(self, message: Any, ranks: Iterable[int] | None = None) -> None:
         for rank in self.ranks if ranks is None else [self.ranks[number] for number in ranks]:
@@ -297,11 +318,16 @@ class ClusterState:
                     self._move_rank(rank, RankPhase.IDLE, "it takes tasks")
             case tasks.Finished(report):
                 self._reported(rank, report)
+                rank.paused |= isinstance(message.value, tasks.Paused)
                 if task is not None and task.id == report.task:
                     task.finished[rank.rank], task.frames[rank.rank] = message, list(frames)
                     task.prompts.pop(rank.rank, None)
+                elif isinstance(message.value, tasks.Paused):
+                    self.abandon([rank])
             case control.Position(number) if task is not None and task.id == number:
                 task.positions[rank.rank] = message
+            case control.Arrived(_, report) if task is not None and task.id == report.task:
+                task.arrivals[rank.rank] = message
             case tasks.Prompt(number) if task is not None and task.id == number:
                 task.prompts.setdefault(rank.rank, []).append(message)
 
@@ -355,6 +381,7 @@ class ClusterState:
                 phase = RankPhase.BUSY if _has_work(rank) else RankPhase.IDLE
                 phase = phase if rank.connected else RankPhase.STARTING
                 self._move_rank(rank, phase, "its host answers again")
+                self.abandon([rank])
 
 
 def _has_work(rank: RankState) -> bool:

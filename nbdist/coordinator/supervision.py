@@ -7,12 +7,13 @@ from typing import Any
 from nbdist import ranksets
 from nbdist.coordinator import events
 from nbdist.coordinator.job import Job
+from nbdist.coordinator.pausing import Pause
 from nbdist.coordinator.state import Steps
 from nbdist.coordinator.stopping import Stop, StopPhase
 from nbdist.diagnostics import damage, diagnosis
 from nbdist.diagnostics.diagnosis import Verdict
 from nbdist.diagnostics.outcome import Outcome
-from nbdist.protocol import control, requests
+from nbdist.protocol import control, requests, tasks
 from nbdist.protocol.reports import Report
 
 _DIAGNOSIS_SECONDS = 0.03
@@ -85,7 +86,7 @@ class Supervisor:
             self.abort(f"{ranksets.named(outcome.deaths)} died", outcome.deaths)
             if cluster.cannot_replace():  # So no recovery is worth waiting for.
                 self.give_up_at = min(self.give_up_at, self.now() + _ABORT_SECONDS)
-        if self.job.take_cancel():
+        if self._can_interrupt() and self.job.take_cancel():
             outcome.interrupted = True
             self._interrupt()
         if cluster.awaits_launcher:
@@ -96,6 +97,9 @@ class Supervisor:
                 self.abort(f"gave up waiting for {ranksets.named(outcome.busy)}", outcome.busy)
             return True
         return settled and not outcome.busy
+
+    def _can_interrupt(self) -> bool:
+        return True
 
     def _interrupt(self) -> None:
         self.give_up_at = min(self.give_up_at, self.now() + _GIVE_UP_SECONDS)
@@ -113,11 +117,12 @@ class Supervisor:
 class CellSupervisor(Supervisor):
     """Waits for the user's code, which may do anything. It never aborts ranks for being slow."""
 
-    def __init__(self, job: Job, timeout: float | None, describe: Callable[[Outcome], str]) -> None:
+    def __init__(self, job: Job, began: float, describe: Callable[[Outcome], str]) -> None:
+        """`began` is when its cell did, which may have been paused since."""
         super().__init__(job)
-        self._timeout = timeout
         self._describe = describe
-        self._began = self.now()
+        self._began = began
+        self._pause: Pause | None = None
         self._diagnosed_at = self._noticed_at = float("-inf")
         self._stop: Stop | None = None
         self._failed_at: float | None = None
@@ -127,7 +132,10 @@ class CellSupervisor(Supervisor):
 
     def supervise(self, run: requests.Run) -> Steps[Outcome]:
         frames, self.job.frames = self.job.frames, ()
+        self._timeout, self._restartable = run.timeout, self.job.restarts < run.restarts
         self.job.task = self.cluster.last_task + 1
+        if not any(isinstance(work, tasks.Resume) for work in run.work.values()):
+            self.job.tasks.add(self.job.task)
         outcome = yield from self.run(run.work, frames, run.directory, run.path)
         if outcome.verdict is not None and not outcome.ended("interrupted"):
             # By now more ranks have reached the call, so the picture is fuller.
@@ -142,12 +150,18 @@ class CellSupervisor(Supervisor):
         self._abort_groups(cause, damage.groups_with(reports, ranks))
 
     def _abort_groups(self, cause: str, groups: Collection[str]) -> None:
+        self._withdraw_pause()
         if self._stop is not None:  # First, so that a released rank finds its interrupt.
             self._stop.hurry(self.outcome.busy)
         if not self.cluster.all_aborted:
             self.cluster.abort(cause, groups)
 
+    def _can_interrupt(self) -> bool:
+        """A cell that has been told to pause is stopped when it resumes."""
+        return self._pause is None or not self._pause.decided or self._failed_at is not None
+
     def _interrupt(self) -> None:
+        self._withdraw_pause()
         if self._stop is None:
             self._stop = Stop(self.job, self.task, self.outcome.busy)
         else:
@@ -156,6 +170,7 @@ class CellSupervisor(Supervisor):
     def _attend(self) -> bool:
         outcome, cluster, now = self.outcome, self.cluster, self.now()
         self._watch_timeout(now)
+        self._attend_pause()
         if self._stop is None:
             self._serve_prompt()
             if outcome.busy and outcome.failed:
@@ -180,9 +195,27 @@ class CellSupervisor(Supervisor):
             self._diagnosed_at = now
         return self._confirm(self._diagnosis.reports, self._diagnosis.verdict)
 
+    def _attend_pause(self) -> None:
+        job, outcome, cluster = self.job, self.outcome, self.cluster
+        if not job.pausable:
+            return
+        reports = [r.report for r in cluster.ranks if r.report.task == self.task.id]
+        job.steps = max([job.steps, *(job.steps_before + report.steps for report in reports)])
+        if not job.pause_wanted or self._stop or cluster.aborted or outcome.failed:
+            self._withdraw_pause()
+        elif outcome.busy:
+            self._pause = self._pause or Pause(job, self.task, outcome.asked)
+            if not self._pause.attend(outcome.busy, self.reports):
+                self._withdraw_pause()
+
+    def _withdraw_pause(self) -> None:
+        if self._pause is not None and not self._pause.decided:
+            self._pause.withdraw()
+            self._pause = None
+
     def _watch_timeout(self, now: float) -> None:
         outcome, stop = self.outcome, self._stop
-        if self._timeout is None or not outcome.busy:
+        if self._timeout is None or not outcome.busy or not self._can_interrupt():
             return
         overdue = now - self._began - self._timeout
         if stop is None and overdue > 0:
@@ -203,7 +236,9 @@ class CellSupervisor(Supervisor):
             self._noticed_at = since
             outcome.reports = self.reports()
             self.job.notice(self._describe(outcome))
-        if self.cluster.options.backend == "none" and since > _ABORT_SECONDS:
+        if self._restartable and outcome.deaths and since > _ABORT_SECONDS:
+            self._interrupt()  # All that the survivors do now would be undone.
+        elif self.cluster.options.backend == "none" and since > _ABORT_SECONDS:
             # With no ledger we cannot tell a hopeless wait from a slow one.
             self._abort_groups("a rank has failed, and no ledger says who waits for it", ())
             inside = all(self.cluster.ranks[r].report.in_distributed for r in outcome.busy)
@@ -253,7 +288,7 @@ class CellSupervisor(Supervisor):
                 prompts[rank] = rest
             job.asked, job.answer, self._floor = None, None, (rank, self.now())
         askers = [rank for rank in prompts if rank in self.outcome.busy]
-        if job.asked is not None or not askers or not job.followers:
+        if job.asked is not None or not askers or not job.prompted:
             return
         holder, since = self._floor or (-1, 0.0)
         rank = holder if holder in askers else min(askers)
@@ -261,9 +296,9 @@ class CellSupervisor(Supervisor):
             waiting = self.cluster.ranks[holder].report.wait is not None
             if not waiting and self.now() - since < _FLOOR_SECONDS:
                 return
-        prompt, job.asked = prompts[rank][0], (job.followers[0], rank)
+        prompt, job.asked = prompts[rank][0], (job.prompted[0], rank)
         wanted = requests.InputWanted(f"[rank {rank}] {prompt.text}", prompt.password)
-        self.cluster.commands.append(events.ToClient(*job.followers[0], wanted))
+        self.cluster.commands.append(events.ToClient(*job.prompted[0], wanted))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """From a task's outcome to the error that the user reads: who, what, where, and what next."""
 
 import signal
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 
 from nbdist.diagnostics import recovery_report, replicas, stacks, wording
@@ -44,6 +44,7 @@ class Explainer:
     cell: int | None = None
     notebook_names: Container[str] = ()
     managed: bool = True  # False with --backend none.
+    way_back: Callable[[], str] = str  # How to restore the snapshot, if there is one.
 
     def error(self, outcome: Outcome, healing: Healing | None = None) -> BaseException:
         """Without `healing`, what is known while some ranks still run."""
@@ -73,7 +74,7 @@ class Explainer:
             verb = named(outcome.busy, "is", "are")
             lines.append(f"The cell goes on while {verb} still running. Press stop to end it.")
         else:
-            lines += recovery_report.describe(outcome, healing, self.managed)
+            lines += recovery_report.describe(outcome, healing, self.managed, self.way_back())
         text = "\n".join(lines)
         if not issubclass(kind, DistributedError):
             return plain(kind(text))

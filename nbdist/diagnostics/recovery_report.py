@@ -11,12 +11,14 @@ from nbdist.ranksets import label, named
 _MOST_CALLS = 6
 
 
-def describe(outcome: Outcome, healing: Healing, managed: bool) -> Iterator[str]:
+def describe(outcome: Outcome, healing: Healing, managed: bool, way_back: str) -> Iterator[str]:
     yield from _in_flight(outcome, healing.reformed)
     if healing.problem is not None:
         if healing.problem != outcome.broken:
             yield f"The ranks could not be brought back together. {healing.problem}"
         yield "Run `%dist restart` for fresh ranks."
+        if way_back:
+            yield "With `--restore` they get the last snapshot."
         return
     if healing.busy:
         yield still_busy(list(healing.busy))
@@ -30,7 +32,7 @@ def describe(outcome: Outcome, healing: Healing, managed: bool) -> Iterator[str]
     elif not healing.replaced:
         yield "The ranks are ready again and keep their variables."
     else:
-        yield from replaced(healing, survivors)
+        yield from replaced(healing, survivors, way_back)
 
 
 def _never_had(outcome: Outcome, healing: Healing) -> Iterator[str]:
@@ -58,13 +60,15 @@ def still_busy(ranks: list[int]) -> str:
     )
 
 
-def replaced(healing: Healing, survivors: list[int]) -> Iterator[str]:
+def replaced(healing: Healing, survivors: list[int], way_back: str) -> Iterator[str]:
     new = named(sorted(healing.replaced), "is a new, empty process", "are new, empty processes")
     yield f"{new} in the same groups."
-    if not survivors:
-        return
-    yield f"{named(survivors, 'keeps its', 'keep their')} variables."
-    yield from _restore(healing.inventories, sorted(healing.replaced))
+    if survivors:
+        yield f"{named(survivors, 'keeps its', 'keep their')} variables."
+    if way_back:
+        yield way_back
+    elif survivors:
+        yield from _restore(healing.inventories, sorted(healing.replaced))
 
 
 def _restore(inventories: Mapping[int, Inventory], new: list[int]) -> Iterator[str]:

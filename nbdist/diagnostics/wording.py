@@ -130,6 +130,12 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
+def quoted(names: Sequence[str], word: str = "and") -> str:
+    """`a`, `b` and `c`"""
+    *most, last = [f"`{name}`" for name in names]
+    return f"{', '.join(most)} {word} {last}" if most else last
+
+
 def summary(ranks: Sequence[RankStatus]) -> str:
     """`2 ranks on the CPU, over native`"""
     if not ranks:

@@ -4,7 +4,8 @@ import asyncio
 import signal
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -27,6 +28,7 @@ class Interrupts:
         self.task: int | None = None  # While the user's code runs.
         self._due: tuple[int, int, Callable[[], bool]] | None = None
         self._awaiting: asyncio.Task[Any] | None = None
+        self._paused_in: FrameType | None = None
         self._main = threading.get_ident()
 
     def install(self) -> None:
@@ -83,7 +85,7 @@ class Interrupts:
 
     def _may_raise_in(self, frame: FrameType | None) -> bool | None:
         """None if the user's code is not on this stack at all."""
-        while frame is not None:
+        while frame is not None and frame is not self._paused_in:
             if frame.f_code is _interruptible.__code__:
                 return True
             if frame.f_code.co_filename.startswith(self._protected):
@@ -111,6 +113,18 @@ class Interrupts:
                 self.deliver(self._press(), None)
             except BaseException:
                 awaiting.cancel()
+
+    @contextmanager
+    def paused(self, frame: FrameType) -> Iterator[None]:
+        """The task that has called `frame` takes none meanwhile, and keeps its own handler."""
+        awaiting, handler = self._awaiting, signal.getsignal(signal.SIGINT)
+        self.task, self._awaiting, self._paused_in = None, None, frame
+        self.install()
+        try:
+            yield
+        finally:
+            self._awaiting, self._paused_in = awaiting, None
+            signal.signal(signal.SIGINT, handler)
 
     async def allow(self, task: int, work: Callable[[], Awaitable[Any]]) -> Any:
         self.delivered, self.task, self._awaiting = 0, task, asyncio.current_task()

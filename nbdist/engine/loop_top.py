@@ -21,11 +21,14 @@ from nbdist.group.torch_internals import not_compiled
 _COUNTERS = {"range", "trange", "count"}
 _DRAWERS = {"zip", "enumerate"}
 
+Action = Callable[[FrameType, bool], None]  # It is told if the loop has counted to its end instead.
+
 
 class _ForLoop(NamedTuple):
     variables: Sequence[str]
     bound_at: int  # The offset of the instruction that sets the last of them.
     counts: bool  # It only counts, so to begin an iteration consumes nothing.
+    ends_at: int
 
 
 @not_compiled
@@ -36,10 +39,10 @@ class LoopTop:
         self._places: dict[FrameType, int] = {}
         self._tracers: dict[FrameType, Any] = {}  # A debugger's, to be put back.
         self._global_tracer: Any = None
-        self._entering: tuple[FrameType, int] | None = None
-        self._action: Callable[[FrameType], None] | None = None
+        self._entering: tuple[FrameType, _ForLoop] | None = None
+        self._action: Action | None = None
 
-    def arm(self, frames: Sequence[FrameType], action: Callable[[FrameType], None]) -> None:
+    def arm(self, frames: Sequence[FrameType], action: Action) -> None:
         """The loop is the innermost around where one of these frames is now."""
         self.disarm()
         self._action, self._global_tracer = action, sys.gettrace()
@@ -58,15 +61,15 @@ class LoopTop:
 
     def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
         if event == "opcode" and self._action is not None and self._has_arrived(frame):
-            action = self._action
+            action, (owner, loop) = self._action, self._entering or (None, None)
             self.disarm()
-            action(frame)
+            action(frame, loop is not None and owner is frame and frame.f_lasti >= loop.ends_at)
         return frame.f_trace
 
     def _has_arrived(self, frame: FrameType) -> bool:
         offset, place = frame.f_lasti, self._places[frame]
         if self._entering is not None and self._entering[0] is frame:
-            return offset > self._entering[1]
+            return offset > self._entering[1].bound_at
         if offset > place:
             return False
         code = _instructions(frame.f_code)
@@ -80,7 +83,7 @@ class LoopTop:
             self._places[frame] = offset - 1  # `for optimizer in optimizers` is part of one step.
             return False
         if loop.counts:  # So that `for step in range(step, n)` resumes at the right one.
-            self._entering = frame, loop.bound_at
+            self._entering = frame, loop
         return not loop.counts
 
 
@@ -103,6 +106,7 @@ def _for_loop(code: list[dis.Instruction], index: int) -> _ForLoop:
         [n for e in stores for n in (e.argval if type(e.argval) is tuple else [e.argval])],
         (stores or [code[index]])[-1].offset,
         bool(names & _COUNTERS) and not names & _DRAWERS,
+        code[index].argval,
     )
 
 

@@ -252,6 +252,10 @@ def sharded_modules() -> list[Any]:
     return list(_sharded_keys)
 
 
+def is_gathered(module: Any) -> bool:
+    return any(group.is_unsharded for group in _param_groups(module._get_fsdp_state()))
+
+
 def _param_groups(state: Any) -> list[Any]:
     groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
     return list(filter(None, groups))

@@ -1,12 +1,12 @@
 """Counts each optimiser's steps, so that ranks can stop together and be compared afterwards."""
 
 import functools
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch.optim import Optimizer
@@ -31,6 +31,7 @@ class History:
     turns: int = 0  # In that task, with those that a GradScaler skipped.
     stepping: bool = False
     sees_loads: bool = False
+    used: tuple[Callable[[], Any], int] | None = None  # Its last step's first gradient, and version.
 
 
 histories: WeakKeyDictionary[Optimizer, History] = WeakKeyDictionary()
@@ -50,6 +51,8 @@ def watch(after_turn: Callable[[int], None]) -> None:
     def after_step(optimizer: Optimizer, *_: Any) -> None:
         history = history_of(optimizer)
         history.steps, history.turns, history.stepping = history.steps + 1, history.turns + 1, False
+        gradient = _first_gradient(optimizer)
+        history.used = None if gradient is None else (ref(gradient), gradient._version)
         after_turn(history.turns)
 
     maybe_step = torch.amp.GradScaler._maybe_opt_step
@@ -82,6 +85,36 @@ def history_of(optimizer: Optimizer) -> History:
     if history.task != task:
         history.task, history.steps_before, history.turns = task, history.steps, 0
     return history
+
+
+def spent_gradients() -> set[int]:
+    """The ids of the parameters whose gradients are as the last step left them."""
+    spent: set[int] = set()
+    for optimizer, history in list(histories.items()):
+        gradient = _first_gradient(optimizer)
+        if history.used and gradient is not None and history.used[0]() is gradient and history.used[1] == gradient._version:
+            spent.update(id(each) for group in optimizer.param_groups for each in group["params"])
+    return spent
+
+
+def _first_gradient(optimizer: Optimizer) -> torch.Tensor | None:
+    gradients = (each.grad for group in optimizer.param_groups for each in group["params"])
+    return next((gradient for gradient in gradients if gradient is not None), None)
+
+
+@contextmanager
+def counted_apart() -> Iterator[None]:
+    """After the tasks in here, the paused one counts on from where it was."""
+    global task
+    paused = task
+    counts = {each: (h.steps - h.steps_before, h.turns) for each, h in histories.items() if h.task == task}
+    try:
+        yield
+    finally:
+        task = paused
+        for optimizer, (steps, turns) in counts.items():
+            history = histories[optimizer]
+            history.task, history.steps_before, history.turns = task, history.steps - steps, turns
 
 
 def restart_count_on_load(optimizer: Optimizer) -> None:

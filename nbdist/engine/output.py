@@ -37,6 +37,7 @@ class Output:
     def __init__(self, log: Path, take_interrupt: Callable[[], bool]) -> None:
         self.widgets = OutputWidgets()
         self.busy = False
+        self.metrics: Callable[[], Any] = lambda: None  # Gives what has been logged meanwhile.
         self._take_interrupt = take_interrupt
         self._task = 0
         self._queue: deque[tuple[int, Any]] = deque()
@@ -47,6 +48,10 @@ class Output:
         self._log = os.open(log, os.O_RDONLY)
         self._offset = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    @property
+    def task(self) -> int:
+        return self._task
 
     def capture(self, publish: Callable[[Any], None]) -> None:
         self._publish = publish
@@ -103,6 +108,8 @@ class Output:
     def flush(self) -> None:
         with self._sending:
             self._read_log()
+            if (logged := self.metrics()) is not None:
+                self._publish(logged)
             taken = [self._queue.popleft() for _ in range(len(self._queue))]
             for task, writes in groupby(taken, itemgetter(0)):
                 self._publish(Printed(task, _prints([text for _, text in writes])))

@@ -16,13 +16,16 @@ from typing import Any
 import torch
 
 import nbdist
-from nbdist import group
-from nbdist.engine import output, prompts, reporter, tracebacks
+from nbdist import group, training
+from nbdist.checkpoint.keeper import Keeper
+from nbdist.engine import optimizers, output, prompts, reporter, tracebacks, visits
 from nbdist.engine.interrupts import Interrupts
+from nbdist.engine.metrics import MetricsLog
 from nbdist.engine.output import Output
 from nbdist.engine.recovery import Recovery
 from nbdist.engine.reporter import Reporter
 from nbdist.engine.safe_points import SafePoints
+from nbdist.engine.setup import SetUp
 from nbdist.engine.shell import RankShell
 from nbdist.engine.signals import SignalGuard
 from nbdist.engine.store import CoordinatorStore
@@ -31,13 +34,17 @@ from nbdist.engine.usage import Gauge
 from nbdist.engine.variables import Variables
 from nbdist.frames import of_all_threads, site_of, users_frame
 from nbdist.group import device_waits
+from nbdist.group.dispatch import Released
 from nbdist.group.ledger import Ledger
 from nbdist.group.world import World
-from nbdist.protocol import tasks
-from nbdist.protocol.control import Spawn
+from nbdist.protocol import checkpoints, tasks
+from nbdist.protocol.control import Arrived, Spawn
 from nbdist.protocol.reports import Ending, Report
 
-_USERS_WORK = (tasks.RunCell, tasks.CallFunction, tasks.Push, tasks.Pull, tasks.PostMortem)
+_USERS_WORK = (
+    *(tasks.RunCell, tasks.CallFunction, tasks.Push, tasks.Pull, tasks.PostMortem),
+    checkpoints.Work,  # A `state_dict` is the user's code too.
+)
 _TORCHRUNS = {
     "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR",
     "MASTER_PORT",
@@ -48,6 +55,7 @@ _MAY_ALLOCATE = (tasks.RunCell, tasks.CallFunction, tasks.Push)
 class Rank:
     """The main thread performs tasks, one at a time, and publishes one `Finished` for each.
 
+    A cell that pauses ends its task, and goes on in another. The tasks between run on its stack.
     Any thread may call `report`, which never waits for the task.
     """
 
@@ -58,6 +66,9 @@ class Rank:
         self.ending: Ending | None = "ok"
         self.interrupts = Interrupts(protected=(group, output, reporter))
         self.output = Output(log, self.interrupts.take)
+        self.log = MetricsLog()
+        training.on_log = self.log.add
+        self.output.metrics = self.log.take
         self.reporter = Reporter(self, url, key)
         self.world: World | None = None
         self._tracer: Tracer | None = None
@@ -78,16 +89,21 @@ class Rank:
         self._path: list[str] = []
         self._is_new = True
         self._signals = SignalGuard()
+        self._abandoned = False
+        self.safe_points.on_arrival, self.safe_points.on_pause = self._arrive, self._pause
 
     def attach(self, shell: RankShell, publish: Callable[..., None]) -> None:
         self._shell, self._publish = shell, publish
         self._variables = Variables(shell.user_ns, self.device, self.order.beside_coordinator)
+        self.keeper = Keeper(shell.user_ns, self.order, self.device, self.log, optimizers.spent_gradients)
+        self.set_up = SetUp(shell, self.world, self.keeper)
         shell.prepare()
         shell.before_statement = self.safe_points.before_statement
         self._provide_names()
         sys.argv = [""]
         self.interrupts.install()
         self.output.capture(publish)
+        self._visits = visits.Visits(self.reporter.visits, self.perform, shell.user_ns, self.device)
         prompts.install(
             self.output.send, self.reporter.answers, lambda: None if self.ending else self.task
         )
@@ -140,6 +156,7 @@ class Rank:
                 presses=self.interrupts.delivered,
                 handling=self.ending is None and self.interrupts.is_being_handled(),
                 safe_point=self.safe_points.reached,
+                steps=self.safe_points.steps,
                 elapsed=(self._ended or time.monotonic()) - self._began if self._began else 0.0,
                 usage=self._gauge.read(calls, bytes_moved),
                 **state,
@@ -167,6 +184,7 @@ class Rank:
     def _begin(self, task: tasks.Task, users: bool) -> None:
         with self._reporting:
             self.task, self.ending, self.interrupts.delivered = task.id, None, 0
+            self._abandoned = False
             self.safe_points.begin(task.id)
             if users:
                 self._began, self._ended = time.monotonic(), 0.0
@@ -188,19 +206,47 @@ class Rank:
             self.output.begin(task.id)
             self.reporter.wake()
 
+    def _arrive(self, pause: int) -> None:
+        self.recovery.settle()
+        self.reporter.tell(Arrived(pause, self.report()))
+
+    def _pause(self) -> None:
+        cell, began = self.output.task, self._began
+        with self.interrupts.paused(sys._getframe()), optimizers.counted_apart():
+            self._signals.put_up()
+            self._finish(tasks.Task(self.task, None), True, tasks.Paused(), None)
+            task = self._visits.serve()
+            self._begin(task, True)
+        self.output.begin(cell)
+        self._began, self._abandoned, self.interrupts.task = began, task.work.abandon, task.id
+        for news in self._signals.take_down():
+            print(news, file=sys.stderr)
+        if self._abandoned:
+            raise Released("The cell cannot go on from its safe point.")
+
     async def _do_users(self, work: Any, frames: list[Any]) -> Any:
         try:
             for news in self._signals.take_down():
                 print(news, file=sys.stderr)
-            with self._shell.reloading(work):
+            with self._shell.reloading(work), self._visits.around(work):
                 return await self._do(work, frames)
         finally:
             self._signals.put_up()
 
     async def _do(self, work: Any, frames: list[Any]) -> Any:
         match work:
+            case tasks.RunCell(setup=True):
+                with self.set_up.cell(work.code) as flow:
+                    await self._run_cell(work)
+                return flow
             case tasks.RunCell():
                 return await self._run_cell(work)
+            case checkpoints.Examine():
+                return self.set_up.examine(work.code)
+            case checkpoints.MakeWay():
+                return self.set_up.make_way(work)
+            case checkpoints.Work():
+                return self.keeper.do(work)
             case tasks.Assist():
                 return self._shell.assist(work)
             case tasks.PostMortem():
@@ -255,7 +301,7 @@ class Rank:
         ending: Ending = "ok" if error is None else "raised"
         if self.interrupts.delivered and error is not None:
             ending = "interrupted"
-        elif self.recovery.was_released(error):
+        elif self._abandoned or self.recovery.was_released(error):
             ending = "released"
         failure = where = None
         if error is not None:
@@ -264,6 +310,7 @@ class Rank:
                 self.world.ledger.gpu_failed = True
             if isinstance(task.work, tasks.RunCell | tasks.CallFunction):
                 self._last_error = error
+        self.log.await_gpu()
         self.output.flush()
         self.output.busy = False
         with self._reporting:

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 import torch
 import zmq
 
+from nbdist.checkpoint.keeper import Keeper
 from nbdist.engine.interrupts import Interrupts
 from nbdist.engine.recovery import Recovery
 from nbdist.engine.safe_points import SafePoints
@@ -26,17 +27,21 @@ from nbdist.protocol.control import (
     Abort,
     Answer,
     Ask,
+    Decision,
     Hello,
     Hold,
     Interrupt,
+    PauseAt,
     Probe,
     Reply,
     Spawn,
     Stack,
     StopAt,
     Unchanged,
+    Visit,
 )
 from nbdist.protocol.reports import Ending, Report
+from nbdist.protocol.tasks import Resume
 
 _BUSY_SECONDS, _IDLE_SECONDS = 0.1, 0.5
 _NUDGE_SECONDS = 0.005
@@ -50,6 +55,7 @@ class Subject(Protocol):
     device: torch.device
     ending: Ending | None
     interrupts: Interrupts
+    keeper: Keeper
     recovery: Recovery
     safe_points: SafePoints
 
@@ -57,11 +63,12 @@ class Subject(Protocol):
 
 
 class Reporter:
-    """Its own thread owns the control channel's socket. Any thread may `ask` or `wake`."""
+    """Its own thread owns the control channel's socket. Any thread may `ask`, `tell` or `wake`."""
 
     def __init__(self, rank: Subject, url: str, key: str) -> None:
         self.probe = 0
         self.answers: Queue[Answer] = Queue()
+        self.visits: Queue[Visit] = Queue()
         self._rank = rank
         self._last: Report | None = None
         self._outbox = channel.Outbox()
@@ -75,6 +82,9 @@ class Reporter:
     def wake(self) -> None:
         """A task has begun, so reports are due more often."""
         self._outbox.put(None)
+
+    def tell(self, message: Any) -> None:
+        self._outbox.put(message)
 
     def ask(self, what: str, *args: Any, seconds: float | None = None) -> Any:
         """Put a question to the coordinator. An abort or an interrupt ends the wait."""
@@ -147,16 +157,22 @@ class Reporter:
             case Abort(generation, groups):
                 self._rank.recovery.abort(generation, groups)
                 self._report()  # What else it takes down, the coordinator must hear soon.
-            case Hold(task):
-                channel.send(self._socket, self._rank.safe_points.hold(task))
-            case StopAt() | Interrupt():
+            case Hold(task, pause):
+                channel.send(self._socket, self._rank.safe_points.hold(task, pause))
+            case StopAt() | PauseAt() | Decision() | Interrupt():
                 self._rank.safe_points.obey(message)
+            case Visit(task):
+                if isinstance(task.work, Resume):
+                    self._rank.safe_points.resuming = task.id
+                self.visits.put(message)
             case Answer():
                 self.answers.put(message)
             case Reply(ticket, value) if replies := self._asked.get(ticket):
                 replies.put(value)
             case Ask(ticket, "stack"):
                 channel.send(self._socket, Reply(ticket, _stack()))
+            case Ask(ticket, "disk", (stage,)):
+                self._rank.keeper.on_disk(stage, lambda value: self.tell(Reply(ticket, value)))
 
 
 def _stack() -> Stack:

@@ -376,3 +376,12 @@ def _reroute_functional_collectives() -> None:
         if hasattr(torch.ops._c10d_functional, name):
             for key in ("CPU", "CUDA"):
                 _kernels.impl(name, kernel, key)
+
+
+def forget_meshes() -> None:
+    """DTensor's caches take a new mesh for an equal old one, whose groups may be gone."""
+    from torch.distributed.tensor import _redistribute, debug
+
+    debug._clear_sharding_prop_cache()
+    _redistribute._gen_transform_infos.cache_clear()
+    _redistribute.clear_redistribute_planner_cache()

@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from nbdist.protocol.reports import Site
+from nbdist.protocol.reports import Report, Site
+from nbdist.protocol.tasks import Task
 
 ORPHAN_SECONDS = 60  # Remote ranks end once the coordinator is out of reach this long.
 CONFIG_VARIABLE = "NBDIST_AGENT"
@@ -40,9 +41,10 @@ class Abort:
 
 @dataclass(frozen=True)
 class Hold:
-    """Answer with a Position, and go no further until a StopAt or an Interrupt comes."""
+    """Answer with a Position, and go no further until an order comes."""
 
     task: int
+    pause: int = 0  # Numbers a hold that is for a pause. 0 is for a stop.
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Position:
     steps: int  # Optimiser steps and calls of `safe_point` so far in the task.
     training: bool  # Whether another can be expected soon.
     issued: Mapping[str, int]  # Each group's collectives.
+    pause: int = 0
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,36 @@ class StopAt:
 
     task: int
     steps: int
+
+
+@dataclass(frozen=True)
+class PauseAt:
+    """At the safe point that follows this many steps, say Arrived, and wait for a Decision."""
+
+    task: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class Arrived:
+    pause: int
+    report: Report
+
+
+@dataclass(frozen=True)
+class Decision:
+    """Pause the task there, or else carry on. It also withdraws a Hold or a PauseAt."""
+
+    task: int
+    pause: bool
+
+
+@dataclass(frozen=True)
+class Visit:
+    """A task for a paused rank, whose engine still has the paused task in hand."""
+
+    task: Task
+    frames: Sequence[bytes] = ()
 
 
 @dataclass(frozen=True)
@@ -77,7 +110,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class Ask:
-    """Wants a Reply with the same ticket. `what` is a store operation, "clock" or "stack"."""
+    """Wants a Reply with its ticket. `what` is a store operation, "clock", "stack" or "disk"."""
 
     ticket: int
     what: str
@@ -171,6 +204,7 @@ class Spawn:
     env: Mapping[str, str]
     ports: tuple[int, int]  # The coordinator's, for tasks and for output.
     beside_coordinator: bool
+    memory: str  # The folder for snapshots, which outlives the rank.
 
 
 @dataclass(frozen=True)
@@ -189,7 +223,7 @@ class Exited:
 
 @dataclass(frozen=True)
 class Shutdown:
-    pass
+    keep_snapshots: bool = False  # The next agent, or else the coordinator, frees them.
 
 
 # For `doctor`.

@@ -143,6 +143,7 @@ class Report:
     presses: int = 0  # The last press of the stop button that has reached this task's code,
     handling: bool = False  # and whether that code is in an `except` or `finally` for it.
     safe_point: SafePoint | None = None
+    steps: int = 0  # Those of the cell's training loop so far.
     site: Site | None = None
     in_distributed: bool = False  # Its innermost frame is torch.distributed's.
     elapsed: float = 0.0
@@ -150,7 +151,7 @@ class Report:
 
     def diagnosed_alike(self, other: "Report") -> bool:
         """Whether they differ only in their moment, and in what is just for display."""
-        shown = ("serial", "probe", "waited", "site", "elapsed", "usage")
+        shown = ("serial", "probe", "waited", "steps", "site", "elapsed", "usage")
         return all(v == vars(other)[k] for k, v in vars(self).items() if k not in shown)
 
 

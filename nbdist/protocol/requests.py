@@ -49,7 +49,8 @@ class Surroundings:
     packages: Sequence[int] = ()  # Changes when a package is installed or removed.
 
 
-# Jobs. They run one at a time, in the order of their arrival.
+# Jobs. They run one at a time, in the order of their arrival. One in the background is paused at a
+# safe point for each that comes after it.
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,26 @@ class Start:
 
 
 @dataclass(frozen=True)
+class Restore:
+    folder: str | None = None  # With none, from memory, or failing that the snapshot's own folder.
+    directory: str | None = None
+    path: Sequence[str] | None = None
+
+
+@dataclass(frozen=True)
 class Restart:
     options: Options
     surroundings: Surroundings
+    restore: Restore | None = None
+
+
+@dataclass(frozen=True)
+class TakeSnapshot:
+    """With no names, stop taking them, and free their memory."""
+
+    names: Sequence[str]
+    every: float | None = None
+    folder: str | None = None
 
 
 @dataclass(frozen=True)
@@ -83,11 +101,14 @@ class Run:
     timeout: float | None = None
     notebook_names: Collection[str] = ()
     debuggable: bool = True  # Whether `%dist debug` refers to it afterwards.
+    background: bool = False
+    restarts: int = 0
+    cell_id: str | None = None  # The front end's name for the cell, which an edit leaves alone.
 
 
 @dataclass(frozen=True)
 class Query:
-    """Answers from those ranks that are free and quick. It never queues behind another job."""
+    """Answers from those ranks that are free and quick. It waits only for a safe point."""
 
     work: Mapping[int, Any]
     seconds: float
@@ -95,7 +116,7 @@ class Query:
     path: Sequence[str] | None = None
 
 
-JobSpec = Start | Restart | Replace | Run | Query
+JobSpec = Start | Restart | Replace | Run | Query | TakeSnapshot | Restore
 
 
 @dataclass(frozen=True)
@@ -119,7 +140,9 @@ class Release:
 
 @dataclass(frozen=True)
 class Cancel:
-    """A press of the stop button, for the job with this ticket."""
+    """A press of the stop button, for the job with this ticket, or else for this cell's."""
+
+    cell: int | None = None
 
 
 @dataclass(frozen=True)
@@ -162,6 +185,28 @@ class GetOutput:
 
 
 @dataclass(frozen=True)
+class Wait:
+    """As GetOutput with `follow`, for a background job. A Cancel ends only the waiting."""
+
+    cell: int | None = None  # None means the last.
+    seconds: float | None = None
+    output: bool = True
+
+
+@dataclass(frozen=True)
+class GetKept:
+    """Answered with a few lines on the last snapshot and the set-up cells."""
+
+
+@dataclass(frozen=True)
+class GetMetrics:
+    """Answered with Points: those since an earlier answer's `cursor`, or all."""
+
+    cursor: tuple[int, int] = (0, 0)
+    era: int = 0  # The first that is wanted.
+
+
+@dataclass(frozen=True)
 class Stop:
     pass
 
@@ -174,6 +219,20 @@ class Output:
     """Pickled prints and displays, each after its rank. The coordinator never opens them."""
 
     pieces: Sequence[tuple[int, bytes]]
+
+
+@dataclass(frozen=True)
+class Accepted:
+    """A background job has begun."""
+
+    cell: int
+
+
+@dataclass(frozen=True)
+class Charted:
+    """The job has logged its first number."""
+
+    era: int
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,9 @@ class JobStatus:
     cell: int | None = None
     error: str = ""  # The name of its exception's class.
     prompts: Sequence[tuple[int, str]] = ()  # Each rank that waits for input, and what it asked.
+    background: bool = False
+    steps: int = 0
+    restarts: int = 0  # So far.
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,7 @@ class Snapshot:
     raised: Sequence[int] = ()  # and those that raised in it or in a later call.
     failure: str | None = None  # Why nothing more can be run.
     can_replace: bool = True
+    background: JobStatus | None = None  # The last such job, running or not.
     version: int = VERSION
 
 

@@ -52,6 +52,17 @@ class RunCell:
     first_line: int = 1
     trace: bool = False
     autoreload: Autoreload = ()
+    setup: bool = False
+
+
+@dataclass(frozen=True)
+class Paused:
+    """The value of a task that stands at a safe point. Its cell goes on in a Resume."""
+
+
+@dataclass(frozen=True)
+class Resume:
+    abandon: bool = False  # End the cell there instead, as if it had been released.
 
 
 @dataclass(frozen=True)

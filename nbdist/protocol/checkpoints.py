@@ -1,0 +1,136 @@
+"""A rank's tasks for snapshots and set-up cells, and its answers."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class Work:
+    """Any of the tasks here. Bad input is answered with a Refusal, and changes nothing."""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    text: str
+
+
+class Slot(NamedTuple):
+    """One of the two places in memory, and the snapshot that it should hold."""
+
+    number: int
+    serial: int
+    size: int  # How many ranks took it.
+
+
+class StoredCell(NamedTuple):
+    """A set-up cell, as a folder has it."""
+
+    code: str
+    ranks: Sequence[int] | None  # None means all.
+    names: Collection[str]
+
+
+@dataclass(frozen=True)
+class Save(Work):
+    """Answered with Saved."""
+
+    names: Sequence[str]
+    slot: Slot
+    by_user: bool = True  # Any other is refused if a weight is NaN.
+    folder: str | None = None  # It will be written there, if that is free or holds one of `runs`.
+    runs: Collection[str] = ()
+
+
+@dataclass(frozen=True)
+class Saved:
+    nbytes: int
+    built: Collection[str]  # Those of the names that only a cell can make.
+    absent: Collection[str]  # Those that this rank does not have.
+
+
+@dataclass(frozen=True)
+class Discard(Work):
+    """Free both slots."""
+
+
+@dataclass(frozen=True)
+class Locate(Work):
+    """Open a snapshot, and check that it is whole. Answered with Found."""
+
+    source: Slot | str
+
+
+@dataclass(frozen=True)
+class Found:
+    names: Sequence[str]
+    lacking: Collection[str]  # Those that a cell has yet to make here.
+    size: int
+    time: float
+    run: str = ""
+    setup: Sequence[StoredCell] = ()
+
+
+@dataclass(frozen=True)
+class MakeWay(Work):
+    """Before set-up cells are replayed: free what they made, and bind what they may need."""
+
+    names: Collection[str]
+    groups: Collection[str]
+
+
+@dataclass(frozen=True)
+class Check(Work):
+    """Whether the snapshot that was located fits the variables."""
+
+
+@dataclass(frozen=True)
+class Apply(Work):
+    """Answered with what could not be carried over."""
+
+
+@dataclass(frozen=True)
+class Examine(Work):
+    """Answered with a Flow."""
+
+    code: str
+
+
+@dataclass
+class Flow:
+    """What a cell does with names."""
+
+    binds: set[str] = field(default_factory=set)
+    needs: set[str] = field(default_factory=set)  # It reads these before it binds them.
+    groups: set[str] = field(default_factory=set)  # Process groups that it made, if it has run.
+
+
+# The stages of writing a slot to a folder, on a thread of each rank's.
+
+
+@dataclass(frozen=True)
+class ListPieces:
+    """Answered with a digest and a size, by each piece's key and offsets."""
+
+    slot: Slot
+
+
+PieceKey = tuple[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class WritePieces:
+    """Answered with a pickled account of what was written."""
+
+    slot: Slot
+    folder: str
+    part: str  # The subfolder.
+    pieces: Collection[PieceKey]  # Those that go under their plain keys,
+    own: Collection[PieceKey]  # and those that differ from another rank's of the same key.
+
+
+@dataclass(frozen=True)
+class Publish:
+    folder: str
+    part: str
+    accounts: Sequence[bytes]
+    manifest: Mapping[str, Any]
