@@ -13,7 +13,7 @@ from nbdist.checkpoint import folder, randomness, saving, state
 from nbdist.checkpoint.index import Index, Refused, Source
 from nbdist.checkpoint.memory import MemorySource, Slots
 from nbdist.checkpoint.restoring import Restoration
-from nbdist.group.threads import TransportThread
+from nbdist.group.transports.base import TransportThread
 from nbdist.protocol import checkpoints
 from nbdist.protocol.control import Spawn
 
