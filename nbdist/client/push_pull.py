@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nbdist import ranksets
-from nbdist.client import autoreload
+from nbdist.client import autoreload, looking
 from nbdist.client.observer import Observer
 from nbdist.client.session import Result, Session
 from nbdist.diagnostics import wording
@@ -51,18 +51,27 @@ def pull(
     observer: Observer,
     namespace: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    _check_names(names)
+    """A name may be `NAME=EXPR`, for an expression's value."""
+    bound = [name.partition("=") if isinstance(name, str) else (name, "", "") for name in names]
+    _check_names([name for name, _, _ in bound], pulling=True)
+    variables = [name for name, equals, _ in bound if not equals]
     asked = ranksets.parse(None if rank is None else [rank], session.size, "--rank")
     values = {}
     with session.transaction():
-        for name, sharded in zip(
-            names, _look(session, names, asked, observer, namespace), strict=True
-        ):
+        looked = iter(_look(session, variables, asked, observer, namespace) if variables else ())
+        for name, equals, expression in bound:
+            if equals:
+                sharded = _evaluate(session, expression, asked, observer, namespace or ())
+            elif sharded := next(looked):
+                _look(session, [name], range(session.size), observer)
             senders = asked[:1] if sharded else asked
             takers = range(session.size) if sharded else senders
-            if sharded:
-                _look(session, [name], takers, observer)
-            result = session.perform({r: tasks.Pull(name, r in senders) for r in takers}, observer)
+            work: dict[int, Any] = {
+                r: tasks.Pull(expression or name, r in senders, bool(equals)) for r in takers
+            }
+            if equals:  # The others have a value to let go of.
+                work |= {r: tasks.Commit(keep=False) for r in range(session.size) if r not in work}
+            result = session.perform(work, observer)
             found = _collect(session, result, senders, f"Fetching {name}", observer, namespace)
             values[name] = found if rank is None and not sharded else found[0]
     return values
@@ -83,10 +92,31 @@ def call(
         return _collect(session, result, ranks, "Fetching the results", observer, None)
 
 
-def _check_names(names: Sequence[str]) -> None:
+def _evaluate(
+    session: Session,
+    expression: str,
+    asked: Sequence[int],
+    observer: Observer,
+    namespace: Container[str],
+) -> bool:
+    """Whether it is sharded. Every rank evaluates it, since it may make calls to the others."""
+    everyone = range(session.size)
+    answers = session.perform(dict.fromkeys(everyone, tasks.Evaluate(expression)), observer).values
+    sharded = any(answers[rank] is True for rank in asked)
+    needed = everyone if sharded else asked
+    if errors := {r: answers[r].summary for r in needed if isinstance(answers[r], tasks.Failure)}:
+        session.perform(dict.fromkeys(everyone, tasks.Commit(keep=False)), observer)
+        raise looking.failed(expression, errors, namespace)
+    return sharded
+
+
+def _check_names(names: Sequence[str], pulling: bool = False) -> None:
     for name in names:
         if not (isinstance(name, str) and name.isidentifier()) or keyword.iskeyword(name):
-            raise BadOption(f"{name!r} is not a variable's name. Assign it to one, and give that.")
+            remedy = "Assign it to one, and give that."
+            if pulling:
+                remedy = "For an expression, give a name too: `%dist pull NAME=EXPR`."
+            raise BadOption(f"{name!r} is not a variable's name. {remedy}")
 
 
 def _nearby(session: Session, ranks: Sequence[int]) -> int:

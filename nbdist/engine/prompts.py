@@ -10,7 +10,8 @@ from typing import Any
 
 from IPython.core.debugger import Pdb
 
-from nbdist.engine.tracebacks import escaped
+from nbdist.engine.tracebacks import escaped, innermost_users_line
+from nbdist.errors import DistributedError
 from nbdist.frames import is_users, users_frame
 from nbdist.protocol.control import Answer
 from nbdist.protocol.tasks import Prompt
@@ -42,7 +43,10 @@ def install(
     sys.breakpointhook = lambda *_, **__: _Debugger().set_trace(sys._getframe(1))
 
 
-def post_mortem(error: BaseException) -> None:
+def post_mortem(error: BaseException) -> bool:
+    """False if none of the user's code was running, as when a rank waits at its cell's end."""
+    if innermost_users_line(error) is None and isinstance(error, DistributedError):
+        return False
     traceback: TracebackType | None = error.__traceback__
     while traceback and traceback.tb_next and not is_users(traceback.tb_frame.f_code.co_filename):
         traceback = traceback.tb_next
@@ -50,6 +54,7 @@ def post_mortem(error: BaseException) -> None:
     debugger.reset()
     debugger.botframe = traceback.tb_frame if traceback else None
     debugger.interaction(None, traceback)
+    return True
 
 
 def stop_debugging() -> None:
@@ -63,6 +68,16 @@ class _Debugger(Pdb):
 
     def __init__(self) -> None:
         super().__init__(nosigint=True)
+
+    def setup(self, frame: FrameType | None, traceback: TracebackType | None) -> None:
+        """After an error, begin in the user's innermost frame. `down` leads into the library."""
+        super().setup(frame, traceback)
+        files = [each.f_code.co_filename for each, _ in self.stack]
+        if frame is None and (users := [at for at, file in enumerate(files) if is_users(file)]):
+            self.curindex = users[-1]
+            self.curframe = self.stack[self.curindex][0]
+            if sys.version_info < (3, 14):
+                self.curframe_locals = self.curframe.f_locals
 
     def stop_here(self, frame: FrameType) -> bool:
         """Not in IPython, between a cell's statements or after its last."""

@@ -17,7 +17,7 @@ import torch
 
 import nbdist
 from nbdist import group
-from nbdist.engine import output, prompts, reporter, tracebacks
+from nbdist.engine import looking, output, prompts, reporter, tracebacks
 from nbdist.engine.interrupts import Interrupts
 from nbdist.engine.output import Output
 from nbdist.engine.recovery import Recovery
@@ -74,7 +74,7 @@ class Rank:
         self._serials = itertools.count(1)
         self._reporting = threading.Lock()
         self._began = self._ended = 0.0
-        self._last_error: BaseException | None = None
+        self.last_error: BaseException | None = None
         self._path: list[str] = []
         self._is_new = True
         self._signals = SignalGuard()
@@ -82,6 +82,7 @@ class Rank:
     def attach(self, shell: RankShell, publish: Callable[..., None]) -> None:
         self._shell, self._publish = shell, publish
         self._variables = Variables(shell.user_ns, self.device, self.order.beside_coordinator)
+        self._looker = looking.Looker(shell, self.device, self)
         shell.prepare()
         shell.before_statement = self.safe_points.before_statement
         self._provide_names()
@@ -96,7 +97,7 @@ class Rank:
     async def perform(self, task: tasks.Task | tasks.Ping, frames: list[Any]) -> None:
         if isinstance(task, tasks.Ping):
             return self._publish(tasks.Pong())
-        users = isinstance(task.work, _USERS_WORK)
+        users = isinstance(task.work, (*_USERS_WORK, *looking.USERS_WORK))
         self._begin(task, users)
         value, error = None, None
         try:
@@ -175,6 +176,7 @@ class Rank:
         self._is_new = False
         self.recovery.begin(task.id, users)
         self._forget_last_error(task.work)
+        self._looker.begin(task.work)
         if task.directory is not None:
             with suppress(OSError):  # Another host may not have it.
                 os.chdir(task.directory)
@@ -204,8 +206,9 @@ class Rank:
             case tasks.Assist():
                 return self._shell.assist(work)
             case tasks.PostMortem():
-                assert self._last_error is not None
-                return prompts.post_mortem(self._last_error)
+                return self.last_error is not None and prompts.post_mortem(self.last_error)
+            case tasks.Show() | tasks.FetchChunks() | tasks.ListMemory() | tasks.FreeMemory():
+                return self._looker.do(work)
             case tasks.FetchTrace():
                 # A round trip's error would put the ranks of one host out of step with each other.
                 local = self.order.beside_coordinator
@@ -227,13 +230,13 @@ class Rank:
 
     def _forget_last_error(self, work: Any) -> None:
         """It is kept for `%dist debug`, but its frames may hold the tensors that filled memory."""
-        if self._last_error is None or not isinstance(work, _MAY_ALLOCATE):
+        if self.last_error is None or not isinstance(work, _MAY_ALLOCATE):
             return
-        if tracebacks.is_out_of_memory(self._last_error):
-            self._last_error = None
+        if tracebacks.is_out_of_memory(self.last_error):
+            self.last_error = None
             gc.collect()  # A library may have left the error in a cycle.
         elif isinstance(work, tasks.RunCell):
-            self._last_error = None
+            self.last_error = None
 
     def _provide_names(self) -> None:
         """Again for each cell, so that they come back after %reset."""
@@ -263,7 +266,9 @@ class Rank:
             if failure.fatal and self.world is not None:
                 self.world.ledger.gpu_failed = True
             if isinstance(task.work, tasks.RunCell | tasks.CallFunction):
-                self._last_error = error
+                self.last_error = error
+            if tracebacks.is_out_of_memory(error):
+                failure = self._looker.with_largest(failure, error)
         self.output.flush()
         self.output.busy = False
         with self._reporting:

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from nbdist.engine import tracebacks
+from nbdist.engine.evaluation import evaluate
 from nbdist.protocol import tasks
 from nbdist.serialization import payload
 
@@ -43,10 +45,15 @@ class Variables:
                 return self._lend(function(*args, **kwargs), "the result")
             case tasks.Look():
                 return [payload.is_sharded(names[n]) if n in names else None for n in work.names]
-            case tasks.Pull(name, send=True):
-                return self._lend(names[name], name)
-            case tasks.Pull(name):
-                payload.gather_only(names[name])
+            case tasks.Evaluate(expression):
+                try:
+                    self._held = {"": evaluate(expression, names, self._device)}
+                except Exception as error:
+                    return tracebacks.failure(error)
+                return payload.is_sharded(self._held[""])
+            case tasks.Pull(name, send, evaluated):
+                value = held[""] if evaluated else names[name]
+                return self._lend(value, name) if send else payload.gather_only(value)
         return None
 
     def take_frames(self) -> list[Any]:

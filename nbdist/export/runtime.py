@@ -16,6 +16,7 @@ from nbdist.collectives.env import init_distributed_env
 from nbdist.collectives.group_view import GroupView
 from nbdist.collectives.lockstep import Lockstep
 from nbdist.collectives.objects import broadcast_object, gather_object
+from nbdist.engine.evaluation import evaluate
 from nbdist.group.world import join
 from nbdist.serialization import payload
 
@@ -118,12 +119,16 @@ class Notebook:
         """Copy the ranks' variables to the notebook: a list by rank, one rank's, or the whole."""
         view = GroupView(None)
         source = None if rank is None else view.root("rank", rank)
-        for name in names:
+        for name, _, expression in (each.partition("=") for each in names):
             lockstep = Lockstep()
             needed = source in (None, self.rank)
-            if needed:
+            value = {name: None if expression else self._globals.get(name)}
+            if expression:  # As in a notebook, it may fail on a rank whose value is not wanted.
+                work = partial(evaluate, expression, self._globals, self.device)
+                with suppress(Exception):
+                    value[name] = lockstep.attempt(work) if needed else work()
+            elif needed:
                 lockstep.attempt(partial(self._look_up, [name], "the rank's namespace"))
-            value = {name: self._globals.get(name)}
             sharded = any(lockstep.all_gather(view, needed and payload.is_sharded(value)))
             only = 0 if sharded and source is None else source
             sent = None

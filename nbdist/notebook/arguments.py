@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
+from nbdist.notebook import expressions
 from nbdist.protocol.options import BACKENDS, DEVICES, LAUNCHERS
 
 START_OPTIONS = ("n", "device", "gpus", "backend", "env", "launcher", "hosts", "launcher_args")
@@ -45,12 +46,13 @@ def parse_cell(line: str) -> argparse.Namespace:
 
 def parse_dist(line: str) -> argparse.Namespace:
     parser = dist_parser()
-    command, *words = _words(line) or ["status"]
+    python = expressions.has_python(line)
+    command, *words = (expressions.words(line) if python else _words(line)) or ["status"]
     if command not in parser.commands:
         raise UsageError(f"%dist has no command {command!r}. Use {', '.join(parser.commands)}.")
     arguments = _parse(parser.commands[command], words)
     arguments.command = command
-    if "names" in arguments:
+    if "names" in arguments and not python:
         arguments.names = " ".join(arguments.names).replace(",", " ").split()
     return arguments
 
@@ -113,9 +115,14 @@ def dist_parser() -> Parser:
     push.add_argument("names", nargs="+", metavar="NAME")
     _ranks(push, "only to these ranks")
     pull = command("pull", "Copy variables to the notebook, each as a list by rank.")
-    pull.add_argument("names", nargs="+", metavar="NAME")
+    pull.add_argument("names", nargs="+", metavar="NAME", help="or NAME=EXPR, for any expression")
     pull.add_argument("--rank", type=int, metavar="R", help="only this rank's value, not in a list")
-    debug = command("debug", "Open the debugger where a rank raised.")
+    show = command("show", "Compare a tensor, module, optimiser or other value across the ranks.")
+    show.add_argument("expression", metavar="EXPR")
+    _ranks(show, "only on these ranks")
+    _ranks(command("memory", "List the largest tensors, and what holds them."), "only these ranks")
+    _ranks(command("free", "Drop what only past results and tracebacks hold."), "only these ranks")
+    debug = command("debug", "Open the debugger where a rank raised, or was released.")
     debug.add_argument("rank", type=int, nargs="?", metavar="RANK", help="the lowest, if left out")
     auto = command("auto", "Run plain cells on the ranks. %%local keeps one in the notebook.")
     auto.add_argument("mode", choices=("on", "off"))

@@ -10,16 +10,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from IPython.core.error import UsageError
-from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
 from nbdist import ranksets
-from nbdist.client import api, overview, push_pull
+from nbdist.client import api, looking, overview, push_pull
 from nbdist.client.observer import Observer
 from nbdist.client.session import Session
-from nbdist.notebook import arguments, assistance, slips, widget_relay
+from nbdist.notebook import arguments, assistance, expressions, slips, widget_relay
 from nbdist.notebook.auto import AutoMode
 from nbdist.notebook.display import cell, dashboard, timeline
-from nbdist.protocol import tasks
 from nbdist.protocol.options import Options, read
 from nbdist.ranksets import BadOption
 
@@ -96,8 +95,11 @@ class DistributedMagics(Magics):
             raise UsageError(f"%%local takes no arguments, but got {line!r}.")
         self._run_here(code)
 
+    @no_var_expand
     @line_magic
     def dist(self, line: str) -> None:
+        if not expressions.has_python(line):  # In Python, braces and dollars are its own.
+            line = self.shell.var_expand(line, depth=2)
         given = arguments.parse_dist(line)
         with _usage_errors():
             getattr(self, f"_{given.command}")(given)
@@ -198,18 +200,30 @@ class DistributedMagics(Magics):
         with self._observer() as observer:
             names.update(push_pull.pull(_running(), given.names, given.rank, observer, names))
 
-    def _debug(self, given: Namespace) -> None:
-        session = _running()
-        raised = session.snapshot().raised
-        if not raised:
-            raise BadOption(
-                "No rank raised in the last distributed cell, so there is none to debug."
-            )
-        rank = raised[0] if given.rank is None else given.rank
-        if rank not in raised:
-            raise BadOption(f"rank {rank} did not raise. Debug {ranksets.named(raised)}.")
+    def _show(self, given: Namespace) -> None:
+        from nbdist.notebook.display.show import value
+
+        session, ranks = _chosen(given)
         with self._observer() as observer:
-            session.perform({rank: tasks.PostMortem()}, observer)
+            found = looking.show(session, given.expression, ranks, observer, self.shell.user_ns)
+        value.document(found).show(cell.slots_after(observer))
+
+    def _memory(self, given: Namespace) -> None:
+        from nbdist.notebook.display.show import memory
+
+        with self._observer() as observer:
+            found = looking.memory(*_chosen(given), observer)
+        memory.document(found).show(cell.slots_after(observer))
+
+    def _free(self, given: Namespace) -> None:
+        from nbdist.notebook.display.show import memory
+
+        with self._observer() as observer:
+            observer.remark(memory.freed(looking.free(*_chosen(given), observer)))
+
+    def _debug(self, given: Namespace) -> None:
+        with self._observer() as observer:
+            looking.debug(_running(), given.rank, observer)
 
     def _auto(self, given: Namespace) -> None:
         self.auto.on = given.mode == "on"
@@ -259,6 +273,11 @@ def _running() -> Session:
     if session is None:
         raise BadOption(_NO_RANKS)
     return session
+
+
+def _chosen(given: Namespace) -> tuple[Session, list[int]]:
+    session = _running()
+    return session, ranksets.parse(given.ranks, session.size, "--ranks")
 
 
 def _on_ranks(session: Session, name: str) -> str:

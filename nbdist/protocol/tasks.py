@@ -98,6 +98,39 @@ class Look:
 class Pull:
     name: str
     send: bool  # Otherwise the rank only takes part in gathering shards.
+    evaluated: bool = False  # Take what Evaluate holds, and not a variable.
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    """Hold its value for a Pull. Answered with whether it is sharded, or with a Failure."""
+
+    expression: str
+
+
+@dataclass(frozen=True)
+class Show:
+    """Answered with a pickled Summary. The value is held for FetchChunks."""
+
+    expression: str
+
+
+@dataclass(frozen=True)
+class FetchChunks:
+    """Answered with a pickled dict: for each of these chunks, its first index and its values."""
+
+    chunks: Sequence[tuple[tuple[str, ...], int]]  # A part's path, and the chunk's number.
+    last: bool  # Let go of the value.
+
+
+@dataclass(frozen=True)
+class ListMemory:
+    """Answered with Holdings."""
+
+
+@dataclass(frozen=True)
+class FreeMemory:
+    """Answered with Freed."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +144,7 @@ class Assist:
 
 @dataclass(frozen=True)
 class PostMortem:
-    pass
+    """Answered with whether the rank had anything to debug."""
 
 
 @dataclass(frozen=True)

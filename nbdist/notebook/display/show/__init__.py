@@ -1,0 +1,1 @@
+"""What the ranks hold: the pictures of `%dist show` and `%dist memory`."""

@@ -1,0 +1,81 @@
+"""The picture of `%dist memory`, and what `%dist free` says."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+
+from nbdist.diagnostics import wording
+from nbdist.diagnostics.wording import size
+from nbdist.notebook.display.show import pictures
+from nbdist.notebook.display.show.document import Document, Table, Text
+from nbdist.notebook.display.show.phrases import label, named
+from nbdist.protocol.summaries import Freed, Held, Holdings
+
+_MOST_RANKS = 8
+_MOST_ROWS = 10
+
+
+def document(found: Mapping[int, Holdings]) -> Document:
+    page = Document("memory", f"of {named(found)}")
+    if keeping := [rank for rank, own in found.items() if own.history]:
+        amount = _sizes([found[rank].history for rank in keeping])
+        words = f"On {named(keeping)}, {amount} is held only by past results or a traceback."
+        page.findings.append(Text(f"{words} `%dist free` drops it."))
+    page.blocks += _totals(found)
+    if any(own.count for own in found.values()):
+        holders = {rank: own.holders for rank, own in found.items()}
+        page.blocks.append(Table(["Held by", "Size", "", "Tensors", "Ranks"], _rows(holders)))
+        largest = {rank: own.largest for rank, own in found.items()}
+        page.blocks.append(Table(["Largest tensors", "Size", "", "", "Ranks"], _rows(largest)))
+    return page
+
+
+def freed(found: Mapping[int, Freed]) -> str:
+    if not any(own.tensors or own.cache for own in found.values()):
+        return "No tensor was held only by past results or a traceback. Those are now forgotten."
+    rows = [
+        (rank, [f"{size(own.tensors)} of tensors" + _cache(own.cache)]) for rank, own in found.items()
+    ]
+    return "\n".join(["Past results and tracebacks are forgotten. Freed:", *wording.table(rows)])
+
+
+def _cache(nbytes: int) -> str:
+    return f"; torch gave {size(nbytes)} back to the GPU" * bool(nbytes)
+
+
+def _totals(found: Mapping[int, Holdings]) -> Iterator[Table | Text]:
+    def amounts(own: Holdings) -> list[int | None]:
+        gpu = sum(nbytes for device, nbytes in own.by_device.items() if device != "cpu")
+        on_gpu = None if own.allocated is None and not gpu else gpu
+        return [on_gpu, own.allocated, own.reserved, own.by_device.get("cpu", 0), own.process]
+
+    def row(ranks: Sequence[int]) -> list[str]:
+        columns = zip(*(amounts(found[rank]) for rank in ranks), strict=True)
+        return [label(ranks), *(_sizes([n for n in each if n is not None]) for each in columns)]
+
+    fullest = sorted(found, key=lambda rank: -sum(found[rank].by_device.values()))
+    rows = [row([rank]) for rank in sorted(fullest[:_MOST_RANKS])]
+    rows += [row(rest) for rest in [fullest[_MOST_RANKS:]] if rest]
+    columns = ["GPU tensors", "Allocated", "Reserved", "CPU tensors", "Process"]
+    yield Table(["Rank", *columns], rows)
+
+
+def _rows(found: Mapping[int, Sequence[Held]]) -> list[list[Text | str]]:
+    alike: dict[Hashable, tuple[Held, list[int]]] = {}
+    for rank, own in found.items():
+        for at, held in enumerate(own):
+            alike.setdefault((held, own[:at].count(held)), (held, []))[1].append(rank)
+    top = sorted(alike.values(), key=lambda pair: -pair[0].nbytes)[:_MOST_ROWS]
+    return [
+        [
+            Text(held.path, code=True),
+            size(held.nbytes),
+            Text("", image=pictures.bar(held.nbytes / top[0][0].nbytes)),
+            held.detail,
+            label(ranks),
+        ]
+        for held, ranks in top
+    ]
+
+
+def _sizes(amounts: Sequence[int]) -> str:
+    ends = [min(amounts), max(amounts)] if amounts else []
+    return " to ".join(dict.fromkeys(map(size, ends)))

@@ -1,0 +1,126 @@
+"""What a rank says of the data that it holds, for `%dist show` and `%dist memory`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+CHUNK = 2**17  # The most elements that are read, compared or sent at a time.
+
+Path = tuple[str, ...]  # From the value to one of its parts: (".fc", ".weight") or ("['a']",).
+Runs = tuple[tuple[int, int], ...]  # Ranges of indices along one dimension.
+Role = Literal["parameter", "gradient", "buffer", "state", "setting", "item"]
+
+
+class Statistics(NamedTuple):
+    """The range and the norm are those of the finite values. An index counts row by row."""
+
+    low: float | None = None
+    high: float | None = None
+    norm: float = 0.0
+    nans: int = 0
+    infinities: int = 0
+    first_nan: int | None = None
+    first_infinity: int | None = None
+
+    @staticmethod
+    def of_all(some: Sequence["Statistics"]) -> "Statistics":
+        def known(field: str) -> list[Any]:
+            return [value for each in some if (value := getattr(each, field)) is not None]
+
+        if len(some) == 1:
+            return some[0]
+        return Statistics(
+            min(known("low"), default=None),
+            max(known("high"), default=None),
+            math.hypot(*known("norm")),
+            sum(known("nans")),
+            sum(known("infinities")),
+            min(known("first_nan"), default=None),
+            min(known("first_infinity"), default=None),
+        )
+
+
+class Sharding(NamedTuple):
+    """A DTensor's layout, and this rank's place in it."""
+
+    shape: tuple[int, ...]
+    mesh: str
+    placements: str
+    inside: bool = True  # Whether this rank is in the mesh.
+    piece: tuple[int, ...] = ()  # Equal on the ranks that should hold the same values.
+    runs: tuple[Runs, ...] | None = None  # For each dimension. None if that cannot be known.
+    partial: str = ""  # The reduction that is pending: "sum".
+
+
+class Sketch(NamedTuple):
+    """A tensor, small enough to draw."""
+
+    values: str = ""  # All of them, if they are few.
+    means: Any = None  # A matrix with the mean of each block, or NaN if a value is not finite.
+    histogram: Sequence[int] = ()  # From `low` to `high`.
+
+
+class TensorSummary(NamedTuple):
+    """Of the local part, if it is a DTensor."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    device: str
+    nbytes: int
+    statistics: Statistics = Statistics()
+    digests: tuple[int, ...] = ()  # Of each chunk's bits.
+    sharding: Sharding | None = None
+    sketch: Sketch = Sketch()
+    unread: str = ""  # Why its values could not be read.
+
+
+class Plain(NamedTuple):
+    """Anything but a tensor."""
+
+    text: str
+    digest: int
+    finite: bool = True
+
+
+class Part(NamedTuple):
+    role: Role
+    value: TensorSummary | Plain
+
+
+@dataclass(frozen=True)
+class Summary:
+    """An expression's value on one rank. A tensor or a plain value has one part, with no path."""
+
+    kind: str  # Its class.
+    parts: Mapping[Path, Part]
+    complete: bool = True  # False if it has too many parts.
+    error: str = ""  # What the expression raised instead.
+
+
+class Held(NamedTuple):
+    """One storage, or all those of one holder."""
+
+    path: str
+    nbytes: int
+    detail: str  # `float32[4, 4] on cuda:0`, or how many storages.
+    history: bool = False  # Only the history or a traceback holds it.
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """One rank's memory. Sizes are bytes."""
+
+    largest: Sequence[Held]
+    holders: Sequence[Held]
+    count: int
+    by_device: Mapping[str, int]
+    history: int  # What `%dist free` would drop.
+    process: int = 0
+    allocated: int | None = None  # By torch's GPU allocator,
+    reserved: int | None = None  # and with its cache.
+
+
+class Freed(NamedTuple):
+    tensors: int
+    cache: int  # What the GPU's allocator gave back to the driver.
