@@ -199,8 +199,9 @@ class Session:
         except DistributedError:
             return {}
 
-    def assist(self, request: tasks.Assist, ranks: Sequence[int]) -> Any:
-        return next(iter(self.query(dict.fromkeys(ranks, request), _ASSIST_SECONDS).values()), None)
+    def assist(self, request: tasks.Assist, ranks: Sequence[int]) -> list[Any]:
+        answers = self.query(dict.fromkeys(ranks, request), _ASSIST_SECONDS)
+        return [answer for answer in answers.values() if answer]
 
     def traces(self) -> list[Trace]:
         """The last cell's calls, from each rank that ran it and can still say."""

@@ -14,7 +14,7 @@ from nbdist.diagnostics import recovery_report, wording
 from nbdist.diagnostics.explain import Explainer
 from nbdist.diagnostics.outcome import Outcome
 from nbdist.errors import DistributedError, StartError
-from nbdist.protocol import requests, tasks
+from nbdist.protocol import requests
 from nbdist.protocol.options import Options
 from nbdist.protocol.reports import cell_file
 from nbdist.ranksets import BadOption
@@ -63,8 +63,6 @@ def query(job: Job, spec: requests.Query) -> Steps[dict[int, Any]]:
         and rank.phase is RankPhase.IDLE
         and cluster.silence(rank) < SILENCE_SECONDS
     ]
-    if job.work is tasks.Assist:  # One rank's answer will do.
-        free = free[:1]
     task = cluster.submit({r.rank: spec.work[r.rank] for r in free}, (), spec.directory, spec.path)
     deadline = cluster.clock.monotonic() + spec.seconds
     while len(task.finished) < len(free) and cluster.clock.monotonic() < deadline:

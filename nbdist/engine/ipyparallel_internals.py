@@ -44,6 +44,7 @@ def run_engine(order: Spawn, url: str, key: str, folder: Path, rank: Rank) -> No
         def __init__(self, **traits: Any) -> None:
             super().__init__(shell_class=RankShell, **traits)
             self.shell_handlers[MESSAGE_TYPE] = self._perform
+            self.shell_handlers["comm_msg"] = self._handle_widget_event
             self._send = self.session.send
             self.session.send = self._divert
 
@@ -56,6 +57,10 @@ def run_engine(order: Spawn, url: str, key: str, folder: Path, rank: Rank) -> No
             self.shell.set_parent(request)
             await rank.perform(pickle.loads(message), frames)
 
+        def _handle_widget_event(self, stream: Any, ident: Any, request: dict[str, Any]) -> None:
+            with rank.output.in_cell_of(request["content"]["comm_id"]):
+                self.comm_manager.comm_msg(stream, ident, request)
+
         def _publish(self, message: Any, frames: Any = ()) -> None:
             buffers = [pickle.dumps(message), *frames]
             content = {"output_of": message.task} if isinstance(message, Output) else {}
@@ -67,6 +72,8 @@ def run_engine(order: Spawn, url: str, key: str, folder: Path, rank: Rank) -> No
             kind = message["header"]["msg_type"] if whole else message
             if kind in _DISPLAYS:
                 return rank.output.display(kind, message["content"] if whole else content)
+            if kind == "comm_open":
+                rank.output.own(content["comm_id"])
             if kind == "comm_msg" and rank.output.widgets.intercept(content):
                 return None
             return self._send(stream, message, content, **rest)

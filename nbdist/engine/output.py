@@ -8,8 +8,8 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from itertools import groupby
 from operator import itemgetter
@@ -17,15 +17,18 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+from nbdist.engine.moments import Moments
 from nbdist.engine.output_widgets import OutputWidgets
 from nbdist.engine.tracebacks import escaped
 from nbdist.group.torch_internals import not_compiled
+from nbdist.protocol.moments import Moment
 from nbdist.protocol.tasks import Cleared, Displayed, Printed
 
 _BATCH_SECONDS = 0.01
 _BUSY_POLL_SECONDS, _IDLE_POLL_SECONDS = 0.03, 0.5
 _BURST_SECONDS = 0.0002
 _MOST_QUEUED = 50_000
+_MOST_OWNED = 10_000
 _LINE_BUFFERED = 1
 
 _cell: ContextVar[int] = ContextVar("nbdist_cell", default=0)
@@ -36,10 +39,12 @@ class Output:
 
     def __init__(self, log: Path, take_interrupt: Callable[[], bool]) -> None:
         self.widgets = OutputWidgets()
+        self.moments = Moments()
         self.busy = False
         self._take_interrupt = take_interrupt
         self._task = 0
-        self._queue: deque[tuple[int, Any]] = deque()
+        self._queue: deque[tuple[int, str, Moment]] = deque()
+        self._owners: dict[str, int] = {}  # The task that made each widget and named display.
         self._sending = threading.RLock()
         self._wake = threading.Event()
         self._written_at = 0.0
@@ -59,6 +64,7 @@ class Output:
 
     def begin(self, task: int) -> None:
         self._read_log()
+        self.moments.begin()
         self._task, self.busy = task, True
         _cell.set(task)
         self._wake.set()
@@ -75,7 +81,7 @@ class Output:
         if now - self._written_at > _BURST_SECONDS:
             self._read_log()
         self._written_at = now
-        self._queue.append((_cell.get() or self._task, text))
+        self._queue.append((_cell.get() or self._task, text, self.moments.now()))
         if not self._wake.is_set():
             self._wake.set()
         elif len(self._queue) > _MOST_QUEUED:
@@ -92,8 +98,27 @@ class Output:
             name = content.get("transient", {}).get("display_id")
             update = kind == "update_display_data"
             data = {k: escaped(v) if type(v) is str else v for k, v in content["data"].items()}
-            message = Displayed(task, data, content["metadata"], name, update)
+            if update:
+                task = self._owners.get(name, task)
+            elif name is not None:
+                self.own(name)
+            message = Displayed(task, data, content["metadata"], name, update, self.moments.now())
         self.send(message)
+
+    def own(self, name: str) -> None:
+        """What comes later of this widget or display belongs to the cell that runs now."""
+        with self._sending:
+            self._owners[name] = _cell.get() or self._task
+            if len(self._owners) > _MOST_OWNED:
+                del self._owners[next(iter(self._owners))]
+
+    @contextmanager
+    def in_cell_of(self, name: str) -> Iterator[None]:
+        token = _cell.set(self._owners.get(name, self._task))
+        try:
+            yield
+        finally:
+            _cell.reset(token)
 
     def send(self, message: Any) -> None:
         with self._sending:
@@ -104,8 +129,10 @@ class Output:
         with self._sending:
             self._read_log()
             taken = [self._queue.popleft() for _ in range(len(self._queue))]
+            if taken:
+                self.moments.settle()
             for task, writes in groupby(taken, itemgetter(0)):
-                self._publish(Printed(task, _prints([text for _, text in writes])))
+                self._publish(Printed(task, *_prints(writes)))
 
     def _pump(self) -> None:
         self._publish(Printed(-1, []))  # A thread's first message opens a socket, so do that now.
@@ -124,7 +151,7 @@ class Output:
                 data = os.pread(self._log, size - self._offset, self._offset)
                 self._offset += len(data)
                 lines = self._decoder.decode(data).splitlines(keepends=True)
-                self._queue.extend((self._task, line) for line in lines)
+                self._queue.extend((self._task, line, self.moments.now()) for line in lines)
 
     def _tie_threads_to_their_cell(self) -> None:
         start = threading.Thread.start
@@ -144,16 +171,17 @@ class Output:
         threading.Thread.start = start_in_cell  # type: ignore[method-assign,assignment]
 
 
-def _prints(writes: list[str]) -> list[str]:
+def _prints(writes: Iterable[tuple[int, str, Moment]]) -> tuple[list[str], list[Moment]]:
     """Join writes up to each that ends a line."""
-    prints, unfinished = [], ""
-    for text in writes:
+    prints, moments, unfinished = [], [], ""
+    for _, text, moment in writes:
         if text[-1] == "\n":
             prints.append(unfinished + text)
+            moments.append(moment)
             unfinished = ""
         else:
             unfinished += text
-    return [*prints, unfinished] if unfinished else prints
+    return ([*prints, unfinished], [*moments, moment]) if unfinished else (prints, moments)
 
 
 def _line_buffer_c_output() -> None:

@@ -17,7 +17,7 @@ import torch
 
 import nbdist
 from nbdist import group
-from nbdist.engine import looking, output, prompts, reporter, tracebacks
+from nbdist.engine import looking, output, progress_bars, prompts, reporter, tracebacks
 from nbdist.engine.interrupts import Interrupts
 from nbdist.engine.output import Output
 from nbdist.engine.recovery import Recovery
@@ -66,6 +66,7 @@ class Rank:
             self.world = World(store, order.rank, order.size, order.backend, device, True)
             self.world.take_interrupt = self.interrupts.take
             self._tracer = Tracer(self.world)
+            self.output.moments.ledger = self.world.ledger
             if device.type == "cuda":
                 device_waits.install(self.world)
         self.recovery = Recovery(self.world, store)
@@ -89,6 +90,7 @@ class Rank:
         sys.argv = [""]
         self.interrupts.install()
         self.output.capture(publish)
+        progress_bars.install(self.output)
         prompts.install(
             self.output.send, self.reporter.answers, lambda: None if self.ending else self.task
         )

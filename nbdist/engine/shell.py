@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ipykernel.zmqshell import ZMQInteractiveShell
@@ -12,8 +12,9 @@ from IPython.core.completer import provisionalcompleter, rectify_completions
 from IPython.utils.tokenutil import token_at_cursor
 
 from nbdist.engine import prompts
+from nbdist.engine.looking.digests import digest
 from nbdist.protocol.reports import cell_file
-from nbdist.protocol.tasks import Assist, RunCell
+from nbdist.protocol.tasks import DIGEST, Assist, RunCell
 
 
 class RankShell(ZMQInteractiveShell):
@@ -22,6 +23,7 @@ class RankShell(ZMQInteractiveShell):
     _shown: BaseException | None = None
     _autoreload: Any = ()
     before_statement: Callable[[], None]
+    display_formatter: Any
     extension_manager: Any
     magics_manager: Any
     payload_manager: Any
@@ -31,6 +33,7 @@ class RankShell(ZMQInteractiveShell):
         self.Completer.use_jedi = False  # Its first answer takes seconds.
         del sys.ps1  # Lightning would take it to mean that it has to fork its own processes.
         warnings.filterwarnings("ignore", "To exit: use")
+        self.display_formatter.format = _with_digest(self.display_formatter.format)
 
     @contextmanager
     def reloading(self, work: Any) -> Iterator[None]:
@@ -114,3 +117,13 @@ class RankShell(ZMQInteractiveShell):
     def _name_once(self, number: int) -> str:
         del self.compile.get_code_name  # Code that the cell itself compiles gets other names.
         return cell_file(number)
+
+
+def _with_digest(format_value: Callable[..., Any]) -> Callable[..., Any]:
+    def format_with_digest(value: Any, *args: Any, **kwargs: Any) -> Any:
+        data, metadata = format_value(value, *args, **kwargs)
+        with suppress(Exception):  # Its text alone is compared then.
+            metadata = metadata | {DIGEST: digest(value)} if data else metadata
+        return data, metadata
+
+    return format_with_digest

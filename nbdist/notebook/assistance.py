@@ -28,9 +28,11 @@ def install(shell: Any, auto: AutoMode) -> None:
         return
 
     def complete(code: str, cursor: int | None) -> dict[str, Any] | None:
-        found, shift = _ask_a_rank(auto, code, cursor, None)
-        if not found:
+        answers, shift = _ask_the_ranks(auto, code, cursor, None)
+        if not answers:
             return None
+        span = answers[0][0][:2]
+        found = list({c[2]: c for own in answers for c in own if c[:2] == span}.values())
         start, end = found[0][0] + shift, found[0][1] + shift
         types = [{"start": start, "end": end, "text": c[2], "type": c[3] or ""} for c in found]
         return {
@@ -42,8 +44,8 @@ def install(shell: Any, auto: AutoMode) -> None:
         }
 
     def describe(code: str, cursor: int, detail: int = 0, *_: Any) -> dict[str, Any] | None:
-        found, _shift = _ask_a_rank(auto, code, cursor, detail)
-        return found and {"status": "ok", "found": True, "data": found, "metadata": {}}
+        found, _shift = _ask_the_ranks(auto, code, cursor, detail)
+        return {"status": "ok", "found": True, "data": found[0], "metadata": {}} if found else None
 
     kernel.do_complete = _first_answer(complete, kernel.do_complete)
     kernel.do_inspect = _first_answer(describe, kernel.do_inspect)
@@ -57,10 +59,10 @@ def _first_answer(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Calla
     return answer
 
 
-def _ask_a_rank(
+def _ask_the_ranks(
     auto: AutoMode, code: str, cursor: int | None, detail: int | None
 ) -> tuple[Any, int]:
-    """The answer, and where in the cell the code that it is about begins."""
+    """Their answers, and where in the cell the code in question begins."""
     magic = _MAGIC_LINE.match(code)
     cursor = len(code) if cursor is None else cursor
     shift = magic.end() if magic else 0

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbdist.protocol.models import ModelKey, Repair
+from nbdist.protocol.moments import Moment
 from nbdist.protocol.reports import Entry, GroupSpec, Report, Site
 
 MESSAGE_TYPE = "nbdist"
+DIGEST = "nbdist_digest"  # In a display's metadata: of the whole value, which its text may shorten.
 
 Autoreload = Sequence[tuple[str, str]]  # The notebook's setting, as magics and their lines.
 
@@ -231,6 +233,7 @@ class Printed:
 
     task: int
     pieces: Sequence[str]
+    moments: Sequence[Moment] = ()  # One for each piece.
 
 
 @dataclass(frozen=True)
@@ -240,6 +243,7 @@ class Displayed:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     display_id: str | None = None
     update: bool = False
+    moment: Moment | None = None
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import getpass
 import sys
 import threading
 import time
+from dataclasses import replace
 
 from nbdist.client.observer import Observer
 from nbdist.client.output import merge
@@ -23,6 +24,7 @@ class Console(Observer):
         self._lock = threading.RLock()
         self._held_since: float | None = None
         self._noticed = ""
+        self._updates: dict[tuple[int, str | None], Displayed] = {}
         self._closed = False
 
     def output(self, rank: int, message: Output) -> None:
@@ -31,9 +33,9 @@ class Console(Observer):
         with self._lock:
             transcript = self._transcripts.setdefault(rank, Transcript())
             if isinstance(message, Printed):
-                transcript.write(list(message.pieces))
+                transcript.print(message)
             elif isinstance(message, Displayed):
-                transcript.display(Displayed(message.task, message.data))
+                self._display(rank, message)
             self._held_since = self._held_since or time.monotonic()
             if self._closed:
                 self._print(everything=False)
@@ -60,7 +62,17 @@ class Console(Observer):
     def close(self) -> None:
         with self._lock:
             self._closed = True
+            for (rank, _), message in self._updates.items():
+                self._display(rank, message)
+            self._updates = {}
             self._print(everything=True)
+
+    def _display(self, rank: int, message: Displayed) -> None:
+        """Of one that keeps changing, such as a progress bar, only the first and the last."""
+        if message.update and not self._closed:
+            self._updates[rank, message.display_id] = message
+        elif message.data:
+            self._transcripts[rank].display(replace(message, display_id=None, update=False))
 
     def _print(self, everything: bool) -> None:
         with self._lock:

@@ -1,16 +1,13 @@
-"""What all ranks show alike is shown once. What differs is shown by rank, in rank order."""
+"""What all ranks show alike is shown once. What differs is shown by rank, as it happened."""
 
-import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from nbdist import ranksets
-from nbdist.client.output.transcript import WIDGET, Item, Rich
-
-# tqdm's two forms: with a total, and without.
-_BAR = re.compile(r"(.*?) *(\d+)%\|.*?\| *\S+/(\S+) \[[^,\]]*,[^,\]]*(.*?)\] *$")
-_COUNTER = re.compile(r"(.*?)(\d[\d.]*\w*) \[\d[\d:]*, [^,\]]*(.*?)\] *$")
+from nbdist.client.output import bars, order
+from nbdist.client.output.transcript import Item
+from nbdist.protocol.moments import UNKNOWN, Moment
 
 
 class Row(NamedTuple):
@@ -30,11 +27,17 @@ def merge(outputs: Mapping[int, Sequence[Item]]) -> list[Row]:
         for rank, start in starts.items():
             if ends[rank] > start:
                 runs.setdefault(tuple(keys[rank][start : ends[rank]]), []).append(rank)
-        for run, ranks in runs.items():
-            for offset in range(len(run)):
-                rows.append(Row(ranks, _slowest([items[r][starts[r] + offset] for r in ranks])))
+        timed = [
+            [
+                _timed({rank: items[rank][starts[rank] + offset] for rank in ranks})
+                for offset in range(len(run))
+            ]
+            for run, ranks in runs.items()
+        ]
+        for some in order.interleave(timed):
+            rows += some
         if anchor is not None:
-            rows.append(Row(list(items), _slowest([items[r][at] for r, at in anchor.items()])))
+            rows += _rows({rank: items[rank][at] for rank, at in anchor.items()})
             starts = {rank: at + 1 for rank, at in anchor.items()}
     return rows
 
@@ -68,20 +71,33 @@ def _positions(keys: Sequence[Hashable]) -> dict[tuple[Hashable, int], int]:
     return positions
 
 
+def _text(item: Item) -> str | None:
+    return item if isinstance(item, str) else item.text if item.is_text else None
+
+
 def _key(item: Item) -> Hashable:
-    """Progress bars are alike whatever their timing, and while under way whatever their count."""
-    text = item if isinstance(item, str) else item.text
-    plain = isinstance(item, str) or item.is_text
-    if (plain or WIDGET in item.data) and len(text) < 500 and "]" in text:  # type: ignore[union-attr]
-        if bar := _BAR.match(text):
-            return "bar", bar[1], bar[3], bar[4] if bar[2] == "100" else ""
-        if counter := _COUNTER.match(text):
-            return "counter", *counter.groups()
-    return text if plain else item.key  # type: ignore[union-attr]
+    text = _text(item)
+    return item.key if text is None else bars.key(text)  # type: ignore[union-attr]
 
 
-def _slowest(alike: Sequence[Item]) -> Item:
-    first = alike[0]
-    if isinstance(first, Rich) or "%|" not in first:
-        return first
-    return min(alike, key=lambda bar: int(match[2]) if (match := _BAR.match(str(bar))) else 0)
+def _timed(alike: Mapping[int, Item]) -> tuple[Moment, list[Row]]:
+    return getattr(next(iter(alike.values())), "moment", UNKNOWN), _rows(alike)
+
+
+def _rows(alike: Mapping[int, Item]) -> list[Row]:
+    """A row names only the ranks for which it is true."""
+    ranks = list(alike)
+    first = alike[ranks[0]]
+    if len(ranks) > 1 and bars.is_bar(_text(first) or ""):
+        return [Row(*bars.slowest({rank: _text(item) or "" for rank, item in alike.items()}))]
+    if isinstance(first, str) or not first.digest:
+        return [Row(ranks, first)]
+    versions: dict[str, list[int]] = {}
+    for rank, item in alike.items():
+        versions.setdefault(getattr(item, "digest", "") or first.digest, []).append(rank)
+    same = versions.pop(first.digest)
+    if not versions:
+        return [Row(ranks, first)]
+    words = f"≠ Reads the same as on {ranksets.named(same)}, but differs in what is cut or rounded."
+    others = sorted(rank for some in versions.values() for rank in some)
+    return [Row(same, first), Row(others, f"{words} `%dist show` says where.")]

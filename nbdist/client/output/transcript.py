@@ -4,15 +4,27 @@ import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
-from nbdist.protocol.tasks import Displayed
-
-WIDGET = "application/vnd.jupyter.widget-view+json"
+from nbdist.protocol.moments import UNKNOWN, Moment
+from nbdist.protocol.tasks import DIGEST, Displayed, Printed
 
 _CURSOR_UP = "\x1b[A"
 _CONTROLS = re.compile(r"(\r|\n|\x1b\[A)")
 _MOST_RICH_KEPT = 200
+# Ids that a library draws at random for each rendering: a pandas Styler's, or a UUID.
+_RANDOM_ID = re.compile(
+    r"""\bid=["'][\w-]*?(T_[0-9a-f]{5}|[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12})"""
+)
+_MOST_RANDOM_IDS = 100
+
+
+class Line(str):
+    """A print that knows when it was made."""
+
+    moment = UNKNOWN
 
 
 @dataclass(eq=False)
@@ -22,11 +34,17 @@ class Rich:
     data: Mapping[str, Any]
     metadata: Mapping[str, Any] = field(default_factory=dict)
     key: str = ""
+    digest: str = ""  # Of the value that it stands for.
+    moment: Moment = UNKNOWN
 
     def show(self, message: Displayed) -> None:
-        self.data, self.metadata = message.data, message.metadata
+        self.data, self.metadata = message.data, dict(message.metadata)
+        self.digest = self.metadata.pop(DIGEST, "")
         # A picture's text form may hold its address, which differs from rank to rank.
         shown = {kind: value for kind, value in self.data.items() if kind != "text/plain"}
+        if isinstance(page := shown.get("text/html"), str):
+            for name in list(dict.fromkeys(_RANDOM_ID.findall(page)))[:_MOST_RANDOM_IDS]:
+                shown["text/html"] = page = page.replace(name, "")
         self.key = hashlib.sha256(repr(shown).encode(errors="replace")).hexdigest()
 
     @property
@@ -55,9 +73,23 @@ class Transcript:
         self._returned = False
         self._clear_next = False
         self._named: dict[str, Rich] = {}
+        self._moment = UNKNOWN
+
+    @property
+    def last_line(self) -> Line:
+        return self._stamped(self.unfinished)
+
+    def print(self, message: Printed) -> list[str]:
+        """Gives the prints that this has finished."""
+        finished = []
+        moments = message.moments or [self._moment] * len(message.pieces)
+        for moment, some in groupby(zip(moments, message.pieces, strict=True), itemgetter(0)):
+            self._clear_if_due()
+            self._moment = moment
+            finished += self.write([piece for _, piece in some])
+        return finished
 
     def write(self, pieces: list[str]) -> list[str]:
-        """Gives the prints that this has finished."""
         self._clear_if_due()
         text, before = "".join(pieces), len(self.items)
         if self._lines_up or self._returned or "\r" in text or _CURSOR_UP in text:
@@ -69,21 +101,21 @@ class Transcript:
             if not text.endswith("\n"):
                 finished, newline, self.unfinished = pieces.pop().rpartition("\n")
                 pieces += [finished + newline] * bool(newline)
-            self.items += [piece.removesuffix("\n") for piece in pieces]
+            self.items += [self._stamped(piece.removesuffix("\n")) for piece in pieces]
         prints: list[str] = self.items[before:]  # type: ignore[assignment]
         self.characters += sum(map(len, prints))
         return prints
 
     def display(self, message: Displayed) -> None:
         if message.update:
-            if message.display_id in self._named:
-                self._named[message.display_id].show(message)
+            if message.display_id is not None and message.display_id in self._named:
+                self._update(message.display_id, message)
             return
         self._clear_if_due()
         if self.unfinished:
             self._lines_up = 0
             self._type("\n")
-        rich = Rich({})
+        rich = Rich({}, moment=message.moment or self._moment)
         rich.show(message)
         self.items.append(rich)
         self.characters += len(rich.text) if rich.is_text else 0
@@ -110,6 +142,22 @@ class Transcript:
             else:
                 self.omitted += item.text.count("\n") + 1
 
+    def _update(self, name: str, message: Displayed) -> None:
+        """With no data it removes the display, as for a progress bar that is not to be left."""
+        rich = self._named[name]
+        self.characters -= len(rich.text) if rich.is_text else 0
+        rich.show(message)
+        self.characters += len(rich.text) if rich.is_text else 0
+        if not message.data:
+            del self._named[name]
+            for items in (self.head, self.items):
+                items[:] = [item for item in items if item is not rich]
+
+    def _stamped(self, text: str) -> Line:
+        line = Line(text)
+        line.moment = self._moment
+        return line
+
     def _clear_if_due(self) -> None:
         if self._clear_next:
             self.__init__()  # type: ignore[misc]
@@ -127,7 +175,7 @@ class Transcript:
             if self._lines_up:
                 self._lines_up -= 1
             else:
-                self.items.append(self.unfinished)
+                self.items.append(self.last_line)
                 self.unfinished = ""
         else:
             self._lines_up = min(self._lines_up, len(self.items))
@@ -135,6 +183,6 @@ class Transcript:
             line = part if self._returned else f"{line}{part}"
             self._returned = False
             if self._lines_up:
-                self.items[-self._lines_up] = line
+                self.items[-self._lines_up] = self._stamped(line)
             else:
                 self.unfinished = line

@@ -30,7 +30,7 @@ MOST_PARTS = 20_000
 _MOST_DEPTH = 8
 _MOST_TEXT = 120
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
-_SCALARS = (int, float, bool, str, bytes, complex, type(None))
+SCALARS = (int, float, bool, str, bytes, complex, type(None))
 
 Leaves = Iterator[tuple[Path, Role, Any]]
 
@@ -51,25 +51,13 @@ def summarise(value: Any, namespace: Mapping[str, Any]) -> tuple[Summary, dict[P
     return Summary(type(value).__name__, parts, len(found) <= MOST_PARTS), tensors
 
 
-def digest(value: Any) -> int:
-    """Of all that a value holds, whatever its repr leaves out."""
-    scanner, found = Scanner(), []
-    with torch.no_grad():
-        for _, _, leaf in islice(_Walk({}).leaves(value, (), "item"), MOST_PARTS):
-            if isinstance(leaf, Tensor):
-                found.append(_tensor(leaf, scanner, alone=False)[0].digests)
-            else:
-                found.append((_plain(leaf).digest,))
-    return hash(tuple(found))
-
-
 class _Walk:
     def __init__(self, namespace: Mapping[str, Any]) -> None:
         self._namespace = namespace
         self._above: list[int] = []
 
     def leaves(self, value: Any, path: Path, role: Role) -> Leaves:
-        if type(value) in _SCALARS or id(value) in self._above or len(self._above) > _MOST_DEPTH:
+        if type(value) in SCALARS or id(value) in self._above or len(self._above) > _MOST_DEPTH:
             yield path, role, value
             return
         self._above.append(id(value))
@@ -140,12 +128,12 @@ def _items(value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Tensor):
         yield from _inner_tensors(value)
     elif isinstance(value, Mapping):
-        if len(value) <= MOST_PARTS or not _all_scalars(value.values()):
+        if len(value) <= MOST_PARTS or not all_scalars(value.values()):
             yield from ((f"[{_short(_repr(key))}]", item) for key, item in value.items())
     elif isinstance(value, tuple) and hasattr(value, "_fields"):
         yield from zip((f".{name}" for name in value._fields), value, strict=True)
     elif isinstance(value, list | tuple | deque):
-        if not _all_scalars(value):
+        if not all_scalars(value):
             yield from ((f"[{index}]", item) for index, item in enumerate(value))
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         yield from ((f".{f.name}", getattr(value, f.name, None)) for f in dataclasses.fields(value))
@@ -154,8 +142,8 @@ def _items(value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f".{name}", item) for name, item in own.items() if name[:1] != "_")
 
 
-def _all_scalars(items: Any) -> bool:
-    return all(type(item) in _SCALARS for item in items)
+def all_scalars(items: Any) -> bool:
+    return all(type(item) in SCALARS for item in items)
 
 
 def _inner_tensors(tensor: Any) -> Iterator[tuple[str, Tensor]]:
@@ -214,7 +202,7 @@ def _repr(value: Any) -> str:
     try:
         if type(value) in (set, frozenset) and value:
             return f"{{{', '.join(sorted(map(_repr, value)))}}}"
-        return repr(value) if type(value) in _SCALARS else _ADDRESS.sub("", repr(value))
+        return repr(value) if type(value) in SCALARS else _ADDRESS.sub("", repr(value))
     except Exception as error:
         return f"<{type(value).__name__}, whose repr raised {type(error).__name__}>"
 

@@ -38,7 +38,7 @@ class Page:
             transcript.display(message)
             new = [] if message.update else [*filter(None, [before]), transcript.items[-1]]
         else:
-            new = list(transcript.write(list(message.pieces)))
+            new = list(transcript.print(message))
         if self._flooded:
             self._log(rank, new)
             transcript.cut(self._keep())
@@ -61,7 +61,7 @@ class Page:
         return self._merge({rank: self._items(own) for rank, own in self._transcripts.items()})
 
     def _items(self, transcript: Transcript) -> list[Item]:
-        items = [*transcript.items, *[transcript.unfinished] * bool(transcript.unfinished.strip())]
+        items = [*transcript.items, *[transcript.last_line] * bool(transcript.unfinished.strip())]
         while items and isinstance(items[-1], str) and not items[-1].strip() and transcript.redrawn:
             items.pop()  # What nested progress bars leave behind.
         if not self._flooded:

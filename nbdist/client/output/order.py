@@ -1,0 +1,59 @@
+"""Puts the ranks' output in the order in which it happened. Pure.
+
+Which of several ranks was a few milliseconds sooner means nothing, so what they print at about the
+same time, and after the same calls, comes in rank order.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from nbdist.protocol.moments import UNKNOWN, Moment
+
+T = TypeVar("T")
+
+_PAUSE_SECONDS = 0.04
+_AT_ONCE_SECONDS = 0.25
+_AT_ONCE_SHARE = 0.25  # Of the work before it: ranks drift apart in a long computation.
+
+
+class _Burst(NamedTuple, Generic[T]):
+    """What one rank printed with no pause or call between."""
+
+    moment: Moment
+    slack: float
+    items: list[T]
+
+
+def interleave(runs: Sequence[Sequence[tuple[Moment, T]]]) -> Iterator[T]:
+    """Each run is one rank's, and keeps its own order. They are given in rank order."""
+    queues = [_bursts(run) for run in runs]
+    while queues := [queue for queue in queues if queue]:
+        first = min(queues, key=lambda queue: (queue[0].moment.collectives, queue[0].moment.time))
+        moment, slack, _ = first[0]
+        until = moment.time + slack
+        if len(first) > 1 and first[1].moment.calls == moment.calls:
+            until = min(until, first[1].moment.time)
+        for queue in queues:
+            other = queue[0].moment
+            alike = (other.collectives, other.calls) == (moment.collectives, moment.calls)
+            if queue is first or (alike and other.time <= until and not moment.relayed):
+                yield from queue.popleft().items
+
+
+def _bursts(run: Sequence[tuple[Moment, T]]) -> deque[_Burst[T]]:
+    bursts: deque[_Burst[T]] = deque()
+    last = UNKNOWN
+    for moment, item in run:
+        moment = last if moment is UNKNOWN else moment
+        pause = moment.elapsed - last.elapsed
+        if (
+            not bursts
+            or moment.calls != last.calls
+            or pause > _PAUSE_SECONDS
+            or moment.time - bursts[-1].moment.time > _AT_ONCE_SECONDS
+        ):
+            bursts.append(_Burst(moment, max(_AT_ONCE_SECONDS, _AT_ONCE_SHARE * pause), []))
+        bursts[-1].items.append(item)
+        last = moment
+    return bursts

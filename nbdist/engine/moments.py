@@ -1,0 +1,43 @@
+"""Stamps a rank's output with the time, and with how far its calls have got."""
+
+import time
+
+from nbdist.group.ledger import Ledger
+from nbdist.protocol.moments import Moment
+from nbdist.protocol.reports import WORLD, group_name
+
+_SHARED_SECONDS = 0.01
+
+
+class Moments:
+    """Any thread may ask. Prints in quick succession, with no call between, share one moment."""
+
+    def __init__(self) -> None:
+        self.ledger: Ledger | None = None
+        self.begin()
+
+    def begin(self) -> None:
+        self._began, self._first = time.time(), self._counts()
+        self._last, self._calls, self._transfers = Moment(), -1, 0
+
+    def now(self) -> Moment:
+        now, calls = time.time(), self.ledger.calls if self.ledger else 0
+        if calls != self._calls or not 0 <= now - self._last.time < _SHARED_SECONDS:
+            collectives, transfers, since = self.settle()
+            self._last = Moment(collectives, now, now - self._began, since)
+            self._calls, self._transfers = calls, transfers
+        return self._last
+
+    def settle(self) -> list[int]:
+        """Note whether a transfer has followed the last moment, before that is sent."""
+        counts = [now - first for now, first in zip(self._counts(), self._first, strict=True)]
+        self._last.relayed = 0 < self._transfers < counts[1]
+        return counts
+
+    def _counts(self) -> tuple[int, int, int]:
+        """Collectives on the world group, transfers, and all calls."""
+        if self.ledger is None:
+            return 0, 0, 0
+        logs, calls = list(self.ledger.logs.values()), self.ledger.calls
+        world = sum(log.issued for log in logs if group_name(log.name) == WORLD)
+        return world, calls - sum(log.issued for log in logs), calls
