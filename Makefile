@@ -21,7 +21,7 @@ $(VENV)/.packages: constraints.txt requirements-dev.txt
 	$(PYTHON) -m pip install --quiet --no-compile -c $(VENV)/constraints.txt -r requirements-dev.txt
 	touch $@
 
-$(VENV)/.installed: $(VENV)/.packages pyproject.toml $(shell find extension -type f)
+$(VENV)/.installed: $(VENV)/.packages pyproject.toml $(shell find extension nbdist/notebook/display/labextension -type f)
 	PATH="$(abspath $(VENV))/bin:$$PATH" $(PYTHON) -m pip install --quiet --no-build-isolation \
 		-c $(VENV)/constraints.txt --editable '.[lab,mpi,lessons]'
 	touch $@

@@ -80,7 +80,10 @@ def failed(expression: str, errors: dict[int, str], notebook_names: Container[st
     lines = [f"`{expression}` failed on {ranksets.named(errors)}."]
     lines += wording.table((rank, [error]) for rank, error in errors.items())
     for error in dict.fromkeys(errors.values()):
-        if error.startswith("NameError: name '") and (name := error.split("'")[1]) in notebook_names:
+        if (
+            error.startswith("NameError: name '")
+            and (name := error.split("'")[1]) in notebook_names
+        ):
             lines.append(f"`{name}` exists only in the notebook. Send it with `%dist push {name}`.")
     return RankError("\n".join(lines), errors)
 

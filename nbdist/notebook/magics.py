@@ -18,7 +18,7 @@ from nbdist.client.observer import Observer
 from nbdist.client.session import Session
 from nbdist.notebook import arguments, assistance, expressions, slips, widget_relay
 from nbdist.notebook.auto import AutoMode
-from nbdist.notebook.display import cell, dashboard, timeline
+from nbdist.notebook.display import cell, dashboard, replay, timeline
 from nbdist.protocol.options import Options, read
 from nbdist.ranksets import BadOption
 
@@ -35,6 +35,7 @@ def register(shell: Any) -> None:
     shell.events.register("post_run_cell", magics.suggest_pull)
     shell.input_transformers_post.append(slips.replace_slips)
     assistance.install(shell, magics.auto)
+    replay.install(shell)
 
 
 @magics_class

@@ -8,6 +8,8 @@ import comm
 from nbdist.client.session import Session
 from nbdist.protocol.requests import Comm
 
+_WIDGET = "jupyter.widget"
+
 
 def connect(shell: Any, session: Session) -> None:
     kernel = getattr(shell, "kernel", None)
@@ -16,19 +18,22 @@ def connect(shell: Any, session: Session) -> None:
 
 
 def _to_browser(kernel: Any, parent: Any, session: Session, message: Comm, buffers: Any) -> None:
+    from nbdist.notebook.display import stand_ins  # ipywidgets is slow to import.
+
     engine, kind, content = message.engine, message.kind, message.content
-    manager = comm.get_comm_manager()
+    manager, name = comm.get_comm_manager(), content["comm_id"]
     if kind == "comm_open":
-        stand_in = comm.create_comm(
-            target_name=content["target_name"], comm_id=content["comm_id"], primary=False
-        )
-        stand_in.on_msg(partial(_to_rank, session, engine))
-        stand_in.on_close(partial(_to_rank, session, engine))
-        manager.register_comm(stand_in)
-    elif content["comm_id"] not in manager.comms:  # It is another notebook's.
+        own = comm.create_comm(target_name=content["target_name"], comm_id=name, primary=False)
+        if content["target_name"] == _WIDGET:
+            stand_ins.StandIn(own)
+        own.on_msg(partial(_to_rank, session, engine))
+        own.on_close(partial(_to_rank, session, engine))
+        manager.register_comm(own)
+    elif name not in manager.comms:  # It is another notebook's.
         return
     elif kind == "comm_close":
-        manager.comms.pop(content["comm_id"], None)
+        manager.comms.pop(name, None)
+    stand_ins.follow(kind, content, buffers)
     kernel.session.send(
         kernel.iopub_socket,
         kind,
@@ -40,5 +45,10 @@ def _to_browser(kernel: Any, parent: Any, session: Session, message: Comm, buffe
 
 
 def _to_rank(session: Session, engine: str, message: Any) -> None:
-    relayed = Comm(engine, message["msg_type"], message["content"], message["metadata"])
-    session.send_comm(relayed, message["buffers"])
+    from nbdist.notebook.display import stand_ins
+
+    kind, content, buffers = message["msg_type"], message["content"], message["buffers"]
+    if content.get("data", {}).get("method") == "request_state" and stand_ins.answer(content):
+        return
+    stand_ins.follow(kind, content, buffers)
+    session.send_comm(Comm(engine, kind, content, message["metadata"]), buffers)

@@ -45,7 +45,7 @@ NAMES = {
     "cloudpickle.cloudpickle": """_should_pickle_by_reference _class_setstate _make_function
         _function_setstate _get_or_create_tracker_id _DYNAMIC_CLASS_TRACKER_BY_ID _code_reduce""",
     "concurrent.futures.thread": "_worker",
-    "ipywidgets.widgets.widget": "_instances",
+    "ipywidgets.widgets.widget": "_instances _put_buffers",
 }
 
 

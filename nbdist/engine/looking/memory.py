@@ -134,7 +134,9 @@ class Census:
             elif form == "[{!r}]" and isinstance(key, str | bytes):
                 key = key[:_MOST_KEY]
             steps.append(form.format(key))
-        return escaped("".join([*steps[:-13:-1], "…", *steps[3::-1]] if steps[16:] else steps[::-1]))
+        return escaped(
+            "".join([*steps[:-13:-1], "…", *steps[3::-1]] if steps[16:] else steps[::-1])
+        )
 
 
 def _contents(value: Any) -> Iterator[tuple[str, Iterable[tuple[Any, Any]]]]:

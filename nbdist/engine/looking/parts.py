@@ -116,9 +116,10 @@ def _parameter_names(namespace: Mapping[str, Any]) -> dict[int, Path]:
         if issubclass(type(value), nn.Module):
             with suppress(Exception):  # It may be half built.
                 models.append((name, list(value.named_parameters())))
+    models.sort(key=lambda each: -len(each[1]))
     return {
         id(parameter): (f" {model}", *_steps(name))
-        for model, parameters in sorted(models[::-1], key=lambda each: len(each[1]))
+        for model, parameters in reversed(models)
         for name, parameter in parameters
     }
 

@@ -46,9 +46,12 @@ class Bridge(anywidget.AnyWidget):
         if content.get("mounted"):
             self.mounted = True
         if "has" in content:
-            for view, resend in self._resenders.items():
-                if view not in content["has"]:
-                    resend()
+            self._resend(but=content["has"])
+
+    def _resend(self, but: Sequence[str] = ()) -> None:
+        for view, resend in self._resenders.items():
+            if view not in but:
+                resend()
 
 
 _bridge: Bridge | None = None
@@ -61,3 +64,15 @@ def bridge() -> Bridge:
         if _bridge is None or _bridge.comm is None:  # Widget.close_all() closes ours too.
             _bridge = Bridge()
         return _bridge
+
+
+def reopen() -> None:
+    """A page cannot fetch the widget while a cell runs, but it takes in any that is new."""
+    global _bridge
+    with _lock:
+        if (old := _bridge) is None:
+            return
+        old.close()
+        new = _bridge = Bridge()
+        new._resenders = old._resenders
+    new._resend()

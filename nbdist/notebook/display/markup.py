@@ -2,6 +2,7 @@
 
 import html
 import re
+import time
 from functools import cache
 from pathlib import Path
 
@@ -31,3 +32,12 @@ def mount(view: str, picture: str) -> str:
     It goes by class, since sanitisers remove ids and data attributes.
     """
     return f'<div class="nbdist-mount nbdist-view-{view}">{picture}</div>'
+
+
+def as_of() -> str:
+    """Every picture of a changing thing has it, so that none looks live once it is saved."""
+    return time.strftime("as of %Y-%m-%d %H:%M:%S %Z")
+
+
+def stamp(words: str) -> str:
+    return f'<span class="nbdist-stamp">{escape(words)}</span>'

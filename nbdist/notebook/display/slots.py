@@ -6,6 +6,8 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from nbdist.notebook.display import replay
+
 _BURST_BYTES = 300_000
 _BYTES_PER_SECOND = 4000
 _MESSAGE_BYTES = 500
@@ -14,13 +16,14 @@ _MESSAGE_BYTES = 500
 class Block(NamedTuple):
     data: Mapping[str, Any]
     metadata: Mapping[str, Any] = {}
+    live: bool = False  # It tells how things stand now, so it is marked if the kernel goes.
 
 
 def text(content: str) -> Block:
     return Block({"text/plain": content})
 
 
-EMPTY = Block({})
+EMPTY = text("")  # nbconvert warns of an output with no data at all.
 
 
 class Slots:
@@ -29,6 +32,7 @@ class Slots:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._request = shell.kernel.get_parent()
+        self._run = replay.run_of(shell, self._request)
         self._thread = threading.current_thread()
         self._ids: list[str] = []
         self._shown: list[Block] = []
@@ -65,11 +69,15 @@ class Slots:
         if block.data.keys() <= {"text/plain"}:
             size = len(block.data.get("text/plain", "").encode(errors="replace"))
             self._allowance -= _MESSAGE_BYTES + size
-        content = {
-            "data": dict(block.data),
-            "metadata": dict(block.metadata),
-            "transient": {"display_id": display_id},
-        }
+        data, metadata = dict(block.data), dict(block.metadata)
+        with replay.lock:
+            if self._run is not None:
+                metadata["nbdist"] = {"slot": display_id, "live": block.live}
+                self._run.keep(display_id, data, metadata)
+            transient = {"display_id": display_id}
+            self._send({"data": data, "metadata": metadata, "transient": transient}, update)
+
+    def _send(self, content: dict[str, Any], update: bool) -> None:
         if threading.current_thread() is self._thread:  # The usual way, which %%capture sees.
             self._shell.display_pub.publish(**content, update=update)
         else:

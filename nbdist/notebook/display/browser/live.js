@@ -46,6 +46,12 @@ async function initialize({ model }) {
     attach();
   });
 
+  // The kernel has gone. JupyterLab's extension says more, where it is installed.
+  model.on("comm_live_update", () => {
+    const words = `not live since ${new Date().toLocaleTimeString()}`;
+    for (const { element } of views.values()) element.querySelector(".nbdist-stamp")?.replaceChildren(words);
+  });
+
   // This runs before the next paint, so a picture that is rewritten never shows through.
   const observer = new MutationObserver(attach);
   observer.observe(document.body, { childList: true, subtree: true });

@@ -49,6 +49,7 @@ class Feed:
         self._scene = self._last = Scene("", ())
         self._sent: list[str] = []
         self._pictured: list[str] = []
+        self._pictured_gist: object = None
         self._stacks: dict[int, str] = {}
         self._pictured_at = self._stacks_at = 0.0
         self.add(slots)
@@ -118,19 +119,27 @@ class Feed:
     def _show(self, scene: Scene, with_picture: bool = False) -> None:
         from nbdist.notebook.display import live
 
-        bridge, pieces, sent = live.bridge(), page.pieces(scene), self._sent
+        bridge, sent = live.bridge(), self._sent
+        pieces = page.pieces(scene, markup.as_of() if self._over else "live")
         self._scene = scene
         if pieces != sent:
             changed = [[i, piece] for i, piece in enumerate(pieces) if sent[i : i + 1] != [piece]]
             about = {"kind": "dashboard", "name": self._name, "views": list(self._outputs)}
             bridge.tell(about | {"length": len(pieces), "changed": changed})
             self._sent = pieces
-        covered = bridge.mounted and scene.busy
+        covered = bridge.mounted and scene.busy and _gist(scene) == self._pictured_gist
         period = _PICTURE_SECONDS_UNDER_LIVE_VIEW if covered else _PICTURE_SECONDS
         due = with_picture or self._over or time.monotonic() - self._pictured_at >= period
         if due and pieces != self._pictured:
             self._pictured, self._pictured_at = pieces, time.monotonic()
-            picture, plain = "".join(pieces), text.table(scene)
+            self._pictured_gist, when = _gist(scene), markup.as_of()
+            picture, plain = "".join(page.pieces(scene, when)), f"{text.table(scene)}\n({when})"
             for view, slots in self._outputs.items():
                 html = markup.framed(markup.mount(view, picture), "common", "dashboard")
-                slots.show([Block({"text/html": html, "text/plain": plain})])
+                slots.show([Block({"text/html": html, "text/plain": plain}, live=not self._over)])
+
+
+def _gist(scene: Scene) -> object:
+    """What a saved picture must not be late in showing."""
+    states = ["running" if rank.state == "waiting" else rank.state for rank in scene.ranks]
+    return scene.title, scene.stragglers, states

@@ -5,18 +5,19 @@ from collections.abc import Sequence
 from nbdist.diagnostics import wording
 from nbdist.diagnostics.wording import counted, duration
 from nbdist.notebook.display.dashboard.scene import BUSY, HISTORY, SYMBOLS, Scene, wait_of
-from nbdist.notebook.display.markup import escape
+from nbdist.notebook.display.markup import escape, stamp
 from nbdist.protocol.snapshot import RankStatus
 
 _TILES_ABOVE = 8
 _SPARK_HEIGHT = 14
 
 
-def pieces(scene: Scene) -> list[str]:
+def pieces(scene: Scene, when: str = "live") -> list[str]:
     """Joined, they are the whole. Apart, only those that change need be sent."""
     states = scene.by_state().items()
     counts = " ".join(badge(state, f"{len(ranks)} {state}") for state, ranks in states)
-    head = f'<div class="nbdist-head"><b>{escape(scene.title)}</b> <span>{counts}</span></div>'
+    title = f"<span><b>{escape(scene.title)}</b> {stamp(when)}</span>"
+    head = f'<div class="nbdist-head">{title} <span>{counts}</span></div>'
     if not scene.ranks:
         return [head]
     rows = scene.rows()

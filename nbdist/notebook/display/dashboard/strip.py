@@ -31,7 +31,7 @@ class Strip:
             self._next_look = max(self._next_look + _LOOK_SECONDS, now)
             scene = self._watch.look(self._session.status())
             if self._looks % _LOOKS_PER_REDRAW == 0:
-                self._block = Block({"text/html": html(scene, now - self._began)})
+                self._block = Block({"text/html": html(scene, now - self._began)}, live=True)
             self._looks += 1
         return self._block
 
@@ -46,5 +46,6 @@ def html(scene: Scene, elapsed: float) -> str:
             places = {f" at {rank.line}" for rank in members if rank.line and state in BUSY}
         place = places.pop() if len(places) == 1 else ""
         parts.append(page.badge(state, markup.escape(f"{named(ranks)} {state}{place}")))
-    strip = f'<div class="nbdist-strip">{" ".join(parts)}{page.alert(scene)}</div>'
+    parts += [page.alert(scene), markup.stamp(markup.as_of())]
+    strip = f'<div class="nbdist-strip">{" ".join(parts)}</div>'
     return markup.framed(strip, "common")

@@ -32,7 +32,8 @@ def freed(found: Mapping[int, Freed]) -> str:
     if not any(own.tensors or own.cache for own in found.values()):
         return "No tensor was held only by past results or a traceback. Those are now forgotten."
     rows = [
-        (rank, [f"{size(own.tensors)} of tensors" + _cache(own.cache)]) for rank, own in found.items()
+        (rank, [f"{size(own.tensors)} of tensors" + _cache(own.cache)])
+        for rank, own in found.items()
     ]
     return "\n".join(["Past results and tracebacks are forgotten. Freed:", *wording.table(rows)])
 

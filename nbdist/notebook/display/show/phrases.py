@@ -128,10 +128,11 @@ def _flaws_and_places(value: TensorSummary | Plain) -> str:
 
 
 def differences(part: Compared, most: int = MOST_COPIES) -> Iterator[str]:
-    """`rank 2 differs from ranks 0-1,3 in 3 values, by up to 0.5; first at [1, 5]: 2 against 1.5`"""
+    """`rank 2 differs from ranks 0-1,3 by 0.5, only at [1, 5]: 2 against 1.5`"""
     for copy in part.odd[:most]:
         assert copy.unlike is not None
-        yield f"{named(copy.ranks, 'differs', 'differ')} from {named(copy.unlike.ranks)}{_how(copy)}"
+        who = named(copy.ranks, "differs", "differ")
+        yield f"{who} from {named(copy.unlike.ranks)}{_how(copy)}"
     if rest := part.odd[most:]:
         yield f"{named(ranks_of(rest), 'differs', 'differ')} too"
 
@@ -141,7 +142,9 @@ def _how(copy: Copy) -> str:
     own, other, found = copy.value, copy.unlike.value, copy.difference
     if not copy.comparable:
         words = _in_full(own), _in_full(other)
-        return " where the text is cut" if words[0] == words[1] else ": {} against {}".format(*words)
+        return (
+            " where the text is cut" if words[0] == words[1] else ": {} against {}".format(*words)
+        )
     if found is None:
         return ""
     whole = found.compared == found.chunks
@@ -163,7 +166,9 @@ def _in_full(value: TensorSummary | Plain) -> str:
         return value.text
     words = [form(value), value.unread and f"that {value.unread}"]
     if (sharding := value.sharding) is not None:
-        words.append(f"as {sharding.placements} on a mesh of {sharding.mesh}, holding {piece(value)}")
+        words.append(
+            f"as {sharding.placements} on a mesh of {sharding.mesh}, holding {piece(value)}"
+        )
     return " ".join(filter(None, words))
 
 

@@ -54,7 +54,8 @@ def blocks(found: Comparison) -> Iterator[Table | Text]:
 
 def _total(role: str, parts: Sequence[Compared]) -> list[Text | str]:
     kinds = Counter(
-        "not alike" if part.odd else "sharded" if part.norms[1:] else _copied(part) for part in parts
+        "not alike" if part.odd else "sharded" if part.norms[1:] else _copied(part)
+        for part in parts
     )
     counts = [f"{count:,} {kind}" for kind, count in kinds.most_common()]
     across = ", ".join(counts if counts[1:] else kinds)

@@ -1,0 +1,50 @@
+"""The state of the ranks' widgets, kept in the kernel, where a reloaded page asks for it.
+
+A rank could not answer in their place: it may be busy, or gone.
+"""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+from ipywidgets.widgets.widget import Widget, _instances, _put_buffers
+
+_MODEL = ("_model_name", "_model_module", "_model_module_version")
+
+
+class StandIn(Widget):
+    """Any thread may use it: its state is replaced, and never changed in place."""
+
+    def __init__(self, comm: Any) -> None:
+        self.state: dict[str, Any] = {}
+        super().__init__(comm=comm)
+
+    def get_state(self, key: Any = None, drop_defaults: bool = False) -> dict[str, Any]:
+        return self.state
+
+    def notify_change(self, change: Any) -> None:
+        if change["name"] not in _MODEL:  # Those come from the rank, and need not be sent.
+            super().notify_change(change)
+
+
+def follow(kind: str, content: dict[str, Any], buffers: Sequence[Any]) -> None:
+    """Take in a message that is on its way between a rank and the browser."""
+    widget, data = _instances.get(content["comm_id"]), content.get("data", {})
+    if not isinstance(widget, StandIn):
+        return
+    if kind == "comm_close":
+        del _instances[content["comm_id"]]
+        widget.comm._closed = True  # The message itself tells the other side.
+    elif kind == "comm_open" or data.get("method") == "update":
+        changes = copy.deepcopy(data["state"]) if buffers else data["state"]
+        _put_buffers(changes, data.get("buffer_paths", ()), [bytes(each) for each in buffers])
+        widget.state = widget.state | changes
+        for name in changes.keys() & _MODEL:
+            widget.set_trait(name, changes[name])
+
+
+def answer(request: dict[str, Any]) -> bool:
+    """Send the browser a widget's state, if it is one that is kept here."""
+    if isinstance(widget := _instances.get(request["comm_id"]), StandIn):
+        widget.send_state()
+    return isinstance(widget, StandIn)
