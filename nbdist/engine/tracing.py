@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nbdist.engine.marks import Marks
 from nbdist.frames import site_of
 from nbdist.group.calls import Call
 from nbdist.group.ledger import HISTORY, Record, current_label
@@ -17,6 +18,7 @@ from nbdist.protocol.reports import Site, Span, Trace
 
 TRACED_HISTORY = 250_000
 _TRACED_BY_ALL_RANKS = 1_000_000  # The notebook has to hold them all at once.
+_MARKS_OF_ALL_RANKS = 200_000
 _MOST_VALUES = 32
 _MOST_CALLS_WITH_VALUES = 200
 _CLOCK_SAMPLES = 5
@@ -31,6 +33,7 @@ class Tracer:
         self._first_call = self._last_call = self._room = 0
         self._origin: Any = None
         self._records: list[Record] = []
+        self._marks: Marks | None = None
 
     def begin(self, detailed: bool) -> None:
         ledger = self._world.ledger
@@ -42,11 +45,16 @@ class Tracer:
             self._origin = _event()
             self._origin.synchronize()
         self._world.tracer = self._detail if detailed else None
-        self._start = time.perf_counter()
+        self._start, self._marks = time.perf_counter(), None
+        if detailed:
+            self._marks = Marks(_MARKS_OF_ALL_RANKS // self._world.size, self._origin and _event)
+            self._marks.install()
 
     def end(self) -> None:
         self._end = time.perf_counter()
         self._world.tracer = None
+        if self._marks is not None:
+            self._marks.remove()
         self._records = list(self._world.ledger.history)
         self._last_call = self._world.ledger.calls
 
@@ -62,7 +70,12 @@ class Tracer:
         dropped = self._last_call - self._first_call - len(spans)
         start, end = self._start + shift, self._end + shift
         full = len(spans) == self._room
-        return Trace(self._world.rank, start, end, spans, groups, dropped if full else 0)
+        marks = list(self._marks.read(self._time_of, shift)) if self._marks else []
+        lost = self._marks.count - len(marks) if self._marks else 0
+        return Trace(self._world.rank, start, end, spans, groups, dropped * full, marks, lost)
+
+    def _time_of(self, event: Any) -> float:
+        return self._start + self._origin.elapsed_time(event) / 1000
 
     def _detail(self, call: Call) -> "_Detail | None":
         early = self._world.ledger.calls - self._first_call <= _MOST_CALLS_WITH_VALUES
@@ -75,7 +88,7 @@ class Tracer:
         if record.waited_from is not None:
             blocked = record.waited_from, record.waited_until or end or self._end
         if detail is not None and len(detail.events) == 2 and detail.events[1].query():
-            start, end = (self._start + self._origin.elapsed_time(e) / 1000 for e in detail.events)
+            start, end = map(self._time_of, detail.events)
             blocked = (start, end) if record.waited_from == record.start else blocked
         return Span(
             record.log.name,

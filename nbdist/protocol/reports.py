@@ -171,6 +171,19 @@ class Span(NamedTuple):
     after: str | None = None
 
 
+FORWARD, BACKWARD, OPTIMISER, DATA = "forward", "backward", "optimiser", "data loading"
+
+
+class Mark(NamedTuple):
+    """A phase of a training step, or a range that the user named. Times are as a Span's."""
+
+    name: str
+    own: bool  # The user's.
+    depth: int  # How many others it lies in.
+    start: float
+    end: float
+
+
 @dataclass(frozen=True)
 class Trace:
     """One rank's calls in a cell."""
@@ -181,3 +194,5 @@ class Trace:
     spans: Sequence[Span]
     groups: Mapping[str, Sequence[int]]
     dropped: int = 0  # Earlier calls, for which there was no room.
+    marks: Sequence[Mark] = ()  # With --trace.
+    marks_dropped: int = 0

@@ -60,7 +60,9 @@ def dependencies(built, tmp_path_factory):
 def test_the_wheel_holds_the_whole_package_and_nothing_else(built, repository):
     with zipfile.ZipFile(built["wheel"]) as wheel:
         names = {name for name in wheel.namelist() if ".dist-info/" not in name}
-    for_jupyter = {name for name in names if ".data/data/share/jupyter/labextensions/nbdist/" in name}
+    for_jupyter = {
+        name for name in names if ".data/data/share/jupyter/labextensions/nbdist/" in name
+    }
     assert {Path(name).name for name in for_jupyter} == {"package.json", "entry.js", "outputs.js"}
     names -= for_jupyter
     (extension,) = [name for name in names if name.endswith(".so")]

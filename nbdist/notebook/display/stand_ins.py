@@ -34,7 +34,6 @@ def follow(kind: str, content: dict[str, Any], buffers: Sequence[Any]) -> None:
         return
     if kind == "comm_close":
         del _instances[content["comm_id"]]
-        widget.comm._closed = True  # The message itself tells the other side.
     elif kind == "comm_open" or data.get("method") == "update":
         changes = copy.deepcopy(data["state"]) if buffers else data["state"]
         _put_buffers(changes, data.get("buffer_paths", ()), [bytes(each) for each in buffers])

@@ -5,7 +5,8 @@ import { marks } from "./units.js";
 
 export const TICKS = 2 ** 32 - 1;
 const COLUMNS = ["start", "end", "ready", "stood", "resumed", "call", "kind"];
-const LEFT = 58, RIGHT = 86, AXIS = 22;
+const MARK_COLUMNS = ["start", "end", "depth", "name"];
+const LEFT = 58, RIGHT = 86, AXIS = 22, MARK = 15;
 const PIXELS_PER_CALL = 5; // With less room, each column of pixels shows shares of time.
 const COMPUTING = "rgba(128, 128, 128, 0.25)", TRANSFERRING = "#3d8bd9";
 
@@ -19,6 +20,13 @@ function hatching(context) {
   return context.createPattern(tile, "repeat");
 }
 
+function columnsOf({ buffer, byteOffset, byteLength }, names) {
+  const words = new Uint32Array(buffer.slice(byteOffset, byteOffset + byteLength));
+  const count = words.length / names.length;
+  const columns = names.map((name, c) => [name, words.subarray(c * count, (c + 1) * count)]);
+  return { count, ...Object.fromEntries(columns) };
+}
+
 const moving = (lane, i) => Math.min(Math.max(lane.ready[i], lane.stood[i]), lane.resumed[i]);
 
 export class Lanes {
@@ -26,18 +34,17 @@ export class Lanes {
   to = TICKS;
   width = 0;
 
-  constructor({ seconds, lanes, kinds }, buffers) {
-    this.kinds = kinds;
+  constructor({ seconds, lanes, kinds, names }, buffers) {
+    Object.assign(this, { kinds, names });
     this.tick = seconds / TICKS;
-    this.pitch = Math.max(11, Math.min(34, Math.floor(460 / lanes.length)));
+    this.pitch = Math.max(12, Math.min(34, Math.floor(460 / lanes.length)));
     this.bar = this.pitch < 13 ? this.pitch - 1 : Math.round(this.pitch * 0.7);
-    this.height = AXIS + this.pitch * lanes.length;
+    this.height = AXIS;
     this.lanes = lanes.map((lane, row) => {
-      const { buffer, byteOffset, byteLength } = buffers[row];
-      const words = new Uint32Array(buffer.slice(byteOffset, byteOffset + byteLength));
-      const count = words.length / COLUMNS.length;
-      const columns = COLUMNS.map((name, c) => [name, words.subarray(c * count, (c + 1) * count)]);
-      return { ...lane, count, top: AXIS + row * this.pitch, ...Object.fromEntries(columns) };
+      const top = this.height + MARK * lane.rows;
+      this.height = top + this.pitch;
+      const marks = columnsOf(buffers[lanes.length + row], MARK_COLUMNS);
+      return { ...lane, top, marks, ...columnsOf(buffers[row], COLUMNS) };
     });
   }
 
@@ -55,7 +62,7 @@ export class Lanes {
 
   /** The part under a point, or within a few pixels of it. */
   at(x, y) {
-    const lane = this.lanes[Math.floor((y - AXIS) / this.pitch)];
+    const lane = this.lanes.find(({ top }) => top <= y && y < top + this.pitch);
     if (!lane || x < LEFT - 4 || x > LEFT + this.span + 4) return null;
     const time = this.time(x);
     let best = null;
@@ -69,6 +76,17 @@ export class Lanes {
     return best === null ? null : { lane, i: best };
   }
 
+  /** The phase or range under a point. */
+  markAt(x, y) {
+    const lane = this.lanes.find(({ top, rows }) => top - MARK * rows <= y && y < top);
+    if (!lane || x < LEFT || x > LEFT + this.span) return null;
+    const { marks } = lane;
+    const [time, depth] = [this.time(x), lane.rows - Math.ceil((lane.top - y) / MARK)];
+    const i = marks.start.findIndex((start, i) => marks.depth[i] === depth && start <= time && time <= marks.end[i]);
+    if (i < 0) return null;
+    return { ...this.names[marks.name[i]], rank: lane.rank, seconds: (marks.end[i] - marks.start[i]) * this.tick };
+  }
+
   /** Every rank's part in the same call. */
   members({ lane, i }) {
     const call = lane.call[i];
@@ -77,7 +95,7 @@ export class Lanes {
 
   draw(context, ink, font) {
     Object.assign(this, { context, ink, waiting: this.waiting ?? hatching(context) });
-    Object.assign(context, { font: `${this.pitch < 13 ? 10 : 11}px ${font}`, textBaseline: "middle" });
+    Object.assign(context, { font: `${this.pitch < 13 ? 11 : 12}px ${font}`, textBaseline: "middle" });
     context.clearRect(0, 0, this.width, this.height);
     this.#labels();
     context.save();
@@ -88,6 +106,7 @@ export class Lanes {
     let crowded = false;
     for (const lane of this.lanes) {
       this.#box(COMPUTING, lane.from, lane.to, lane.top, this.bar);
+      this.#marks(lane);
       const visible = this.#visible(lane);
       crowded ||= !visible;
       if (!visible) this.#shares(lane);
@@ -152,6 +171,28 @@ export class Lanes {
     this.context.fillStyle = style;
     this.context.fillRect(left, top, width, height);
     return width;
+  }
+
+  /** Each says its name, or its first letter. Of those within one pixel, the first is drawn. */
+  #marks({ marks, rows, top }) {
+    const { context } = this;
+    const drawnTo = Array(rows).fill(0);
+    Object.assign(context, { strokeStyle: "#666", lineWidth: 0.5, textAlign: "center" });
+    for (let i = 0; i < marks.count && marks.start[i] <= this.to; i++) {
+      const depth = marks.depth[i];
+      if (depth >= rows || marks.end[i] < this.from) continue;
+      const [left, right] = [this.#clamped(marks.start[i]), this.#clamped(marks.end[i])];
+      if (right < drawnTo[depth] + 1) continue;
+      drawnTo[depth] = right;
+      const [{ name, own }, y] = [this.names[marks.name[i]], top - MARK * (rows - depth)];
+      context.fillStyle = own ? "#e6dcf5" : "#cfe6d4";
+      context.fillRect(left, y, Math.max(right - left, 1), MARK - 1);
+      if (right - left > 3) context.strokeRect(left, y, right - left, MARK - 1);
+      if (right - left < 9) continue;
+      const fits = context.measureText(name).width + 4 < right - left;
+      context.fillStyle = "#111";
+      context.fillText(fits ? name : ([...name][0] ?? "").toUpperCase(), (left + right) / 2, y + MARK / 2);
+    }
   }
 
   #part(lane, i) {

@@ -1,7 +1,7 @@
 // The live timeline: zooming, panning and hovering.
 
 import { Lanes, TICKS } from "./lanes.js";
-import { describe, element } from "./tooltip.js";
+import { describe, describeMark, element } from "./tooltip.js";
 
 const LEGEND = { computing: "computing", waiting: "waiting for peers", moving: "transferring" };
 const SHORTEST_SECONDS = 2e-6;
@@ -93,9 +93,10 @@ export class Timeline {
   #hover(part, pointer) {
     const tooltip = this.#tooltip;
     this.#hovered = part ? this.#lanes.members(part) : [];
-    tooltip.togglePopover(Boolean(part));
-    if (part) {
-      tooltip.replaceChildren(...describe(this.#lanes, part, this.#hovered));
+    const mark = pointer && this.#lanes.markAt(pointer.offsetX, pointer.offsetY);
+    tooltip.togglePopover(Boolean(part || mark));
+    if (part || mark) {
+      tooltip.replaceChildren(...(part ? describe(this.#lanes, part, this.#hovered) : describeMark(mark)));
       const [x, y] = [pointer.clientX + 14, pointer.clientY + 18];
       const fits = y + tooltip.offsetHeight < innerHeight;
       tooltip.style.left = `${Math.max(0, Math.min(x, innerWidth - tooltip.offsetWidth - 8))}px`;

@@ -38,3 +38,7 @@ export function describe({ kinds, tick }, { lane, i }, members) {
     ...values.map((line) => element("div", "nbdist-code", line)),
   ];
 }
+
+export function describeMark({ name, rank, seconds }) {
+  return [element("div", "", element("b", "", name)), element("div", "", `${duration(seconds)} on rank ${rank}`)];
+}

@@ -8,7 +8,7 @@ from functools import partial
 from nbdist import gc_pause
 from nbdist.diagnostics.wording import counted
 from nbdist.notebook.display.slots import Block, Slots
-from nbdist.notebook.display.timeline import chrome, packing, picture, summary
+from nbdist.notebook.display.timeline import chrome, packing, picture, steps, summary
 from nbdist.notebook.display.timeline.analysis import analyse
 from nbdist.protocol.reports import Trace
 from nbdist.ranksets import BadOption
@@ -22,14 +22,16 @@ def show(traces: Sequence[Trace], cell: int | None, slots: Slots | None) -> None
         print("No timeline: no rank has a record of this cell. With --backend none, none is kept.")
         return
     timeline = analyse(traces)
-    text = summary.text(timeline, cell)
+    step = steps.of(timeline)
+    text = summary.text(timeline, cell, step)
     if slots is None:
         print(text)
         return
     from nbdist.notebook.display import live
 
     view = uuid.uuid4().hex
-    slots.show([Block({"text/html": picture.html(timeline, cell, view), "text/plain": text})])
+    html = picture.html(timeline, cell, view, step)
+    slots.show([Block({"text/html": html, "text/plain": text})])
     message, buffers = packing.pack(timeline, cell)
     bridge = live.bridge()
     send = partial(

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from nbdist.protocol.reports import Span, Trace
+from nbdist.protocol.reports import Mark, Span, Trace
 
 
 @dataclass(slots=True, eq=False)
@@ -35,6 +35,8 @@ class Lane:
     start: float
     end: float
     parts: list[Part]
+    marks: Sequence[Mark] = ()  # By their starts.
+    marks_dropped: int = 0
     waiting: float = 0.0
     transferring: float = 0.0
     waited_for: dict[tuple[int, ...], float] = field(default_factory=lambda: defaultdict(float))
@@ -61,10 +63,7 @@ def analyse(traces: Sequence[Trace]) -> Timeline:
     traces = sorted(traces, key=lambda trace: trace.rank)
     remembered = [trace.spans[0].start for trace in traces if trace.dropped and trace.spans]
     start = max(remembered) if remembered else min(trace.start for trace in traces)
-    lanes = [
-        Lane(t.rank, max(t.start, start), max(t.end, start), [Part(t.rank, s) for s in t.spans])
-        for t in traces
-    ]
+    lanes = [_lane(trace, start) for trace in traces]
     end = max(lane.end for lane in lanes)
     calls: list[list[Part]] = []
     for parts, members in _matches(traces, lanes):
@@ -73,6 +72,13 @@ def analyse(traces: Sequence[Trace]) -> Timeline:
     for lane in lanes:
         _divide(lane)
     return Timeline(start, end, lanes, calls, max(trace.dropped for trace in traces))
+
+
+def _lane(trace: Trace, start: float) -> Lane:
+    parts = [Part(trace.rank, span) for span in trace.spans]
+    marks = sorted((m for m in trace.marks if m.start >= start), key=lambda m: (m.start, m.depth))
+    ends = max(trace.start, start), max(trace.end, start)
+    return Lane(trace.rank, *ends, parts, marks, trace.marks_dropped)
 
 
 def _matches(

@@ -9,6 +9,7 @@ from nbdist.diagnostics import wording
 from nbdist.notebook.display.timeline.analysis import Part, Timeline
 
 Event = dict[str, Any]
+_MARKS_TRACK = 1_000_000
 
 
 def write(timeline: Timeline, file: TextIO) -> None:
@@ -32,6 +33,13 @@ def events(timeline: Timeline) -> Iterator[Event]:
         rank = lane.rank
         yield at(rank, "M", "process_name", 0, args={"name": f"rank {rank}"})
         yield stretch(rank, "cell", lane.start, lane.end, cat="computing")
+        # On a track of their own, since a wait may reach across a mark's edge.
+        track = {"tid": _MARKS_TRACK + rank}
+        if lane.marks:
+            yield at(rank, "M", "thread_name", 0, args={"name": "phases and ranges"}, **track)
+        for mark in lane.marks:
+            kind = "range" if mark.own else "phase"
+            yield stretch(rank, mark.name, mark.start, mark.end, cat=kind, **track)
         for part in lane.parts:
             span, name = part.span, wording.name_of(part.span.signature)
             details = _details(part)

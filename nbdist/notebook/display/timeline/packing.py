@@ -4,6 +4,7 @@ from typing import Any
 
 from nbdist import ranksets
 from nbdist.diagnostics import wording
+from nbdist.notebook.display.timeline import summary
 from nbdist.notebook.display.timeline.analysis import Part, Timeline
 from nbdist.protocol.reports import Span
 
@@ -11,9 +12,10 @@ TICKS = 2**32 - 1  # In the whole timeline: an hour still resolves a microsecond
 
 
 def pack(timeline: Timeline, cell: int | None) -> tuple[dict[str, Any], list[bytes]]:
-    """A message, and a buffer for each lane.
+    """A message, a buffer of calls for each lane, and then one of marks for each.
 
-    A buffer holds seven columns of uint32: start, end, ready, stood, resumed, call and kind.
+    One of calls holds seven columns of uint32: start, end, ready, stood, resumed, call and kind.
+    One of marks holds four: start, end, depth and name.
     What calls have in common, such as their source line, is sent once as a kind.
     """
     import numpy
@@ -43,16 +45,27 @@ def pack(timeline: Timeline, cell: int | None) -> tuple[dict[str, Any], list[byt
         ticks = ((numpy.array(times) - timeline.start) * scale).clip(0, TICKS)
         indices = numpy.array([[part.call for part in parts], [kind(part) for part in parts]])
         buffers.append(ticks.astype("<u4").tobytes() + indices.astype("<u4").tobytes())
+    rows = summary.mark_rows(timeline)
+    names: dict[tuple[str, bool], int] = {}
+    for lane in timeline.lanes:
+        marks = lane.marks if lane.rank in rows else ()
+        times = [[mark.start for mark in marks], [mark.end for mark in marks]]
+        ticks = ((numpy.array(times) - timeline.start) * scale).clip(0, TICKS)
+        numbers = [names.setdefault((mark.name, mark.own), len(names)) for mark in marks]
+        indices = numpy.array([[mark.depth for mark in marks], numbers])
+        buffers.append(ticks.astype("<u4").tobytes() + indices.astype("<u4").tobytes())
     lanes = [
         {
             "rank": lane.rank,
             "from": (lane.start - timeline.start) * scale,
             "to": (lane.end - timeline.start) * scale,
             "waiting": lane.waiting / timeline.seconds,
+            "rows": rows.get(lane.rank, 0),
         }
         for lane in timeline.lanes
     ]
-    return {"seconds": timeline.seconds, "lanes": lanes, "kinds": described}, buffers
+    message = {"seconds": timeline.seconds, "lanes": lanes, "kinds": described}
+    return message | {"names": [{"name": name, "own": own} for name, own in names]}, buffers
 
 
 def _describe(span: Span, absent: tuple[int, ...] | None, cell: int | None) -> dict[str, Any]:

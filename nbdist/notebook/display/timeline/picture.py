@@ -4,6 +4,7 @@ The lanes are an image, since sanitisers remove inline SVG.
 """
 
 import base64
+import re
 from collections.abc import Iterator, Sequence
 
 from nbdist import ranksets
@@ -12,15 +13,20 @@ from nbdist.notebook.display import markup
 from nbdist.notebook.display.markup import escape
 from nbdist.notebook.display.timeline import summary
 from nbdist.notebook.display.timeline.analysis import Lane, Part, Timeline
+from nbdist.notebook.display.timeline.steps import Steps
 
-_WIDTH, _LEFT, _RIGHT, _AXIS = 900, 56, 84, 22
+_WIDTH, _LEFT, _RIGHT, _AXIS = 600, 56, 84, 22  # It fits a window of 800 px without shrinking.
+_MARK, _LETTER = 15, 7
 _SPAN = _WIDTH - _LEFT - _RIGHT
 _MOST_DRAWN = 800  # With more parts than this, columns show shares of time.
 _MOST_COLUMNS, _MOST_CELLS = 190, 2000
 _MOST_DIAGRAM_ROWS = 8
+_MOST_MARKS = 50
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\ufffe\uffff]")  # XML refuses them.
 _STYLE = (
-    "<style>text{font:11px sans-serif;fill:#858585}.c{fill:#888;opacity:.25}.w{fill:url(#w)}"
-    ".t{fill:#3d8bd9}.j{fill:none;stroke:#858585}</style>"
+    "<style>text{font:12px sans-serif;fill:#7a7a7a}.i{fill:#111}.c{fill:#888;opacity:.25}.w{fill:url(#w)}"
+    ".t{fill:#3d8bd9}.j{fill:none;stroke:#858585}.m{fill:#cfe6d4;stroke:#666;stroke-width:.5}"
+    ".o{fill:#e6dcf5}</style>"
     '<pattern id="w" width="6" height="6" patternUnits="userSpaceOnUse" '
     'patternTransform="rotate(45)"><path d="M0 0h6v6H0z" fill="#f6d9a6"/>'
     '<path d="M0 0h2v6H0z" fill="#d98a0b"/></pattern>'
@@ -28,24 +34,33 @@ _STYLE = (
 _LEGEND = (("c", "computing"), ("w", "waiting for peers"), ("t", "transferring"))
 
 
-def html(timeline: Timeline, cell: int | None, view: str) -> str:
-    sentence = escape(summary.sentence(timeline))
+def html(timeline: Timeline, cell: int | None, view: str, steps: Steps | None = None) -> str:
+    sentence = escape(summary.headline(timeline, steps))
     source = base64.b64encode(svg(timeline).encode()).decode()
     image = f'<img alt="A lane for each rank" src="data:image/svg+xml;base64,{source}">'
     diagrams = "".join(_diagram(parts, cell) for parts in summary.diagrams(timeline))
     content = (
         f'<div class="nbdist-summary"><b>{sentence}</b> '
         f"<div>{summary.extent(timeline, cell)}</div></div>{markup.mount(view, image)}"
+        f"{_step_table(steps) if steps else ''}"
         f'<div class="nbdist-diagrams">{diagrams}</div>'
     )
     return markup.framed(content, "common", "timeline")
 
 
+def _step_table(steps: Steps) -> str:
+    head, *rows = ([escape(cell) for cell in row] for row in summary.step_table(steps))
+    body = "".join(f"<tr><td>{'<td>'.join(row)}" for row in rows)
+    return f'<table class="nbdist-steps"><tr><th>{"<th>".join(head)}{body}</table>'
+
+
 def svg(timeline: Timeline) -> str:
-    pitch = max(11, min(28, 420 // len(timeline.lanes)))
+    pitch = max(12, min(28, 420 // len(timeline.lanes)))
     height = pitch - 1 if pitch < 13 else round(pitch * 0.75)
-    tops = {lane.rank: _AXIS + index * pitch for index, lane in enumerate(timeline.lanes)}
-    bottom = _AXIS + len(tops) * pitch
+    rows, tops, bottom = summary.mark_rows(timeline), {}, _AXIS
+    for lane in timeline.lanes:
+        tops[lane.rank] = bottom + _MARK * rows.get(lane.rank, 0)
+        bottom = tops[lane.rank] + pitch
     exact = sum(len(lane.parts) for lane in timeline.lanes) <= _MOST_DRAWN
     shapes = []
     for step, anchor in enumerate(("start", "middle", "middle", "middle", "end")):
@@ -57,12 +72,13 @@ def svg(timeline: Timeline) -> str:
         shapes.append(_text(_WIDTH, top + height / 2 + 4, share, "end"))
         shapes.append(_box("c", _x(timeline, lane.start), _x(timeline, lane.end), top, height))
         shapes += (_stretches if exact else _columns)(timeline, lane, top, height)
+        shapes += _marks(timeline, lane, top, rows.get(lane.rank, 0))
     for parts in timeline.calls if exact else ():
         if len(parts) > 1 and parts[0].span.end is not None:
             points = (f"{_x(timeline, p.ready):.1f},{tops[p.rank] + height / 2}" for p in parts)
             shapes.append(f'<path class="j" d="M{" ".join(points)}"/>')
     for index, (kind, name) in enumerate(_LEGEND):
-        left = _LEFT + 140 * index
+        left = _LEFT + (0, 110, 260)[index]
         shapes += [_box(kind, left, left + 18, bottom + 4, 11), _text(left + 24, bottom + 13, name)]
     size = f'width="{_WIDTH}" height="{bottom + 20}" viewBox="0 0 {_WIDTH} {bottom + 20}"'
     return f'<svg xmlns="http://www.w3.org/2000/svg" {size}>{_STYLE}{"".join(shapes)}</svg>'
@@ -75,6 +91,19 @@ def _stretches(timeline: Timeline, lane: Lane, top: float, height: float) -> Ite
             yield _box("w", stood, moving, top, height)
         if resumed > moving:
             yield _box("t", moving, max(resumed, moving + 2), top, height)
+
+
+def _marks(timeline: Timeline, lane: Lane, top: float, rows: int) -> Iterator[str]:
+    """Above the lane. Those too narrow to see are left out, which bounds the picture's size."""
+    for mark in lane.marks if rows else ():
+        left, right = _x(timeline, mark.start), _x(timeline, mark.end)
+        if mark.depth < rows and right - left >= (1 if len(lane.marks) <= _MOST_MARKS else 8):
+            y = top - _MARK * (rows - mark.depth)
+            yield _box("m o" if mark.own else "m", left, right, y, _MARK - 1)
+            fits = int(right - left - 1) // _LETTER
+            if words := mark.name if len(mark.name) <= fits else mark.name[: min(1, fits)].upper():
+                x = (left + right) / 2
+                yield _text(x, y + 11, escape(_UNPRINTABLE.sub(" ", words)), "middle", "i")
 
 
 def _columns(timeline: Timeline, lane: Lane, top: float, height: float) -> Iterator[str]:
@@ -93,8 +122,9 @@ def _box(kind: str, left: float, right: float, top: float, height: float) -> str
     return f'<path class="{kind}" d="M{left:.1f} {top}H{right:.1f}v{height}H{left:.1f}z"/>'
 
 
-def _text(x: float, y: float, words: str, anchor: str = "start") -> str:
-    return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{words}</text>'
+def _text(x: float, y: float, words: str, anchor: str = "start", kind: str = "") -> str:
+    style = f' class="{kind}"' * bool(kind)
+    return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}"{style}>{words}</text>'
 
 
 def _diagram(parts: Sequence[Part], cell: int | None) -> str:

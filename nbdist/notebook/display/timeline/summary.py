@@ -1,4 +1,4 @@
-"""A timeline in words: one sentence, and the form for a terminal."""
+"""A timeline in words: a sentence or two, and the form for a terminal."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,12 +7,16 @@ from nbdist import ranksets
 from nbdist.diagnostics import wording
 from nbdist.diagnostics.wording import counted, duration
 from nbdist.notebook.display.timeline.analysis import Lane, Part, Timeline
+from nbdist.notebook.display.timeline.steps import Row, Steps
 from nbdist.protocol.reports import Span
 
 _NOTABLE_SHARE = 0.1
 _MOST_OF_THE_WAITING = 0.7
 _COLUMNS = 48
 _MOST_DIAGRAMS = 6
+_MOST_OWN_RANGES = 8
+_MOST_MARKED_LANES = 8
+_NEARLY = 0.9
 
 
 def sentence(timeline: Timeline) -> str:
@@ -44,12 +48,65 @@ def sentence(timeline: Timeline) -> str:
     )
 
 
+def step_sentences(steps: Steps) -> str:
+    """`A step took 12 ms: 61% compute, 9% communication and 30% waiting, mostly for rank 3.`"""
+    whole = max(sum(steps.time), 1e-9)
+    computing, moving, waiting = (f"{seconds / whole:.0%}" for seconds in steps.time)
+    took = "The step took" if steps.count == 1 else f"{steps.count:,} steps took on average"
+    words = f"{took} {duration(whole)}: {computing} compute, {moving} communication"
+    words += f" and {waiting} waiting"
+    blame = {late: sum(waits.values()) for late, waits in steps.waits.items()}
+    if not blame or waiting == "0%":
+        return f"{words}."
+    late = max(blame, key=blame.__getitem__)
+    if blame[late] <= _MOST_OF_THE_WAITING * sum(blame.values()):
+        return f"{words}, for no one rank in particular."
+    words += f", mostly for {ranksets.named(late)}."
+    slow = [(row, row.slowest[1]) for row in steps.rows if row.slowest and row.slowest[0] in late]
+    if not slow:
+        return words
+    most = max(excess for _, excess in slow)
+    # Of ranges inside one another, the innermost says the most.
+    row, excess = min((e for e in slow if e[1] >= _NEARLY * most), key=lambda e: sum(e[0].time))
+    who = f"Rank {row.slowest and row.slowest[0]}"
+    return f"{words} {who} spends {duration(excess)} more than the others in {_name(row)}."
+
+
+def step_table(steps: Steps) -> list[list[str]]:
+    """With its head. A range's time includes that of the ranges inside it."""
+    own = sorted((row for row in steps.rows if row.own), key=lambda row: -sum(row.time))
+    left_out, whole = own[_MOST_OWN_RANGES:], max(sum(steps.time), 1e-9)
+    hidden = {row.name for row in left_out}
+    table = [["In a step", "Time", "Share", "Compute", "Communication", "Waiting", "Slowest"]]
+    for row in (row for row in steps.rows if not (row.own and row.name in hidden)):
+        times = [duration(seconds) if seconds >= 5e-7 else "—" for seconds in row.time]
+        slowest = f"rank {row.slowest[0]}, +{duration(row.slowest[1])}" if row.slowest else ""
+        share = f"{sum(row.time) / whole:.0%}"
+        table.append([_name(row), duration(sum(row.time)), share, *times, slowest])
+    table += [[f"… and {counted(len(left_out), 'shorter range')}", *[""] * 6]] * bool(left_out)
+    return table if any(row[-1] for row in table[1:]) else [row[:-1] for row in table]
+
+
+def _name(row: Row) -> str:
+    return f"“{row.name}”" if row.own else row.name
+
+
+def mark_rows(timeline: Timeline) -> dict[int, int]:
+    """How many rows of marks each lane gets. Of many ranks, the first and the most awaited do."""
+    lanes = [lane for lane in timeline.lanes if lane.marks]
+    if len(lanes) > _MOST_MARKED_LANES:
+        lanes = [lanes[0], min(lanes, key=lambda lane: lane.waiting)]
+    return {lane.rank: min(3, 1 + max(mark.depth for mark in lane.marks)) for lane in lanes}
+
+
 def extent(timeline: Timeline, cell: int | None) -> str:
     """`cell 3 · 1.2 s · 8 calls`"""
     parts = [f"cell {cell}"] * (cell is not None)
     parts += [duration(timeline.seconds), counted(len(timeline.calls), "call")]
     if timeline.dropped:
         parts.append(f"{counted(timeline.dropped, 'earlier call')} not kept")
+    if lost := max(lane.marks_dropped for lane in timeline.lanes):
+        parts.append(f"{counted(lost, 'earlier mark')} not kept")
     return " · ".join(parts)
 
 
@@ -85,13 +142,21 @@ def shares(timeline: Timeline, lane: Lane, columns: int) -> list[list[float]]:
     return found[:columns]
 
 
-def text(timeline: Timeline, cell: int | None) -> str:
-    lines = [f"{sentence(timeline)} ({extent(timeline, cell)})"]
+def headline(timeline: Timeline, steps: Steps | None) -> str:
+    return sentence(timeline) if steps is None else step_sentences(steps)
+
+
+def text(timeline: Timeline, cell: int | None, steps: Steps | None = None) -> str:
+    lines = [f"{headline(timeline, steps)} ({extent(timeline, cell)})"]
     width = len(str(timeline.lanes[-1].rank))
     for lane in timeline.lanes:
         bar = "".join(_symbols(timeline, lane))
         lines.append(f"rank {lane.rank:<{width}} |{bar}| waited {duration(lane.waiting)}")
     lines.append("= computing   . waiting for peers   # transferring")
+    if steps is not None:
+        table = step_table(steps)
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
     for parts in diagrams(timeline):
         lines.append(heading(parts[0].span, cell))
         lines += wording.table(
