@@ -20,6 +20,7 @@ from nbdist.protocol.control import Spawn
 from nbdist.protocol.tasks import MESSAGE_TYPE, Output
 
 _DISPLAYS = ("display_data", "update_display_data", "execute_result", "clear_output")
+_COMMS = ("comm_open", "comm_msg", "comm_close")
 
 
 def preload() -> None:
@@ -72,6 +73,8 @@ def run_engine(order: Spawn, url: str, key: str, folder: Path, rank: Rank) -> No
             kind = message["header"]["msg_type"] if whole else message
             if kind in _DISPLAYS:
                 return rank.output.display(kind, message["content"] if whole else content)
+            if kind in _COMMS and rank.output.widgets.hides(kind, content["comm_id"]):
+                return None
             if kind == "comm_open":
                 rank.output.own(content["comm_id"])
             if kind == "comm_msg" and rank.output.widgets.intercept(content):

@@ -5,6 +5,9 @@ capturing is done here instead.
 """
 
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -13,7 +16,26 @@ class OutputWidgets:
 
     def __init__(self) -> None:
         self.capturing: list[Any] = []
+        self.unseen: set[str] = set()  # Widgets of which the browser is told nothing.
+        self._hiding = threading.local()
         self._clear_first = False
+
+    @contextmanager
+    def hiding(self) -> Iterator[None]:
+        """The widgets that this thread makes meanwhile are unseen."""
+        self._hiding.on = True
+        try:
+            yield
+        finally:
+            self._hiding.on = False
+
+    def hides(self, kind: str, name: str) -> bool:
+        if kind == "comm_open" and getattr(self._hiding, "on", False):
+            self.unseen.add(name)
+        hidden = name in self.unseen
+        if kind == "comm_close":
+            self.unseen.discard(name)
+        return hidden
 
     def intercept(self, content: dict[str, Any]) -> bool:
         """Whether this comm message only turns capturing on or off, which it then does."""

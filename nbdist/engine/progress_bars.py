@@ -5,6 +5,7 @@ As widgets they could not be compared across ranks, and a saved notebook would l
 
 import functools
 import uuid
+from contextlib import nullcontext
 from typing import Any
 
 from IPython.display import display
@@ -25,13 +26,20 @@ def _patch(output: Output, module: Any) -> None:
         output.display(kind, {"data": data, "metadata": {}, "transient": transient})
 
     def show(box: Any) -> None:
-        if output.widgets.capturing or not hasattr(box, "pbar"):  # Only a widget can change there.
-            display(box._repr_mimebundle_(), raw=True)
-        else:
+        if box.model_id in output.widgets.unseen:
             box.nbdist_display = uuid.uuid4().hex
             send(box, "display_data", _line(box.pbar))
+        else:
+            display(box._repr_mimebundle_(), raw=True)
 
-    redraw = module.tqdm_notebook.display
+    begin, redraw = module.tqdm_notebook.__init__, module.tqdm_notebook.display
+
+    @functools.wraps(begin)
+    def begin_unseen(bar: Any, *args: Any, **kwargs: Any) -> None:
+        """It stays a widget inside another: in an Output, or where the user will place it."""
+        placed = output.widgets.capturing or not kwargs.get("display", True)
+        with nullcontext() if placed else output.widgets.hiding():
+            begin(bar, *args, **kwargs)
 
     @functools.wraps(redraw)
     def redraw_line(bar: Any, *args: Any, **kwargs: Any) -> None:
@@ -40,7 +48,7 @@ def _patch(output: Output, module: Any) -> None:
             send(box, "update_display_data", _line(bar) if box.comm else {})
 
     module.TqdmHBox._ipython_display_ = show
-    module.tqdm_notebook.display = redraw_line
+    module.tqdm_notebook.__init__, module.tqdm_notebook.display = begin_unseen, redraw_line
 
 
 def _line(bar: Any) -> dict[str, str]:

@@ -103,6 +103,7 @@ class Tracer:
             record.tag,
             _text(detail.before) if detail else None,
             _text(detail.after) if detail else None,
+            record.by_model(),
         )
 
 

@@ -21,7 +21,7 @@ def has_python(line: str) -> bool:
 def words(line: str) -> list[str]:
     """The command, its flag, and then the expression or each NAME and NAME=EXPR."""
     command, _, rest = re.sub(r"\s", " ", _without_comment(line).strip(), count=1).partition(" ")
-    flag = []
+    flag: list[str] = []
     if found := _FLAG.search(rest):
         flag, rest = (found[1] or found[2]).split(), rest[: found.start()] + rest[found.end() :]
     if not (rest := rest.strip()):

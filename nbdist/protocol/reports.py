@@ -169,6 +169,7 @@ class Span(NamedTuple):
     tag: int = 0
     before: str | None = None  # Small tensors' values, with --trace.
     after: str | None = None
+    by_model: bool = False  # A model made it, in a forward or backward pass.
 
 
 FORWARD, BACKWARD, OPTIMISER, DATA = "forward", "backward", "optimiser", "data loading"

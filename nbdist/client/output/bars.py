@@ -17,7 +17,7 @@ _MOST_OTHERS = 3
 class _State(NamedTuple):
     percent: int
     digits: int  # So that counts sort as numbers.
-    count: str
+    done: str
     total: str
     postfix: str
 
@@ -47,12 +47,12 @@ def slowest(bars: Mapping[int, str]) -> tuple[list[int], str]:
     first, *others = sorted(alike, key=lambda state: (state[:3], _is_finite(state)))
     others.sort(key=_is_finite)
     words = [
-        f"{ranksets.named(alike[state])} at {state.count}/{state.total}"
+        f"{ranksets.named(alike[state])} at {state.done}/{state.total}"
         + state.postfix * (state.postfix != first.postfix)
         for state in others[:_MOST_OTHERS]
     ]
     if rest := sorted(others[_MOST_OTHERS:]):
-        counts = " to ".join(dict.fromkeys([rest[0].count, rest[-1].count]))
+        counts = " to ".join(dict.fromkeys([rest[0].done, rest[-1].done]))
         words.append(f"{sum(len(alike[state]) for state in rest)} more at {counts}")
     text = bars[alike[first][0]]
     return alike[first], f"{text.rstrip()}\n{'; '.join(words)}" if words else text

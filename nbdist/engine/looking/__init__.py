@@ -89,7 +89,8 @@ class Looker:
         return summary
 
     def _fetch(self, work: tasks.FetchChunks) -> dict[tuple[Path, int], Any]:
-        shown, found = self._shown, {}
+        found: dict[tuple[Path, int], Any] = {}
+        shown = self._shown
         if work.last:
             self._shown = {}
         for path, some in groupby(work.chunks, lambda chunk: chunk[0]):

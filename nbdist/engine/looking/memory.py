@@ -28,8 +28,9 @@ _LISTED = 10
 _MOST_KEY = 40
 _TRACEBACK = "the last traceback"
 _GRAPH = ".grad_fn, saved for backward"
-_UNNAMED = "no variable (a library or a thread holds it)"
+_UNNAMED = "(a library or a thread)"
 _EMPTY = frozenset({int, float, bool, str, bytes, complex, type(None), CodeType, FrameType})
+_HIDDEN = ("._{}", "…")
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 # How an object was reached: the trail before, a format for this step, its key, and the root.
@@ -86,8 +87,10 @@ class Census:
 
     def _search(self, roots: Iterable[tuple[Any, Trail]]) -> None:
         queue, graphs, seen = deque(roots), deque[tuple[Any, Trail]](), self._seen
-        while queue or graphs:  # A graph comes last, since what it saves may have a name.
-            value, trail = (queue or graphs).popleft()
+        private = deque[tuple[Any, Trail]]()
+        # Private attributes and graphs come last, since what they hold may have a better name.
+        while some := queue or private or graphs:
+            value, trail = some.popleft()
             if id(value) in seen:
                 continue
             seen.add(id(value))
@@ -100,11 +103,11 @@ class Census:
                     queue += ((saved, (trail, "", "", trail[3])) for saved in _saved(value))
                 else:
                     for form, items in _contents(value):
-                        queue += [
+                        (private if form in _HIDDEN else queue).extend(
                             (item, (trail, form, key, trail[3]))
                             for key, item in items
                             if type(item) not in _EMPTY
-                        ]
+                        )
             except Exception:  # An odd object, or one that a thread is changing, hides no others.
                 continue
 
@@ -158,7 +161,8 @@ def _contents(value: Any) -> Iterator[tuple[str, Iterable[tuple[Any, Any]]]]:
             own = dict(object.__getattribute__(value, "__dict__"))
             for table in _MODULE_TABLES if issubclass(kind, torch.nn.Module) else ():
                 yield ".{}", own.pop(table, {}).items()
-            yield ".{}", own.items()
+            yield ".{}", [item for item in own.items() if item[0][:1] != "_"]
+            yield "._{}", [(name[1:], item) for name, item in own.items() if name[:1] == "_"]
         yield ".{}", _slots(value)
         if issubclass(kind, BaseException):
             frames = _frames_variables(value)
@@ -191,7 +195,7 @@ def _frames_variables(error: BaseException | None) -> Iterator[tuple[Any, Trail]
 
 def _saved(node: Any) -> Iterator[Any]:
     """As they are stored: unpacking them would run hooks, and a checkpoint's recomputation."""
-    for name in _saved_names(type(node)):
+    for name in _saved_names(node.__class__):
         with suppress(RuntimeError):  # A backward pass has freed them.
             saved = getattr(node, name)
             yield from (each.data for each in (saved if isinstance(saved, tuple) else [saved]))

@@ -4,7 +4,7 @@ A rank could not answer in their place: it may be busy, or gone.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ipywidgets.widgets.widget import Widget, _instances, _put_buffers
@@ -27,7 +27,7 @@ class StandIn(Widget):
             super().notify_change(change)
 
 
-def follow(kind: str, content: dict[str, Any], buffers: Sequence[Any]) -> None:
+def follow(kind: str, content: Mapping[str, Any], buffers: Sequence[Any]) -> None:
     """Take in a message that is on its way between a rank and the browser."""
     widget, data = _instances.get(content["comm_id"]), content.get("data", {})
     if not isinstance(widget, StandIn):

@@ -84,6 +84,8 @@ class Feed:
         snapshot = self.session.snapshot()
         scene = self._watch.look(snapshot.ranks, title(snapshot))
         self._last = scene if snapshot.ranks and snapshot.state != "dead" else self._last
+        if not snapshot.ranks and snapshot.state != "starting":  # The kernel may end before them.
+            return replace(self._last, title=scene.title)
         return replace(scene, stacks=self._stacks)
 
     def _last_look(self) -> Scene:

@@ -1,6 +1,7 @@
 """One description of a picture, from which both its HTML and its text are made."""
 
 import base64
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -10,6 +11,9 @@ from nbdist.notebook.display.markup import escape
 from nbdist.notebook.display.slots import Block, Slots
 
 Tone = Literal["", "good", "odd", "broken", "minor"]
+_LONG = 40
+# A narrow table breaks a line anywhere but in a shape, a size or a rank's name.
+_WITHIN_A_TERM = re.compile(r"(?<=\d,) (?=\d)|(?<=\d) (?=[KMGT]iB|B\b)|(?<=rank) |(?<=ranks) ")
 _SYMBOLS = {"good": "✓ ", "odd": "≠ ", "broken": "✕ "}
 
 
@@ -91,6 +95,12 @@ def _html(text: Text) -> str:
     if text.image:  # An image, since sanitisers remove inline SVG.
         source = base64.b64encode(text.image.encode()).decode()
         return f'<img alt="{escape(text.words)}" src="data:image/svg+xml;base64,{source}">'
-    inner = "&emsp;" * text.indent + _SYMBOLS.get(text.tone, "") + escape(text.words)
+    inner = _SYMBOLS.get(text.tone, "") + escape(text.words)
+    inner = _WITHIN_A_TERM.sub("\N{NO-BREAK SPACE}", inner) if len(inner) < _LONG else inner
     inner = f"<code>{inner}</code>" if text.code else inner
+    inner = (
+        f'<div class="nbdist-branch">{"&emsp;" * text.indent}{inner}</div>'
+        if text.indent
+        else inner
+    )
     return f'<span class="nbdist-{text.tone}">{inner}</span>' if text.tone else inner

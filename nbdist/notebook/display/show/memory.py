@@ -1,6 +1,7 @@
 """The picture of `%dist memory`, and what `%dist free` says."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
 from nbdist.diagnostics import wording
 from nbdist.diagnostics.wording import size
@@ -60,21 +61,29 @@ def _totals(found: Mapping[int, Holdings]) -> Iterator[Table | Text]:
 
 
 def _rows(found: Mapping[int, Sequence[Held]]) -> list[list[Text | str]]:
-    alike: dict[Hashable, tuple[Held, list[int]]] = {}
+    """Ranks share a row where its size is within a tenth, as uneven shards' are."""
+    rows: list[dict[int, Held]] = []
     for rank, own in found.items():
-        for at, held in enumerate(own):
-            alike.setdefault((held, own[:at].count(held)), (held, []))[1].append(rank)
-    top = sorted(alike.values(), key=lambda pair: -pair[0].nbytes)[:_MOST_ROWS]
+        for held in own:
+            row = next((row for row in rows if rank not in row and _alike(row, held)), None)
+            rows.append({rank: held}) if row is None else row.update({rank: held})
+    largest = [(max(row.values(), key=lambda held: held.nbytes), row) for row in rows]
+    top = sorted(largest, key=lambda pair: -pair[0].nbytes)[:_MOST_ROWS]
     return [
         [
             Text(held.path, code=True),
-            size(held.nbytes),
+            _sizes([each.nbytes for each in row.values()]),
             Text("", image=pictures.bar(held.nbytes / top[0][0].nbytes)),
-            held.detail,
-            label(ranks),
+            "up to " * any(each.detail != held.detail for each in row.values()) + held.detail,
+            label(row),
         ]
-        for held, ranks in top
+        for held, row in top
     ]
+
+
+def _alike(row: Mapping[int, Held], held: Held) -> bool:
+    first = next(iter(row.values()))
+    return first.path == held.path and math.isclose(first.nbytes, held.nbytes, rel_tol=0.1)
 
 
 def _sizes(amounts: Sequence[int]) -> str:

@@ -75,7 +75,7 @@ def histogram(counts: Sequence[int]) -> tuple[str, str]:
 
 
 def bar(share: float) -> str:
-    return _svg(80, 10, f'<path fill="#3d8bd9" d="M0 0h{max(1, 80 * share):.1f}v10H0z"/>')
+    return _svg(48, 10, f'<path fill="#3d8bd9" d="M0 0h{max(1, 48 * share):.1f}v10H0z"/>')
 
 
 def layout(part: Compared) -> tuple[str, Sequence[int]] | None:

@@ -15,7 +15,7 @@ from nbdist.protocol.summaries import Path, Plain, Statistics, TensorSummary
 
 _FOLDED_ABOVE = 24
 _MOST_ROWS = 120
-_MOST_COLUMNS = 4
+_MOST_COLUMNS = _MOST_GROUPS = 4
 _MOST_NAME = 100
 _NUMBER = re.compile(r"(?<=[\[.])\d+(?=[\].])")
 _ROLES = {"parameter": "parameters", "gradient": "gradients", "buffer": "buffers", "state": "state"}
@@ -29,7 +29,8 @@ def name(path: Path) -> str:
 def brief(value: TensorSummary | Plain) -> str:
     if isinstance(value, Plain):
         return value.text
-    return value.sketch.values or f"{phrases.form(value)} {phrases.span(value.statistics)}".strip()
+    words = phrases.form(value), phrases.span(value.statistics), phrases.flaws(value.statistics)
+    return value.sketch.values or ", ".join(filter(None, words))
 
 
 def sizes(parts: Sequence[Compared]) -> str:
@@ -82,9 +83,10 @@ def _across(part: Compared, everyone: int) -> Text:
 
 def _tree(found: Comparison) -> Iterator[Table | Text]:
     """Numbered parts that are alike, such as a model's layers, share a row."""
-    fold = len(found.parts) > _FOLDED_ABOVE
+    settled = [part for part in found.parts if _is_settled(part, len(found.summaries))]
+    fold = len(found.parts) - len(settled) > _FOLDED_ABOVE
     alike: dict[tuple[Hashable, ...], list[Compared]] = {}
-    for part in found.parts:
+    for part in (part for part in found.parts if not _is_settled(part, len(found.summaries))):
         pattern = tuple(_NUMBER.sub("#", step) for step in part.path) if fold else part.path
         key = pattern, phrases.form(part.first), _across(part, len(found.summaries))
         alike.setdefault(key, []).append(part)
@@ -101,6 +103,20 @@ def _tree(found: Comparison) -> Iterator[Table | Text]:
     yield Table(["Name", "Tensor", "A rank holds", "Range", "Across ranks"], rows[: 2 * _MOST_ROWS])
     if len(keys) > len(kept) or rows[2 * _MOST_ROWS :]:
         yield Text("The tree is cut short, though all of it was compared. Show a part.", "minor")
+    groups: dict[Path, list[str]] = {}
+    for part in settled:
+        setting = f"{part.path[-1][2:-2]}={brief(part.first)}"
+        groups.setdefault(part.path[:-1], []).append(setting)
+    for path, settings in list(groups.items())[:_MOST_GROUPS]:
+        yield Text(f"{name(path)}, on every rank: {', '.join(settings)}", "minor")
+    if len(groups) > _MOST_GROUPS:
+        yield Text(f"{len(groups) - _MOST_GROUPS:,} more groups are alike on every rank.", "minor")
+
+
+def _is_settled(part: Compared, everyone: int) -> bool:
+    """An optimiser's setting that needs no row of its own."""
+    alike = len(part.copies) == 1 and len(part.values) == everyone
+    return part.role == "setting" and alike and not part.not_finite
 
 
 def _folded(parts: list[Compared]) -> Iterator[tuple[Path, list[Compared]]]:

@@ -15,7 +15,7 @@ from nbdist.notebook.display.timeline import summary
 from nbdist.notebook.display.timeline.analysis import Lane, Part, Timeline
 from nbdist.notebook.display.timeline.steps import Steps
 
-_WIDTH, _LEFT, _RIGHT, _AXIS = 600, 56, 84, 22  # It fits a window of 800 px without shrinking.
+_WIDTH, _LEFT, _RIGHT, _AXIS = 580, 56, 84, 22  # It fits a window of 800 px.
 _MARK, _LETTER = 15, 7
 _SPAN = _WIDTH - _LEFT - _RIGHT
 _MOST_DRAWN = 800  # With more parts than this, columns show shares of time.

@@ -117,9 +117,11 @@ def heading(span: Span, cell: int | None) -> str:
 
 
 def diagrams(timeline: Timeline) -> list[Sequence[Part]]:
-    """The first calls whose values were recorded. A loop's later rounds would add little."""
+    """The first calls with recorded values. A model's own, or a loop's later ones, add little."""
     found: dict[object, Sequence[Part]] = {}
-    recorded = [c for c in timeline.calls if any(p.span.after for p in c)]
+    recorded = [
+        c for c in timeline.calls if any(p.span.after for p in c) and not c[0].span.by_model
+    ]
     for parts in sorted(recorded, key=lambda parts: parts[0].ready):
         key = parts[0].span.site, parts[0].span.signature, tuple(part.rank for part in parts)
         found.setdefault(key if len(recorded) > _MOST_DIAGRAMS else parts[0], parts)
