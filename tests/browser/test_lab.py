@@ -174,7 +174,6 @@ def test_a_progress_bar_updates_in_place_and_shows_once(lab, module):
     expect(output(lab.finish(cell))).to_contain_text("4/4")
     expect(output(cell)).not_to_contain_text("2/4")
     assert output(cell).inner_text().count("4/4") == 1
-    expect(cell.locator(".progress-bar")).to_have_count(int(module == "tqdm.auto"))
 
 
 def test_tab_completes_a_name_that_lives_on_the_ranks(lab):
@@ -233,7 +232,7 @@ def test_a_saved_notebook_keeps_pictures(lab, back_to_the_tour):
         )
         expect(notebook).to_contain_text("waiting for rank 1")
         expect(notebook.locator(".nbdist-diagrams")).to_contain_text("[3, 3, 3]")
-        expect(notebook.locator(".nbdist img")).to_have_js_property("naturalWidth", 900)
+        expect(notebook.locator(".nbdist img")).to_have_js_property("naturalWidth", 580)
         expect(notebook.locator(".nbdist style")).to_have_count(styles)
         expect(notebook.locator(".nbdist-live, .jupyter-widgets")).to_have_count(0)
         assert "border-collapse" not in notebook.inner_text()

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from nbdist import ranksets
 from nbdist.client.output import merge
 from nbdist.notebook.display.page import Page
+from nbdist.protocol.moments import Moment
 from nbdist.protocol.tasks import Cleared, Displayed, Printed
 
 
@@ -47,9 +48,45 @@ def test_progress_bars_redraw_and_show_the_slowest():
     def bar(percent, rate):
         return f"\rtrain: {percent:3}%|##  | {percent}/100 [00:01<00:02, {rate}it/s]"
 
-    assert shown([bar(1, 5), bar(60, 9)], [bar(40, 8)]) == ["[0-1] " + bar(40, 8)[1:]]
+    behind = f"[1] {bar(40, 8)[1:]}\n    rank 0 at 60/100"
+    assert shown([bar(1, 5), bar(60, 9)], [bar(40, 8)]) == [behind]
+    assert shown([bar(40, 8)], [bar(40, 9)]) == [f"[0-1] {bar(40, 8)[1:]}"]
     nested = ["\router 0", "\n", "\rinner 0", "\x1b[A", "\n", "\rinner 1", "\x1b[A", "\router 1"]
     assert shown(nested) == ["[0] outer 1", "[0] inner 1"]
+
+
+@pytest.mark.parametrize("percent", [40, 100])
+def test_a_bar_whose_notes_differ_is_not_spoken_for(percent):
+    bar = f"{percent}%|##  | {percent}/100 [00:01<00:02, 8it/s, loss={{}}]"
+    rows = shown(*([bar.format("nan" if rank == 2 else 0.5)] for rank in range(4)))
+    assert [row for row in rows if row.startswith("[2]") and "loss=nan" in row.split("\n")[0]]
+    assert "0-1,3" in "".join(rows)
+    assert "[0-3]" not in "".join(rows)
+
+
+def at(time, text, collectives=0, clock=0):
+    return Printed(0, [f"{text}\n"], [Moment(collectives, clock + time, time, collectives)])
+
+
+def test_output_is_in_the_order_in_which_it_happened():
+    assert shown([at(2, "late")], [at(1, "early")]) == ["[1] early", "[0] late"]
+    epochs = [[at(epoch - rank / 100, f"{epoch}.{rank}") for epoch in (1, 2)] for rank in (0, 1)]
+    assert shown(*epochs) == ["[0] 1.0", "[1] 1.1", "[0] 2.0", "[1] 2.1"]
+
+
+def test_a_collective_orders_output_whatever_the_hosts_clocks_say():
+    after, before = at(1, "after", collectives=1), at(1, "before", clock=3600)
+    assert shown([after], [before]) == ["[1] before", "[0] after"]
+
+
+@given(st.lists(st.lists(st.tuples(st.sampled_from("abc"), st.floats(0, 3), st.integers(0, 2)))))
+def test_ordering_loses_nothing_and_keeps_each_ranks_own_order(outputs):
+    page = Page()
+    for rank, own in enumerate(outputs):
+        for text, time, collectives in own:
+            page.add(rank, at(time, text, collectives))
+    for rank, own in enumerate(outputs):
+        assert [item for ranks, item in page.rows() if rank in ranks] == [each[0] for each in own]
 
 
 def test_clearing_and_updating_affect_one_rank():

@@ -4,8 +4,10 @@ import json
 import re
 import subprocess
 import sys
+import warnings
 
 import nbclient
+import nbconvert
 import nbformat
 import pytest
 import torch
@@ -173,6 +175,21 @@ def test_nbclient_saves_pictures_and_no_calls(tmp_path):
     for cell in notebook.cells:
         assert [sorted(output.data) for output in cell.outputs] == [["text/html", "text/plain"]]
     assert len(nbformat.writes(notebook)) < 100_000
+
+
+def test_a_finished_strip_and_bar_export_cleanly(tmp_path):
+    slow = "import time, tqdm.auto\nfor _ in tqdm.auto.trange(3): time.sleep(0.6)"
+    code = ["%load_ext nbdist\n%dist start", f"%%distributed\n{slow}"]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(c) for c in code])
+    nbclient.execute(notebook, cwd=tmp_path)
+    bar, strip = (output.data for output in notebook.cells[1].outputs)
+    assert re.fullmatch(r"\[0-1\] 100%.*3/3.*", bar["text/plain"])
+    assert strip == {"text/plain": ""}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*not able to be represented")
+        page, _ = nbconvert.HTMLExporter().from_notebook_node(notebook)
+    assert re.search(r"as of \d{4}-\d\d-\d\d \d\d:\d\d", page)
+    assert "ProgressModel" not in page
 
 
 def test_a_terminal_gets_text(tmp_path):

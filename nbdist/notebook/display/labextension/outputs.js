@@ -19,18 +19,22 @@ class Follower {
   #context;
   #adopted = new Map(); // By an earlier page's request: its cell, and its execution count.
   #live = new Set(); // The slots that this kernel keeps redrawing.
+  #ending = null; // Why the kernel is going. Its last outputs may still come.
 
   constructor(context) {
     this.#context = context;
     const session = context.sessionContext;
     session.iopubMessage.connect((_, message) => this.#hear(message));
-    session.statusChanged.connect((_, status) => status in ENDINGS && this.#end(ENDINGS[status]));
+    session.statusChanged.connect((_, status) => {
+      if (status in ENDINGS) this.#markNotLive((this.#ending = ENDINGS[status]));
+    });
     session.connectionStatusChanged.connect((_, status) => {
-      if (status === "connected") this.#askForReplay();
-      else this.#markNotLive("this page lost its connection to the kernel");
+      if (status !== "connected") this.#markNotLive(this.#ending ?? "this page lost the kernel");
+      else if (this.#ending) this.#end();
+      else this.#askForReplay();
     });
     session.kernelChanged.connect((_, { newValue }) => {
-      this.#end("the notebook left its kernel");
+      this.#end();
       this.#watch(newValue);
     });
     this.#watch(this.#kernel);
@@ -71,11 +75,11 @@ class Follower {
 
   #hear({ header: { msg_type: kind }, parent_header: parent, content }) {
     if (kind === "nbdist_replay") {
-      if (parent.session === this.#kernel.clientId) content.cells.forEach((c) => this.#catchUp(c));
+      if (parent.session === this.#kernel?.clientId) content.cells.forEach((c) => this.#catchUp(c));
       return;
     }
     if (tagOf(content)) this.#noteLiveness(content);
-    if (parent.session === this.#kernel.clientId) return;
+    if (parent.session === this.#kernel?.clientId) return;
     const { cell, count } = this.#adopted.get(parent.msg_id) ?? {};
     if (kind === "update_display_data") {
       if (tagOf(content)) this.#rewrite(content);
@@ -134,8 +138,9 @@ class Follower {
     }
   }
 
-  #end(why) {
-    this.#markNotLive(why);
+  #end() {
+    this.#markNotLive(this.#ending ?? "the notebook left its kernel");
+    this.#ending = null;
     this.#live.clear();
     for (const { cell } of this.#adopted.values()) if (!cell.isDisposed) cell.executionState = "idle";
     this.#adopted.clear();
