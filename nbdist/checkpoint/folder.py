@@ -107,7 +107,9 @@ def check_for_writing(folder: str, runs: Collection[str], nbytes: int) -> None:
         path.mkdir(parents=True, exist_ok=True)
         free = shutil.disk_usage(path).free
     except OSError as error:
-        raise Refused(f"{folder} cannot be made a folder ({error.strerror}). Give another.") from None
+        raise Refused(
+            f"{folder} cannot be made a folder ({error.strerror}). Give another."
+        ) from None
     if not os.access(path, os.W_OK):
         raise Refused(f"{folder} cannot be written to. Give another.")
     if nbytes > free:

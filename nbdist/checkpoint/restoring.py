@@ -47,7 +47,9 @@ class Restoration:
         for name, kept in variables.items():
             self._check_kind(name, kept)
         # Asking a data loader for its state would start its workers, and draw a random number.
-        built = {n: self._namespace[n] for n, k in variables.items() if k.kind in ("module", "optimizer")}
+        built = {
+            n: self._namespace[n] for n, k in variables.items() if k.kind in ("module", "optimizer")
+        }
         states = state.of_variables(built)
         for name, kept in variables.items():
             if kept.kind != "value":
@@ -64,7 +66,7 @@ class Restoration:
 
     def apply(self) -> None:
         for name, kept in self.index.variables.items():
-            live = self._namespace.get(name)
+            live: Any = self._namespace.get(name)
             if self.reshards and isinstance(live, DataLoader):
                 continue
             own = state.rebuild(kept.skeleton, self._filled)
@@ -130,7 +132,7 @@ class Restoration:
             )
 
     def _plan(self, name: str, kept: Variable, own: Any) -> None:
-        value = self._namespace.get(name)
+        value: Any = self._namespace.get(name)
         live: dict[str, Tensor] = {}
         with suppress(Refused):  # A plain value may have become anything.
             found = state.take_apart(name, value if kept.kind == "value" else own)[1]
@@ -140,7 +142,11 @@ class Restoration:
         for key in kept.keys:
             piece, tensor = self.index.pieces[key], live.get(key)
             shared = tensor is not None and (kept.kind != "value" or tensor.requires_grad)
-            if tensor is not None and _fits(tensor, piece) and (shared or self._is_own(key, tensor)):
+            if (
+                tensor is not None
+                and _fits(tensor, piece)
+                and (shared or self._is_own(key, tensor))
+            ):
                 self._targets[key] = tensor
                 self._check_region(key, shards.region_of(tensor))
             elif shared and kept.kind == "value" and piece.role:
@@ -194,7 +200,9 @@ class Restoration:
     def _new(self, key: str, piece: Piece) -> Tensor:
         sharded = self._meshes.get(key)
         device = self._device if piece.on_gpu else "cpu"
-        tensor = torch.empty(self._new_region(key, piece).sizes, dtype=piece.torch_dtype, device=device)
+        tensor = torch.empty(
+            self._new_region(key, piece).sizes, dtype=piece.torch_dtype, device=device
+        )
         if sharded is not None:
             from torch.distributed.tensor import DTensor
 
@@ -248,7 +256,9 @@ def _load_optimizer(wrapper: Optimizer, own: dict[str, Any]) -> None:
         optimizer.param_groups[number] = old
     for key, parameter in parameters.items():
         for name, kept in own["state"].get(key, {}).items():
-            if torch.is_tensor(kept) and torch.is_tensor(loaded := optimizer.state[parameter].get(name)):
+            if torch.is_tensor(kept) and torch.is_tensor(
+                loaded := optimizer.state[parameter].get(name)
+            ):
                 optimizer.state[parameter][name] = kept.to(loaded.device)
     if optimizer is not wrapper:  # It hands its own settings down at each step.
         for outer, inner in zip(wrapper.param_groups, optimizer.param_groups, strict=False):
@@ -268,7 +278,10 @@ def _overwrite(live: Any, own: Any) -> bool:
         case deque():
             live.clear()
             live.extend(own)
-        case np.ndarray() if (live.shape, live.dtype) == (own.shape, own.dtype) and live.flags.writeable:
+        case np.ndarray() if (live.shape, live.dtype) == (
+            own.shape,
+            own.dtype,
+        ) and live.flags.writeable:
             live[...] = own
         case torch.Generator() | np.random.RandomState():
             live.set_state(own.get_state())

@@ -52,7 +52,9 @@ def overlaps(source: Source, key: str, wanted: Region) -> list[tuple[int, Any, A
             continue
         seen.add(piece.offsets)
         theirs, ours = [], []
-        for start, size, own_start, own_size in zip(piece.offsets, piece.sizes, *wanted, strict=True):
+        for start, size, own_start, own_size in zip(
+            piece.offsets, piece.sizes, *wanted, strict=True
+        ):
             low = max(start, own_start)
             high = max(low, min(start + size, own_start + own_size))
             theirs.append(slice(low - start, high - start))

@@ -146,7 +146,9 @@ def take_apart(name: str, state: Any) -> tuple[bytes, dict[str, tuple[Path, Tens
 def rebuild(skeleton: bytes, tensor_for: Callable[[str], Any]) -> Any:
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
-            return tensor_for if (module, name) == _PLACEHOLDER else super().find_class(module, name)
+            return (
+                tensor_for if (module, name) == _PLACEHOLDER else super().find_class(module, name)
+            )
 
     return Unpickler(io.BytesIO(skeleton)).load()
 

@@ -31,11 +31,13 @@ def do(stage: ListPieces | WritePieces | Publish, memory: Path, rank: int) -> An
 
 def _list(source: MemorySource, rank: int) -> dict[PieceKey, tuple[bytes, int]]:
     index = source.index(rank)
-    listed = {(key, ()): (b"", 0) for key in (*index.plain, _ALWAYS)}
+    listed: dict[PieceKey, tuple[bytes, int]] = {
+        (key, ()): (b"", 0) for key in (*index.plain, _ALWAYS)
+    }
     for key, piece in index.pieces.items():
         if piece.nbytes or not piece.mesh_size:
             content = hashlib.sha256(repr((piece.dtype, piece.shape, piece.sizes)).encode())
-            content.update(source.piece(rank, key).reshape(-1).view(torch.uint8).numpy())
+            content.update(source.piece(rank, key).reshape(-1).view(torch.uint8).numpy().data)
             listed[key, piece.offsets] = content.digest(), piece.nbytes
     for key, (_, value) in index.plain.items():
         listed[key, ()] = hashlib.sha256(repr(value).encode()).digest(), 0
@@ -65,7 +67,9 @@ def _write(source: MemorySource, rank: int, order: WritePieces) -> bytes:
         name = folder.own_key(rank, key) if key in own else key
         if (piece := index.pieces.get(key)) is None:
             paths[name], resolver.values[name] = plain[key]
-            items.append(planner.WriteItem(metadata.MetadataIndex(name), planner.WriteItemType.BYTE_IO))
+            items.append(
+                planner.WriteItem(metadata.MetadataIndex(name), planner.WriteItemType.BYTE_IO)
+            )
             continue
         if key in own:
             piece = piece._replace(path=(name,), shape=piece.sizes, offsets=(0,) * len(piece.sizes))
@@ -88,7 +92,9 @@ def _write(source: MemorySource, rank: int, order: WritePieces) -> bytes:
             file.unlink()
         raise
     files = {folder.index_file(rank), *(result.storage_data.relative_path for result in results)}
-    return pickle.dumps((items, results, paths, {name: folder.digest(part / name) for name in files}))
+    return pickle.dumps(
+        (items, results, paths, {name: folder.digest(part / name) for name in files})
+    )
 
 
 def _publish(order: Publish) -> bool:

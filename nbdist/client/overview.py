@@ -58,6 +58,10 @@ def activity(snapshot: Snapshot) -> str:
     if job is None or snapshot.state not in ("ready", "degraded"):
         return "idle" if snapshot.state == "ready" else snapshot.state
     doing = f"{job.label} waits for input" if job.prompts else f"{job.state} {job.label}"
+    if job.background:
+        doing = f"{job.label} waits for input" if job.prompts else f"running {job.label}"
+        doing += " in the background" + f", {counted(job.steps, 'step')} so far" * bool(job.steps)
+        doing += f", {counted(job.restarts, 'restart')}" * bool(job.restarts)
     return doing + f", {snapshot.queued} queued" * bool(snapshot.queued)
 
 
@@ -80,6 +84,10 @@ def unfinished_business(job: JobStatus | None) -> str:
     if job is None or job.state == "succeeded":
         return ""
     label = job.label.capitalize()
+    if job.background and job.error:
+        return f"{label}, in the background, ended with {job.error}. `%dist wait` shows it."
+    if job.background and not job.prompts:
+        return f"{label} is running in the background. `%dist wait` follows it."
     if job.error:
         return f"{label} ended with {job.error}. `%dist output` shows it."
     if job.prompts:

@@ -58,7 +58,7 @@ class Job:
         self.pausable = False  # What it runs now is a cell that may be paused.
         self.pause_wanted = False
         self.cannot_pause: str | None = None  # What the last attempt found.
-        self.waiters: dict[Follower, float] = {}  # Followers that only wait, and until when.
+        self.waiters: set[Follower] = set()  # Followers whose stop button ends only their waiting.
         self.error: requests.JobError | None = None
         self.results: dict[int, list[Any]] = {}  # Frames for the submitter, by rank.
         self.remarks: list[str] = []
@@ -135,13 +135,13 @@ class Job:
             self._unfollow(whom)
 
     def dismiss(self, whom: Follower) -> None:
-        """It has waited long enough, and the job goes on."""
+        """It has stopped waiting, and the job goes on."""
         self._unfollow(whom)
         self.cluster.commands.append(events.ToClient(*whom, requests.Done(self.status())))
 
     def _unfollow(self, whom: Follower) -> None:
         self.followers.remove(whom)
-        self.waiters.pop(whom, None)
+        self.waiters.discard(whom)
         if self.asked is not None and self.asked[0] == whom and self.answer is None:
             self.asked = None
 
@@ -167,7 +167,7 @@ class Job:
             else:
                 done = events.ToClient(*whom, requests.Done(self.status(), self.error))
             self.cluster.commands.append(done)
-        self.waiters, self.members, self.visiting = {}, [], None
+        self.members, self.visiting = [], None
         self.spec, self.frames, self.results = None, (), {}  # It may be kept for its output.
 
     def status(self) -> JobStatus:

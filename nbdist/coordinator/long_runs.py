@@ -150,7 +150,9 @@ def _restart(job: Job, spec: requests.Run, death: RankDiedError) -> Steps[None]:
         count, headline = f"{job.restarts} of {spec.restarts}", str(death).partition("\n")[0]
         cluster.record(job.label, f"restart {count}", f"{ranksets.named(death.ranks)} died")
         try:
-            lines = yield from restoring.restore(job, requests.Restore(None, spec.directory, spec.path))
+            lines = yield from restoring.restore(
+                job, requests.Restore(None, spec.directory, spec.path)
+            )
             break
         except RankDiedError as another:
             job.remark(f"{headline} Restart {count} was cut short.")

@@ -126,8 +126,8 @@ class StateMachine:
         match message:
             case requests.Submit():
                 jobs.submit(whom, message, frames)
-            case requests.Cancel(cell):
-                jobs.cancel(whom, cell)
+            case requests.Cancel():
+                jobs.cancel(whom)
             case requests.Input():
                 for job in jobs.running:
                     if job.asked and job.asked[0] == whom:
@@ -190,7 +190,8 @@ class StateMachine:
             cell = outputs.background.cell
         kept = outputs.find(cell)
         job = kept.job
-        if getattr(request, "output", True):
+        cancels = getattr(request, "cancels", False)
+        if not cancels:
             self._send(whom, requests.Output(kept.pieces()))
             for remark in job.remarks:
                 self._send(whom, requests.Remark(remark))
@@ -199,9 +200,10 @@ class StateMachine:
             self._send(whom, requests.Done(job.status(), job.error))
             return
         job.follow(whom)
-        if isinstance(request, requests.Wait):
-            seconds = float("inf") if request.seconds is None else request.seconds
-            job.waiters[whom] = self._now() + seconds
+        if cancels:
+            job.cancel("it was cancelled")
+        elif waits:
+            job.waiters.add(whom)
 
     # The end.
 

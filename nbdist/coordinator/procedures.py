@@ -1,22 +1,19 @@
 """The jobs that run none of the user's code: starting, restarting and quick questions."""
 
 import shlex
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any
 
 from nbdist import ranksets
-from nbdist.coordinator import events, lifecycle, recovery, status
+from nbdist.coordinator import lifecycle, recovery, status
 from nbdist.coordinator.job import Job
 from nbdist.coordinator.phases import ClusterPhase, JobPhase, RankPhase
 from nbdist.coordinator.state import SILENCE_SECONDS, ClusterState, Steps
-from nbdist.coordinator.supervision import CellSupervisor
 from nbdist.diagnostics import recovery_report, wording
-from nbdist.diagnostics.explain import Explainer
 from nbdist.diagnostics.outcome import Outcome
-from nbdist.errors import DistributedError, StartError
-from nbdist.protocol import requests, tasks
+from nbdist.errors import StartError
+from nbdist.protocol import requests
 from nbdist.protocol.options import Options
-from nbdist.protocol.reports import cell_file
 from nbdist.ranksets import BadOption
 
 
@@ -30,8 +27,6 @@ def query(job: Job, spec: requests.Query) -> Steps[dict[int, Any]]:
         and rank.phase is RankPhase.IDLE
         and cluster.silence(rank) < SILENCE_SECONDS
     ]
-    if job.work is tasks.Assist:  # One rank's answer will do.
-        free = free[:1]
     task = cluster.submit({r.rank: spec.work[r.rank] for r in free}, (), spec.directory, spec.path)
     deadline = cluster.clock.monotonic() + spec.seconds
     while len(task.finished) < len(free) and cluster.clock.monotonic() < deadline:
@@ -128,5 +123,3 @@ def _check_start(cluster: ClusterState, forming: Outcome | None) -> None:
         failure = next((done.failure for r in ranks if (done := forming.finished.get(r))), None)
         cause = forming.broken or (failure.traceback if failure else "It does not answer.")
         raise StartError(f"{ranksets.named(ranks)} could not join the group.\n{cause}", ranks)
-
-

@@ -138,7 +138,10 @@ def _check_restart(job: Job, spec: requests.Restart, wanted: requests.Restore) -
         return
     if kept is None and keeping.written is None:
         raise BadOption(_NONE)
-    stays = cluster.deployment.traits.nearby and (old.launcher, old.hosts) == (new.launcher, new.hosts)
+    stays = cluster.deployment.traits.nearby and (old.launcher, old.hosts) == (
+        new.launcher,
+        new.hosts,
+    )
     if not (stays or keeping.written or lifecycle.suits(cluster, new, spec.surroundings)):
         raise BadOption(
             "The snapshot is in the memory of hosts that this restart gives up. Write it to a "

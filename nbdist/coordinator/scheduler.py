@@ -96,11 +96,11 @@ class Scheduler:
             return
         self._cluster.commands.append(events.ToClient(*whom, done))
 
-    def cancel(self, whom: Follower, cell: int | None) -> None:
+    def cancel(self, whom: Follower) -> None:
         for job in self.running:
-            if cell is None and whom in job.waiters:
+            if whom in job.waiters:
                 job.dismiss(whom)
-            elif whom in job.followers if cell is None else job.cell == cell:
+            elif whom in job.followers:
                 job.cancel("the stop button")
         for queued in [queued for queued in self.queue if whom in queued.followers]:
             self._withdraw(queued, KeyboardInterrupt("Stopped while queued. Nothing was run."))
@@ -123,8 +123,8 @@ class Scheduler:
             job.forget(client)
         for queued in [job for job in self.queue if job.submitter and not job.followers]:
             self._withdraw(queued, KeyboardInterrupt("Its client has left."))
-        if (job := self.current) and job.work is tasks.PostMortem and not job.followers:
-            job.cancel("its client has left")
+        if (last := self.current) and last.work is tasks.PostMortem and not last.followers:
+            last.cancel("its client has left")
         if self._transaction is not None and self._transaction[0] == client:
             self._abandon_transaction()
 
@@ -282,7 +282,9 @@ class Scheduler:
             self._stop("its ranks could not be started", (job, error))
             return
         cluster.check_health()
-        if isinstance(job.spec, requests.Restart) or (isinstance(job.spec, requests.Start) and not error):
+        if isinstance(job.spec, requests.Restart) or (
+            isinstance(job.spec, requests.Start) and not error
+        ):
             self._on_new_ranks()
         if job.background and job.accepted and error and not (job.cancelled or job.prompted):
             self._unseen_failure = job
@@ -306,15 +308,17 @@ class Scheduler:
         if (keeping := self._cluster.keeping).unreported and job.followers:
             job.remark(keeping.unreported)
             keeping.unreported = ""
-        for whom in [whom for whom, deadline in job.waiters.items() if now >= deadline]:
-            job.dismiss(whom)
         if job.phase is not JobPhase.RUNNING or not job.pausable:
             self._free_at = now  # No safe point could have come.
         if not self.queue:
             return
         restarts = any(isinstance(queued.spec, _RESTARTS) for queued in self.queue)
         for each in self.running if restarts else ():
-            if each.runs_users_code and not each.cancelled and (each.background or not each.followers):
+            if (
+                each.runs_users_code
+                and not each.cancelled
+                and (each.background or not each.followers)
+            ):
                 each.cancel("a restart waits")
         # A rank reads a push from the client's own memory, so a frozen client would stall it.
         heard_at = self._clients.get(current.submitter[0], now) if current.submitter else now

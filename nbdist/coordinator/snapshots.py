@@ -51,14 +51,16 @@ def take_periodic(job: Job) -> Steps[None]:
         raise
 
 
-def take(
-    job: Job, plan: requests.TakeSnapshot, by_user: bool = False
-) -> Steps[Kept]:
+def take(job: Job, plan: requests.TakeSnapshot, by_user: bool = False) -> Steps[Kept]:
     """No folder may be being written. One that the user did not ask for must be no worse."""
     cluster, keeping = job.cluster, job.cluster.keeping
     host, last = job.visiting or job, keeping.last
     keeping.tried_at = cluster.clock.monotonic()
-    if not by_user and last is not None and not keeping.holders >= {r.engine for r in cluster.ranks}:
+    if (
+        not by_user
+        and last is not None
+        and not keeping.holders >= {r.engine for r in cluster.ranks}
+    ):
         raise BadOption(_NEW_RANKS)
     keeping.serial += 1
     slot = checkpoints.Slot(1 - last.slot.number if last else 0, keeping.serial, len(cluster.ranks))

@@ -44,9 +44,7 @@ def finish(cluster: ClusterState) -> Steps[None]:
         yield
 
 
-def _write(
-    cluster: ClusterState, ranks: list[RankState], kept: Kept, folder: str
-) -> Steps[None]:
+def _write(cluster: ClusterState, ranks: list[RankState], kept: Kept, folder: str) -> Steps[None]:
     keeping, slot = cluster.keeping, kept.slot
     part = f"snapshot-{keeping.run}-{slot.serial}"
     manifest = {

@@ -80,7 +80,9 @@ class MetricsLog:
             raise RuntimeError(f"nbdist.log of `{key}` cannot be captured. Log after each replay.")
         if not self._free:
             with torch.inference_mode(False):
-                block = torch.empty(_CELLS_AT_ONCE, 1, dtype=torch.float64, device="cpu", pin_memory=True)
+                block = torch.empty(
+                    _CELLS_AT_ONCE, 1, dtype=torch.float64, device="cpu", pin_memory=True
+                )
                 self._free.extend(map(_Cell, block, block.numpy().view(np.int64)))
         cell = self._free.popleft()
         cell.bits[0] = _EMPTY

@@ -31,7 +31,9 @@ class History:
     turns: int = 0  # In that task, with those that a GradScaler skipped.
     stepping: bool = False
     sees_loads: bool = False
-    used: tuple[Callable[[], Any], int] | None = None  # Its last step's first gradient, and version.
+    used: tuple[Callable[[], Any], int] | None = (
+        None  # Its last step's first gradient, and version.
+    )
 
 
 histories: WeakKeyDictionary[Optimizer, History] = WeakKeyDictionary()
@@ -92,7 +94,12 @@ def spent_gradients() -> set[int]:
     spent: set[int] = set()
     for optimizer, history in list(histories.items()):
         gradient = _first_gradient(optimizer)
-        if history.used and gradient is not None and history.used[0]() is gradient and history.used[1] == gradient._version:
+        if (
+            history.used
+            and gradient is not None
+            and history.used[0]() is gradient
+            and history.used[1] == gradient._version
+        ):
             spent.update(id(each) for group in optimizer.param_groups for each in group["params"])
     return spent
 
@@ -107,7 +114,9 @@ def counted_apart() -> Iterator[None]:
     """After the tasks in here, the paused one counts on from where it was."""
     global task
     paused = task
-    counts = {each: (h.steps - h.steps_before, h.turns) for each, h in histories.items() if h.task == task}
+    counts = {
+        each: (h.steps - h.steps_before, h.turns) for each, h in histories.items() if h.task == task
+    }
     try:
         yield
     finally:

@@ -17,6 +17,8 @@ from nbdist.notebook.arguments import parse_cell, parse_dist
 from nbdist.notebook.auto import goes_to_ranks
 from nbdist.protocol.options import MOST_RANKS, read
 
+_CHECKPOINT = "Use torch.distributed.checkpoint, which also loads a folder that --dir wrote."
+
 
 @dataclass(frozen=True)
 class Script:
@@ -146,6 +148,13 @@ class _Writer:
         options = parse_cell(magic.line)
         if options.on is not None:
             self._report(f"{magic}: a script has one set of ranks, so the cell runs on those.")
+        if options.background:
+            self._report(f"{magic}: a script runs this cell to its end before it begins the next.")
+        if options.restarts:
+            self._report(
+                f"{magic}: a script does not restart. Use torchrun's --max-restarts, and save "
+                "and load a checkpoint in the loop."
+            )
         self._started, self._size = True, self._size or options.n
         code = on_ranks = self._code(body, "ranks")
         if options.ranks is not None:
@@ -175,7 +184,15 @@ class _Writer:
                 return self._call("pull", options.names, *rank)
             case "auto":
                 self._auto = options.mode == "on"
+            case "snapshot" if options.names:
+                self._report(f"{magic}: a script takes no snapshot. {_CHECKPOINT}")
+            case "restore":
+                self._report(f"{magic}: a script restores nothing. {_CHECKPOINT}")
+            case "cancel":
+                self._report(f"{magic}: in a script the background cell has run to its end.")
             case "start" | "restart":
+                if getattr(options, "restore", False):
+                    self._report(f"{magic}: a script restores nothing. {_CHECKPOINT}")
                 self._start(magic, options)
                 return f"{source.comment(str(magic))}\n{self._sync()}".rstrip()
             case "stop" | "detach":

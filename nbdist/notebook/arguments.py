@@ -3,16 +3,20 @@
 import argparse
 import difflib
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import takewhile
 from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
+from nbdist.notebook import expressions
 from nbdist.protocol.options import BACKENDS, DEVICES, LAUNCHERS
 
 START_OPTIONS = ("n", "device", "gpus", "backend", "env", "launcher", "hosts", "launcher_args")
+_CLASHES = (
+    ("background", "setup"), ("background", "trace"), ("background", "local"), ("restarts", "setup")
+)  # fmt: skip
 
 
 class Parser(argparse.ArgumentParser):
@@ -40,17 +44,25 @@ class _Joined(argparse.Action):
 
 
 def parse_cell(line: str) -> argparse.Namespace:
-    return _parse(cell_parser(), _words(line))
+    parser = cell_parser()
+    given = _parse(parser, _words(line))
+    for first, second in _CLASHES:
+        if getattr(given, first) and getattr(given, second):
+            parser.error(f"--{first} cannot go with --{second}. Leave one out.")
+    if given.restarts < 0:
+        parser.error(f"--restarts {given.restarts}: give a number from 0 up.")
+    return given
 
 
 def parse_dist(line: str) -> argparse.Namespace:
     parser = dist_parser()
-    command, *words = _words(line) or ["status"]
+    python = expressions.has_python(line)
+    command, *words = (expressions.words(line) if python else _words(line)) or ["status"]
     if command not in parser.commands:
         raise UsageError(f"%dist has no command {command!r}. Use {', '.join(parser.commands)}.")
     arguments = _parse(parser.commands[command], words)
     arguments.command = command
-    if "names" in arguments:
+    if "names" in arguments and not python:
         arguments.names = " ".join(arguments.names).replace(",", " ").split()
     return arguments
 
@@ -83,6 +95,10 @@ def cell_parser() -> Parser:
     )
     parser.add_argument("--trace", action="store_true", help="draw the cell's collectives")
     parser.add_argument("--on", metavar="NAME", help="on this named cluster, not the current one")
+    add = parser.add_argument
+    add("--background", action="store_true", help="return at once; later cells visit the job")
+    add("--setup", action="store_true", help="run it again when a restore meets a new rank")
+    add("--restarts", type=_count, default=0, metavar="N", help="restore and rerun after a death")
     return parser
 
 
@@ -105,6 +121,8 @@ def dist_parser() -> Parser:
     restart = command("restart", "Get fresh ranks, without their variables.")
     _start_options(restart)
     _ranks(restart, "replace only these, and keep the others")
+    restart.add_argument("--restore", action="store_true", help="with the set-up and the snapshot")
+    restart.add_argument("--dir", metavar="PATH", help="restore from this folder")
     command("status", "Show the dashboard.")
     command("stacks", "Show every rank's Python stack.")
     timeline = command("timeline", "Draw the last cell's collectives.")
@@ -113,9 +131,14 @@ def dist_parser() -> Parser:
     push.add_argument("names", nargs="+", metavar="NAME")
     _ranks(push, "only to these ranks")
     pull = command("pull", "Copy variables to the notebook, each as a list by rank.")
-    pull.add_argument("names", nargs="+", metavar="NAME")
+    pull.add_argument("names", nargs="+", metavar="NAME", help="or NAME=EXPR, for any expression")
     pull.add_argument("--rank", type=int, metavar="R", help="only this rank's value, not in a list")
-    debug = command("debug", "Open the debugger where a rank raised.")
+    show = command("show", "Compare a tensor, module, optimiser or other value across the ranks.")
+    show.add_argument("expression", metavar="EXPR")
+    _ranks(show, "only on these ranks")
+    _ranks(command("memory", "List the largest tensors, and what holds them."), "only these ranks")
+    _ranks(command("free", "Drop what only past results and tracebacks hold."), "only these ranks")
+    debug = command("debug", "Open the debugger where a rank raised, or was released.")
     debug.add_argument("rank", type=int, nargs="?", metavar="RANK", help="the lowest, if left out")
     auto = command("auto", "Run plain cells on the ranks. %%local keeps one in the notebook.")
     auto.add_argument("mode", choices=("on", "off"))
@@ -133,7 +156,21 @@ def dist_parser() -> Parser:
     )
     events = command("events", "Show what has happened to the cluster.")
     events.add_argument("--all", action="store_true", help="with every rank's every task")
+    _long_runs(command)
     return root
+
+
+def _long_runs(command: Callable[[str, str], Parser]) -> None:
+    command("wait", "Wait for the background job, and raise its error if it had one.")
+    command("cancel", "Stop the background job, as the stop button would.")
+    command("metrics", "Chart all that nbdist.log has been given.")
+    add = command("snapshot", "Keep variables' state, in memory that outlives a rank.").add_argument
+    add("names", nargs="*", metavar="NAME", help="with none, say what is kept")
+    add("--every", type=float, metavar="S", help="and again every S seconds, while a cell trains")
+    add("--dir", metavar="PATH", help="write each to this folder too")
+    add("--off", action="store_true", help="take no more, and free their memory")
+    restore = command("restore", "Put the last snapshot back.")
+    restore.add_argument("--dir", metavar="PATH", help="the one in this folder")
 
 
 def _local_options(parser: Parser, backends: Sequence[str]) -> None:

@@ -1,9 +1,11 @@
 """What the user may ask of `start`."""
 
+import math
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import Any, Self
 
 from nbdist.ranksets import BadOption
@@ -166,3 +168,8 @@ def _hosts(given: str | Mapping[str, int] | Iterable[str]) -> tuple[tuple[str, i
             )
         hosts.append((host, int(count) if colon else None))
     return tuple(hosts)
+
+
+def check_seconds(flag: str, seconds: float) -> None:
+    if not (isinstance(seconds, Real) and seconds > 0 and math.isfinite(seconds)):
+        raise BadOption(f"{flag} {seconds}: give a number of seconds above 0.")

@@ -170,6 +170,20 @@ class Span(NamedTuple):
     tag: int = 0
     before: str | None = None  # Small tensors' values, with --trace.
     after: str | None = None
+    by_model: bool = False  # A model made it, in a forward or backward pass.
+
+
+FORWARD, BACKWARD, OPTIMISER, DATA = "forward", "backward", "optimiser", "data loading"
+
+
+class Mark(NamedTuple):
+    """A phase of a training step, or a range that the user named. Times are as a Span's."""
+
+    name: str
+    own: bool  # The user's.
+    depth: int  # How many others it lies in.
+    start: float
+    end: float
 
 
 @dataclass(frozen=True)
@@ -182,3 +196,5 @@ class Trace:
     spans: Sequence[Span]
     groups: Mapping[str, Sequence[int]]
     dropped: int = 0  # Earlier calls, for which there was no room.
+    marks: Sequence[Mark] = ()  # With --trace.
+    marks_dropped: int = 0

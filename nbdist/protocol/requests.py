@@ -140,9 +140,7 @@ class Release:
 
 @dataclass(frozen=True)
 class Cancel:
-    """A press of the stop button, for the job with this ticket, or else for this cell's."""
-
-    cell: int | None = None
+    """A press of the stop button, for the job with this ticket."""
 
 
 @dataclass(frozen=True)
@@ -189,8 +187,7 @@ class Wait:
     """As GetOutput with `follow`, for a background job. A Cancel ends only the waiting."""
 
     cell: int | None = None  # None means the last.
-    seconds: float | None = None
-    output: bool = True
+    cancels: bool = False  # Press stop now, and pass each Cancel on. No earlier output is sent.
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbdist.protocol.models import ModelKey, Repair
+from nbdist.protocol.moments import Moment
 from nbdist.protocol.reports import Entry, GroupSpec, Report, Site
 
 MESSAGE_TYPE = "nbdist"
+DIGEST = "nbdist_digest"  # In a display's metadata: of the whole value, which its text may shorten.
 
 Autoreload = Sequence[tuple[str, str]]  # The notebook's setting, as magics and their lines.
 
@@ -109,6 +111,39 @@ class Look:
 class Pull:
     name: str
     send: bool  # Otherwise the rank only takes part in gathering shards.
+    evaluated: bool = False  # Take what Evaluate holds, and not a variable.
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    """Hold its value for a Pull. Answered with whether it is sharded, or with a Failure."""
+
+    expression: str
+
+
+@dataclass(frozen=True)
+class Show:
+    """Answered with a pickled Summary. The value is held for FetchChunks."""
+
+    expression: str
+
+
+@dataclass(frozen=True)
+class FetchChunks:
+    """Answered with a pickled dict: for each of these chunks, its first index and its values."""
+
+    chunks: Sequence[tuple[tuple[str, ...], int]]  # A part's path, and the chunk's number.
+    last: bool  # Let go of the value.
+
+
+@dataclass(frozen=True)
+class ListMemory:
+    """Answered with Holdings."""
+
+
+@dataclass(frozen=True)
+class FreeMemory:
+    """Answered with Freed."""
 
 
 @dataclass(frozen=True)
@@ -122,7 +157,7 @@ class Assist:
 
 @dataclass(frozen=True)
 class PostMortem:
-    pass
+    """Answered with whether the rank had anything to debug."""
 
 
 @dataclass(frozen=True)
@@ -209,6 +244,7 @@ class Printed:
 
     task: int
     pieces: Sequence[str]
+    moments: Sequence[Moment] = ()  # One for each piece.
 
 
 @dataclass(frozen=True)
@@ -218,6 +254,7 @@ class Displayed:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     display_id: str | None = None
     update: bool = False
+    moment: Moment | None = None
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,148 @@
+"""A client's side of long runs: background jobs and snapshots."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nbdist.client import push_pull
+from nbdist.client.observer import Observer
+from nbdist.client.session import Session
+from nbdist.client.surroundings import whereabouts
+from nbdist.errors import DistributedError, plain
+from nbdist.protocol import requests
+from nbdist.protocol.options import check_seconds
+from nbdist.ranksets import BadOption
+
+OnEnd = Callable[[BaseException | None], None]
+
+
+class Job:
+    """Code that runs in the background. Get one from `Cluster.submit`. Any thread may use it.
+
+    >>> import nbdist
+    >>> with nbdist.start(n=2) as cluster:
+    ...     job = cluster.submit("for step in range(10**9): nbdist.safe_point()")
+    ...     first, second = cluster.pull("step")
+    ...     job.cancel()
+    ...     first == second, job.done()
+    (True, True)
+    """
+
+    def __init__(self, session: Session, cell: int) -> None:
+        self._session, self._cell = session, cell
+        self._ended = threading.Event()
+        self._error: BaseException | None = None
+
+    def done(self) -> bool:
+        """Whether it has ended, in any way."""
+        return self._ended.is_set()
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Wait for its end, and raise its error if it had one.
+
+        After `timeout` seconds this raises TimeoutError, and the job goes on.
+        """
+        if timeout is not None and timeout != 0:
+            check_seconds("timeout", timeout)
+        if not self._ended.wait(timeout):
+            raise plain(TimeoutError(f"The job is still running after {timeout:g} s."))
+        if isinstance(self._error, KeyboardInterrupt):  # Nobody has interrupted the caller.
+            raise DistributedError(f"The job was cancelled. {self._error}")
+        if self._error is not None:
+            raise self._error
+
+    def cancel(self) -> None:
+        """Stop it as the stop button would, at a safe point if it trains, and wait for that."""
+        if not self.done():
+            cancel(self._session, self._cell, Observer())
+            self._ended.wait()
+
+    def __repr__(self) -> str:
+        error = f" with {type(self._error).__name__}" if self._error else ""
+        return f"<nbdist.Job: cell {self._cell}, {f'ended{error}' if self.done() else 'running'}>"
+
+    def _follow(self, rest: Callable[[], tuple[requests.Done, Any]], on_end: OnEnd) -> None:
+        try:
+            error = rest()[0].error
+            self._error = error.exception() if error else None
+        except Exception as lost:
+            self._error = lost
+        try:
+            on_end(self._error)
+        finally:
+            self._ended.set()
+
+
+def start(
+    session: Session,
+    cell: requests.Run,
+    observer: Observer,
+    on_end: OnEnd,
+    on_start: Callable[[int], None] = lambda cell: None,
+) -> Job:
+    """Returns once it runs. A thread then feeds `observer`, and calls `on_end` with any error."""
+    try:
+        accepted, rest = session.submit(cell, observer)
+    except BaseException:
+        observer.close()
+        raise
+    on_start(accepted.cell)
+    job = Job(session, accepted.cell)
+    threading.Thread(
+        target=job._follow, args=(rest, on_end), name="nbdist-job", daemon=True
+    ).start()
+    return job
+
+
+def wait(session: Session, observer: Observer) -> None:
+    job, error = session.follow(requests.Wait(), observer)
+    if error is not None:
+        raise error
+    if job.state != "succeeded":
+        goes_on = f"{job.label.capitalize()} goes on, and `%dist cancel` stops it."
+        raise plain(KeyboardInterrupt(f"Stopped waiting. {goes_on}"))
+
+
+def cancel(session: Session, cell: int | None, observer: Observer) -> str:
+    """Gives how it ended."""
+    job, error = session.follow(requests.Wait(cell, cancels=True), observer)
+    if error is None:
+        return f"{job.label.capitalize()} has ended by itself."
+    if isinstance(error, KeyboardInterrupt):
+        return f"{job.label.capitalize()}: {error}"
+    return f"{job.label.capitalize()} has ended with {job.error}. `%dist wait` shows it."
+
+
+def snapshot(
+    session: Session,
+    names: Sequence[str],
+    every: float | None,
+    folder: str | None,
+    off: bool,
+    observer: Observer,
+) -> None:
+    push_pull.check_names(names)
+    if off and (names or every is not None or folder is not None):
+        raise BadOption("--off goes alone: it ends all snapshots.")
+    if not names and (every is not None or folder is not None):
+        raise BadOption("Name the variables to keep, as in `%dist snapshot model opt step`.")
+    if every is not None:
+        check_seconds("--every", every)
+    if names or off:
+        session.submit(
+            requests.TakeSnapshot([*dict.fromkeys(names)], every, _path(folder)), observer
+        )
+    else:
+        observer.remark(session.ask(requests.GetKept()))
+
+
+def restoring(session: Session, folder: str | None) -> requests.Restore:
+    return requests.Restore(_path(folder), *whereabouts(session.options))
+
+
+def _path(folder: str | None) -> str | None:
+    """It must mean the same to the ranks, wherever a cell takes them later."""
+    if folder is not None and (not folder.strip() or "://" in folder or "\0" in folder):
+        raise BadOption(f"--dir {folder!r}: give the path of a folder that every host has mounted.")
+    return folder and os.path.abspath(os.path.expanduser(folder))
