@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbdist.coordinator import events, history, outputs, procedures
+from nbdist.coordinator import cells, events, history, outputs, procedures
 from nbdist.coordinator.phases import CLUSTER_TRANSITIONS, JOB_TRANSITIONS, RANK_TRANSITIONS
 from nbdist.coordinator.scheduler import LEASE_SECONDS
 from nbdist.protocol import requests, tasks
@@ -294,7 +294,7 @@ def test_ranks_that_are_slow_to_answer_are_not_flooded(monkeypatch):
 def test_a_bug_in_a_job_costs_no_variables(sim, monkeypatch):
     engines = [rank.engine for rank in sim.cluster.ranks]
     with monkeypatch.context() as patch:
-        patch.setattr(procedures, "_trouble", lambda outcome: 1 / 0)
+        patch.setattr(cells, "_trouble", lambda outcome: 1 / 0)
         assert "has a bug" in sim.finish(sim.cell("a", "barrier raise")).error.text
     assert sim.finish(sim.cell("a", "barrier barrier")).error is None
     assert [rank.engine for rank in sim.cluster.ranks] == engines

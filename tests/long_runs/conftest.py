@@ -1,0 +1,52 @@
+import pytest
+
+from nbdist.client import jobs
+from nbdist.client.cluster import Cluster
+from nbdist.client.observer import Observer
+from nbdist.client.session import Session
+from nbdist.protocol.options import Options, read
+from tests.gpu.support import needs_gpu, on_nccl
+from tests.long_runs.support import Driver
+from tests.supporting import stop_named_clusters
+
+CPU_AND_GPU = pytest.mark.parametrize("options", ["cpu", pytest.param("gpu", marks=needs_gpu)], indirect=True)
+
+
+@pytest.fixture
+def options(request):
+    on_gpus = getattr(request, "param", "cpu") == "gpu"
+    return lambda n: on_nccl(n) if on_gpus else {"device": "cpu"}
+
+
+@pytest.fixture
+def start(options):
+    """`start(n)` gives a driver of a new cluster, since snapshots and set-up outlive a restart."""
+    sessions = []
+
+    def new(n=2, **rest):
+        sessions.append(Session(Options(n).changed(read(**options(n) | rest)), Observer()))
+        return Driver(Cluster(sessions[-1]))
+
+    with pytest.MonkeyPatch.context() as patch:  # Or each restart would be a cold one.
+        patch.setattr("_pytest.runner._update_current_test_var", lambda *args: None)
+        yield new
+    for session in sessions:
+        session.stop()
+
+
+@pytest.fixture
+def two(ranks, options):
+    """Two ranks that other tests have used. For tests that leave no snapshot or set-up cell."""
+    driver = Driver(ranks(2, **options(2)))
+    driver.run("%reset -f")
+    yield driver
+    if driver.session.snapshot().job is not None:
+        jobs.cancel(driver.session, None, Observer())
+    if not driver.snapshot([]).startswith("No snapshot"):
+        driver.snapshot([], off=True)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_named_cluster_is_left():
+    yield
+    stop_named_clusters()
