@@ -1,0 +1,166 @@
+"""`nbdist.log`, what the coordinator keeps of it, and what a picture keeps of that."""
+
+import math
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import nbdist
+from nbdist.coordinator.metrics import Metrics
+from nbdist.notebook.display.chart import panels, picture
+from nbdist.protocol.metrics import POINT, Logged
+from nbdist.protocol.thinning import extremes
+from tests.gpu.support import needs_gpu
+from tests.long_runs.conftest import CPU_AND_GPU
+
+
+def since(driver, before):
+    return driver.cluster.metrics()[before:]
+
+
+@CPU_AND_GPU
+def test_numbers_and_tensors_arrive_with_no_collective(two):
+    before, calls = len(two.cluster.metrics()), [rank.calls for rank in two.cluster.status()]
+    two.run("""
+import numpy as np
+w = torch.ones(1, device=device, requires_grad=True)
+for step in range(2):
+    half = torch.tensor([[0.5]], dtype=torch.bfloat16, device=device)
+    nbdist.log(step, loss=(w * rank).sum() + step, half=half, flag=True, small=np.float32(2))
+if rank: nbdist.log(step=np.int64(2), loss=w.sum() * torch.nan)
+""")
+    *rows, last = sorted(since(two, before), key=lambda row: (row["step"], row["rank"]))
+    assert all(row.pop("time") > 0 for row in rows)
+    same = {"half": 0.5, "flag": 1, "small": 2}
+    assert rows == [{"rank": r, "step": s, "loss": r + s, **same} for s in (0, 1) for r in (0, 1)]
+    assert (last["rank"], last["step"], math.isnan(last["loss"])) == (1, 2, True)
+    assert [rank.calls for rank in two.cluster.status()] == calls
+
+
+@needs_gpu
+@pytest.mark.parametrize("options", ["gpu"], indirect=True)
+def test_it_does_not_wait_for_the_gpu(two):
+    """Rank 0's stream stands in an all_reduce until rank 1 hears that `log` has returned."""
+    before = len(two.cluster.metrics())
+    two.run("""
+x = torch.ones(1, dtype=torch.float64, device=device)
+dist.all_reduce(x); nbdist.log(step=0, x=x); torch.cuda.synchronize()
+store = dist.distributed_c10d._get_default_store()
+if rank: store.wait(["logged"])
+dist.all_reduce(x)
+nbdist.log(step=1, x=x)
+store.set("logged", "yes")
+""")
+    assert sorted(row["x"] for row in since(two, before)) == [2, 2, 4, 4]
+
+
+def test_without_a_step_it_counts_and_a_restore_sets_the_count_back(two):
+    before = len(two.cluster.metrics())
+    two.run("x = 0; nbdist.log(step=10, a=1)")
+    two.snapshot(["x"])
+    for _ in range(2):
+        two.run("nbdist.log(b=1); nbdist.log(a=2); nbdist.log(a=3, b=2)", [0])
+        two.restore()
+    assert [row["step"] for row in since(two, before) if not row["rank"]] == [10, *[10, 11, 12] * 2]
+
+
+@pytest.mark.slow
+def test_it_works_in_compiled_code_and_a_visit_can_compile(two):
+    before = len(two.cluster.metrics())
+    job = two.background("""
+@torch.compile(backend="eager")
+def step(x):
+    nbdist.log(y=x.sum() + 1)
+    nbdist.safe_point()
+going = True
+while going: step(torch.ones(2))
+""")
+    graphs = "seen = []; torch.compile(lambda x: x + 1, backend=lambda g, _: seen.append(g) or g)"
+    two.run(f"{graphs}(torch.ones(1)); going = False", timeout=100)
+    job.wait(60)
+    assert two.value("len(seen)") == [1, 1]
+    assert {row["y"] for row in since(two, before)} == {3}
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"loss": "0.5"}, "`loss` is a str"),
+        ({"ok": 1.0, "acc": None}, "`acc` is a NoneType"),
+        ({"w": torch.ones(2, 3)}, r"`w` is a torch.float32 tensor of shape \[2, 3\]"),
+        ({"z": 1j}, "`z` is a complex"),
+        ({"v": np.ones(2)}, "`v` is a ndarray"),
+        ({"time": 1.0}, "records `time` by itself"),
+        ({"step": 1.5}, "whole number for `step`, not 1.5"),
+    ],
+)
+def test_anything_else_is_refused_by_its_key(values, message):
+    with pytest.raises(TypeError, match=message):
+        nbdist.log(**values)
+
+
+def test_too_many_names_are_refused(ranks):
+    with pytest.raises(nbdist.RankError, match="256 names, and `loss256` is one more"):
+        ranks(2, fresh=True).run("for i in range(300): nbdist.log(**{f'loss{i}': 1})")
+    ranks(2, fresh=True)
+
+
+def test_a_script_prints_the_first_and_the_last():
+    code = "import nbdist\nfor i in range(99): nbdist.log(step=i, loss=i / 2); nbdist.safe_point()"
+    printed = [
+        subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"RANK": rank})
+        for rank in "01"
+    ]
+    assert printed == [b"step 0  loss 0\nstep 98  loss 49\n", b""]
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.floats()), max_size=40))
+def test_thinning_keeps_each_groups_extremes_and_a_bad_value(points):
+    groups, values = np.array([g for g, _ in points], int), np.array([v for _, v in points], float)
+    kept = extremes(values, groups)
+    for group in set(groups):
+        every, some = values[groups == group], values[kept][groups[kept] == group]
+        assert len(some) <= 3
+        assert np.isfinite(some).all() == np.isfinite(every).all()
+        for pick in (min, max):
+            assert pick(some[np.isfinite(some)], default=0) == pick(every[np.isfinite(every)], default=0)
+
+
+def mirror_of(metrics):
+    found = metrics.since((0, 0), 0)
+    return SimpleNamespace(points=lambda: np.frombuffer(found.records, POINT), keys=found.keys)
+
+
+def test_memory_is_bounded_and_no_spike_is_lost():
+    metrics, odd = Metrics(most=4000), {(1, 777): 1e6, (0, 31_001): -5.0, (1, 12_345): math.nan}
+    for start in range(0, 50_000, 100):
+        for rank in range(2):
+            steps = range(start, start + 100)
+            metrics.add(rank, Logged([("loss", s, 0.0, odd.get((rank, s), math.sin(s))) for s in steps]))
+        assert len(mirror_of(metrics).points()) <= 4000
+    points = mirror_of(metrics).points()
+    assert odd.keys() <= set(points[["rank", "step"]].tolist())
+    assert list(points["step"][-100:]) == list(range(49_900, 50_000))
+    assert np.diff(np.unique(points["step"])).max() < 1000
+    (panel,) = panels.of(mirror_of(metrics))
+    assert (panel.curve.least.min(), panel.curve.most.max()) == (-5, 1e6)
+    assert "1 value not finite, first at step 12,345 on rank 1" in panel.summary
+
+
+def test_steps_that_were_run_again_are_set_apart_and_names_stay_text():
+    metrics, key = Metrics(), "<img src=x onerror=alert(1)>"
+    metrics.add(0, Logged([(key, step, 0.0, 100.0 if step > 4 else 1.0) for step in range(10)]))
+    metrics.begin_era()
+    metrics.add(0, Logged([(key, step, 0.0, 2.0) for step in range(5, 8)]))
+    (panel,) = panels.of(mirror_of(metrics))
+    assert list(panel.curve.mean) == [1] * 5 + [2] * 3
+    assert list(panel.undone.steps) == [5, 6, 7, 8, 9]
+    assert panel.summary == "2 at step 7 (rank 0), from 1 to 2"
+    assert key not in picture.html([panel], [], "now", False)
