@@ -4,9 +4,9 @@ VENV ?= .venv$(if $(TORCH),-torch$(TORCH))
 BASE_PYTHON ?= python3
 PYTHON ?= $(VENV)/bin/python
 PYTEST = $(PYTHON) -m pytest
-BENCHMARKS = notebook faults stopping collectives training objects display scale coordinator
+BENCHMARKS = notebook faults stopping long_runs collectives training objects display scale coordinator
 
-.PHONY: help setup demo lab lint format test test-quick test-huge chaos differential bench
+.PHONY: help setup demo lab lint format test test-quick test-huge chaos differential soak bench
 
 help: ## List these targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 18
@@ -55,6 +55,9 @@ chaos: setup ## Inject 500 random faults into one cluster
 
 differential: setup ## Run 2,000 notebooks with mistakes, and 200 stops, against the same without
 	$(PYTHON) -m tests.faults.differential
+
+soak: setup ## Train for 30 minutes, with visits and deaths, and check that memory stays flat
+	$(PYTHON) -m tests.long_runs.soak
 
 bench: setup ## Measure against the peers
 	for name in $(BENCHMARKS); do $(PYTHON) -m benchmarks.$$name || exit; done

@@ -24,7 +24,7 @@ def describe(name, item):
     elif dataclasses.is_dataclass(item):
         yield f"{name}: {' '.join(field.name for field in dataclasses.fields(item))}"
     elif inspect.isclass(item):
-        yield name if item is nbdist.Cluster else call(name, item)  # Only `start` makes those.
+        yield name if item in (nbdist.Cluster, nbdist.Job) else call(name, item)  # Never called.
         for member, value in vars(item).items():
             if not member.startswith("_"):
                 yield from describe(f"{name}.{member}", value)
