@@ -56,7 +56,7 @@ class Restoration:
                 live = saving.layout(self._namespace[name], states.get(name))
                 _compare(name, kept.layout, live)
             try:
-                state.rebuild(kept.skeleton, lambda _: torch.empty(0, device="cpu"))
+                state.rebuild(kept.skeleton, self._stand_in)
             except Exception as error:
                 raise Refused(
                     f"`{name}` cannot be rebuilt ({type(error).__name__}: {error}). Define its "
@@ -116,6 +116,10 @@ class Restoration:
                 if not torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8)):
                     return True
         return False
+
+    def _stand_in(self, key: str) -> Tensor:
+        piece = self.index.pieces[key]
+        return torch.zeros((), dtype=piece.torch_dtype, device="cpu").expand(piece.shape)
 
     def _check_kind(self, name: str, kept: Variable) -> None:
         if kept.kind == "value":

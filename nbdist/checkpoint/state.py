@@ -172,6 +172,8 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, DataLoader):
             raise Refused("a DataLoader has no state. Use torchdata's StatefulDataLoader, or draw "
                           "each batch by its step.")  # fmt: skip
+        if isinstance(value, torch.Generator):  # It takes its state as it is unpickled.
+            return pickle.loads, (pickle.dumps(value),)
         ordinary = type(value) in (Tensor, Parameter) and value.layout is torch.strided
         if not (is_dtensor(value) or (ordinary and not (value.is_meta or value.is_quantized))):
             return NotImplemented

@@ -132,7 +132,7 @@ class CellSupervisor(Supervisor):
 
     def supervise(self, run: requests.Run) -> Steps[Outcome]:
         frames, self.job.frames = self.job.frames, ()
-        self._timeout, self._restartable = run.timeout, self.job.restarts < run.restarts
+        self._timeout, self._restartable = run.timeout, run.restarts > 0
         self.job.task = self.cluster.last_task + 1
         if not any(isinstance(work, tasks.Resume) for work in run.work.values()):
             self.job.tasks.add(self.job.task)

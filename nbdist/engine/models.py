@@ -244,6 +244,7 @@ def _watch_shards(ledger: Ledger, module: ModuleType) -> None:
             passes.after_forward(output, before_hooks=True)  # FSDP's own makes calls.
         return after(state, model, input, output)
 
+    post_forward.__module__ = after.__module__  # By that, a pull knows to leave this hook behind.
     kind.init, kind._lazy_init, kind._post_forward = note, note_root, post_forward
 
 

@@ -91,4 +91,9 @@ def _is_parked(frame: FrameType | None, even_if_timed: bool) -> bool:
         return False
     if code.co_name not in ("wait", "join", "_wait_for_tstate_lock", "select"):
         return False
-    return even_if_timed or frame.f_locals.get("timeout") in (None, -1)
+    names = frame.f_locals
+    if isinstance(condition := names.get("self"), threading.Condition):
+        waiters = condition._waiters  # type: ignore[attr-defined]
+        if names.get("waiter") not in waiters:  # It has been woken, and has yet to get its turn.
+            return False
+    return even_if_timed or names.get("timeout") in (None, -1)

@@ -178,6 +178,11 @@ def test_a_variable_called_notebook_stays_the_users(export):
         ("%%distributed --sideways\nx = 1", "--sideways"),
         ("%dist fly", "%dist fly was left out"),
         ("%dist restart", "keeps its first ranks"),
+        ("%%distributed --background\nnbdist.log(x=1)", "runs this cell to its end"),
+        ("%%distributed --restarts 2\nx = 1", "--max-restarts"),
+        ("%dist snapshot model --every 5", "takes no snapshot"),
+        ("%dist restore --dir run", "restores nothing"),
+        ("%dist cancel", "has run to its end"),
         ("get_ipython().kernel", "get_ipython() is None"),
     ],
 )

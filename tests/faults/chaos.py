@@ -151,13 +151,13 @@ def inject(cluster, dice, fault, victim, orphaned):
         striker.join()
 
 
-def check(cluster, replaced):
+def check(cluster, fault, replaced):
     cluster.run("kept = globals().get('keep')")
     assert cluster.pull("kept") == [None if rank == replaced else 41 for rank in range(SIZE)]
     if replaced is not None:
         cluster.run(SETUP, ranks=replaced)
     cluster.run("for kind in range(4): step(kind, 300_000)\nimport gc; gc.collect();")
-    assert cluster.pull("wrong") == [[]] * SIZE
+    assert (wrong := cluster.pull("wrong")) == [[]] * SIZE, f"After {fault}: {wrong}"
 
 
 def run(cluster, faults, seed):
@@ -179,7 +179,7 @@ def run(cluster, faults, seed):
         fault = warm_up[number] if number < 0 else dice.choice(warm_up)
         victim = dice.choice([r for r in range(SIZE) if r != spared or "kill" not in fault])
         inject(cluster, dice, fault, victim, orphaned=number % 4 == 0)
-        check(cluster, victim if "kill" in fault else None)
+        check(cluster, fault, victim if "kill" in fault else None)
         counts[fault] += number >= 0
     after = footprints_of(cluster, watched)
     return counts, {name: (before[name], after[name]) for name in watched}

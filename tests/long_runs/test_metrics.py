@@ -44,8 +44,7 @@ if rank: nbdist.log(step=np.int64(2), loss=w.sum() * torch.nan)
     assert [rank.calls for rank in two.cluster.status()] == calls
 
 
-@needs_gpu
-@pytest.mark.parametrize("options", ["gpu"], indirect=True)
+@pytest.mark.parametrize("options", [pytest.param("gpu", marks=needs_gpu)], indirect=True)
 def test_it_does_not_wait_for_the_gpu(two):
     """Rank 0's stream stands in an all_reduce until rank 1 hears that `log` has returned."""
     before = len(two.cluster.metrics())

@@ -156,8 +156,9 @@ def test_a_job_with_no_safe_point_says_how_to_add_one(two):
     [
         ("if rank: nbdist.safe_point()\n    dist.barrier()", "while rank 1 stood at one, rank 0"),
         (
-            "sent = None if rank else dist.isend(torch.ones(1), 1)\n    nbdist.safe_point()\n"
-            "    dist.recv(torch.ones(1), 0) if rank else sent.wait()",
+            "start = lambda: dist.all_reduce(torch.ones(1), async_op=True)\n"
+            "    early = rank or start()\n    nbdist.safe_point()\n"
+            "    (start() if rank else early).wait()",
             "a call still waits for its match",
         ),
     ],
