@@ -61,14 +61,26 @@ class Pause:
         return True
 
     def _decide(self, arrived: Mapping[int, Report], reports: Mapping[int, Report]) -> bool:
-        """A paused cell looks like one that has ended, so it must have left no call unmatched."""
+        """A paused cell looks like one that has ended, so that must be no fault."""
         ended = {rank: replace(report, ending="ok") for rank, report in arrived.items()}
-        if diagnosis.diagnose({**reports, **ended}) is not None:
+        if _is_ahead(arrived) or diagnosis.diagnose({**reports, **ended}) is not None:
             self._job.cannot_pause = "at its safe point a call still waits for its match"
             return False
         self.decided = True
         self._cluster.tell(control.Decision(self._task.id, pause=True), arrived)
         return True
+
+
+def _is_ahead(arrived: Mapping[int, Report]) -> bool:
+    """Whether a visit's collective would meet one of the job's. Threads keep their own pace."""
+    counts: dict[str, set[int]] = {}
+    threaded = set()
+    for report in arrived.values():
+        for name, group in report.groups.items():
+            counts.setdefault(name, set()).add(group.issued)
+            if group.retired or any(entry.thread for entry in group.entries.values()):
+                threaded.add(name)
+    return any(len(seen) > 1 for name, seen in counts.items() if name not in threaded)
 
 
 def _waiting_for(arrived: Mapping[int, Report], reports: Mapping[int, Report]) -> list[int]:

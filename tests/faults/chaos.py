@@ -38,7 +38,7 @@ import os, random, signal, threading, time
 keep = 41
 pair = dist.distributed_c10d._resolve_process_group(str(1 + rank // 2))
 
-def step(kind, size, dtype=torch.float32):
+def step(kind, size, dtype=torch.float32, mismatched=False):
     x = torch.full((size,), rank + 1, dtype=dtype, device=device)
     if kind == 0:
         dist.all_reduce(x)
@@ -54,7 +54,8 @@ def step(kind, size, dtype=torch.float32):
         dist.recv(x, (rank - 1) % 4)
         sending.wait()
         expected = (rank - 1) % 4 + 1
-    if not (x == expected).all():
+    # NCCL compares nothing, so a mismatched call may complete before its cell fails.
+    if not (x == expected).all() and not (mismatched and x.is_cuda):
         if x.is_cuda:  # An aborted NCCL call leaves garbage, and then this raises.
             torch.cuda.synchronize()
         wrong.append((kind, size))
@@ -68,9 +69,9 @@ def work(seed, fault, victim):
     for _ in range(10**9 if fault in ("interrupt", "kill") else dice.randrange(12)):
         step(dice.randrange(4), dice.choice([1, 1000, 300_000]))
     if rank != victim:
-        step(0, 1000)
+        step(0, 1000, mismatched=fault == "mismatch")
     elif fault == "mismatch":
-        step(*dice.choice([(0, 1000, torch.int32), (0, 1001), (2, 1000)]))
+        step(*dice.choice([(0, 1000, torch.int32), (0, 1001), (2, 1000)]), mismatched=True)
     elif fault != "skip":
         if fault == "kill in recovery":
             die_in_recovery(dice.choice(["form", "_register", "_connect"]))
