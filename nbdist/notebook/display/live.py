@@ -59,7 +59,7 @@ class Bridge(anywidget.AnyWidget):
             self._resend(but=content["has"])
 
     def _resend(self, but: Sequence[str] = ()) -> None:
-        self.has_plotly &= bool(but)
+        self.has_plotly &= "plotly" in but
         for view, resend in self._resenders.items():
             if view not in but:
                 resend()

@@ -57,8 +57,9 @@ export class Chart {
   }
 
   update(message, [bytes]) {
-    if (message.library) return Plotly ?? loadPlotly(bytes);
+    if (message.name === "plotly") return Plotly ?? loadPlotly(bytes);
     if (message.at === 0) this.curves = new Curves();
+    else if (!this.about.name) return; // After a reload, the kernel is about to send it all.
     if (bytes) this.curves.read(ArrayBuffer.isView(bytes) ? new DataView(bytes.buffer, bytes.byteOffset, bytes.byteLength) : new DataView(bytes));
     this.about = message;
     this.stamp.textContent = message.stamp;

@@ -35,7 +35,7 @@ async function initialize({ model }) {
   }
 
   model.on("msg:custom", async (message, buffers) => {
-    heard.add(message.name);
+    if (!message.at) heard.add(message.name); // The rest of a chart is no use without its start.
     const kinds = await loading;
     for (const id of message.views) {
       const view = views.get(id) ?? new kinds[message.kind]();

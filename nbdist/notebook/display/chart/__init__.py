@@ -79,7 +79,7 @@ class Chart:
         bridge, mirror = live.bridge(), self.mirror
         about: dict[str, object] = {"kind": "chart", "name": self._name, "views": [self._name]}
         if not bridge.has_plotly:
-            bridge.tell(about | {"library": True}, [get_plotlyjs().encode()])
+            bridge.tell(about | {"name": "plotly"}, [get_plotlyjs().encode()])
             bridge.has_plotly = True
         if self._sent < 0:
             bridge.on_reload(self._name, self._resend)
