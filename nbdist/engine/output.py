@@ -17,6 +17,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+from nbdist.engine.looking.digests import CUT, ShortenedReprs
 from nbdist.engine.moments import Moments
 from nbdist.engine.output_widgets import OutputWidgets
 from nbdist.engine.tracebacks import escaped
@@ -32,6 +33,7 @@ _MOST_OWNED = 10_000
 _LINE_BUFFERED = 1
 
 _cell: ContextVar[int] = ContextVar("nbdist_cell", default=0)
+_Write = tuple[int, str, Moment, str]  # Its task, and last the digest of any tensors that it cuts.
 
 
 class Output:
@@ -43,7 +45,8 @@ class Output:
         self.busy = False
         self._take_interrupt = take_interrupt
         self._task = 0
-        self._queue: deque[tuple[int, str, Moment]] = deque()
+        self._queue: deque[_Write] = deque()
+        self._reprs = ShortenedReprs()
         self._owners: dict[str, int] = {}  # The task that made each widget and named display.
         self._sending = threading.RLock()
         self._wake = threading.Event()
@@ -59,6 +62,7 @@ class Output:
         sys.stdout, sys.stderr = _Stream(self, 1), _Stream(self, 2)
         os.register_at_fork(after_in_child=lambda: setattr(self, "_forked", True))
         _line_buffer_c_output()
+        self._reprs.watch()
         threading.Thread(target=self._pump, name="nbdist-output", daemon=True).start()
         self._tie_threads_to_their_cell()
 
@@ -81,7 +85,8 @@ class Output:
         if now - self._written_at > _BURST_SECONDS:
             self._read_log()
         self._written_at = now
-        self._queue.append((_cell.get() or self._task, text, self.moments.now()))
+        digest = self._reprs.digest(text) if CUT in text else ""
+        self._queue.append((_cell.get() or self._task, text, self.moments.now(), digest))
         if not self._wake.is_set():
             self._wake.set()
         elif len(self._queue) > _MOST_QUEUED:
@@ -132,7 +137,7 @@ class Output:
             if taken:
                 self.moments.settle()
             for task, writes in groupby(taken, itemgetter(0)):
-                self._publish(Printed(task, *_prints(writes)))
+                self._publish(_printed(task, writes))
 
     def _pump(self) -> None:
         self._publish(Printed(-1, []))  # A thread's first message opens a socket, so do that now.
@@ -151,7 +156,7 @@ class Output:
                 data = os.pread(self._log, size - self._offset, self._offset)
                 self._offset += len(data)
                 lines = self._decoder.decode(data).splitlines(keepends=True)
-                self._queue.extend((self._task, line, self.moments.now()) for line in lines)
+                self._queue.extend((self._task, line, self.moments.now(), "") for line in lines)
 
     def _tie_threads_to_their_cell(self) -> None:
         start = threading.Thread.start
@@ -171,17 +176,24 @@ class Output:
         threading.Thread.start = start_in_cell  # type: ignore[method-assign,assignment]
 
 
-def _prints(writes: Iterable[tuple[int, str, Moment]]) -> tuple[list[str], list[Moment]]:
+def _printed(task: int, writes: Iterable[_Write]) -> Printed:
     """Join writes up to each that ends a line."""
-    prints, moments, unfinished = [], [], ""
-    for _, text, moment in writes:
+    prints: list[str] = []
+    digests: dict[int, str] = {}
+    moments, unfinished = [], ""
+    for _, text, moment, digest in writes:
+        if digest:
+            digests[len(prints)] = digests.get(len(prints), "") + digest
         if text[-1] == "\n":
             prints.append(unfinished + text)
             moments.append(moment)
             unfinished = ""
         else:
             unfinished += text
-    return ([*prints, unfinished], [*moments, moment]) if unfinished else (prints, moments)
+    if unfinished:
+        prints.append(unfinished)
+        moments.append(moment)
+    return Printed(task, prints, moments, digests)
 
 
 def _line_buffer_c_output() -> None:

@@ -187,6 +187,7 @@ class Rank:
             self._path = list(task.path)
             sys.path[:] = self._path + own
         if users:
+            self._provide_names()
             for name in _TORCHRUNS & self.order.env.keys():  # Lightning, for one, removes some.
                 os.environ.setdefault(name, self.order.env[name])
             self.output.begin(task.id)
@@ -221,7 +222,6 @@ class Rank:
         return self._variables.do(work, frames)
 
     async def _run_cell(self, cell: tasks.RunCell) -> None:
-        self._provide_names()
         if self._tracer is None:
             return await self._shell.run(cell)
         self._tracer.begin(cell.trace)

@@ -234,6 +234,7 @@ class Printed:
     task: int
     pieces: Sequence[str]
     moments: Sequence[Moment] = ()  # One for each piece.
+    digests: Mapping[int, str] = field(default_factory=dict)  # Of the tensors that a piece cuts.
 
 
 @dataclass(frozen=True)

@@ -90,14 +90,15 @@ def _rows(alike: Mapping[int, Item]) -> list[Row]:
     first = alike[ranks[0]]
     if len(ranks) > 1 and bars.is_bar(_text(first) or ""):
         return [Row(*bars.slowest({rank: _text(item) or "" for rank, item in alike.items()}))]
-    if isinstance(first, str) or not first.digest:
+    if len(ranks) == 1 or not (digest := getattr(first, "digest", "")):
         return [Row(ranks, first)]
     versions: dict[str, list[int]] = {}
     for rank, item in alike.items():
-        versions.setdefault(getattr(item, "digest", "") or first.digest, []).append(rank)
-    same = versions.pop(first.digest)
-    if not versions:
+        versions.setdefault(getattr(item, "digest", "") or digest, []).append(rank)
+    same = max(versions.values(), key=len)
+    first = alike[same[0]]
+    if len(versions) == 1:
         return [Row(ranks, first)]
     words = f"≠ Reads the same as on {ranksets.named(same)}, but differs in what is cut or rounded."
-    others = sorted(rank for some in versions.values() for rank in some)
+    others = sorted(set(ranks) - set(same))
     return [Row(same, first), Row(others, f"{words} `%dist show` says where.")]

@@ -25,6 +25,7 @@ class Line(str):
     """A print that knows when it was made."""
 
     moment = UNKNOWN
+    digest = ""  # Of the tensors that it shortens.
 
 
 @dataclass(eq=False)
@@ -74,6 +75,7 @@ class Transcript:
         self._clear_next = False
         self._named: dict[str, Rich] = {}
         self._moment = UNKNOWN
+        self._digest = ""  # The unfinished print's.
 
     @property
     def last_line(self) -> Line:
@@ -83,10 +85,16 @@ class Transcript:
         """Gives the prints that this has finished."""
         finished = []
         moments = message.moments or [self._moment] * len(message.pieces)
-        for moment, some in groupby(zip(moments, message.pieces, strict=True), itemgetter(0)):
+        # A piece with a digest is written alone, as is one that finishes such a print.
+        alone = {*message.digests, *[0] * bool(self._digest)}
+        keys = ((moment, at if at in alone else None) for at, moment in enumerate(moments))
+        for (moment, at), some in groupby(zip(keys, message.pieces, strict=True), itemgetter(0)):
             self._clear_if_due()
             self._moment = moment
-            finished += self.write([piece for _, piece in some])
+            self._digest += "" if at is None else message.digests.get(at, "")
+            if prints := self.write([piece for _, piece in some]):
+                finished += prints
+                self._digest = ""
         return finished
 
     def write(self, pieces: list[str]) -> list[str]:
@@ -156,6 +164,8 @@ class Transcript:
     def _stamped(self, text: str) -> Line:
         line = Line(text)
         line.moment = self._moment
+        if self._digest:
+            line.digest = self._digest
         return line
 
     def _clear_if_due(self) -> None:
