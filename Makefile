@@ -4,7 +4,7 @@ VENV ?= .venv$(if $(TORCH),-torch$(TORCH))
 BASE_PYTHON ?= python3
 PYTHON ?= $(VENV)/bin/python
 PYTEST = $(PYTHON) -m pytest
-BENCHMARKS = notebook faults stopping collectives training objects display scale coordinator
+BENCHMARKS = notebook faults stopping collectives training objects display looking scale coordinator
 
 .PHONY: help setup demo lab lint format test test-quick test-huge chaos differential bench
 

@@ -3,7 +3,9 @@
 Run `python -m benchmarks.display`, or name parts: dashboard, tracing, timeline, ranks.
 """
 
+import itertools
 import json
+import math
 import statistics
 import sys
 import tempfile
@@ -13,7 +15,9 @@ from pathlib import Path
 
 import psutil
 
+import nbdist
 from benchmarks.spmd import met, print_table, time_text
+from nbdist.client.observer import Observer
 from nbdist.coordinator import status
 from nbdist.notebook.display.dashboard import page, text
 from nbdist.notebook.display.dashboard.scene import Watch
@@ -21,6 +25,7 @@ from tests.display import samples
 from tests.kernel import Kernel
 
 Rows = Iterator[list[str]]
+TRACING_ROUNDS = 100
 
 # A small model, so that a step is short and any overhead shows.
 TRAINING = """%%distributed
@@ -60,8 +65,8 @@ FRAMES = """async canvas => {
 }"""
 
 
-def step_time(kernel: Kernel, steps: int, flags: str = "") -> float:
-    cell = kernel.ok(f"%%distributed {flags}\nspent = train({steps})\nif rank == 0: print(spent)")
+def step_time(kernel: Kernel, steps: int) -> float:
+    cell = kernel.ok(f"%%distributed\nspent = train({steps})\nif rank == 0: print(spent)")
     return float(cell.text.split()[1])
 
 
@@ -116,15 +121,23 @@ def dashboard(folder: Path) -> Rows:
 
 
 def tracing(folder: Path) -> Rows:
-    with trainer(folder) as kernel:
-        steps = round(0.12 / step_time(kernel, 300))
-        yield slowdown(
-            "DDP step, --trace",
-            lambda: step_time(kernel, steps, "--trace"),
-            lambda: step_time(kernel, steps),
-            60,
-            0.05,
-        )
+    """A machine's speed drifts over seconds, so the turns are short and many."""
+    with nbdist.start(2, device="cpu") as cluster:
+        cluster.run(TRAINING.partition("\n")[2] + "times = []")
+        orders = list(itertools.permutations(range(3))) * TRACING_ROUNDS
+        for side in itertools.chain(*orders):  # Traced, untraced, and untraced again as a control.
+            code = f"train(2); times.append(({side}, train(10)))"
+            cluster._session.run_cell(code, range(2), Observer(), trace=side == 0)
+        times = cluster.pull("times", rank=0)
+    traced, plain, control = ([t for each, t in times if each == side] for side in range(3))
+    for work, own in (("DDP step, --trace", traced), ("The same untraced, as a control", control)):
+        ratios = sorted(ours / peer - 1 for ours, peer in zip(own, plain, strict=True))
+        middle, reach = len(ratios) // 2, math.ceil(0.98 * len(ratios) ** 0.5)  # The sign test's.
+        low, high = ratios[middle - reach], ratios[middle + reach]
+        ours, peer = (f"{statistics.median(side) * 1e6:.0f} µs" for side in (own, plain))
+        spread = f"{ratios[middle]:+.1%} (95%: {low:+.1%} to {high:+.1%})"
+        verdict = ["< 5%", met(high < 0.05)] if own is traced else ["", ""]
+        yield [work, ours, f"without {peer}", spread, *verdict]
 
 
 def timeline(folder: Path) -> Rows:

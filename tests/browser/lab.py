@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from urllib.parse import urlsplit
 
 import nbformat
+import psutil
 from playwright.sync_api import expect, sync_playwright
 
 from tests import leaks
@@ -71,6 +72,11 @@ class Lab:
         self.page.evaluate("jupyterapp.restored.then(() => jupyterapp.shell.collapseLeft())")
         self.page.locator("#jupyterlab-splash").wait_for(state="detached")
 
+    def reload(self):
+        """Unlike `open` it does not wait for the kernel, which may be busy."""
+        self.page.reload()
+        self.page.locator(".jp-Notebook .jp-Cell").first.wait_for()
+
     def type(self, code):
         """Put code in a new last cell, and give that cell."""
         index = self._on_panel(
@@ -86,7 +92,10 @@ class Lab:
         return cell
 
     def begin(self, code):
-        cell = self.type(code)
+        return self.start(self.type(code))
+
+    def start(self, cell):
+        """Run the last cell, which is `cell`."""
         # In one step: a while after a prompt is answered, JupyterLab returns to that cell.
         self._on_panel(
             """panel.content.activeCellIndex = panel.content.widgets.length - 1;
@@ -116,6 +125,14 @@ class Lab:
 
     def save(self):
         self._on_panel("await panel.context.save()")
+
+    def restart_kernel(self):
+        self._on_panel("await panel.sessionContext.restartKernel()")
+
+    def kill_kernel(self):
+        """As the system does when memory runs out."""
+        (kernel,) = psutil.Process(self._server.pid).children()
+        kernel.kill()
 
     def shut_kernel_down(self):
         self._on_panel("await panel.sessionContext.shutdown()")
@@ -156,6 +173,7 @@ class Lab:
         ]
         log = stack.enter_context((home / "server.log").open("w"))
         server = subprocess.Popen(command, cwd=self.folder, env=os.environ | env, stderr=log)
+        self._server = server
         stack.callback(server.wait, 30)
         stack.callback(server.terminate)
 

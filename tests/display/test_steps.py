@@ -77,7 +77,7 @@ def test_a_step_whose_beginning_was_dropped_is_left_out():
 
 
 def test_a_ranges_name_stays_text_and_the_picture_stays_small():
-    timeline = analyse(training(1, "<b>&\0"))
+    timeline = analyse([replace(trace, end=10) for trace in training(1, "<b>&\0")])
     assert "<b>& " in "".join(ElementTree.fromstring(picture.svg(timeline)).itertext())
     assert "<b>&" not in picture.html(timeline, 1, "view", steps.of(timeline))
     assert "<b>&\0" in {event["name"] for event in chrome.events(timeline)}
@@ -137,7 +137,7 @@ def test_tracing_makes_nothing_compile_again(ranks):
 graphs = []
 def backend(graph, inputs):
     graphs.append(graph)
-    return graph
+    return graph.forward
 def function(x):
     with record_function("inside"):
         return net(x).sin()

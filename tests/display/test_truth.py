@@ -19,7 +19,7 @@ def cell(notebook):
         "print(x)",
         "{'key': [x]}",
         "x.numpy()",
-        "1 + x[4999:5001] / 10**6",
+        "1.5 + x[4999:5001] / 10**6",
         "types.SimpleNamespace(loss=x)",
         "__import__('pandas').DataFrame(x)",
     ],

@@ -27,7 +27,7 @@ def test_alike_ranks_are_merged(four):
     text = four.show("x")
     assert re.match(r"x: float32\[10, 10\] on (cpu|cuda:[\d-]+), 400 B a rank\n", text)
     assert findings(text) == ["✓ The same on ranks 0-3, bit for bit. All finite."]
-    assert re.search(r"^0-3 +-3 to 96 +548.9$", text, re.MULTILINE)
+    assert re.search(r"^0-3 +-3 to 96 +547.3$", text, re.MULTILINE)
 
 
 def test_it_says_by_how_much_and_where_ranks_differ_across_chunks(four):

@@ -25,6 +25,7 @@ class Text(NamedTuple):
     code: bool = False
     indent: int = 0
     image: str = ""
+    legend: bool = False  # It explains an image, so the text form has no use for it.
 
     @property
     def plain(self) -> str:
@@ -61,7 +62,10 @@ class Document:
         lines = [": ".join(filter(None, [self.title, self.subtitle]))]
         lines += [finding.plain for finding in self.findings]
         for block in self.blocks:
-            lines += ["", *_text_table(block)] if isinstance(block, Table) else [block.plain]
+            if isinstance(block, Table):
+                lines += ["", *_text_table(block)]
+            elif block.words and not block.legend:
+                lines.append(block.plain)
         return "\n".join(lines).rstrip().encode(errors="replace").decode()
 
     def html(self) -> str:

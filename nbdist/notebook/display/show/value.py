@@ -128,7 +128,9 @@ def _layout(expression: str, part: Compared) -> Iterator[Text]:
         yield Text("", image=drawing[0])
         if len(sharding.shape) > 2:
             down, across = drawing[1]
-            yield Text(f"Dimension {down} runs down, and dimension {across} across.", "minor")
+            yield Text(
+                f"Dimension {down} runs down, and dimension {across} across.", "minor", legend=True
+            )
 
 
 def _copies(part: Compared, most: int) -> Iterator[Table | Text]:
@@ -158,7 +160,8 @@ def _copies(part: Compared, most: int) -> Iterator[Table | Text]:
     notes = []
     if maps:
         scale = f"from dark at {phrases.number(low)} to light at {phrases.number(high)}"
-        notes.append(f"A heat map shows each block's mean, {scale if high > low else 'all alike'}.")
+        words = f"A heat map shows each block's mean, {scale if high > low else 'all alike'}."
+        yield Text(words, "minor", legend=True)
     if part.not_finite:
         notes.append("Range and norm are those of the finite values.")
     if "complex" in part.first.dtype:
