@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from threading import get_ident
 from time import perf_counter
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -20,13 +20,11 @@ from torch.nn import Module
 
 from nbdist.engine.tracebacks import escaped
 from nbdist.frames import is_users
-from nbdist.group.after_import import after_import
 from nbdist.group.torch_internals import not_compiled
 from nbdist.protocol.reports import BACKWARD, DATA, FORWARD, OPTIMISER, Mark
 
 _MOST_NAME = 80
 _TORCHS_RANGES = {"Optimizer.step": OPTIMISER, "enumerate(DataLoader)": DATA}
-_MODULE_CALL = Module.__call__
 
 
 class _Open:
@@ -52,7 +50,6 @@ class Marks:
         self._replaced: list[tuple[Any, str, Any, Any]] = []
 
     def install(self) -> None:
-        _keep_the_compilers_shortcut()
         for owner, name, wrap in (
             (Module, "__call__", _forward),
             (torch.autograd, "_engine_run_backward", _backward),
@@ -63,6 +60,7 @@ class Marks:
             ours = functools.wraps(original)(_frame_not_compiled(wrap(original)))
             self._replaced.append((owner, name, original, ours))
             setattr(owner, name, ours)
+            _tell_the_compiler(original, ours)
         _current[0] = self
 
     def remove(self) -> None:
@@ -70,6 +68,7 @@ class Marks:
         for owner, name, original, ours in self._replaced:
             if getattr(owner, name) is ours:  # Else the cell has put its own over it.
                 setattr(owner, name, original)
+                _tell_the_compiler(ours, original)
 
     def open(self, key: int, name: str, own: bool = False) -> None:
         mark = self._open[key] = _Open(name, own, len(self._open))
@@ -185,11 +184,8 @@ def _frame_not_compiled(function: Any) -> Any:
     return function
 
 
-@functools.cache
-def _keep_the_compilers_shortcut() -> None:
-    """If a traced cell is the first to import it, it would take our patch for torch's own."""
-
-    def correct(module: ModuleType) -> None:
-        vars(module)["unpatched_nn_module_call"] = _MODULE_CALL
-
-    after_import("torch._dynamo.utils", correct)
+def _tell_the_compiler(old: Any, new: Any) -> None:
+    """It skips a `__call__` that it takes for torch's own, and so compiles no guard on ours."""
+    for name in ("torch._dynamo.utils", "torch._dynamo.variables.nn_module"):
+        if getattr(sys.modules.get(name), "unpatched_nn_module_call", None) is old:
+            vars(sys.modules[name])["unpatched_nn_module_call"] = new

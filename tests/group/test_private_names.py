@@ -29,6 +29,7 @@ NAMES = {
         autograd._engine_run_backward _tensor_str._str Tensor._make_subclass Tensor._indices Tensor._values
         _C._distributed_c10d._register_work autograd.Variable._execution_engine.queue_callback""",
     "torch._dynamo.utils": "unpatched_nn_module_call",
+    "torch._dynamo.variables.nn_module": "unpatched_nn_module_call",
     "torch.nn.parallel": """DistributedDataParallel._ddp_init_helper
         DistributedDataParallel._remove_autograd_hooks
         DistributedDataParallel._pre_forward DistributedDataParallel._post_forward
