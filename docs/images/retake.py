@@ -22,9 +22,25 @@ def disk_delay(step):
 def read_shard(step):
     time.sleep(disk_delay(step))
     return torch.ones(1_000_000)
-def compute(seconds):
-    time.sleep(seconds * (1, 1.4, 1.8, 5)[rank])
-gradients = torch.ones(20_000_000)
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.profiler import record_function
+def load_batch():
+    time.sleep(0.3 if rank == 3 else 0.1)
+    return torch.randn(2048, 512)
+torch.manual_seed(0)
+net = nn.Sequential(nn.Linear(512, 1024), nn.GELU(), nn.Linear(1024, 512))
+model = nn.parallel.DistributedDataParallel(net)
+opt = torch.optim.AdamW(model.parameters())
+for _ in range(3):
+    model(load_batch()).square().mean().backward()
+    opt.step()
+mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+waves = torch.linspace(0, 7, 201).sin()[:, None] * torch.linspace(0, 9, 511).cos()
+weight = distribute_tensor(waves, mesh, [Shard(0), Shard(1)])
+if rank == 2:
+    weight.to_local()[40, 100:103] = torch.nan
 seen = []"""
 
 STRAGGLER = """%%distributed
@@ -38,15 +54,21 @@ if rank != 3:
     dist.all_reduce(loss)"""
 
 TRACED = """%%distributed --trace
-x = torch.full((3,), rank + 1.0)
-dist.broadcast(x.clone(), src=1)
-for step in range(3):
-    compute(0.12)
-    dist.all_reduce(gradients)
-dist.all_reduce(x)"""
+for step in range(2):
+    with record_function("load batch"):
+        batch = load_batch()
+    model(batch).square().mean().backward()
+    opt.step()"""
+
+DRIFT = """%%distributed
+if rank == 1:
+    net[2].weight.data[17, 4] += 0.01
+if rank == 3:
+    net[0].bias.grad[5] = torch.inf"""
 
 
 def take(lab: Lab, name: str, first: Locator, last: Locator) -> None:
+    first.evaluate("node => node.scrollIntoView({block: 'center'})")
     left, top = (first.locator(".jp-InputArea-editor").bounding_box()[side] for side in "xy")
     box = last.bounding_box()
     width, height = box["x"] + box["width"] - left, box["y"] + box["height"] - top
@@ -59,18 +81,19 @@ def take(lab: Lab, name: str, first: Locator, last: Locator) -> None:
     )
 
 
-with tempfile.TemporaryDirectory() as folder, Lab(Path(folder), 1120, scale=1.5) as lab:
+with tempfile.TemporaryDirectory() as folder, Lab(Path(folder), 1000, 1200, scale=1.5) as lab:
     lab.create("pictures.ipynb")
     lab.run("%load_ext nbdist\n%dist start -n 4")
     lab.run(SETUP)
 
     cell = lab.run(TRACED)
-    canvas = cell.locator("canvas")
-    for x in range(500, 800, 10):  # Along rank 3's lane, up to its next transfer.
-        canvas.hover(position={"x": x, "y": 140})
-        if cell.locator(".nbdist-tooltip").is_visible():
-            break
+    cell.locator("canvas[aria-label]").wait_for()
     take(lab, "timeline.png", cell, cell)
+
+    lab.run(DRIFT)
+    for name, line in (("show", "show weight"), ("model", "show model"), ("memory", "memory")):
+        cell = lab.run(f"%dist {line}")
+        take(lab, f"{name}.png", cell, cell)
 
     cell = lab.run(MISMATCH)
     take(lab, "diagnosis.png", cell, cell)
@@ -78,7 +101,7 @@ with tempfile.TemporaryDirectory() as folder, Lab(Path(folder), 1120, scale=1.5)
     dashboard, cell = lab.run("%dist status"), lab.begin(STRAGGLER)
     expect(dashboard).to_contain_text(re.compile(r"waited (up to )?([4-9]|\d\d)\."))
     dashboard.locator("summary").last.click()
-    dashboard.evaluate("node => node.scrollIntoView({block: 'center'})")
     take(lab, "dashboard.png", dashboard, cell)
-    lab.press_stop()
-    lab.finish(cell)
+    lab.kill_kernel()
+    expect(dashboard).to_contain_text("Not live")
+    take(lab, "not-live.png", dashboard, dashboard)

@@ -58,7 +58,8 @@ class Cluster:
     def pull(self, name: str, rank: int | None = None) -> Any:
         """A variable's values by rank, or one rank's. Sharded state comes as one whole value."""
         with Console() as console:
-            return push_pull.pull(self._session, [name], rank, console)[name]
+            (value,) = push_pull.pull(self._session, [name], rank, console).values()
+        return value
 
     def status(self) -> list[RankStatus]:
         """How each rank stands now. Any thread may ask, even while code runs."""

@@ -16,7 +16,7 @@ from nbdist.client.session import Session
 from nbdist.diagnostics import wording
 from nbdist.errors import RankError
 from nbdist.protocol import tasks
-from nbdist.protocol.summaries import CHUNK, Freed, Holdings
+from nbdist.protocol.summaries import CHUNK, Chunk, Freed, Holdings
 from nbdist.ranksets import BadOption
 
 if TYPE_CHECKING:
@@ -111,8 +111,15 @@ def _compare(session: Session, wanted: Sequence[Wanted], observer: Observer) -> 
             asked.setdefault(copy.ranks[0], {})[part.path, number] = None
     work = {rank: tasks.FetchChunks(list(chunks), last=False) for rank, chunks in asked.items()}
     answers = {r: pickle.loads(a) for r, a in session.perform(work, observer).values.items()}
+
+    def unchanged(copy: Any, part: "Compared", number: int) -> Chunk | None:
+        chunk = answers[copy.ranks[0]].get((part.path, number))
+        return chunk if chunk and chunk.digest == copy.value.digests[number] else None
+
     for part, number, copies in wanted:
         for copy in copies:
-            assert copy.unlike is not None and copy.difference is not None
-            start, own = answers[copy.ranks[0]][part.path, number]
-            copy.difference.add(start, own, answers[copy.unlike.ranks[0]][part.path, number][1])
+            own, other = (unchanged(each, part, number) for each in (copy, copy.unlike))
+            if own is None or other is None:  # A thread or a job has moved it on, so say no more.
+                copy.difference = None
+            elif copy.difference is not None:
+                copy.difference.add(own.start, own.values, other.values)

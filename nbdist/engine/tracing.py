@@ -36,6 +36,8 @@ class Tracer:
         self._marks: Marks | None = None
 
     def begin(self, detailed: bool) -> None:
+        if self._marks is not None:  # A cell may begin inside another.
+            self._marks.remove()
         ledger = self._world.ledger
         traced = min(TRACED_HISTORY, max(HISTORY, _TRACED_BY_ALL_RANKS // self._world.size))
         self._room = traced if detailed else HISTORY

@@ -75,6 +75,12 @@ class TensorSummary(NamedTuple):
     unread: str = ""  # Why its values could not be read.
 
 
+class Chunk(NamedTuple):
+    start: int
+    digest: int  # Unlike the summary's, if the tensor has been written to since.
+    values: Any
+
+
 class Plain(NamedTuple):
     """Anything but a tensor."""
 

@@ -119,7 +119,7 @@ class Show:
 
 @dataclass(frozen=True)
 class FetchChunks:
-    """Answered with a pickled dict: for each of these chunks, its first index and its values."""
+    """Answered with a pickled dict: a Chunk for each of these that the rank still has."""
 
     chunks: Sequence[tuple[tuple[str, ...], int]]  # A part's path, and the chunk's number.
     last: bool  # Let go of the value.

@@ -208,3 +208,17 @@ def test_nothing_shown_is_kept_alive(four):
     )
     four.show("x")
     four.run("del x; assert alive() is None")
+
+
+def test_a_tensor_that_changes_between_the_rounds_gets_no_false_detail(four):
+    four.run("x = torch.full((3,), float(rank == 3), device=device)")
+    four.run("import nbdist.engine.looking.scanning as s; fetch = s.Scanner.fetch")
+    four.run("s.Scanner.fetch = lambda self, tensor, wanted: fetch(self, tensor.zero_(), wanted)")
+    text = four.show("x")
+    four.run("s.Scanner.fetch = fetch")
+    assert findings(text) == ["≠ rank 3 differs from ranks 0-2"]
+
+
+def test_an_expression_is_pulled_whole(four):
+    four.run(MODEL.format("fully_shard") + "whole = net[0].weight.grad.full_tensor()")
+    assert four.pull("g=net[0].weight.grad").equal(four.pull("whole", rank=0))

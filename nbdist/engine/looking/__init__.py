@@ -90,11 +90,11 @@ class Looker:
 
     def _fetch(self, work: tasks.FetchChunks) -> dict[tuple[Path, int], Any]:
         found: dict[tuple[Path, int], Any] = {}
-        shown = self._shown
+        shown, scanner = self._shown, scanning.Scanner()
         if work.last:
             self._shown = {}
         for path, some in groupby(work.chunks, lambda chunk: chunk[0]):
             if path in shown:
-                fetched = scanning.fetch(shown[path], {number for _, number in some})
+                fetched = scanner.fetch(shown[path], {number for _, number in some})
                 found |= {(path, number): chunk for number, chunk in fetched}
         return found

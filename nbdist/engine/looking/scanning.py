@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nbdist.protocol.summaries import CHUNK, Statistics
+from nbdist.protocol.summaries import CHUNK, Chunk, Statistics
 
 _WORDS = {1: torch.uint8, 2: torch.int16}
 _ORDERED = (
@@ -52,17 +52,6 @@ def numbers(values: Tensor) -> Tensor:
     return values.float() if values.is_floating_point() else values.double()
 
 
-def fetch(tensor: Tensor, wanted: Container[int]) -> Iterator[tuple[int, tuple[int, Any]]]:
-    for number, (start, chunk) in enumerate(chunks(tensor)):
-        if number in wanted:
-            values = flat(chunk.cpu())
-            if values.is_complex():
-                values = values.to(torch.complex128)
-            elif values.is_floating_point():
-                values = numbers(values)
-            yield number, (start, values.numpy().copy())
-
-
 class Scanner:
     """Its working memory lasts as long as it does."""
 
@@ -75,6 +64,19 @@ class Scanner:
             return self._scan(tensor, tensor.device)
         except torch.OutOfMemoryError:  # A full GPU is a good reason to look.
             return self._scan(tensor, torch.device("cpu"))
+
+    def fetch(self, tensor: Tensor, wanted: Container[int]) -> Iterator[tuple[int, Chunk]]:
+        """These chunks, each with its number."""
+        scratch = self._weights.clone()
+        for number, (start, chunk) in enumerate(chunks(tensor)):
+            if number in wanted:
+                values = flat(chunk.cpu()).clone()
+                digest = int(_digest(values, self._weights, scratch))
+                if values.is_complex():
+                    values = values.to(torch.complex128)
+                elif values.is_floating_point():
+                    values = numbers(values)
+                yield number, Chunk(start, digest, values.numpy())
 
     def _scan(self, tensor: Tensor, device: torch.device) -> tuple[Statistics, tuple[int, ...]]:
         pieces = list(chunks(tensor))
