@@ -41,6 +41,7 @@ print("before")
 for step in tqdm.auto.trange(4, mininterval=0):
     if (rank, step) == (2, 1): hold("first")  # Up to here.
 hold("second")
+dist.all_reduce(torch.ones(2**18))
 print("after")
 if rank == 3: 1 / 0"""
 TIME = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d"
@@ -119,7 +120,7 @@ def test_output_and_dashboard_carry_on_after_a_reload_in_mid_cell(lab):
     assert re.fullmatch(
         r"\[0-3\] before\n[^\n]*4/4[^\n]*\n\[0-3\] after\n.*ZeroDiv.*", saved(lab, -1), re.S
     )
-    wait_until(lambda: re.search("^3 +failed", saved(lab, 1), re.MULTILINE))
+    wait_until(lambda: re.search(r"^3 +idle .* 1\.\d+ MiB", saved(lab, 1), re.MULTILINE))
 
 
 def test_a_ranks_widget_comes_back_after_a_reload(lab):

@@ -50,10 +50,11 @@ facts = [isinstance(net, Net), Net.text, os.environ["WORD"], os.environ["LOCAL_R
     "%%local\nown_log = list(log)",
     "%dist auto off",
     "%dist pull place y log facts whole\n%dist pull only --rank 0",
+    "%dist show whole\n%dist pull twice=whole * 2 own={'rank': rank}['rank']",
     "%dist auto on",
     "%dist stop",
     "results = [[round(t.item(), 5) for t in y], log, facts, whole.tolist()]\n"
-    "results += [only, own_log, x, drawn, place]\n"
+    "results += [only, own_log, x, drawn, twice.tolist(), own, place]\n"
     "with open('results.json', 'w') as file:\n    json.dump(results, file)\n'last', 'value'",
 ]
 
@@ -105,6 +106,7 @@ def test_under_torchrun_the_script_gives_the_notebooks_results(lesson, notebook)
     output = run_script(lesson, *torchrun, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
     assert json.loads(results.read_text()) == expected
     assert expected[1] == [["first", 2], ["second", 2]]
+    assert expected[-3:-1] == [[0, 2, 4, 6, 8], [0, 1]]
     assert expected[-1] == [["yes", None, "inner", True]] * 2
     assert output.count("('last', 'value')") == 1
 
