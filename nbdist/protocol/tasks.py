@@ -130,7 +130,7 @@ class Show:
 
 @dataclass(frozen=True)
 class FetchChunks:
-    """Answered with a pickled dict: for each of these chunks, its first index and its values."""
+    """Answered with a pickled dict: a Chunk for each of these that the rank still has."""
 
     chunks: Sequence[tuple[tuple[str, ...], int]]  # A part's path, and the chunk's number.
     last: bool  # Let go of the value.
@@ -245,6 +245,7 @@ class Printed:
     task: int
     pieces: Sequence[str]
     moments: Sequence[Moment] = ()  # One for each piece.
+    digests: Mapping[int, str] = field(default_factory=dict)  # Of the tensors that a piece cuts.
 
 
 @dataclass(frozen=True)
