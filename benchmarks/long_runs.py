@@ -96,7 +96,9 @@ def snapshots(layers: int) -> None:
             clones.append(max(cluster.pull("clone_seconds")))
         visits = [pause_for(cluster, lambda: cluster.run("pass")) for _ in range(REPEATS)]
         nbytes = sum(cluster.pull("nbytes"))
-        newest = max(Path("/dev/shm").glob("nbdist-snapshots-*"), key=lambda each: each.stat().st_mtime)
+        newest = max(
+            Path("/dev/shm").glob("nbdist-snapshots-*"), key=lambda each: each.stat().st_mtime
+        )
         held = sum(file.stat().st_blocks * 512 for file in newest.iterdir())
 
         recoveries = []
@@ -121,7 +123,9 @@ def snapshots(layers: int) -> None:
 def logging() -> None:
     with nbdist.start(n=1, device="cpu") as cluster:
         cluster.run(LOG)
-        for what, (median, mean) in zip(("a float", "a tensor"), cluster.pull("costs", 0), strict=True):
+        for what, (median, mean) in zip(
+            ("a float", "a tensor"), cluster.pull("costs", 0), strict=True
+        ):
             print(f"nbdist.log of {what}: {1e6 * median:.1f} µs, or {1e6 * mean:.1f} with sending")
 
 
@@ -137,7 +141,9 @@ def chart() -> None:
             lab.create("chart.ipynb")
             lab.run(f"%load_ext nbdist\n%dist start -n {RANKS} --device cpu")
             steps = points // RANKS
-            cell = lab.run(f"%%distributed\nfor i in range({steps}): nbdist.log(i, x=i * 7919 % 1009)")
+            cell = lab.run(
+                f"%%distributed\nfor i in range({steps}): nbdist.log(i, x=i * 7919 % 1009)"
+            )
             expect(cell.locator(".js-plotly-plot")).to_be_visible()
             expect(cell).to_contain_text(f"at step {steps - 1:,}")
             box = cell.get_by_label("a line per rank")

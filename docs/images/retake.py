@@ -81,27 +81,28 @@ def take(lab: Lab, name: str, first: Locator, last: Locator) -> None:
     )
 
 
-with tempfile.TemporaryDirectory() as folder, Lab(Path(folder), 1000, 1200, scale=1.5) as lab:
-    lab.create("pictures.ipynb")
-    lab.run("%load_ext nbdist\n%dist start -n 4")
-    lab.run(SETUP)
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder, Lab(Path(folder), 1000, 1200, scale=1.5) as lab:
+        lab.create("pictures.ipynb")
+        lab.run("%load_ext nbdist\n%dist start -n 4")
+        lab.run(SETUP)
 
-    cell = lab.run(TRACED)
-    cell.locator("canvas[aria-label]").wait_for()
-    take(lab, "timeline.png", cell, cell)
+        cell = lab.run(TRACED)
+        cell.locator("canvas[aria-label]").wait_for()
+        take(lab, "timeline.png", cell, cell)
 
-    lab.run(DRIFT)
-    for name, line in (("show", "show weight"), ("model", "show model"), ("memory", "memory")):
-        cell = lab.run(f"%dist {line}")
-        take(lab, f"{name}.png", cell, cell)
+        lab.run(DRIFT)
+        for name, line in (("show", "show weight"), ("model", "show model"), ("memory", "memory")):
+            cell = lab.run(f"%dist {line}")
+            take(lab, f"{name}.png", cell, cell)
 
-    cell = lab.run(MISMATCH)
-    take(lab, "diagnosis.png", cell, cell)
+        cell = lab.run(MISMATCH)
+        take(lab, "diagnosis.png", cell, cell)
 
-    dashboard, cell = lab.run("%dist status"), lab.begin(STRAGGLER)
-    expect(dashboard).to_contain_text(re.compile(r"waited (up to )?([4-9]|\d\d)\."))
-    dashboard.locator("summary").last.click()
-    take(lab, "dashboard.png", dashboard, cell)
-    lab.kill_kernel()
-    expect(dashboard).to_contain_text("Not live")
-    take(lab, "not-live.png", dashboard, dashboard)
+        dashboard, cell = lab.run("%dist status"), lab.begin(STRAGGLER)
+        expect(dashboard).to_contain_text(re.compile(r"waited (up to )?([4-9]|\d\d)\."))
+        dashboard.locator("summary").last.click()
+        take(lab, "dashboard.png", dashboard, cell)
+        lab.kill_kernel()
+        expect(dashboard).to_contain_text("Not live")
+        take(lab, "not-live.png", dashboard, dashboard)

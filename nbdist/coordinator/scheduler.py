@@ -308,6 +308,8 @@ class Scheduler:
         if (keeping := self._cluster.keeping).unreported and job.followers:
             job.remark(keeping.unreported)
             keeping.unreported = ""
+        if job.has_cancel and not (current is job or current.followers or current.cancelled):
+            current.cancel("the job that it visits was asked to stop")
         if job.phase is not JobPhase.RUNNING or not job.pausable:
             self._free_at = now  # No safe point could have come.
         if not self.queue:

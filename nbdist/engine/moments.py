@@ -1,6 +1,8 @@
 """Stamps a rank's output with the time, and with how far its calls have got."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from nbdist.group.ledger import Ledger
 from nbdist.protocol.moments import Moment
@@ -20,6 +22,17 @@ class Moments:
         self._began, self._first = time.time(), self._counts()
         self._last, self._calls, self._transfers = Moment(), -1, 0
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Afterwards the cell's counts go on from where they were."""
+        began, counts = self._began, self.settle()
+        try:
+            yield
+        finally:
+            self.begin()
+            self._began = began
+            self._first = [now - so_far for now, so_far in zip(self._first, counts, strict=True)]
+
     def now(self) -> Moment:
         now, calls = time.time(), self.ledger.calls if self.ledger else 0
         if calls != self._calls or not 0 <= now - self._last.time < _SHARED_SECONDS:
@@ -34,10 +47,10 @@ class Moments:
         self._last.relayed = 0 < self._transfers < counts[1]
         return counts
 
-    def _counts(self) -> tuple[int, int, int]:
+    def _counts(self) -> list[int]:
         """Collectives on the world group, transfers, and all calls."""
         if self.ledger is None:
-            return 0, 0, 0
+            return [0, 0, 0]
         logs, calls = list(self.ledger.logs.values()), self.ledger.calls
         world = sum(log.issued for log in logs if group_name(log.name) == WORLD)
-        return world, calls - sum(log.issued for log in logs), calls
+        return [world, calls - sum(log.issued for log in logs), calls]

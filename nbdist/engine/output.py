@@ -57,10 +57,6 @@ class Output:
         self._offset = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    @property
-    def task(self) -> int:
-        return self._task
-
     def capture(self, publish: Callable[[Any], None]) -> None:
         self._publish = publish
         self._offset = os.fstat(self._log).st_size
@@ -77,6 +73,14 @@ class Output:
         self._task, self.busy = task, True
         _cell.set(task)
         self._wake.set()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Afterwards output belongs to the paused cell again."""
+        task = self._task
+        with self.moments.paused():
+            yield
+            self.begin(task)
 
     def write(self, text: str, fd: int) -> None:
         if self._forked:

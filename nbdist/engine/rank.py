@@ -227,13 +227,16 @@ class Rank:
         self.reporter.tell(Arrived(pause, self.report()))
 
     def _pause(self) -> None:
-        cell, began = self.output.task, self._began
-        with self.interrupts.paused(sys._getframe()), optimizers.counted_apart():
+        began = self._began
+        with (
+            self.interrupts.paused(sys._getframe()),
+            optimizers.counted_apart(),
+            self.output.paused(),
+        ):
             self._signals.put_up()
             self._finish(tasks.Task(self.task, None), True, tasks.Paused(), None)
             task = self._visits.serve()
             self._begin(task, True)
-        self.output.begin(cell)
         self._began, self._abandoned, self.interrupts.task = began, task.work.abandon, task.id
         for news in self._signals.take_down():
             print(news, file=sys.stderr)

@@ -21,11 +21,11 @@ def start(session: Session, spec: requests.Run, observer: Observer) -> None:
     began = time.monotonic()
 
     def on_start(cell: int) -> None:
-        text = (
-            f"Cell {cell} runs in the background. Later cells run at its safe points, "
-            "`%dist wait` waits for it, and `%dist cancel` stops it."
-        )
-        observer.footer(text) if isinstance(observer, CellView) else print(text)
+        text = f"Cell {cell} runs in the background. See `%dist wait` and `%dist cancel`."
+        if isinstance(observer, CellView):
+            observer.footer(text)
+        else:
+            print(text)
 
     def on_end(error: BaseException | None) -> None:
         text = f"The job has ended, after {wording.duration(time.monotonic() - began)}."

@@ -54,7 +54,13 @@ def test_the_chart_is_live_and_leaves_a_picture(tmp_path):
         lab.run("%%distributed\nlimit = 15_000")
         lab.run("%dist restore")
         expect(caption).to_contain_text("at step 14,999")
-        for words in ("grey: run again later", "▼ visit", "■ snapshot", "◀ restore", "✕ not finite"):
+        for words in (
+            "grey: run again later",
+            "▼ visit",
+            "■ snapshot",
+            "◀ restore",
+            "✕ not finite",
+        ):
             expect(job.locator(".nbdist-chart")).to_contain_text(words)
         assert len(named(plot, "mean")["x"]) < 500
         assert max(max(trace["y"]) for trace in traces(plot)) == 50

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbdist.coordinator import cells, events, history, outputs, procedures
+from nbdist.coordinator import cells, events, history, outputs
 from nbdist.coordinator.phases import CLUSTER_TRANSITIONS, JOB_TRANSITIONS, RANK_TRANSITIONS
 from nbdist.coordinator.scheduler import LEASE_SECONDS
 from nbdist.protocol import requests, tasks

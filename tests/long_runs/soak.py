@@ -74,7 +74,9 @@ def soak(folder, minutes):
             kernel.ok("%dist wait")
             points = len(cluster.metrics())
             cluster.stop()
-    print(f"{job.steps:,} steps, {job.restarts} restarts, {turn} visits and kills, {points:,} points")
+    print(
+        f"{job.steps:,} steps, {job.restarts} restarts, {turn} visits and kills, {points:,} points"
+    )
     return samples, points
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-import nbdist
 from nbdist.ranksets import BadOption
 from tests.leaks import wait_until
 from tests.long_runs.conftest import CPU_AND_GPU
@@ -73,8 +72,13 @@ def test_the_kept_sample_of_format_1_opens_whole(start):
     ranks.restore(SAMPLE)
     assert json.loads(next(SAMPLE.glob("*/nbdist.json")).read_text())["version"] == 1
     assert ranks.value("model.weight.full_tensor().tolist()") == [[[0, 1], [2, 3], [4, 5]]] * 2
-    assert ranks.value("opt.state[model.bias]['momentum_buffer'].full_tensor().tolist()")[0] == [1] * 3
-    assert ranks.value("step, mine.tolist(), opt.param_groups[0]['lr']") == [(7, [0], 0), (7, [1], 0)]
+    assert (
+        ranks.value("opt.state[model.bias]['momentum_buffer'].full_tensor().tolist()")[0] == [1] * 3
+    )
+    assert ranks.value("step, mine.tolist(), opt.param_groups[0]['lr']") == [
+        (7, [0], 0),
+        (7, [1], 0),
+    ]
     seeded = "torch.equal(torch.get_rng_state(), torch.manual_seed(40 + rank).get_state())"
     assert ranks.value(seeded) == [True, True]
 
@@ -100,7 +104,11 @@ DAMAGE = [
     ("*/__1_0.distcp", flip, r"damaged: snapshot-.*__1_0.distcp is not as it was written"),
     ("*/__0_0.distcp", Path.unlink, "damaged: .*__0_0.distcp cannot be read"),
     ("*/rank1.index", flip, "damaged: .*rank1.index"),
-    ("*/nbdist.json", lambda file: edit(file, '"ranks": 2', '"ranks": 3'), "damaged: .*nbdist.json"),
+    (
+        "*/nbdist.json",
+        lambda file: edit(file, '"ranks": 2', '"ranks": 3'),
+        "damaged: .*nbdist.json",
+    ),
     ("*/nbdist.json", lambda file: edit(file, '"version": 1', '"version": 2'), "newer nbdist"),
     (".metadata", lambda file: file.write_bytes(file.read_bytes()[:99]), "damaged: .metadata"),
     (".metadata", Path.unlink, "half written"),

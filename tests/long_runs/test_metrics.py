@@ -129,7 +129,9 @@ def test_thinning_keeps_each_groups_extremes_and_a_bad_value(points):
         assert len(some) <= 3
         assert np.isfinite(some).all() == np.isfinite(every).all()
         for pick in (min, max):
-            assert pick(some[np.isfinite(some)], default=0) == pick(every[np.isfinite(every)], default=0)
+            assert pick(some[np.isfinite(some)], default=0) == pick(
+                every[np.isfinite(every)], default=0
+            )
 
 
 def mirror_of(metrics):
@@ -142,7 +144,9 @@ def test_memory_is_bounded_and_no_spike_is_lost():
     for start in range(0, 50_000, 100):
         for rank in range(2):
             steps = range(start, start + 100)
-            metrics.add(rank, Logged([("loss", s, 0.0, odd.get((rank, s), math.sin(s))) for s in steps]))
+            metrics.add(
+                rank, Logged([("loss", s, 0.0, odd.get((rank, s), math.sin(s))) for s in steps])
+            )
         assert len(mirror_of(metrics).points()) <= 4000
     points = mirror_of(metrics).points()
     assert odd.keys() <= set(points[["rank", "step"]].tolist())

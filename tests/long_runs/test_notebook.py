@@ -46,10 +46,14 @@ def test_a_run_that_is_visited_killed_and_left_ends_with_the_same_bits(tmp_path,
 
             def run_on(restarts):
                 wait_until(lambda: watcher.happened("snapshot", "restored") == restarts, 100)
-                watcher.until_step(watcher.session.snapshot().background.steps + dice.randint(3, 30))
+                watcher.until_step(
+                    watcher.session.snapshot().background.steps + dice.randint(3, 30)
+                )
 
             run_on(0)
-            sampled = kernel.ok("%%distributed\nprint(model(torch.randn(1, 6, device=device)).shape)")
+            sampled = kernel.ok(
+                "%%distributed\nprint(model(torch.randn(1, 6, device=device)).shape)"
+            )
             assert sampled.text == "[0-1] torch.Size([1, 3])"
             assert "NameError" in kernel.run("%%distributed\nmodle").traceback
             for kill in range(kills):

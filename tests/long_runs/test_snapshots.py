@@ -13,7 +13,9 @@ from tests.long_runs.support import NAMES, TRAIN, set_up
 
 
 def memory_of(driver):
-    return Path(driver.value("get_ipython().before_statement.__self__.on_pause.__self__.order.memory")[0])
+    return Path(
+        driver.value("get_ipython().before_statement.__self__.on_pause.__self__.order.memory")[0]
+    )
 
 
 @CPU_AND_GPU
@@ -212,7 +214,10 @@ def test_what_cannot_be_kept_is_named_and_the_last_snapshot_stands(two, code, me
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (set_up("plain", width=5), r"`model` has changed.*0.weight was \[7, 6\] float32, and is \[5"),
+        (
+            set_up("plain", width=5),
+            r"`model` has changed.*0.weight was \[7, 6\] float32, and is \[5",
+        ),
         ("if rank: model[3].half()", r"On rank 1: `model` has changed.*is \[3, 7\] float16"),
         ("opt = torch.optim.SGD(model.parameters())", "`opt` .* was AdamW, and is SGD"),
         ("schedule = 3", "`schedule` is now a int"),
@@ -314,3 +319,21 @@ class TestRestarts:
         ranks.restart()
         found = ranks.value("{n: v for n, v in globals().items() if n in 'abcdef'}")
         assert found == [{"a": 13, "b": 4, "d": 13}, {"a": 13, "b": 4, "d": 13, "f": 5}]
+
+
+def test_cancel_is_not_held_up_by_a_snapshot_that_hangs(two, tmp_path):
+    two.run(f"""
+import pathlib, time
+class Stuck:
+    def state_dict(self):
+        if going:
+            pathlib.Path({str(tmp_path / "stuck")!r}).touch()
+            time.sleep(1000)
+    def load_state_dict(self, state): pass
+stuck, going = Stuck(), False
+""")
+    two.snapshot(["stuck"], every=0.01)
+    job = two.background("going = True\nwhile going: nbdist.safe_point()")
+    wait_until((tmp_path / "stuck").exists)
+    job.cancel()
+    assert two.pull("going") == [True, True]

@@ -85,7 +85,9 @@ def test_a_visit_is_outside_the_jobs_contexts_and_can_await(two):
         + "    after = torch.is_inference_mode_enabled(), torch.is_autocast_enabled('cpu')\n"
         "await asyncio.sleep(0)"
     )
-    code = "await asyncio.sleep(0.01)\nw = torch.ones(2, 2, requires_grad=True)\nprint((w @ w).dtype)"
+    code = (
+        "await asyncio.sleep(0.01)\nw = torch.ones(2, 2, requires_grad=True)\nprint((w @ w).dtype)"
+    )
     assert two.run(f"{code}\n(w @ w).sum().backward()").printed == ["torch.float32\n"] * 2
     with pytest.raises(TimeoutError):
         two.run("await asyncio.sleep(100)", timeout=1)
@@ -187,7 +189,10 @@ def test_a_rank_that_dies_in_a_visit_ends_the_job_too(two):
     with pytest.raises(nbdist.RankDiedError, match="rank 1 .*3") as raised:
         job.wait(30)
     assert "rank 0 keeps its variables" in str(raised.value)
-    assert two.value("'n' in dir(), nbdist.all_gather_object(rank)") == [(True, [0, 1]), (False, [0, 1])]
+    assert two.value("'n' in dir(), nbdist.all_gather_object(rank)") == [
+        (True, [0, 1]),
+        (False, [0, 1]),
+    ]
 
 
 def test_a_restart_ends_the_job(two):

@@ -164,7 +164,7 @@ function signs(marks, kind) {
   const [, symbol, color] = SIGNS[kind];
   return {
     x: marks.map((mark) => mark.step),
-    y: marks.map(() => (kind === "snapshot" ? 0.25 : 0.65)),
+    y: marks.map(() => (["snapshot", "restore"].includes(kind) ? 0.25 : 0.72)),
     text: marks.map((mark) => mark.text),
     name: kind,
     yaxis: "y2",
@@ -189,9 +189,9 @@ function layout(plot, range, logarithmic, rankLines) {
     hovermode: rankLines > MOST_IN_LEGEND ? "closest" : "x unified",
     hoverlabel: { bgcolor: isDark ? "#222" : "#fff", font: { color } },
     showlegend: rankLines > 0 && rankLines <= MOST_IN_LEGEND,
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal" },
     xaxis: { ...axis, range, title: { text: "step", standoff: 4 }, hoverformat: ",.0f", showspikes: false },
-    yaxis: { ...axis, domain: [0, 0.87], fixedrange: true, type: logarithmic ? "log" : "linear", exponentformat: "e" },
-    yaxis2: { domain: [0.87, 1], range: [0, 1], fixedrange: true, visible: false },
+    yaxis: { ...axis, domain: [0, 0.84], fixedrange: true, type: logarithmic ? "log" : "linear", tickformat: ".4~g", nticks: 5 },
+    yaxis2: { domain: [0.84, 1], range: [0, 1], fixedrange: true, visible: false },
   };
 }

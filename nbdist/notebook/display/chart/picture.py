@@ -11,7 +11,7 @@ from nbdist.protocol.metrics import Mark
 
 THINNED = "Of older steps only the extremes are kept."
 _WIDTH, _HEIGHT = 360, 170
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 352, 18, 150
+_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 352, 26, 150
 _LINE, _GREY, _BAD = "#3d8bd9", "#888", "#e5484d"
 _SIGNS = {"visit": ("▼", "#d98a0b"), "snapshot": ("■", "#2f9e6b"), "restore": ("◀", "#a26bd6")}
 _MOST_PANELS = 24
@@ -74,8 +74,9 @@ def _svg(panel: Panel, marks: Sequence[Mark]) -> str:
             [m.step for m in marks if m.kind == kind and first <= m.step <= last]
         )
     for (glyph, colour), steps in reversed(signs.items()):
+        row = _TOP - (4 if glyph in "■◀" else 15)
         parts += [
-            _text(at, _TOP - 6, glyph, "middle", colour) for at in np.unique(x(steps) // 4 * 4 + 2)
+            _text(at, row, glyph, "middle", colour) for at in np.unique(x(steps) // 4 * 4 + 2)
         ]
     parts += [
         _text(_LEFT - 4, _TOP + 8, f"{high:.4g}", "end"),
