@@ -38,7 +38,7 @@ while True:
     gaps.append(now - last); last = now
 """
 CLONE = """
-tensors = [*model.parameters(), *(s[k] for s in opt.state.values() for k in ("exp_avg", "exp_avg_sq"))]
+tensors = [*model.parameters(), *(t for s in opt.state.values() for t in s.values() if t.dim())]
 local = [each.detach().to_local() for each in tensors]
 nbytes = sum(each.nbytes for each in local)
 dist.barrier(); began = time.perf_counter()
@@ -135,7 +135,7 @@ def chart() -> None:
     from tests.browser.lab import Lab
 
     toggle = """box => { const began = performance.now(); box.click();
-        return new Promise(done => requestAnimationFrame(() => done(performance.now() - began))) }"""
+        return new Promise(go => requestAnimationFrame(() => go(performance.now() - began))) }"""
     for points in (10**5, 10**6):
         with tempfile.TemporaryDirectory() as folder, Lab(Path(folder)) as lab:
             lab.create("chart.ipynb")

@@ -22,7 +22,8 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 model = nn.Sequential(nn.Linear(6, 7), nn.Tanh(), nn.Dropout(0.2), nn.Linear(7, 3))
 opt = torch.optim.AdamW(model.parameters())
 schedule = torch.optim.lr_scheduler.ExponentialLR(opt, 0.5)
-state = dict(zip(["model", "opt"], get_state_dict(model, opt)), schedule=schedule.state_dict(), step=0)
+state = dict(zip(["model", "opt"], get_state_dict(model, opt)))
+state.update(schedule=schedule.state_dict(), step=0)
 dcp.load(state, checkpoint_id=sys.argv[1])
 set_state_dict(model, opt, model_state_dict=state["model"], optim_state_dict=state["opt"])
 moments = [opt.state[p][k] for p in model.parameters() for k in ("exp_avg", "exp_avg_sq", "step")]
@@ -55,7 +56,7 @@ def test_a_folder_serves_a_new_cluster_and_plain_torch(start, tmp_path):
 
     second = start()
     second.run("step = 0")
-    with pytest.raises(BadOption, match="another run's snapshot.*%dist restore --dir '"):
+    with pytest.raises(BadOption, match=r"another run's snapshot.*%dist restore --dir '"):
         second.snapshot(["step"], folder=folder)
     assert "Replayed set-up cell" in second.restore(folder)
     assert second.value("mine.tolist()") == [[0], [1, 1]]
@@ -139,7 +140,7 @@ def test_someone_elses_files_are_not_replaced(two, tmp_path):
     two.run(f"dcp.save({{'x': x}}, checkpoint_id={str(tmp_path)!r});")
     with pytest.raises(BadOption, match="holds a checkpoint already"):
         two.snapshot(["x"], folder=tmp_path)
-    with pytest.raises(BadOption, match="did not write. Load it in a cell"):
+    with pytest.raises(BadOption, match=r"did not write\. Load it in a cell"):
         two.restore(tmp_path)
     with pytest.raises(BadOption, match="cannot be made a folder"):
         two.snapshot(["x"], folder=tmp_path / ".metadata")

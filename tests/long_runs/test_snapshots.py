@@ -112,7 +112,8 @@ class Config:
     lr: float
 config, history, seen, recent = Config(0.1), [1.0], {1}, collections.deque([1], 3)
 array, dice, generator = np.zeros(3), random.Random(1), torch.Generator().manual_seed(1)
-average = {"w": torch.ones(2, dtype=torch.bfloat16), "empty": torch.ones(0), "flag": torch.tensor(True)}
+average = {"w": torch.ones(2, dtype=torch.bfloat16), "empty": torch.ones(0)}
+average["flag"] = torch.tensor(True)
 data = torch.arange(4.0)
 last, weight = torch.zeros(2), torch.ones(2, requires_grad=True)
 (weight * 3).sum().backward()
@@ -146,7 +147,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 torch.manual_seed(rank)
 loader = StatefulDataLoader(torch.arange(12.0), 2, shuffle=True, num_workers={workers})
 model = torch.nn.Linear(2, 1)
-opt, scaler = torch.optim.SGD(model.parameters(), 0.001), torch.amp.GradScaler("cpu", growth_interval=2)
+opt = torch.optim.SGD(model.parameters(), 0.001)
+scaler = torch.amp.GradScaler("cpu", growth_interval=2)
 def train(steps):
     seen = []
     while True:

@@ -186,7 +186,7 @@ def test_a_rank_that_dies_in_a_visit_ends_the_job_too(two):
     job = two.background(COUNT)
     with pytest.raises(nbdist.RankDiedError):
         two.run("import os\nif rank: os._exit(3)")
-    with pytest.raises(nbdist.RankDiedError, match="rank 1 .*3") as raised:
+    with pytest.raises(nbdist.RankDiedError, match=r"rank 1 .*3") as raised:
         job.wait(30)
     assert "rank 0 keeps its variables" in str(raised.value)
     assert two.value("'n' in dir(), nbdist.all_gather_object(rank)") == [
