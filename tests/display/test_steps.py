@@ -141,7 +141,7 @@ def backend(graph, inputs):
 def function(x):
     with record_function("inside"):
         return net(x).sin()
-both = torch.compile(net, backend=backend, fullgraph=True), torch.compile(function, backend=backend, fullgraph=True)
+both = [torch.compile(each, backend=backend, fullgraph=True) for each in (net, function)]
 """
     run = "for each in both: each(x).sum().backward()\nassert len(graphs) == 2, len(graphs)"
     assert names(traced(cluster, SETUP + compiled + run)) == ["forward", "backward", "backward"]

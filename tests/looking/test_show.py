@@ -125,7 +125,8 @@ def test_a_dtensors_shards_are_those_that_the_ranks_hold(four, mesh, placements,
     four.run(f"""whole = torch.randn({shape}).to(device)
 w = distribute_tensor(whole, init_device_mesh(device.type, {mesh}), [{placements}])
 held = {holds}[rank]
-assert w.to_local().numel() == 0 if "empty" in held else torch.equal(w.to_local(), eval("whole" + held))
+local = w.to_local()
+assert local.numel() == 0 if "empty" in held else local.equal(eval("whole" + held))
 norm = whole.norm().item()""")
     text = four.show("w")
     rows = re.findall(r"^([\d,-]+)  +(\[.*?\]|an empty shard)", text, re.MULTILINE)
@@ -139,7 +140,8 @@ def test_a_shards_flaw_has_its_index_in_the_whole_and_partial_terms_may_differ(f
     four.run("""mesh = init_device_mesh(device.type, (2, 2), mesh_dim_names=("dp", "tp"))
 w = distribute_tensor(torch.ones(4, 6, device=device), mesh, [Replicate(), Shard(1)])
 if rank == 3: w.to_local()[2, 1] = torch.nan
-p = DTensor.from_local(torch.full((2,), rank % 2 + 1.0, device=device), mesh, [Replicate(), Partial()])""")
+term = torch.full((2,), rank % 2 + 1.0, device=device)
+p = DTensor.from_local(term, mesh, [Replicate(), Partial()])""")
     assert findings(four.show("w")) == [
         "✕ rank 3 has 1 NaN at [2, 4]",
         "≠ rank 3 differs from rank 1, only at [2, 4]: nan against 1",
@@ -203,9 +205,8 @@ result = kinds, local, random.random(), torch.rand(2, device=device).tolist(), "
 
 
 def test_nothing_shown_is_kept_alive(four):
-    four.run(
-        "import weakref; x = torch.ones(9, device=device) * rank; alive = weakref.ref(x.untyped_storage())"
-    )
+    four.run("x = torch.ones(9, device=device) * rank")
+    four.run("import weakref; alive = weakref.ref(x.untyped_storage())")
     four.show("x")
     four.run("del x; assert alive() is None")
 
