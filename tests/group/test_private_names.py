@@ -26,7 +26,8 @@ NAMES = {
         _C._dynamo.eval_frame._FrameExecStrategy _C._current_graph_task_id
         _C._current_autograd_node _C.Future.wait _C.DisableTorchFunctionSubclass
         _C._collect_all amp.GradScaler._maybe_opt_step Tensor._backward_hooks Tensor._version
-        autograd._engine_run_backward _tensor_str._str Tensor._make_subclass Tensor._indices Tensor._values
+        autograd._engine_run_backward _tensor_str._str
+        Tensor._make_subclass Tensor._indices Tensor._values
         _C._distributed_c10d._register_work autograd.Variable._execution_engine.queue_callback""",
     "torch._dynamo.utils": "unpatched_nn_module_call",
     "torch._dynamo.variables.nn_module": "unpatched_nn_module_call",

@@ -40,7 +40,7 @@ class ShortenedReprs:
                 self._recent.append((text, weakref.ref(tensor)))
             return text
 
-        torch._tensor_str._str = functools.wraps(describe)(describe_and_remember)
+        vars(torch._tensor_str)["_str"] = functools.wraps(describe)(describe_and_remember)
 
     def digest(self, printed: str) -> str:
         """Of the tensors that this text shortens, if there are any."""

@@ -6,7 +6,7 @@ The search is breadth first, and runs none of the user's code.
 import gc
 import heapq
 import traceback
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -62,14 +62,16 @@ class Census:
             self._search((tensor, (None, "{}", _UNNAMED, _UNNAMED)) for tensor in rest)
 
     def holdings(self) -> Holdings:
+        groups: dict[tuple[str, bool, torch.device], list[int]] = defaultdict(list)
+        for address, (nbytes, tensor, trail) in self._storages.items():
+            groups[trail[3], address in self._history, tensor.device].append(nbytes)
         devices: Counter[torch.device] = Counter()
         sizes: Counter[tuple[str, bool]] = Counter()
         counts: Counter[tuple[str, bool]] = Counter()
-        for address, (nbytes, tensor, trail) in self._storages.items():
-            holder = trail[3], address in self._history
-            devices[tensor.device] += nbytes
-            sizes[holder] += nbytes
-            counts[holder] += 1
+        for (name, history, device), each in groups.items():
+            devices[device] += sum(each)
+            sizes[name, history] += sum(each)
+            counts[name, history] += len(each)
         largest = heapq.nlargest(_LISTED, self._storages.items(), key=lambda item: item[1][0])
         return Holdings(
             [
@@ -103,11 +105,10 @@ class Census:
                     queue += ((saved, (trail, "", "", trail[3])) for saved in _saved(value))
                 else:
                     for form, items in _contents(value):
-                        (private if form in _HIDDEN else queue).extend(
-                            (item, (trail, form, key, trail[3]))
-                            for key, item in items
-                            if type(item) not in _EMPTY
-                        )
+                        add = (private if form in _HIDDEN else queue).append
+                        for key, item in items:
+                            if type(item) not in _EMPTY:
+                                add((item, (trail, form, key, trail[3])))
             except Exception:  # An odd object, or one that a thread is changing, hides no others.
                 continue
 

@@ -24,9 +24,9 @@ _MOST_DIAGRAM_ROWS = 8
 _MOST_MARKS = 50
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\ufffe\uffff]")  # XML refuses them.
 _STYLE = (
-    "<style>text{font:12px sans-serif;fill:#7a7a7a}.i{fill:#111}.c{fill:#888;opacity:.25}.w{fill:url(#w)}"
-    ".t{fill:#3d8bd9}.j{fill:none;stroke:#858585}.m{fill:#cfe6d4;stroke:#666;stroke-width:.5}"
-    ".o{fill:#e6dcf5}</style>"
+    "<style>text{font:12px sans-serif;fill:#7a7a7a}.i{fill:#111}.c{fill:#888;opacity:.25}"
+    ".w{fill:url(#w)}.t{fill:#3d8bd9}.j{fill:none;stroke:#858585}"
+    ".m{fill:#cfe6d4;stroke:#666;stroke-width:.5}.o{fill:#e6dcf5}</style>"
     '<pattern id="w" width="6" height="6" patternUnits="userSpaceOnUse" '
     'patternTransform="rotate(45)"><path d="M0 0h6v6H0z" fill="#f6d9a6"/>'
     '<path d="M0 0h2v6H0z" fill="#d98a0b"/></pattern>'
