@@ -108,7 +108,7 @@ def test_ranks_that_take_turns_at_being_late_accuse_nobody():
 def test_a_cell_without_calls():
     found = analyse(traces([[], []], 1))
     assert summary.sentence(found) == "ranks 0-1 made no calls to other ranks"
-    assert packing.pack(found, 1)[1] == [b"", b""]
+    assert packing.pack(found, 1)[1] == [b""] * 4
 
 
 moments = st.floats(0, 10)

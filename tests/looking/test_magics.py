@@ -78,3 +78,8 @@ def test_debug_opens_a_released_rank_where_it_waited(kernel):
     assert "dist.barrier()" in cell.text
     kernel.ok("%dist free")
     assert "The traceback is gone" in kernel.run("%dist debug 1").text
+
+
+def test_debug_says_so_of_a_rank_that_simply_finished(kernel):
+    kernel.run("%%distributed\nif rank == 1: 1 / 0")
+    assert "rank 0 did not raise" in kernel.run("%dist debug 0").text

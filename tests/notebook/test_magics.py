@@ -175,7 +175,7 @@ def test_stepping_past_the_last_line_stays_out_of_ipython(nb):
 
 def test_post_mortem(nb):
     nb.run("%%distributed\ndef f(secret): 1 / (1 - rank)\nf(1234); dist.barrier()")
-    assert "rank 0 did not raise" in nb.run("%dist debug 0").text
+    assert "----> 3 f(1234); dist.barrier()" in nb.run("%dist debug 0").text
     debugging = nb.begin("%dist debug", allow_stdin=True)
     assert [nb.answer(command) for command in ("p secret", "q")] == ["[rank 1] ipdb> "] * 2
     assert nb.finish(debugging).status == "ok"
