@@ -28,7 +28,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.profiler import record_function
 def load_batch():
     time.sleep(0.3 if rank == 3 else 0.1)
-    return torch.randn(2048, 512)
+    return torch.randn(1024, 512)
 torch.manual_seed(0)
 net = nn.Sequential(nn.Linear(512, 1024), nn.GELU(), nn.Linear(1024, 512))
 model = nn.parallel.DistributedDataParallel(net)
@@ -90,18 +90,19 @@ with tempfile.TemporaryDirectory() as folder, Lab(Path(folder), 1000, 1200, scal
     cell.locator("canvas[aria-label]").wait_for()
     take(lab, "timeline.png", cell, cell)
 
+    cell = lab.run(MISMATCH)
+    take(lab, "diagnosis.png", cell, cell)
+
     lab.run(DRIFT)
     for name, line in (("show", "show weight"), ("model", "show model"), ("memory", "memory")):
         cell = lab.run(f"%dist {line}")
         take(lab, f"{name}.png", cell, cell)
-
-    cell = lab.run(MISMATCH)
-    take(lab, "diagnosis.png", cell, cell)
 
     dashboard, cell = lab.run("%dist status"), lab.begin(STRAGGLER)
     expect(dashboard).to_contain_text(re.compile(r"waited (up to )?([4-9]|\d\d)\."))
     dashboard.locator("summary").last.click()
     take(lab, "dashboard.png", dashboard, cell)
     lab.kill_kernel()
+    lab.page.locator(".jp-Dialog .jp-mod-accept").click()
     expect(dashboard).to_contain_text("Not live")
     take(lab, "not-live.png", dashboard, dashboard)
