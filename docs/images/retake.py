@@ -28,7 +28,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.profiler import record_function
 def load_batch():
     time.sleep(0.3 if rank == 3 else 0.1)
-    return torch.randn(2048, 512)
+    return torch.randn(1024, 512)
 torch.manual_seed(0)
 net = nn.Sequential(nn.Linear(512, 1024), nn.GELU(), nn.Linear(1024, 512))
 model = nn.parallel.DistributedDataParallel(net)
@@ -66,6 +66,26 @@ if rank == 1:
 if rank == 3:
     net[0].bias.grad[5] = torch.inf"""
 
+JOB_SETUP = """%%distributed --setup
+import time
+torch.manual_seed(0)
+layers = torch.nn.Linear(16, 64), torch.nn.ReLU(), torch.nn.Linear(64, 16)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
+opt = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+step = 0
+torch.manual_seed(rank)
+def next_batch():
+    time.sleep(0.02)
+    return torch.randn(16, 16)"""
+
+JOB = """%%distributed --background
+while step < 10_000:
+    x = next_batch()
+    loss = (model(x) - x).square().mean()
+    opt.zero_grad(); loss.backward(); opt.step()
+    step += 1
+    nbdist.log(step=step, loss=loss, lr=opt.param_groups[0]["lr"])"""
+
 
 def take(lab: Lab, name: str, first: Locator, last: Locator) -> None:
     first.evaluate("node => node.scrollIntoView({block: 'center'})")
@@ -81,28 +101,44 @@ def take(lab: Lab, name: str, first: Locator, last: Locator) -> None:
     )
 
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder, Lab(Path(folder), 1000, 1200, scale=1.5) as lab:
-        lab.create("pictures.ipynb")
-        lab.run("%load_ext nbdist\n%dist start -n 4")
-        lab.run(SETUP)
+with tempfile.TemporaryDirectory() as folder, Lab(Path(folder), 1000, 1200, scale=1.5) as lab:
+    lab.create("pictures.ipynb")
+    lab.run("%load_ext nbdist\n%dist start -n 4")
+    lab.run(SETUP)
 
-        cell = lab.run(TRACED)
-        cell.locator("canvas[aria-label]").wait_for()
-        take(lab, "timeline.png", cell, cell)
+    cell = lab.run(TRACED)
+    cell.locator("canvas[aria-label]").wait_for()
+    take(lab, "timeline.png", cell, cell)
 
-        lab.run(DRIFT)
-        for name, line in (("show", "show weight"), ("model", "show model"), ("memory", "memory")):
-            cell = lab.run(f"%dist {line}")
-            take(lab, f"{name}.png", cell, cell)
+    cell = lab.run(MISMATCH)
+    take(lab, "diagnosis.png", cell, cell)
 
-        cell = lab.run(MISMATCH)
-        take(lab, "diagnosis.png", cell, cell)
+    lab.run(DRIFT)
+    for name, line in (("show", "show weight"), ("model", "show model"), ("memory", "memory")):
+        cell = lab.run(f"%dist {line}")
+        take(lab, f"{name}.png", cell, cell)
 
-        dashboard, cell = lab.run("%dist status"), lab.begin(STRAGGLER)
-        expect(dashboard).to_contain_text(re.compile(r"waited (up to )?([4-9]|\d\d)\."))
-        dashboard.locator("summary").last.click()
-        take(lab, "dashboard.png", dashboard, cell)
-        lab.kill_kernel()
-        expect(dashboard).to_contain_text("Not live")
-        take(lab, "not-live.png", dashboard, dashboard)
+    dashboard, cell = lab.run("%dist status"), lab.begin(STRAGGLER)
+    expect(dashboard).to_contain_text(re.compile(r"waited (up to )?([4-9]|\d\d)\."))
+    dashboard.locator("summary").last.click()
+    take(lab, "dashboard.png", dashboard, cell)
+    lab.kill_kernel()
+    lab.page.locator(".jp-Dialog .jp-mod-accept").click()
+    expect(dashboard).to_contain_text("Not live")
+    take(lab, "not-live.png", dashboard, dashboard)
+
+with tempfile.TemporaryDirectory() as folder, Lab(Path(folder), 1000, 1200, scale=1.5) as lab:
+    lab.create("chart.ipynb")
+    lab.run("%load_ext nbdist\n%dist start -n 2")
+    lab.run(JOB_SETUP)
+    job = lab.run(JOB)
+    expect(job).to_contain_text(re.compile(r"at step [2-9]\d\d"))
+    lab.run("%dist snapshot model opt step")
+    lab.run("%%distributed\nopt.param_groups[0]['lr'] = 1.0")
+    expect(job).to_contain_text(re.compile(r"at step [4-9]\d\d"))
+    lab.run("%dist restore")
+    expect(job).to_contain_text("0.05 at step")
+    expect(job).to_contain_text(re.compile(r"at step [6-9]\d\d"))
+    job.get_by_label("log scale").check()
+    lab.page.mouse.move(0, 0)
+    take(lab, "chart.png", job, job)
