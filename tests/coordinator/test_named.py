@@ -162,7 +162,7 @@ def test_the_command_shows_a_running_cluster(cluster, capsys):
 
     with when(lambda: states(cluster) == ["waiting", "running"], look):
         fails(KeyboardInterrupt, cluster, "time.sleep(99 * rank)\ndist.barrier()")
-    assert re.search(r"é' +2 +cpu +running cell \d+ +\d+ s +- +1 +unused 1 h", seen["list"])
+    assert re.search(r"é' +2 +cpu +running cell \d+ +[\d min]+s +- +1 +unused 1 h", seen["list"])
     assert re.search(r"0 +waiting .*\n1 +running", seen["status"])
     assert "[1] running" in seen["stacks"] and "time.sleep(99 * rank)" in seen["stacks"]
 
