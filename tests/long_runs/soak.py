@@ -95,7 +95,8 @@ def main(minutes=30.0):
         middle, end = np.median(sizes[half - tenth : half]), np.median(sizes[-tenth:])
         metrics = points // 2 * np.dtype(POINT).itemsize * (name in ("kernel", "coordinator"))
         print(f"{name:14} {middle / 2**20:7.1f} MiB halfway, {end / 2**20:7.1f} at the end")
-        grown += [name] * (end - middle > MOST_GROWTH + metrics)
+        if end - middle > MOST_GROWTH + metrics:
+            grown.append(name)
     if grown:
         sys.exit(f"Memory grew in: {', '.join(grown)}.")
 
