@@ -31,9 +31,10 @@ class Mirror:
         return news
 
     def points(self) -> "np.ndarray":
+        """A view, which must be dropped before the next `refresh`."""
         import numpy as np
 
-        return np.frombuffer(bytes(self.records), POINT)
+        return np.frombuffer(self.records, POINT)
 
 
 def rows(session: Session) -> list[dict[str, float]]:

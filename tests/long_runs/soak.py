@@ -22,6 +22,8 @@ from tests.long_runs.support import TRAIN, set_up
 SAMPLE_SECONDS = 5
 SAMPLES_PER_KILL = 40
 MOST_GROWTH = 4 * 2**20
+# Each picture of the chart makes copies, which the allocator would keep for the next.
+TRIM = "import ctypes; ctypes.CDLL(None).malloc_trim(0);"
 VISITS = (
     "%%distributed\nwith torch.no_grad(): print(model(torch.randn(1, 6)).shape)",
     "%%distributed\nmodle",
@@ -64,6 +66,7 @@ def soak(folder, minutes):
                 else:
                     os.kill(cluster.status()[1].pid, signal.SIGKILL)
                 time.sleep(max(0, began + turn * SAMPLE_SECONDS - time.monotonic()))
+                kernel.ok(TRIM)
                 for name, process in watched.items():
                     samples[name].append(anonymous(process))
                 slots = Path("/dev/shm", memory_name(folder)).glob("*.data")

@@ -37,6 +37,25 @@ def test_restore_is_undo_in_place(two, kind):
 
 
 @pytest.mark.slow
+def test_a_compiled_model_and_a_sharded_optimiser_go_back_too(two):
+    two.run(set_up("ddp"))
+    two.run("""
+from torch.distributed.optim import ZeroRedundancyOptimizer
+opt = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.01)
+schedule = torch.optim.lr_scheduler.ExponentialLR(opt, 0.9)
+model = torch.compile(model, backend="eager")
+""")
+    two.train(2)
+    two.snapshot()
+    ends = []
+    for _ in range(2):
+        two.train(3)
+        ends.append(two.value("bits(*model.parameters())"))
+        two.restore()
+    assert ends[0] == ends[1] != two.value("bits(*model.parameters())")
+
+
+@pytest.mark.slow
 @CPU_AND_GPU
 @pytest.mark.parametrize(("kind", "n"), [("ddp", 2), ("2d", 4)])
 def test_a_new_rank_is_set_up_and_restored(start, kind, n):
