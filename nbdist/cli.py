@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ _ON_A_CLUSTER = {
     "logs": "show the logs of a cluster, even one that has ended",
     "stop": "end a cluster",
 }
+_JUPYTEXT = re.compile(rb"\A(?:\xef\xbb\xbf)?(?:#.*\n)*?# +jupytext:")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -110,6 +112,11 @@ def _export(notebook: Path, output: Path | None, force: bool, strict: bool) -> N
     if not printing and output.exists():
         if output.samefile(notebook):
             raise ExportError(f"{output} is the notebook itself. Give another name with -o.")
+        if output.is_file() and _JUPYTEXT.search(output.read_bytes()):
+            raise ExportError(
+                f"{output} is a notebook of jupytext's, whose next sync would put the script in "
+                "the place of its pair's cells. Give another name with -o."
+            )
         if not force:
             raise ExportError(f"{output} exists. Add --force to overwrite it.")
     script = write_script(cells, notebook.name, "SCRIPT" if printing else output.name)

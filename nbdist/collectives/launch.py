@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+
+import psutil
 
 from nbdist.interfaces import LOOPBACK
 
@@ -33,11 +36,21 @@ def read_launch(environ: Mapping[str, str]) -> Launch:
         names = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
         return _read(environ, "mpi", *(f"OMPI_COMM_WORLD_{name}" for name in names))
     step = _number(environ, "SLURM_STEP_ID", _number(environ, "SLURM_STEPID", _FIRST_SPECIAL_STEP))
-    if step < _FIRST_SPECIAL_STEP and "MPI_LOCALRANKID" not in environ:
+    if step < _FIRST_SPECIAL_STEP and "MPI_LOCALRANKID" not in environ and not _is_typed(environ):
         return _read_slurm(environ, step)
     if "PMI_RANK" in environ:
         return _read(environ, "mpi", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
     return Launch("none", local_size=1)
+
+
+def _is_typed(environ: Mapping[str, str]) -> bool:
+    """Whether the step's task is the shell of an `srun --pty bash`, which no peer follows."""
+    if "SLURM_PTY_PORT" not in environ:  # A step that is started from that shell inherits it too.
+        return False
+    with suppress(psutil.Error, KeyError, ValueError):
+        program, *arguments = psutil.Process(int(environ["SLURM_TASK_PID"])).cmdline()
+        return program.endswith("sh") and set(arguments) <= {"-i", "-l", "-il", "-li", "--login"}
+    return False
 
 
 def first_host(node_list: str) -> str:

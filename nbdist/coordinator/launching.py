@@ -1,6 +1,7 @@
 """The thread that works the launcher, whose calls may block for as long as sbatch or ssh takes."""
 
 import os
+import resource
 import threading
 import traceback
 from collections.abc import Callable, Mapping
@@ -17,6 +18,8 @@ from nbdist.protocol.requests import JobError, Surroundings
 from nbdist.ranksets import BadOption
 
 _STARTING_POLL_SECONDS, _POLL_SECONDS = 0.05, 0.2
+_DESCRIPTORS_PER_RANK = 6  # Its sockets, and perhaps those of an agent and its ssh.
+_SPARE_DESCRIPTORS = 128
 
 
 class LauncherThread:
@@ -70,6 +73,7 @@ class LauncherThread:
         options, before = command.options, Surroundings(dict(os.environ))
         _adopt(replace(command.surroundings, directory=None))
         try:
+            _allow_descriptors(options.n or sum(count or 1 for _, count in options.hosts))
             launcher = launchers.for_options(options)
             self._prepared = launcher, command.surroundings
             return events.LauncherTraits(
@@ -126,6 +130,18 @@ class LauncherThread:
             launcher.all_told = tasks is not None and tasks.keys() <= set(command.told)
             launcher.stop()
         self._post(events.LauncherStopped())
+
+
+def _allow_descriptors(ranks: int) -> None:
+    needed = _SPARE_DESCRIPTORS + _DESCRIPTORS_PER_RANK * ranks
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if needed > hard != resource.RLIM_INFINITY:
+        raise BadOption(
+            f"{ranks} ranks need {needed} open files, and the hard limit here is {hard}. "
+            "Start fewer, or have `ulimit -Hn` raised."
+        )
+    if needed > soft != resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
 
 
 def _adopt(surroundings: Surroundings) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 LEAVE_OUT_TAG = "no-export"
+PARAMETERS_TAG = "parameters"  # As for papermill.
 
 
 class ExportError(Exception):
@@ -20,6 +21,7 @@ class Cell:
     kind: str
     source: str
     left_out: bool = False
+    has_parameters: bool = False
 
 
 def read_cells(path: Path) -> list[Cell]:
@@ -50,7 +52,8 @@ def _cell(path: Path, number: int, cell: object) -> Cell:
         case {"cell_type": "code" | "markdown" | "raw" as kind, "source": str() | list() as lines}:
             if all(isinstance(line, str) for line in lines):
                 text = re.sub(r"\r+\n?", "\n", "".join(lines)).lstrip("\ufeff")
-                return Cell(number, kind, text, LEAVE_OUT_TAG in _tags(cell))
+                tags = _tags(cell)
+                return Cell(number, kind, text, LEAVE_OUT_TAG in tags, PARAMETERS_TAG in tags)
     raise ExportError(
         f"Cell {number} of {path} needs a cell_type of code, markdown or raw, and text as its "
         "source. Save the notebook again in Jupyter."

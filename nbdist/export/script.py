@@ -49,6 +49,12 @@ def _reason(error: Exception) -> str:
     return text.partition("\n")[0].rstrip(".")
 
 
+def _unused(name: str, code: str) -> str:
+    while re.search(rf"^[^#\n]*\b{name}\b", code, re.M):
+        name += "_"
+    return name
+
+
 class _Writer:
     def __init__(self, cells: list[Cell]) -> None:
         self.problems: list[str] = []
@@ -60,10 +66,10 @@ class _Writer:
         self._started = self._stopped = False
         self._synced = False  # No plain cell has run since the ranks took the notebook's setting.
         self._name: str | None = None
-        self._handle = "notebook"
         code = "\n".join(cell.source for cell in cells if cell.kind == "code")
-        while re.search(rf"^[^#\n]*\b{self._handle}\b", code, re.M):
-            self._handle += "_"
+        self._handle, self._flags = _unused("notebook", code), _unused("flags", code)
+        self._parameters: dict[str, object] = {}
+        self._has_parameters = False  # The cell at hand.
 
     def _report(self, problem: str) -> None:
         if (line := f"Cell {self._number}: {problem}") not in self.problems:
@@ -73,6 +79,7 @@ class _Writer:
         handle, translator = self._handle, self._translator
         imports = translator.imports | ({"import os"} if self._environment else set())
         launch = f"torchrun --nproc-per-node {self._size or 'gpu'} {shlex.quote(script_name)}"
+        defaults = "".join(f"    {name}={value!r},\n" for name, value in self._parameters.items())
         paragraphs = [
             source.comment(
                 f"Exported by nbdist.\n\nFrom:  {notebook_name}\nRun:   {launch}\n"
@@ -84,7 +91,8 @@ class _Writer:
             "\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line))),
             "\n".join(f"os.environ[{k!r}] = {v!r}" for k, v in self._environment.items()),
             "import torch\nimport torch.distributed as dist",
-            "import nbdist\nfrom nbdist.exported import Notebook",
+            "import nbdist\nfrom nbdist.exported import Notebook" + ", parameters" * bool(defaults),
+            f"{self._flags} = parameters(\n{defaults})" * bool(defaults),
             f"{handle} = Notebook(globals())\n"
             f"rank, world_size = {handle}.rank, {handle}.world_size\n"
             f"local_rank, device = {handle}.local_rank, {handle}.device",
@@ -92,7 +100,7 @@ class _Writer:
         return "\n\n".join(filter(None, paragraphs))
 
     def cell(self, cell: Cell) -> str:
-        self._number = cell.number
+        self._number, self._has_parameters = cell.number, cell.has_parameters
         if not cell.source.strip():
             return ""
         if cell.left_out:
@@ -105,12 +113,18 @@ class _Writer:
             reason = _reason(error)
             self._report(f"{reason}. The cell was left out.")
             text = source.comment(f"Not translated: {reason}.\n{cell.source}")
+        if cell.has_parameters and f"{self._flags}." not in text:
+            self._report(
+                "it is tagged `parameters`, but sets no name to a literal, as `lr = 0.1` does."
+            )
         return f"# %% Cell {cell.number}\n{text}"
 
     def _code(self, cell: str, home: str | None = None) -> str:
         """`home` is "notebook" or "ranks", once a cell magic has settled that."""
         code = to_python(cell)
         compile(code, "cell", "exec", dont_inherit=True)
+        if self._has_parameters:
+            code = self._with_flags(code)
         statements = ast.parse(code).body
         magics = [magic_in(statement) for statement in statements]
         if magics and magics[0] and magics[0].body is not None:
@@ -128,6 +142,12 @@ class _Writer:
             position = end
         parts.append(self._in_notebook(self._python(code[position:])))
         return "\n".join(filter(None, parts))
+
+    def _with_flags(self, code: str) -> str:
+        """In place, so that what the cell derives from a parameter follows its flag."""
+        literals = source.literals_in(code)
+        self._parameters |= {name: value for name, _, value in literals}
+        return source.replace(code, [(node, f"{self._flags}.{name}") for name, node, _ in literals])
 
     def _python(self, code: str) -> str:
         return source.show_last_value(self._translator.translate(code), f"{self._handle}.show")

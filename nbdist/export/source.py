@@ -3,6 +3,8 @@
 import ast
 import re
 from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
 
 Edit = tuple[ast.stmt | ast.expr, str]
 
@@ -70,6 +72,22 @@ def show_last_value(code: str, function: str) -> str:
 _RETURNS_NOTHING = re.compile(
     r"print|display|plt\.show|(nb)?dist\.barrier|subprocess\.call|os\.chdir"
 )
+
+
+def literals_in(code: str) -> list[tuple[str, ast.expr, Any]]:
+    """Each name that a statement sets to a literal, with that node and its value."""
+    found = []
+    for statement in ast.parse(code).body:
+        match statement:
+            case ast.Assign([ast.Name(name)], node) | ast.AnnAssign(
+                ast.Name(name), _, ast.expr() as node
+            ):
+                with suppress(ValueError, TypeError):
+                    value = ast.literal_eval(node)
+                    kind = getattr(getattr(statement, "annotation", None), "id", None)
+                    widened = kind == "float" and type(value) is int
+                    found.append((name, node, float(value) if widened else value))
+    return found
 
 
 def definitions_in(code: str) -> list[str] | None:

@@ -159,15 +159,35 @@ def _hosts(given: str | Mapping[str, int] | Iterable[str]) -> tuple[tuple[str, i
     if isinstance(given, Mapping):
         given = [f"{host}:{count}" for host, count in given.items()]
     hosts = []
-    for entry in given.split(",") if isinstance(given, str) else given:
+    for entry in re.split(r",(?![^\[]*\])", given) if isinstance(given, str) else given:
         host, colon, count = entry.strip().partition(":")
         named = host and host.isprintable() and not host.startswith("-")
         if not named or (colon and not (count.isdecimal() and int(count))):
             raise BadOption(
                 f"--hosts {entry!r}: write each host as NAME or NAME:RANKS, as in a:2,b:2."
             )
-        hosts.append((host, int(count) if colon else None))
+        hosts += [(name, int(count) if colon else None) for name in _expanded(host)]
     return tuple(hosts)
+
+
+def _expanded(host: str) -> list[str]:
+    """Slurm's ranges: gpu[01-03,7] is four hosts."""
+    if "[" not in host and "]" not in host:
+        return [host]
+    found = re.fullmatch(r"([^][]*)\[(\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*)\](.*)", host, re.ASCII)
+    ends = [part.split("-") for part in found[2].split(",")] if found else []
+    sizes = [int(each[-1]) - int(each[0]) + 1 for each in ends]
+    if not found or min(sizes) < 1:
+        raise BadOption(f"--hosts {host!r}: write a range from low to high, as in gpu[01-04,7].")
+    tails = _expanded(found[3])
+    if sum(sizes) * len(tails) > MOST_RANKS:
+        raise BadOption(f"--hosts {host!r} is more than {MOST_RANKS} hosts, which is the most.")
+    return [
+        f"{found[1]}{number:0{len(each[0])}}{tail}"
+        for each in ends
+        for number in range(int(each[0]), int(each[-1]) + 1)
+        for tail in tails
+    ]
 
 
 def check_seconds(flag: str, seconds: float) -> None:

@@ -235,6 +235,14 @@ def test_what_is_no_notebook_is_refused(tmp_path, capsys, content, reason):
     assert reason in capsys.readouterr().err and not path.with_suffix(".py").exists()
 
 
+def test_a_jupytext_pair_is_never_overwritten(tmp_path, capsys):
+    notebook, pair = str(save(tmp_path / "n.ipynb", ["x = 1"])), tmp_path / "n.py"
+    text = b"# ---\r\n# jupyter:\r\n#   jupytext:\r\n#     formats: ipynb,py:percent\r\n# ---\r\n"
+    pair.write_bytes(text)
+    assert main(["export", notebook, "--force"]) == 1
+    assert "jupytext" in capsys.readouterr().err and pair.read_bytes() == text
+
+
 def test_a_file_is_overwritten_only_when_told(tmp_path, capsys):
     notebook, script = str(save(tmp_path / "n.ipynb", ["%%bash\nls"])), tmp_path / "n.py"
     script.write_text("mine")

@@ -1,6 +1,9 @@
 """Where ranks go, what Slurm is asked, and who counts as lost. Nothing is started."""
 
 import os
+import re
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -8,7 +11,7 @@ import torch
 
 from nbdist.agent import folders, inventory
 from nbdist.coordinator import launchers
-from nbdist.coordinator.launchers import slurm_queue, slurm_requests
+from nbdist.coordinator.launchers import slurm_queue, slurm_requests, ssh
 from nbdist.coordinator.launchers.slurm import arrange
 from nbdist.coordinator.placement import Offer, counts, place
 from nbdist.protocol.control import HostReady, LaunchedTask
@@ -151,9 +154,40 @@ def test_slurm_is_asked_for_gpus_unless_the_user_has():
     assert asked(n=4) == ["--ntasks=4", "--gpus-per-task=1"]
     assert asked(n=4, gpus=False) == ["--ntasks=4"]
     assert asked(launcher_args=["--gres=gpu:a100:4"]) == ["--gres=gpu:a100:4"]
+    assert asked() == ["--gpus-per-task=1", "--ntasks-per-node=1", "--nodes=1"]
+    assert "--nodes=1" not in asked(launcher_args=["-w", "a,b"])
+    for words in (["--gres=lscratch:10"], ["--gres", "gpumem:4g"], ["--tres-per-task=cpu=2"]):
+        assert "--gpus-per-task=1" in asked(n=2, launcher_args=words)
+    for words in (["--gres", "lscratch:10,gpu:2"], ["--tres-per-task=gres/gpu:1"], ["-G2"]):
+        assert asked(launcher_args=words) == words
     assert "--gpus-per-node=3" in asked(hosts="a:1,b:3")
     for words in (["-p", "big"], ["-pbig"], ["--partition=big"], ["--partition", "big"]):
         assert slurm_requests.partition(options(launcher="slurm", launcher_args=words), {}) == "big"
+
+
+def test_a_range_of_hosts_is_expanded():
+    hosts = read(hosts="gpu[09-11,7]:2,login,r[1-2]n[0,1]")["hosts"]
+    assert hosts[:4] == (("gpu09", 2), ("gpu10", 2), ("gpu11", 2), ("gpu7", 2))
+    assert [host for host, _ in hosts[4:]] == ["login", "r1n0", "r1n1", "r2n0", "r2n1"]
+    for bad in ("gpu[4-1]", "gpu[1-4", "gpu[a-c]", "gpu[]", "gpu[1-99999999999]"):
+        with pytest.raises(BadOption, match=re.escape(f"--hosts {bad!r}")):
+            read(hosts=bad)
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "200000 100000"}, 2),
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "150000 100000"}, 1.5),
+        ("3:cpu:/docker/x", {"cpu/cpu.cfs_quota_us": "4000", "cpu/cpu.cfs_period_us": "1000"}, 4),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "1000"}, float("inf")),
+    ],
+)
+def test_a_cpu_quota_is_read(tmp_path, own, files, cores):
+    for name, text in {"own": own, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert inventory.cpu_quota(tmp_path, tmp_path / "own") == cores
 
 
 def test_slurms_states_in_words():
@@ -174,3 +208,29 @@ def test_only_the_folders_of_killed_agents_are_swept(tmp_path, monkeypatch):
         os.utime(folder, (0, 0))
     new = folders.make()
     assert set(tmp_path.iterdir()) == {held, young, new}
+
+
+@pytest.mark.slow
+def test_too_few_descriptors_are_raised_or_refused():
+    code = """
+import resource, psutil, nbdist
+from tests.supporting import coordinator_of
+resource.setrlimit(resource.RLIMIT_NOFILE, (100, 300))
+with nbdist.start(2, device="cpu") as cluster:
+    assert coordinator_of(cluster).rlimit(psutil.RLIMIT_NOFILE) == (140, 300)
+    cluster.restart(n=60)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=100)
+    assert "60 ranks need 488 open files, and the hard limit here is 300" in done.stderr
+
+
+def test_only_a_few_hosts_log_in_at_once(monkeypatch):
+    started = []
+    monkeypatch.setattr(ssh.remote, "program", lambda name, hint: name)
+    monkeypatch.setattr(ssh.Process, "start", lambda line, *_: started.append(line[-2]))
+    launcher = ssh.SshLauncher(options(launcher="ssh", hosts="n[01-12]"))
+    monkeypatch.setattr(launcher, "briefing", lambda contact, agent: "")
+    launcher.launch(None)
+    assert len(started) == 8
+    assert launcher.offers(dict.fromkeys(["host1", "host2", "host3", "host4"])) is None
+    assert started == [f"n{number:02}" for number in range(1, 13)]

@@ -70,6 +70,14 @@ def test_a_job_from_start_to_stop(lab, slurm):
         assert_healthy(cluster)
 
 
+def test_the_users_defaults_for_squeue_and_scancel_do_not_hide_the_job(monkeypatch):
+    with monkeypatch.context() as patch:
+        for name in ("SQUEUE_PARTITION", "SCANCEL_PARTITION"):
+            patch.setenv(name, "another")
+        with nbdist.start(1, launcher="slurm", launcher_args=["--begin=now+2"]) as cluster:
+            assert cluster.call(int) == [0]
+
+
 def test_the_queue_is_shown_and_an_interrupt_cancels():
     notices = Notices()
     options = Options(2, launcher="slurm", launcher_args=("--hold",))

@@ -163,3 +163,10 @@ def test_printing_can_be_silenced_and_restored(monkeypatch, capsys):
     print("forced", force=True)
     nbdist.print_on_main(False)
     assert builtins.print is original and capsys.readouterr().out == "forced\n"
+
+
+def test_a_script_typed_in_the_shell_of_srun_pty_is_one_process():
+    for command, size in ((["bash"], 1), (["bash", "-c", "read; :"], 4)):
+        with subprocess.Popen(command, stdin=subprocess.PIPE) as task:
+            environ = {**STEP, "SLURM_PTY_PORT": "5000", "SLURM_TASK_PID": str(task.pid)}
+            assert read_launch(environ).size == size

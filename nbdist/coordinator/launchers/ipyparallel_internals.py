@@ -47,7 +47,7 @@ def start_mpiexec(
 def submit_job(
     arguments: Sequence[str], command: Sequence[str], briefing: str, folder: Path
 ) -> str:
-    """The job's id. `command` reads `briefing` on its standard input."""
+    """The job's id, as `7` or `7;cluster`. `command` reads `briefing` on its standard input."""
 
     class Sbatch(SlurmLauncher):
         def get_env(self) -> dict[str, str]:
@@ -68,7 +68,7 @@ def submit_job(
         namespace={"briefing": briefing},
         output_file="",
         profile_dir=str(folder),
-        job_id_regexp=r"(?m)^\d+",
+        job_id_regexp=r"(?m)^\d+(?:;\S+)?",
         log=_QUIET,
     )
     try:

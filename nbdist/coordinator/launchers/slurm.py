@@ -32,6 +32,7 @@ class SlurmLauncher(remote.RemoteLauncher):
         for name in ("srun",) if self._job else ("sbatch", "scancel", "sinfo"):
             remote.program(name, "Run the notebook on a host that can submit Slurm jobs.")
         remote.program("squeue", "Run the notebook on a host that can submit Slurm jobs.")
+        self._cluster: str | None = None
         self._step: Process | None = None
         self._folder: Path | None = None
         self._known = Job("RUNNING" if self._job else "PENDING")
@@ -47,7 +48,7 @@ class SlurmLauncher(remote.RemoteLauncher):
             self._step = Process.start(srun, briefing, env)
         else:
             self._submit(briefing)
-            cancel = ["scancel", "--quiet", self._job]
+            cancel = slurm_queue.cancel_command(self._job, self._cluster)
             self.start_beside(contact, parting=cancel, leftovers=[str(self._folder)])
 
     def offers(self, hosts: Mapping[str, HostReady]) -> list[Offer] | None:
@@ -90,7 +91,7 @@ class SlurmLauncher(remote.RemoteLauncher):
         if self._step is not None:
             self._step.stop(remote.PATIENCE_SECONDS if self.all_told else 0.0)
         if self._job and not self._in_allocation:
-            slurm_queue.run(["scancel", "--quiet", self._job])
+            slurm_queue.run(slurm_queue.cancel_command(self._job, self._cluster))
             deadline = time.monotonic() + remote.PATIENCE_SECONDS
             while self._look_up().state == "COMPLETING" and time.monotonic() < deadline:
                 time.sleep(0.1)
@@ -104,7 +105,10 @@ class SlurmLauncher(remote.RemoteLauncher):
         options = self.options
         gpus = options.demands_gpus is not None or (
             options.device == "auto"
-            and slurm_queue.has_gpus(slurm_requests.partition(options, os.environ))
+            and slurm_queue.has_gpus(
+                slurm_requests.partition(options, os.environ),
+                slurm_requests.clusters(options, os.environ),
+            )
         )
         # A node writes the job's log, and home is what nodes are surest to share.
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -119,10 +123,10 @@ class SlurmLauncher(remote.RemoteLauncher):
         log = str(self._folder / "log").replace("%", "%%")
         job = [f"--output={log}", *slurm_requests.for_job(options, gpus)]
         step = [*slurm_requests.job_command(options), *self.agent_command()]
-        self._job = submit_job(job, step, briefing, self._folder)
+        self._job, _, self._cluster = submit_job(job, step, briefing, self._folder).partition(";")
 
     def _look_up(self) -> Job:
-        self._known = slurm_queue.look_up(self._job) or self._known
+        self._known = slurm_queue.look_up(self._job, self._cluster) or self._known
         self._asked_at = time.monotonic()
         return self._known
 

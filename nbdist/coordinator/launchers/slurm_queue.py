@@ -1,5 +1,6 @@
 """Asking Slurm, and putting its answers into words."""
 
+import os
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from nbdist.errors import StartError
 
 _ANSWER_SECONDS = 10
 _SUBMIT_SECONDS = 120
+# A user's defaults for these commands would hide our job from them, or its partition.
+_FILTERS = ("SQUEUE_", "SCANCEL_", "SINFO_")
 _LIVE = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING")
 _TIME_LIMIT = "reached its time limit. Ask for longer with --launcher-arg --time=HH:MM:SS"
 _ENDINGS = {
@@ -38,13 +41,24 @@ class Job:
         return f"{self.state.lower()}{reason}" + f", expected to start at {self.start}" * expected
 
 
-def look_up(number: str) -> Job | None:
+def on(cluster: str | None) -> list[str]:
+    """A job's number means something only on its own cluster."""
+    return [f"--clusters={cluster}"] if cluster else []
+
+
+def cancel_command(number: str, cluster: str | None) -> list[str]:
+    unset = [word for name in os.environ if name.startswith(_FILTERS) for word in ("-u", name)]
+    return ["env", *unset, "scancel", "--quiet", *on(cluster), number]
+
+
+def look_up(number: str, cluster: str | None = None) -> Job | None:
     """None if Slurm does not answer."""
     columns = "State:40,PreemptTime:40,StartTime:40,Reason:200"
-    done = run(["squeue", "--noheader", "--states=all", f"--jobs={number}", f"--Format={columns}"])
+    which = ["--states=all", f"--jobs={number}", *on(cluster)]
+    done = run(["squeue", "--noheader", *which, f"--Format={columns}"])
     if done is None or (done.returncode and "Invalid job id" not in done.stderr):
         return None
-    if not (line := done.stdout.partition("\n")[0]).strip():
+    if not (line := next(iter(_rows(done.stdout)), "")):
         return Job("FORGOTTEN")
     state, preempted, start, reason = (
         part.strip() for part in (line[:40], line[40:80], line[80:120], line[120:])
@@ -61,12 +75,17 @@ def ending(job: Job, log: str) -> str | None:
     return _ENDINGS.get(job.state)
 
 
-def has_gpus(partition: str | None) -> bool:
+def has_gpus(partition: str | None, cluster: str | None = None) -> bool:
     """Whether that partition has any, or else the default one."""
-    done = run(["sinfo", "--noheader", "--format=%P %G"])
-    rows = [line.split(maxsplit=1) for line in done.stdout.splitlines()] if done else []
+    done = run(["sinfo", "--noheader", "--format=%P %G", *on(cluster)])
+    rows = [line.split(maxsplit=1) for line in _rows(done.stdout)] if done else []
     wanted = partition.split(",") if partition else [row[0][:-1] for row in rows if "*" in row[0]]
     return any(row[0].rstrip("*") in wanted and "gpu" in row[-1] for row in rows)
+
+
+def _rows(text: str) -> list[str]:
+    """With --clusters, each one's name comes first, whatever is said of headers."""
+    return [line for line in text.splitlines() if line.strip() and not line.startswith("CLUSTER:")]
 
 
 def submit(command: Sequence[str]) -> str:
@@ -86,6 +105,7 @@ def run(
             command,
             stdin=subprocess.DEVNULL,
             capture_output=True,
+            env={name: v for name, v in os.environ.items() if not name.startswith(_FILTERS)},
             text=True,
             errors="replace",
             timeout=seconds,

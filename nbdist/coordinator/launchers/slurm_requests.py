@@ -6,17 +6,29 @@ from collections.abc import Mapping, Sequence
 from nbdist.coordinator import placement
 from nbdist.protocol.options import Options
 
-_ASKS_FOR_GPUS = re.compile(r"-G|--gpus|--gres|--ntasks-per-gpu|--tres-per-task")
-_COUNTS_TASKS = re.compile(r"-n|--ntasks|--gpus-per-task")
+# --gres and --tres-per-task name other things too, such as scratch space.
+_ASKS_FOR_GPUS = re.compile(
+    r"(?:^| )(?:-G|--gpus|--ntasks-per-gpu|--(?:gres|tres-per-task)[= ](?:\S*[,/:])?gpu\b)"
+)
+_COUNTS_TASKS = re.compile(r"(?:^| )(?:-n|--ntasks|--gpus-per-task)")
+_CHOOSES_NODES = re.compile(r"(?:^| )(?:-N|--nodes|-w|--nodelist|-F|--nodefile)")
+_PER_TASK = ("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_TRES_BIND")
 # Without it, a task that fails at the start would leave the others waiting.
 _STEP = ("--kill-on-bad-exit=1", "--wait=0", "--input=all", "--export=ALL")
 
 
 def partition(options: Options, environ: Mapping[str, str]) -> str | None:
-    found = environ.get("SBATCH_PARTITION")
-    words = options.launcher_args
+    return _last_value(options, "-p|--partition") or environ.get("SBATCH_PARTITION")
+
+
+def clusters(options: Options, environ: Mapping[str, str]) -> str | None:
+    return _last_value(options, "-M|--clusters?") or environ.get("SBATCH_CLUSTERS")
+
+
+def _last_value(options: Options, flags: str) -> str | None:
+    found, words = None, options.launcher_args
     for word, following in zip(words, [*words[1:], ""], strict=False):
-        if match := re.fullmatch(r"(?:-p|--partition=?)(.*)", word):
+        if match := re.fullmatch(rf"(?:{flags})(?:=|$|(?<!\w\w))(.*)", word):
             found = match[1] or following
     return found
 
@@ -34,6 +46,8 @@ def for_job(options: Options, gpus: bool) -> list[str]:
         words += [f"--ntasks={options.n}"] * bool(options.n) + ["--gpus-per-task=1"] * gpus
         if gpus and not options.n and not _any(_COUNTS_TASKS, options.launcher_args):
             words.append("--ntasks-per-node=1")
+            # Slurm 24.11 refuses --gpus-per-task unless tasks or nodes are counted.
+            words += ["--nodes=1"] * (not _any(_CHOOSES_NODES, options.launcher_args))
     return [*words, *options.launcher_args]
 
 
@@ -44,7 +58,7 @@ def job_command(options: Options) -> list[str]:
         return srun
     # Our --gpus-per-task was only for counting. NCCL wants each task to see all of its node's,
     # and --gpu-bind=none shows none at all on Slurm 22.05.
-    return ["env", "-u", "SLURM_GPUS_PER_TASK", "-u", "SLURM_TRES_PER_TASK", *srun]
+    return ["env", *(word for name in _PER_TASK for word in ("-u", name)), *srun]
 
 
 def for_step(options: Options, environ: Mapping[str, str]) -> list[str]:
@@ -73,4 +87,4 @@ def _on_hosts(options: Options) -> list[str]:
 
 
 def _any(pattern: re.Pattern[str], words: Sequence[str]) -> bool:
-    return any(map(pattern.match, words))
+    return bool(pattern.search(" ".join(words)))

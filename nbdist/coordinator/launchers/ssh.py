@@ -21,6 +21,7 @@ from nbdist.protocol.options import Options
 # ssh keeps the first value that it meets: the user's arguments come between these two.
 _REQUIRED = ("-T", "-oBatchMode=yes", "-oRemoteCommand=none")
 _DEFAULTS = ("-oConnectTimeout=20",)
+_MOST_LOGINS = 8  # A jump host's sshd drops connections once ten have yet to log in.
 _OURS_OR_PYTHON3 = 'if [ -x "$0" ]; then exec "$0" "$@"; else exec python3 "$@"; fi'
 
 
@@ -40,13 +41,19 @@ class SshLauncher(remote.RemoteLauncher):
             command = ["sh", "-c", _OURS_OR_PYTHON3, *command]
         ssh = [self._ssh, *_REQUIRED, *self.options.launcher_args, *_DEFAULTS, "--"]
         env = os.environ | {"SSH_ASKPASS_REQUIRE": "never"}  # A jump host ignores BatchMode.
-        for agent, host in self.host_names.items():
-            self._sessions[agent] = Process.start(
-                [*ssh, host, f"exec {shlex.join(command)}"], self.briefing(contact, agent), env
-            )
+
+        def log_in(agent: str) -> Process:
+            line = [*ssh, self.host_names[agent], f"exec {shlex.join(command)}"]
+            return Process.start(line, self.briefing(contact, agent), env)
+
+        self._log_in = log_in
+        self.offers({})
 
     def offers(self, hosts: Mapping[str, HostReady]) -> list[Offer] | None:
         self._awaited = [agent for agent in self.host_names if agent not in hosts]
+        for agent in self._awaited[:_MOST_LOGINS]:
+            if agent not in self._sessions:
+                self._sessions[agent] = self._log_in(agent)
         if self._awaited:
             return None
         counts = placement.counts([count for _, count in self.options.hosts], self.options.n)

@@ -11,7 +11,7 @@ from nbdist.client.observer import Observer
 from nbdist.client.output import merge
 from nbdist.client.output.console import Console, ask_user
 from nbdist.client.session import Session
-from nbdist.notebook.display import slots
+from nbdist.notebook.display import front_end, slots
 from nbdist.notebook.display.dashboard import Strip
 from nbdist.notebook.display.page import Page
 from nbdist.notebook.display.slots import Block, Slots
@@ -29,7 +29,7 @@ _ROWS_PER_BLOCK = 50  # A new line then resends only the last block.
 def observer(
     shell: Any, session: Session | None, shown: list[int] | None, merged: bool
 ) -> Observer:
-    if getattr(shell, "kernel", None) is None:
+    if getattr(shell, "kernel", None) is None or front_end.is_plain():
         return Console(shown, merged)
     return CellView(shell, session, shown, merged)
 

@@ -1,0 +1,29 @@
+"""Whether whatever shows this kernel's output can rewrite it."""
+
+import os
+from contextlib import suppress
+from functools import cache
+from pathlib import PurePath
+
+import psutil
+
+from nbdist.ranksets import BadOption
+
+_CONSOLES = {"jupyter-console", "jupyter_console"}
+
+
+def is_plain() -> bool:
+    choice = os.environ.get("NBDIST_OUTPUT", "").strip().lower()
+    if choice not in ("", "auto", "plain", "rich"):
+        raise BadOption(f"NBDIST_OUTPUT={choice}: set it to plain or rich, or unset it.")
+    return choice == "plain" or (choice != "rich" and _was_started_by_a_log())
+
+
+@cache
+def _was_started_by_a_log() -> bool:
+    """The protocol does not say what a front end can do, so only its command can."""
+    with suppress(psutil.Error):
+        words = psutil.Process(os.getppid()).cmdline()
+        programs = {PurePath(word).name for word in words[:3]}
+        return bool(programs & _CONSOLES) or ("papermill" in programs and "--log-output" in words)
+    return False
