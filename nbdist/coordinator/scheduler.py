@@ -346,6 +346,7 @@ class Scheduler:
 def _waiting_for(job: Job) -> str:
     withdraw = "Press stop to withdraw this one."
     if job.background and not job.cancelled:
-        return f"Waiting for {job.label} to reach a safe point.\n{withdraw}"
+        what = "reach a safe point" if job.pausable else "go on"
+        return f"Waiting for {job.label} to {what}. {withdraw}"
     how = " `%dist output --follow` shows that one, and can stop it."
     return f"Waiting for {job.label} to end.\n{withdraw}{how * job.runs_users_code}"
