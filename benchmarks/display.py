@@ -126,7 +126,7 @@ def tracing(folder: Path) -> Rows:
         cluster.run(TRAINING.partition("\n")[2] + "times = []")
         orders = list(itertools.permutations(range(3))) * TRACING_ROUNDS
         for side in itertools.chain(*orders):  # Traced, untraced, and untraced again as a control.
-            code = f"train(2); times.append(({side}, train(10)))"
+            code = f"train(10); times.append(({side}, train(10)))"
             cluster._session.run_cell(code, range(2), Observer(), trace=side == 0)
         times = cluster.pull("times", rank=0)
     traced, plain, control = ([t for each, t in times if each == side] for side in range(3))

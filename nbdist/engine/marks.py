@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from torch.autograd.profiler import record_function
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from nbdist.engine.tracebacks import escaped
@@ -99,7 +99,7 @@ _PASS = 0  # The key of a forward or backward pass. Those inside another are not
 def _forward(original: Any) -> Any:
     # The ledger knows a model's calls by this name.
     def _wrapped_call_impl(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or not (marks := _current[0]) or marks.in_pass:
+        if is_dynamo_compiling() or not (marks := _current[0]) or marks.in_pass:
             return original(module, *args, **kwargs)
         begun = _begin_pass(marks, FORWARD)
         try:
@@ -112,7 +112,7 @@ def _forward(original: Any) -> Any:
 
 def _backward(original: Any) -> Any:
     def run_backward(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or not (marks := _current[0]) or marks.in_pass:
+        if is_dynamo_compiling() or not (marks := _current[0]) or marks.in_pass:
             return original(*args, **kwargs)
         begun = _begin_pass(marks, BACKWARD)
         try:
@@ -141,7 +141,7 @@ def _end_pass(marks: Marks | None) -> None:
 
 def _enter(original: Any) -> Any:
     def enter(self: Any) -> Any:
-        if not is_compiling():
+        if not is_dynamo_compiling():
             _open_range(self, sys._getframe(1))
         return original(self)
 
@@ -150,7 +150,7 @@ def _enter(original: Any) -> Any:
 
 def _exit(original: Any) -> Any:
     def leave(self: Any, *exception: Any) -> Any:
-        if not is_compiling():
+        if not is_dynamo_compiling():
             _close_range(self)
         return original(self, *exception)
 

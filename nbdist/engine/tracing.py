@@ -82,6 +82,7 @@ class Tracer:
     def _detail(self, call: Call) -> "_Detail | None":
         early = self._world.ledger.calls - self._first_call <= _MOST_CALLS_WITH_VALUES
         with_values = early and not current_label.get()  # A labelled call moves only bytes.
+        with_values = with_values and (_is_small(call.inputs) or _is_small(call.outputs))
         return _Detail(call, with_values) if with_values or call.on_gpu else None
 
     def _span(self, record: Record, site: Site | None, shift: float) -> Span:
@@ -134,7 +135,9 @@ def _event() -> Any:
 
 
 def _is_small(tensors: list[Tensor]) -> bool:
-    return sum(t.numel() for t in tensors) <= _MOST_VALUES and not any(t.is_sparse for t in tensors)
+    return 0 < sum(map(Tensor.numel, tensors)) <= _MOST_VALUES and not any(
+        t.is_sparse for t in tensors
+    )
 
 
 def _snapshot(tensors: list[Tensor]) -> list[Tensor]:
