@@ -217,7 +217,7 @@ def test_a_saved_notebook_keeps_pictures(lab, back_to_the_tour):
 
     def saved_with_the_last_cells_traffic():
         lab.save()
-        return "12 B" in (lab.folder / "saved.ipynb").read_text()
+        return len(re.findall(r'"\d +idle .* 12 B', (lab.folder / "saved.ipynb").read_text())) == 2
 
     wait_until(saved_with_the_last_cells_traffic)
     lab.shut_kernel_down()
