@@ -31,23 +31,29 @@ def timed(action, count):
         action()
     return (time.perf_counter() - began) / count
 
-def watch(on, saved={}):
-    "Takes out every hook of nbdist's that a step meets, or puts them back."
+saved = {}
+def safe_points(on):
+    "Takes out nbdist's hooks on optimisers, or puts them back."
     for table in (hooks._global_optimizer_pre_hooks, hooks._global_optimizer_post_hooks):
         own = saved.setdefault(id(table), dict(table))
         table.update(own) if on else table.clear()
+
+def passes(on):
+    "The same for those that tell a heal which model was in the middle of a pass."
     for name in ("_pre_forward", "_post_forward"):
         own = saved.setdefault(name, getattr(DDP, name))
         setattr(DDP, name, own if on else own.__wrapped__)
 
-pairs = []
-for turn in range(600):
-    times = {}
-    for on in (turn % 2 == 0, turn % 2 == 1):
-        watch(on)
-        times[on] = timed(train, 4)
-    pairs.append((times[False], times[True] - times[False]))
-watch(True)
+pairs = {}
+for watch in (safe_points, passes):
+    pairs[watch.__name__] = found = []
+    for turn in range(600):
+        times = {}
+        for on in (turn % 2 == 0, turn % 2 == 1):
+            watch(on)
+            times[on] = timed(train, 4)
+        found.append((times[False], times[True] - times[False]))
+    watch(True)
 
 tracemalloc.start()
 timed(train, 500)
@@ -61,18 +67,20 @@ tracemalloc.stop()
 
 def cost(cluster: nbdist.Cluster) -> Iterator[list[str]]:
     cluster.run(SETUP)
-    steps, extras = zip(*cluster.pull("pairs", rank=0), strict=True)
-    step, extra = statistics.median(steps), statistics.median(extras)
-    # The median of 600 lies between these two with 95% confidence.
-    low, high = (sorted(extras)[index] / step for index in (276, 324))
-    yield [
-        "Watching a DDP step",
-        f"{extra * 1e6:+.1f} µs",
-        f"unwatched {spmd.time_text(step)}",
-        f"{extra / step:+.2%} ({low:+.2%} to {high:+.2%})",
-        "< 1%",
-        spmd.met(extra < 0.01 * step),
-    ]
+    works = "Safe points, in a DDP step", "Following its passes, for a heal"
+    for work, pairs in zip(works, cluster.pull("pairs", rank=0).values(), strict=True):
+        steps, extras = zip(*pairs, strict=True)
+        step, extra = statistics.median(steps), statistics.median(extras)
+        # The median of 600 lies between these two with 95% confidence.
+        low, high = (sorted(extras)[index] / step for index in (276, 324))
+        yield [
+            work,
+            f"{extra * 1e6:+.1f} µs",
+            f"without {spmd.time_text(step)}",
+            f"{extra / step:+.2%} ({low:+.2%} to {high:+.2%})",
+            "< 1%",
+            spmd.met(extra < 0.01 * step),
+        ]
     grown = cluster.pull("grown", rank=0)
     yield ["Memory grown over 3,000 steps", f"{grown} B", "", "", "none", spmd.met(grown < 3000)]
 

@@ -47,7 +47,8 @@ def watch(after_turn: Callable[[int], None]) -> None:
     def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         passes.refuse_dropped_gradients(optimizer)
         # A closure runs the whole forward and backward pass, which is where it would fail.
-        history_of(optimizer).stepping = not any(map(callable, [*args[1:], *kwargs.values()]))
+        closure = (kwargs or len(args) > 1) and any(map(callable, [*args[1:], *kwargs.values()]))
+        history_of(optimizer).stepping = not closure
 
     @opaque
     def after_step(optimizer: Optimizer, *_: Any) -> None:
@@ -105,8 +106,11 @@ def spent_gradients() -> set[int]:
 
 
 def _first_gradient(optimizer: Optimizer) -> torch.Tensor | None:
-    gradients = (each.grad for group in optimizer.param_groups for each in group["params"])
-    return next((gradient for gradient in gradients if gradient is not None), None)
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if (gradient := parameter.grad) is not None:
+                return gradient
+    return None
 
 
 @contextmanager

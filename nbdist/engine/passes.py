@@ -50,11 +50,10 @@ class Passes:
     @property
     def count(self) -> int:
         """Backward passes since its gradients were last zeroed, or changed in another way."""
-        gradient = self._first_gradient()
-        if gradient is None or self._sample is None:
+        if self._sample is None or (sampled := self._sample[0]()) is None:
             return 0
-        sampled, version = self._sample
-        return self._count if sampled() is gradient and gradient._version == version else 0
+        unchanged = sampled._version == self._sample[1] and sampled is self._first_gradient()
+        return self._count if unchanged else 0
 
     @property
     def unfinished_count(self) -> int:
@@ -127,7 +126,10 @@ class Passes:
             _owing.discard(self)
 
     def _first_gradient(self) -> Tensor | None:
-        return next((each for each in self._gradients(self._model()) if each is not None), None)
+        for each in self._gradients(self._model()):
+            if each is not None:
+                return each
+        return None
 
     def _has_any(self, parameters: Iterable[Tensor]) -> bool:
         own = set(map(id, model.parameters())) if (model := self._model()) is not None else set()

@@ -102,7 +102,7 @@ class SafePoints:
         if self._marks or not self._count():
             return
         self._last_turn = turn
-        if self._is_target(self._hold):
+        if self._hold is not None and self._is_target(self._hold):
             self._loop_top.arm(_frames_around_step(), self._at_safe_point)
 
     def _at_mark(self, frame: FrameType) -> None:
