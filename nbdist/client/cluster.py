@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from nbdist import ranksets
-from nbdist.client import push_pull
+from nbdist.client import jobs, metrics, push_pull
 from nbdist.client.output.console import Console
 from nbdist.client.session import Session
 from nbdist.protocol.options import read
@@ -39,6 +39,21 @@ class Cluster:
         with Console() as console:
             session.run_cell(code, chosen, console, timeout=timeout)
 
+    def submit(self, code: str) -> jobs.Job:
+        """Start code on every rank, in the background. It prints as `run` does.
+
+        Meanwhile `run`, `call`, `push` and `pull` are served at its next safe point.
+        """
+        if not isinstance(code, str):
+            raise TypeError(f"submit takes code as text, not {code!r}.")
+        session, console = self._session, Console()
+        cell = session.cell(code, range(session.size), background=True)
+        return jobs.start(session, cell, console, lambda *_: console.close())
+
+    def metrics(self) -> list[dict[str, float]]:
+        """What `nbdist.log` was given: a dict for each call, with its `rank`, `step` and `time`."""
+        return metrics.rows(self._session)
+
     def call(
         self, function: Callable[..., Any], /, *args: Any, ranks: Ranks = None, **kwargs: Any
     ) -> list[Any]:
@@ -58,7 +73,8 @@ class Cluster:
     def pull(self, name: str, rank: int | None = None) -> Any:
         """A variable's values by rank, or one rank's. Sharded state comes as one whole value."""
         with Console() as console:
-            return push_pull.pull(self._session, [name], rank, console)[name]
+            (value,) = push_pull.pull(self._session, [name], rank, console).values()
+        return value
 
     def status(self) -> list[RankStatus]:
         """How each rank stands now. Any thread may ask, even while code runs."""

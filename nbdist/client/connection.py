@@ -74,7 +74,10 @@ class Connection:
             self._replies[ticket] = replies
             if observer is not None:
                 others = [item for item in self._observers.items() if item[1] is not observer]
-                self._observers = dict([*others[-_JOBS_KEPT_FOR_LATE_OUTPUT:], (ticket, observer)])
+                running = [item for item in others if item[0] in self._replies]
+                ended = [item for item in others if item not in running]
+                kept = [*running, *ended[-_JOBS_KEPT_FOR_LATE_OUTPUT:], (ticket, observer)]
+                self._observers = dict(sorted(kept, key=lambda item: item[0]))
         self.send(message, ticket, frames)
         return ticket, replies
 

@@ -24,6 +24,9 @@ class Observer:
         """None if there is nobody to ask."""
         return None
 
+    def charted(self, era: int) -> None:
+        """The job has begun to log numbers, in this era."""
+
     def tick(self) -> None:
         """Called often while the task runs."""
 

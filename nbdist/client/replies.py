@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
 from queue import Empty
 from typing import Any
 
-from nbdist.client.connection import Connection
+from nbdist.client.connection import Connection, Replies
 from nbdist.client.interrupt_guard import InterruptGuard
 from nbdist.client.observer import Observer
 from nbdist.errors import DistributedError, plain
 from nbdist.protocol import requests
 
 TICK_SECONDS = 0.02
+_SLOW_TICK_SECONDS = 0.1  # For a background job, which may run for days.
 SILENCE_SECONDS = 3.0
 SILENT = "The cluster's coordinator does not answer. Is it suspended?"
 
@@ -46,38 +48,61 @@ def follow(
     observer: Observer,
     frames: Sequence[Any] = (),
     guard: InterruptGuard | None = None,
-) -> tuple[requests.Done, list[Any]]:
-    """Pass on all that comes of a request, and each press of the stop button, until its end."""
-    noticed = False
+) -> tuple[Any, Any]:
+    """Pass on all that comes of a request, and each press of the stop button, until its end.
+
+    Gives its Done and frames. For a background job that has begun, gives its Accepted instead,
+    and a function that follows it from there on any thread.
+    """
     with nullcontext(guard) if guard else InterruptGuard() as guard:
         ticket, replies = connection.request(request, frames, observer)
+        rest = partial(_pass_on, connection, ticket, replies, gone, observer)
         try:
-            while True:
-                message: Any = None
-                with suppress(Empty):
-                    message, received = replies.get(timeout=TICK_SECONDS)
-                if isinstance(message, requests.Done):
-                    return message, received
-                if isinstance(message, requests.Ended):
-                    raise gone()
-                if isinstance(message, requests.Notice):
-                    observer.notice(message.text)
-                elif isinstance(message, requests.Remark):
-                    observer.remark(message.text)
-                elif isinstance(message, requests.InputWanted):
-                    with guard.cutting_short():
-                        text = observer.ask(message.prompt, message.password)
-                        connection.send(requests.Input(text), ticket)
-                if guard.newly_pressed():
-                    connection.send(requests.Cancel(), ticket)
-                silent = connection.silence > SILENCE_SECONDS
-                if silent != noticed:
-                    observer.notice(SILENT * (noticed := silent))
-                if silent and guard.presses:
-                    raise plain(KeyboardInterrupt(f"Stopped waiting. {SILENT}"))
-                observer.tick()
+            message, received = rest(guard)
         except BaseException:  # From a signal handler, say. Nobody would follow the job now.
             connection.send(requests.Cancel(), ticket)
             raise
-        finally:
+    return message, partial(rest, None) if isinstance(message, requests.Accepted) else received
+
+
+def _pass_on(
+    connection: Connection,
+    ticket: int,
+    replies: Replies,
+    gone: Gone,
+    observer: Observer,
+    guard: InterruptGuard | None,
+) -> tuple[requests.Done | requests.Accepted, list[Any]]:
+    noticed, message = False, None
+    try:
+        while True:
+            message = None
+            with suppress(Empty):
+                message, received = replies.get(
+                    timeout=TICK_SECONDS if guard else _SLOW_TICK_SECONDS
+                )
+            match message:
+                case requests.Done() | requests.Accepted():
+                    return message, received
+                case requests.Ended():
+                    raise gone()
+                case requests.Notice(text):
+                    observer.notice(text)
+                case requests.Remark(text):
+                    observer.remark(text)
+                case requests.Charted(era):
+                    observer.charted(era)
+                case requests.InputWanted(prompt, password) if guard:
+                    with guard.cutting_short():
+                        connection.send(requests.Input(observer.ask(prompt, password)), ticket)
+            if guard and guard.newly_pressed():
+                connection.send(requests.Cancel(), ticket)
+            silent = connection.silence > SILENCE_SECONDS
+            if silent != noticed:
+                observer.notice(SILENT * (noticed := silent))
+            if silent and guard and guard.presses:
+                raise plain(KeyboardInterrupt(f"Stopped waiting. {SILENT}"))
+            observer.tick()
+    finally:
+        if not isinstance(message, requests.Accepted):
             connection.forget(ticket)

@@ -2,19 +2,15 @@
 
 import atexit
 import itertools
-import math
 import os
 import pickle
 import shlex
 import shutil
-import site
-import sys
 import threading
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from numbers import Real
 from queue import Empty
 from typing import Any
 
@@ -23,10 +19,11 @@ from nbdist.client import autoreload, discovery, replies
 from nbdist.client.connection import Connection
 from nbdist.client.interrupt_guard import InterruptGuard
 from nbdist.client.observer import Observer
+from nbdist.client.surroundings import surroundings, whereabouts
 from nbdist.diagnostics import wording
 from nbdist.errors import DistributedError, plain
 from nbdist.protocol import registry, requests, tasks
-from nbdist.protocol.options import Options
+from nbdist.protocol.options import Options, check_seconds
 from nbdist.protocol.reports import Trace
 from nbdist.protocol.snapshot import HistoryEvent, JobStatus, RankStatus, Snapshot
 from nbdist.ranksets import BadOption, Ranks
@@ -63,7 +60,7 @@ class Session:
         An `onlooker` does not count as a client, so it puts off no idle timeout.
         """
         if idle_timeout is not None:
-            _check_seconds("--idle-timeout", idle_timeout)
+            check_seconds("--idle-timeout", idle_timeout)
             if name is None:
                 raise BadOption("--idle-timeout needs --name: other ranks end with the kernel.")
         self.name = None if name is None else registry.checked(name)
@@ -124,7 +121,7 @@ class Session:
         if not self.running:
             return replace(self._known, state="stopped", ranks=(), job=None)
         try:
-            return self._ask(requests.GetSnapshot())
+            return self.ask(requests.GetSnapshot())
         except DistributedError as error:
             why = str(error).partition("\n")[0]
         state = "unresponsive" if why == replies.SILENT else "dead"
@@ -144,16 +141,20 @@ class Session:
         return wording.summary(self._known.ranks)
 
     def stacks(self, ranks: Ranks = None, insist: bool = True) -> requests.Stacks:
-        return self._ask(requests.GetStacks(ranksets.parse(ranks, self.size), insist))
+        return self.ask(requests.GetStacks(ranksets.parse(ranks, self.size), insist))
 
     def events(self, routine: bool = False) -> list[HistoryEvent]:
-        return self._ask(requests.GetEvents(routine))
+        return self.ask(requests.GetEvents(routine))
 
     def output(
         self, cell: int | None, observer: Observer, follow: bool = False
     ) -> tuple[JobStatus, BaseException | None]:
         """Show a job's output again. With `follow`, go on until it ends, as its own client does."""
-        request = requests.GetOutput(cell, follow)
+        return self.follow(requests.GetOutput(cell, follow), observer)
+
+    def follow(
+        self, request: requests.GetOutput | requests.Wait, observer: Observer
+    ) -> tuple[JobStatus, BaseException | None]:
         done, _ = replies.follow(self._connection, request, self._gone, observer)
         if done.value is None and done.error is not None:
             raise done.error.exception()
@@ -161,31 +162,34 @@ class Session:
 
     # Jobs.
 
-    def run_cell(
+    def run_cell(self, code: str, ranks: Sequence[int], observer: Observer, **rest: Any) -> None:
+        self.submit(self.cell(code, ranks, **rest), observer)
+
+    def cell(
         self,
         code: str,
         ranks: Sequence[int],
-        observer: Observer,
         *,
-        timeout: float | None = None,
         trace: bool = False,
+        setup: bool = False,
         number: int = 0,
         first_line: int = 1,
-        notebook_names: Collection[str] = (),
-    ) -> None:
-        if timeout is not None:
-            _check_seconds("--timeout", timeout)
-        work = dict.fromkeys(
-            ranks, tasks.RunCell(code, number, first_line, trace, autoreload.setting())
+        **rest: Any,
+    ) -> requests.Run:
+        """With `requests.Run`'s other fields."""
+        if rest.get("timeout") is not None:
+            check_seconds("--timeout", rest["timeout"])
+        work = tasks.RunCell(code, number, first_line, trace, autoreload.setting(), setup)
+        return requests.Run(
+            dict.fromkeys(ranks, work), self.size, *whereabouts(self.options), **rest
         )
-        self.perform(work, observer, timeout=timeout, notebook_names=notebook_names)
 
     def perform(
         self, work: dict[int, Any], observer: Observer, frames: Sequence[Any] = (), **rest: Any
     ) -> Result:
         """Run the user's work, with `requests.Run`'s other fields. A fault is healed and raised."""
-        run = requests.Run(work, self.size, *self._whereabouts(), **rest)
-        done, received = self._submit(run, observer, frames)
+        run = requests.Run(work, self.size, *whereabouts(self.options), **rest)
+        done, received = self.submit(run, observer, frames)
         parts = iter(received)
         return Result(
             done.value, {r: [*itertools.islice(parts, n)] for r, n in done.frames.items()}
@@ -194,13 +198,14 @@ class Session:
     def query(self, work: dict[int, Any], seconds: float) -> dict[int, Any]:
         """Answers from those ranks that are free and quick. Never waits for a busy one."""
         try:
-            query = self._as_step(requests.Query(work, seconds, *self._whereabouts()))
-            return self._ask(query)
+            query = self._as_step(requests.Query(work, seconds, *whereabouts(self.options)))
+            return self.ask(query)
         except DistributedError:
             return {}
 
-    def assist(self, request: tasks.Assist, ranks: Sequence[int]) -> Any:
-        return next(iter(self.query(dict.fromkeys(ranks, request), _ASSIST_SECONDS).values()), None)
+    def assist(self, request: tasks.Assist, ranks: Sequence[int]) -> list[Any]:
+        answers = self.query(dict.fromkeys(ranks, request), _ASSIST_SECONDS)
+        return [answer for answer in answers.values() if answer]
 
     def traces(self) -> list[Trace]:
         """The last cell's calls, from each rank that ran it and can still say."""
@@ -231,28 +236,43 @@ class Session:
     def check(self, options: Options, idle_timeout: float | None, observer: Observer) -> None:
         """Raises what differs, unless the ranks that run have these options."""
         if idle_timeout is not None:
-            _check_seconds("--idle-timeout", idle_timeout)
-        self._submit(requests.Start(options, _surroundings(), idle_timeout), observer)
+            check_seconds("--idle-timeout", idle_timeout)
+        self.submit(requests.Start(options, surroundings(), idle_timeout), observer)
         self.started = False
 
-    def restart(self, ranks: Ranks, changes: Mapping[str, Any], observer: Observer) -> None:
+    def restart(
+        self,
+        ranks: Ranks,
+        changes: Mapping[str, Any],
+        observer: Observer,
+        restore: requests.Restore | None = None,
+    ) -> None:
         if ranks is not None and changes:
             raise BadOption("--ranks replaces ranks as they were. Leave out the other options.")
         if ranks is not None:
-            self._submit(requests.Replace(ranksets.parse(ranks, self.size, "--ranks")), observer)
-            return
+            self.submit(requests.Replace(ranksets.parse(ranks, self.size, "--ranks")), observer)
+        else:
+            restore = self._renew_all(changes, observer, restore)
+        if restore is not None:
+            self.submit(restore, observer)
+
+    def _renew_all(
+        self, changes: Mapping[str, Any], observer: Observer, restore: requests.Restore | None
+    ) -> requests.Restore | None:
+        """Gives `restore` back, if that is still to be done."""
         options = self.options.changed(changes)
         if self.detached:
             self._check_open()
         if self._connection.ended is None:
-            self._submit(requests.Restart(options, _surroundings()), observer)
-            return
+            self.submit(requests.Restart(options, surroundings(), restore), observer)
+            return None
         self._restarting = True
         try:
             self._close(_STOPPED)
             self._open(options, self._known.idle_timeout, observer)
         finally:
             self._restarting = False
+        return restore
 
     def stop(self) -> None:
         """Returns once the ranks, and all that they started, have ended."""
@@ -306,11 +326,11 @@ class Session:
             atexit.register(self.leave)
             try:
                 greeting = requests.GetSnapshot() if self._onlooker else requests.Attach()
-                self._known = self._ask(greeting)
+                self._known = self.ask(greeting)
                 self._connection.log.info("Connected to a cluster that is %s.", self._known.state)
                 if options is not None:
-                    start = requests.Start(options, _surroundings(), idle_timeout)
-                    self.started = self._submit(start, observer, guard=guard)[0].value
+                    start = requests.Start(options, surroundings(), idle_timeout)
+                    self.started = self.submit(start, observer, guard=guard)[0].value
             except BaseException:
                 self.leave()
                 raise
@@ -342,51 +362,29 @@ class Session:
 
     # Requests.
 
-    def _whereabouts(self) -> tuple[str | None, list[str]]:
-        path = [str(entry) for entry in sys.path]
-        if self.options.launcher != "local":  # Another Python has its own library and packages.
-            installed = (sys.prefix, sys.base_prefix, site.getuserbase())
-            path = [e for e in path if not e.startswith(tuple(f"{p}/lib" for p in installed))]
-        return _directory(), path
-
     def _as_step(self, spec: requests.JobSpec) -> requests.Submit:
         if (transaction := getattr(self._local, "transaction", None)) is None:
             return requests.Submit(spec)
         continues, self._local.continues = self._local.continues, True
         return requests.Submit(spec, transaction, continues)
 
-    def _ask(self, question: Any) -> Any:
+    def ask(self, question: Any) -> Any:
         return replies.ask(self._connection, question, self._gone)
 
-    def _submit(
+    def submit(
         self,
         spec: requests.JobSpec,
         observer: Observer,
         frames: Sequence[Any] = (),
         guard: InterruptGuard | None = None,
-    ) -> tuple[requests.Done, list[Any]]:
+    ) -> tuple[Any, Any]:
+        """Gives what `replies.follow` does."""
         step = self._as_step(spec)
         done, received = replies.follow(self._connection, step, self._gone, observer, frames, guard)
+        if isinstance(done, requests.Accepted):
+            return done, received
         if done.last and not isinstance(spec, requests.Run):  # A start that failed took it along.
             self.stop()
         if done.error is not None:
             raise done.error.exception()
         return done, received
-
-
-def _check_seconds(flag: str, seconds: float) -> None:
-    if not (isinstance(seconds, Real) and seconds > 0 and math.isfinite(seconds)):
-        raise BadOption(f"{flag} {seconds}: give a number of seconds above 0.")
-
-
-def _directory() -> str | None:
-    try:
-        return os.getcwd()
-    except FileNotFoundError:
-        return None
-
-
-def _surroundings() -> requests.Surroundings:
-    folders = [*site.getsitepackages(), site.getusersitepackages()]
-    changed = [os.stat(folder).st_mtime_ns for folder in folders if os.path.isdir(folder)]
-    return requests.Surroundings(dict(os.environ), _directory(), changed)

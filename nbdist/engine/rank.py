@@ -16,13 +16,25 @@ from typing import Any
 import torch
 
 import nbdist
-from nbdist import group
-from nbdist.engine import output, prompts, reporter, tracebacks
+from nbdist import group, training
+from nbdist.checkpoint.keeper import Keeper
+from nbdist.engine import (
+    looking,
+    optimizers,
+    output,
+    progress_bars,
+    prompts,
+    reporter,
+    tracebacks,
+    visits,
+)
 from nbdist.engine.interrupts import Interrupts
+from nbdist.engine.metrics import MetricsLog
 from nbdist.engine.output import Output
 from nbdist.engine.recovery import Recovery
 from nbdist.engine.reporter import Reporter
 from nbdist.engine.safe_points import SafePoints
+from nbdist.engine.setup import SetUp
 from nbdist.engine.shell import RankShell
 from nbdist.engine.signals import SignalGuard
 from nbdist.engine.store import CoordinatorStore
@@ -31,13 +43,17 @@ from nbdist.engine.usage import Gauge
 from nbdist.engine.variables import Variables
 from nbdist.frames import of_all_threads, site_of, users_frame
 from nbdist.group import device_waits
+from nbdist.group.dispatch import Released
 from nbdist.group.ledger import Ledger
 from nbdist.group.world import World
-from nbdist.protocol import tasks
-from nbdist.protocol.control import Spawn
+from nbdist.protocol import checkpoints, tasks
+from nbdist.protocol.control import Arrived, Spawn
 from nbdist.protocol.reports import Ending, Report
 
-_USERS_WORK = (tasks.RunCell, tasks.CallFunction, tasks.Push, tasks.Pull, tasks.PostMortem)
+_USERS_WORK = (
+    *(tasks.RunCell, tasks.CallFunction, tasks.Push, tasks.Pull, tasks.PostMortem),
+    checkpoints.Work,  # A `state_dict` is the user's code too.
+)
 _TORCHRUNS = {
     "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR",
     "MASTER_PORT",
@@ -48,6 +64,7 @@ _MAY_ALLOCATE = (tasks.RunCell, tasks.CallFunction, tasks.Push)
 class Rank:
     """The main thread performs tasks, one at a time, and publishes one `Finished` for each.
 
+    A cell that pauses ends its task, and goes on in another. The tasks between run on its stack.
     Any thread may call `report`, which never waits for the task.
     """
 
@@ -58,6 +75,9 @@ class Rank:
         self.ending: Ending | None = "ok"
         self.interrupts = Interrupts(protected=(group, output, reporter))
         self.output = Output(log, self.interrupts.take)
+        self.log = MetricsLog()
+        training.on_log = self.log.add
+        self.output.metrics = self.log.take
         self.reporter = Reporter(self, url, key)
         self.world: World | None = None
         self._tracer: Tracer | None = None
@@ -66,6 +86,7 @@ class Rank:
             self.world = World(store, order.rank, order.size, order.backend, device, True)
             self.world.take_interrupt = self.interrupts.take
             self._tracer = Tracer(self.world)
+            self.output.moments.ledger = self.world.ledger
             if device.type == "cuda":
                 device_waits.install(self.world)
         self.recovery = Recovery(self.world, store)
@@ -74,20 +95,29 @@ class Rank:
         self._serials = itertools.count(1)
         self._reporting = threading.Lock()
         self._began = self._ended = 0.0
-        self._last_error: BaseException | None = None
+        self.last_error: BaseException | None = None
         self._path: list[str] = []
         self._is_new = True
         self._signals = SignalGuard()
+        self._abandoned = False
+        self.safe_points.on_arrival, self.safe_points.on_pause = self._arrive, self._pause
 
     def attach(self, shell: RankShell, publish: Callable[..., None]) -> None:
         self._shell, self._publish = shell, publish
         self._variables = Variables(shell.user_ns, self.device, self.order.beside_coordinator)
+        self.keeper = Keeper(
+            shell.user_ns, self.order, self.device, self.log, optimizers.spent_gradients
+        )
+        self.set_up = SetUp(shell, self.world, self.keeper)
+        self._looker = looking.Looker(shell, self.device, self)
         shell.prepare()
         shell.before_statement = self.safe_points.before_statement
         self._provide_names()
         sys.argv = [""]
         self.interrupts.install()
         self.output.capture(publish)
+        self._visits = visits.Visits(self.reporter.visits, self.perform, shell.user_ns, self.device)
+        progress_bars.install(self.output)
         prompts.install(
             self.output.send, self.reporter.answers, lambda: None if self.ending else self.task
         )
@@ -96,7 +126,7 @@ class Rank:
     async def perform(self, task: tasks.Task | tasks.Ping, frames: list[Any]) -> None:
         if isinstance(task, tasks.Ping):
             return self._publish(tasks.Pong())
-        users = isinstance(task.work, _USERS_WORK)
+        users = isinstance(task.work, (*_USERS_WORK, *looking.USERS_WORK))
         self._begin(task, users)
         value, error = None, None
         try:
@@ -140,6 +170,7 @@ class Rank:
                 presses=self.interrupts.delivered,
                 handling=self.ending is None and self.interrupts.is_being_handled(),
                 safe_point=self.safe_points.reached,
+                steps=self.safe_points.steps,
                 elapsed=(self._ended or time.monotonic()) - self._began if self._began else 0.0,
                 usage=self._gauge.read(calls, bytes_moved),
                 **state,
@@ -167,6 +198,7 @@ class Rank:
     def _begin(self, task: tasks.Task, users: bool) -> None:
         with self._reporting:
             self.task, self.ending, self.interrupts.delivered = task.id, None, 0
+            self._abandoned = False
             self.safe_points.begin(task.id)
             if users:
                 self._began, self._ended = time.monotonic(), 0.0
@@ -175,6 +207,7 @@ class Rank:
         self._is_new = False
         self.recovery.begin(task.id, users)
         self._forget_last_error(task.work)
+        self._looker.begin(task.work)
         if task.directory is not None:
             with suppress(OSError):  # Another host may not have it.
                 os.chdir(task.directory)
@@ -183,29 +216,62 @@ class Rank:
             self._path = list(task.path)
             sys.path[:] = self._path + own
         if users:
+            self._provide_names()
             for name in _TORCHRUNS & self.order.env.keys():  # Lightning, for one, removes some.
                 os.environ.setdefault(name, self.order.env[name])
             self.output.begin(task.id)
             self.reporter.wake()
 
+    def _arrive(self, pause: int) -> None:
+        self.recovery.settle()
+        self.reporter.tell(Arrived(pause, self.report()))
+
+    def _pause(self) -> None:
+        began = self._began
+        with (
+            self.interrupts.paused(sys._getframe()),
+            optimizers.counted_apart(),
+            self.output.paused(),
+        ):
+            self._signals.put_up()
+            self._finish(tasks.Task(self.task, None), True, tasks.Paused(), None)
+            task = self._visits.serve()
+            self._begin(task, True)
+        self._began, self._abandoned, self.interrupts.task = began, task.work.abandon, task.id
+        for news in self._signals.take_down():
+            print(news, file=sys.stderr)
+        if self._abandoned:
+            raise Released("The cell cannot go on from its safe point.")
+
     async def _do_users(self, work: Any, frames: list[Any]) -> Any:
         try:
             for news in self._signals.take_down():
                 print(news, file=sys.stderr)
-            with self._shell.reloading(work):
+            with self._shell.reloading(work), self._visits.around(work):
                 return await self._do(work, frames)
         finally:
             self._signals.put_up()
 
     async def _do(self, work: Any, frames: list[Any]) -> Any:
         match work:
+            case tasks.RunCell(setup=True):
+                with self.set_up.cell(work.code) as flow:
+                    await self._run_cell(work)
+                return flow
             case tasks.RunCell():
                 return await self._run_cell(work)
+            case checkpoints.Examine():
+                return self.set_up.examine(work.code)
+            case checkpoints.MakeWay():
+                return self.set_up.make_way(work)
+            case checkpoints.Work():
+                return self.keeper.do(work)
             case tasks.Assist():
                 return self._shell.assist(work)
             case tasks.PostMortem():
-                assert self._last_error is not None
-                return prompts.post_mortem(self._last_error)
+                return self.last_error is not None and prompts.post_mortem(self.last_error)
+            case tasks.Show() | tasks.FetchChunks() | tasks.ListMemory() | tasks.FreeMemory():
+                return self._looker.do(work)
             case tasks.FetchTrace():
                 # A round trip's error would put the ranks of one host out of step with each other.
                 local = self.order.beside_coordinator
@@ -216,7 +282,6 @@ class Rank:
         return self._variables.do(work, frames)
 
     async def _run_cell(self, cell: tasks.RunCell) -> None:
-        self._provide_names()
         if self._tracer is None:
             return await self._shell.run(cell)
         self._tracer.begin(cell.trace)
@@ -227,13 +292,13 @@ class Rank:
 
     def _forget_last_error(self, work: Any) -> None:
         """It is kept for `%dist debug`, but its frames may hold the tensors that filled memory."""
-        if self._last_error is None or not isinstance(work, _MAY_ALLOCATE):
+        if self.last_error is None or not isinstance(work, _MAY_ALLOCATE):
             return
-        if tracebacks.is_out_of_memory(self._last_error):
-            self._last_error = None
+        if tracebacks.is_out_of_memory(self.last_error):
+            self.last_error = None
             gc.collect()  # A library may have left the error in a cycle.
         elif isinstance(work, tasks.RunCell):
-            self._last_error = None
+            self.last_error = None
 
     def _provide_names(self) -> None:
         """Again for each cell, so that they come back after %reset."""
@@ -255,7 +320,7 @@ class Rank:
         ending: Ending = "ok" if error is None else "raised"
         if self.interrupts.delivered and error is not None:
             ending = "interrupted"
-        elif self.recovery.was_released(error):
+        elif self._abandoned or self.recovery.was_released(error):
             ending = "released"
         failure = where = None
         if error is not None:
@@ -263,7 +328,10 @@ class Rank:
             if failure.fatal and self.world is not None:
                 self.world.ledger.gpu_failed = True
             if isinstance(task.work, tasks.RunCell | tasks.CallFunction):
-                self._last_error = error
+                self.last_error = error
+            if tracebacks.is_out_of_memory(error):
+                failure = self._looker.with_largest(failure, error)
+        self.log.await_gpu()
         self.output.flush()
         self.output.busy = False
         with self._reporting:

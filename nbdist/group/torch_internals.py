@@ -204,3 +204,12 @@ def in_joined_ddp() -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def forget_meshes() -> None:
+    """DTensor's caches take a new mesh for an equal old one, whose groups may be gone."""
+    from torch.distributed.tensor import _redistribute, debug
+
+    debug._clear_sharding_prop_cache()
+    _redistribute._gen_transform_infos.cache_clear()
+    _redistribute.clear_redistribute_planner_cache()

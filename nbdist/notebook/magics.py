@@ -10,16 +10,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from IPython.core.error import UsageError
-from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
 from nbdist import ranksets
-from nbdist.client import api, overview, push_pull
+from nbdist.client import api, jobs, looking, overview, push_pull
 from nbdist.client.observer import Observer
 from nbdist.client.session import Session
-from nbdist.notebook import arguments, assistance, slips, widget_relay
+from nbdist.notebook import arguments, assistance, expressions, long_runs, slips, widget_relay
 from nbdist.notebook.auto import AutoMode
-from nbdist.notebook.display import cell, dashboard, timeline
-from nbdist.protocol import tasks
+from nbdist.notebook.display import cell, dashboard, replay, timeline
 from nbdist.protocol.options import Options, read
 from nbdist.ranksets import BadOption
 
@@ -36,6 +35,7 @@ def register(shell: Any) -> None:
     shell.events.register("post_run_cell", magics.suggest_pull)
     shell.input_transformers_post.append(slips.replace_slips)
     assistance.install(shell, magics.auto)
+    replay.install(shell)
 
 
 @magics_class
@@ -69,23 +69,30 @@ class DistributedMagics(Magics):
                 )
             ran_before = _last_cell(session) if given.trace else None
             observer = self._observer(session, shown, given.output != "all")
+            spec = session.cell(
+                code,
+                ranks,
+                timeout=given.timeout,
+                trace=given.trace,
+                setup=given.setup,
+                background=given.background,
+                restarts=given.restarts,
+                number=self.auto.cell_number,
+                first_line=self.auto.first_line,
+                cell_id=long_runs.cell_id(self.shell),
+                notebook_names=[n for n in self.shell.user_ns if not _HISTORY.match(n)],
+            )
+            if given.background:
+                return long_runs.start(session, spec, observer)
             try:
                 with observer:
-                    session.run_cell(
-                        code,
-                        ranks,
-                        observer,
-                        timeout=given.timeout,
-                        trace=given.trace,
-                        number=self.auto.cell_number,
-                        first_line=self.auto.first_line,
-                        notebook_names=[n for n in self.shell.user_ns if not _HISTORY.match(n)],
-                    )
+                    session.submit(spec, observer)
             finally:
                 if given.trace and session.running and (ran := _last_cell(session)) != ran_before:
                     timeline.show(session.traces(), ran, cell.slots_after(observer))
         if given.local:
             self._run_here(code)
+        return None
 
     distributed.__doc__ = arguments.cell_parser().format_help()
 
@@ -96,8 +103,11 @@ class DistributedMagics(Magics):
             raise UsageError(f"%%local takes no arguments, but got {line!r}.")
         self._run_here(code)
 
+    @no_var_expand
     @line_magic
     def dist(self, line: str) -> None:
+        if not expressions.has_python(line):  # In Python, braces and dollars are its own.
+            line = self.shell.var_expand(line, depth=2)
         given = arguments.parse_dist(line)
         with _usage_errors():
             getattr(self, f"_{given.command}")(given)
@@ -123,7 +133,8 @@ class DistributedMagics(Magics):
 
     def _attached(self, session: Session, how: str = "") -> None:
         snapshot = session.snapshot()
-        news = overview.unfinished_business(snapshot.job or snapshot.last_cell)
+        failed = snapshot.background if snapshot.background and snapshot.background.error else None
+        news = overview.unfinished_business(snapshot.job or failed or snapshot.last_cell)
         print(f"Attached to {session.name!r}. {how}{news}".strip())
         dashboard.show(session, cell.slots_after(self._observer()))
 
@@ -158,12 +169,39 @@ class DistributedMagics(Magics):
         print("The ranks have stopped." if session else "No ranks are running.")
 
     def _restart(self, given: Namespace) -> None:
+        if given.dir is not None and not given.restore:
+            raise BadOption("--dir says where to restore from. Add --restore.")
         if api.session() is None and given.ranks is None:
-            return self._start(given)
+            self._start(given)
+            return self._restore(given) if given.restore else None
+        session = _running()
+        restore = jobs.restoring(session, given.dir) if given.restore else None
+        with self._observer() as observer:
+            session.restart(given.ranks, _options(given), observer, restore)
+        return dashboard.show(session, cell.slots_after(observer))
+
+    def _wait(self, given: Namespace) -> None:
+        session = _running()
+        with self._observer(session) as observer:
+            jobs.wait(session, observer)
+
+    def _cancel(self, given: Namespace) -> None:
+        with self._observer() as observer:
+            observer.remark(jobs.cancel(_running(), None, observer))
+
+    def _snapshot(self, given: Namespace) -> None:
+        with self._observer() as observer:
+            jobs.snapshot(_running(), given.names, given.every, given.dir, given.off, observer)
+
+    def _restore(self, given: Namespace) -> None:
         session = _running()
         with self._observer() as observer:
-            session.restart(given.ranks, _options(given), observer)
-        return dashboard.show(session, cell.slots_after(observer))
+            session.submit(jobs.restoring(session, given.dir), observer)
+
+    def _metrics(self, given: Namespace) -> None:
+        from nbdist.notebook.display import chart
+
+        chart.show(_running(), cell.slots_after(self._observer()))
 
     def _status(self, given: Namespace) -> None:
         if session := api.session():
@@ -198,18 +236,30 @@ class DistributedMagics(Magics):
         with self._observer() as observer:
             names.update(push_pull.pull(_running(), given.names, given.rank, observer, names))
 
-    def _debug(self, given: Namespace) -> None:
-        session = _running()
-        raised = session.snapshot().raised
-        if not raised:
-            raise BadOption(
-                "No rank raised in the last distributed cell, so there is none to debug."
-            )
-        rank = raised[0] if given.rank is None else given.rank
-        if rank not in raised:
-            raise BadOption(f"rank {rank} did not raise. Debug {ranksets.named(raised)}.")
+    def _show(self, given: Namespace) -> None:
+        from nbdist.notebook.display.show import value
+
+        session, ranks = _chosen(given)
         with self._observer() as observer:
-            session.perform({rank: tasks.PostMortem()}, observer)
+            found = looking.show(session, given.expression, ranks, observer, self.shell.user_ns)
+        value.document(found).show(cell.slots_after(observer))
+
+    def _memory(self, given: Namespace) -> None:
+        from nbdist.notebook.display.show import memory
+
+        with self._observer() as observer:
+            found = looking.memory(*_chosen(given), observer)
+        memory.document(found).show(cell.slots_after(observer))
+
+    def _free(self, given: Namespace) -> None:
+        from nbdist.notebook.display.show import memory
+
+        with self._observer() as observer:
+            observer.remark(memory.freed(looking.free(*_chosen(given), observer)))
+
+    def _debug(self, given: Namespace) -> None:
+        with self._observer() as observer:
+            looking.debug(_running(), given.rank, observer)
 
     def _auto(self, given: Namespace) -> None:
         self.auto.on = given.mode == "on"
@@ -259,6 +309,11 @@ def _running() -> Session:
     if session is None:
         raise BadOption(_NO_RANKS)
     return session
+
+
+def _chosen(given: Namespace) -> tuple[Session, list[int]]:
+    session = _running()
+    return session, ranksets.parse(given.ranks, session.size, "--ranks")
 
 
 def _on_ranks(session: Session, name: str) -> str:

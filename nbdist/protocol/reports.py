@@ -143,6 +143,7 @@ class Report:
     presses: int = 0  # The last press of the stop button that has reached this task's code,
     handling: bool = False  # and whether that code is in an `except` or `finally` for it.
     safe_point: SafePoint | None = None
+    steps: int = 0  # Those of the cell's training loop so far.
     site: Site | None = None
     in_distributed: bool = False  # Its innermost frame is torch.distributed's.
     elapsed: float = 0.0
@@ -150,7 +151,7 @@ class Report:
 
     def diagnosed_alike(self, other: "Report") -> bool:
         """Whether they differ only in their moment, and in what is just for display."""
-        shown = ("serial", "probe", "waited", "site", "elapsed", "usage")
+        shown = ("serial", "probe", "waited", "steps", "site", "elapsed", "usage")
         return all(v == vars(other)[k] for k, v in vars(self).items() if k not in shown)
 
 
@@ -169,6 +170,20 @@ class Span(NamedTuple):
     tag: int = 0
     before: str | None = None  # Small tensors' values, with --trace.
     after: str | None = None
+    by_model: bool = False  # A model made it, in a forward or backward pass.
+
+
+FORWARD, BACKWARD, OPTIMISER, DATA = "forward", "backward", "optimiser", "data loading"
+
+
+class Mark(NamedTuple):
+    """A phase of a training step, or a range that the user named. Times are as a Span's."""
+
+    name: str
+    own: bool  # The user's.
+    depth: int  # How many others it lies in.
+    start: float
+    end: float
 
 
 @dataclass(frozen=True)
@@ -181,3 +196,5 @@ class Trace:
     spans: Sequence[Span]
     groups: Mapping[str, Sequence[int]]
     dropped: int = 0  # Earlier calls, for which there was no room.
+    marks: Sequence[Mark] = ()  # With --trace.
+    marks_dropped: int = 0

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbdist.protocol.models import ModelKey, Repair
+from nbdist.protocol.moments import Moment
 from nbdist.protocol.reports import Entry, GroupSpec, Report, Site
 
 MESSAGE_TYPE = "nbdist"
+DIGEST = "nbdist_digest"  # In a display's metadata: of the whole value, which its text may shorten.
 
 Autoreload = Sequence[tuple[str, str]]  # The notebook's setting, as magics and their lines.
 
@@ -52,6 +54,17 @@ class RunCell:
     first_line: int = 1
     trace: bool = False
     autoreload: Autoreload = ()
+    setup: bool = False
+
+
+@dataclass(frozen=True)
+class Paused:
+    """The value of a task that stands at a safe point. Its cell goes on in a Resume."""
+
+
+@dataclass(frozen=True)
+class Resume:
+    abandon: bool = False  # End the cell there instead, as if it had been released.
 
 
 @dataclass(frozen=True)
@@ -98,6 +111,39 @@ class Look:
 class Pull:
     name: str
     send: bool  # Otherwise the rank only takes part in gathering shards.
+    evaluated: bool = False  # Take what Evaluate holds, and not a variable.
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    """Hold its value for a Pull. Answered with whether it is sharded, or with a Failure."""
+
+    expression: str
+
+
+@dataclass(frozen=True)
+class Show:
+    """Answered with a pickled Summary. The value is held for FetchChunks."""
+
+    expression: str
+
+
+@dataclass(frozen=True)
+class FetchChunks:
+    """Answered with a pickled dict: a Chunk for each of these that the rank still has."""
+
+    chunks: Sequence[tuple[tuple[str, ...], int]]  # A part's path, and the chunk's number.
+    last: bool  # Let go of the value.
+
+
+@dataclass(frozen=True)
+class ListMemory:
+    """Answered with Holdings."""
+
+
+@dataclass(frozen=True)
+class FreeMemory:
+    """Answered with Freed."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +157,7 @@ class Assist:
 
 @dataclass(frozen=True)
 class PostMortem:
-    pass
+    """Answered with whether the rank had anything to debug."""
 
 
 @dataclass(frozen=True)
@@ -198,6 +244,8 @@ class Printed:
 
     task: int
     pieces: Sequence[str]
+    moments: Sequence[Moment] = ()  # One for each piece.
+    digests: Mapping[int, str] = field(default_factory=dict)  # Of the tensors that a piece cuts.
 
 
 @dataclass(frozen=True)
@@ -207,6 +255,7 @@ class Displayed:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     display_id: str | None = None
     update: bool = False
+    moment: Moment | None = None
 
 
 @dataclass(frozen=True)

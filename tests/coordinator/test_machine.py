@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbdist.coordinator import events, history, outputs, procedures
-from nbdist.coordinator.machine import LEASE_SECONDS
+from nbdist.coordinator import cells, events, history, outputs
 from nbdist.coordinator.phases import CLUSTER_TRANSITIONS, JOB_TRANSITIONS, RANK_TRANSITIONS
+from nbdist.coordinator.scheduler import LEASE_SECONDS
 from nbdist.protocol import requests, tasks
 from nbdist.protocol.options import Options
 from tests.coordinator.simulation import Simulation
@@ -294,7 +294,7 @@ def test_ranks_that_are_slow_to_answer_are_not_flooded(monkeypatch):
 def test_a_bug_in_a_job_costs_no_variables(sim, monkeypatch):
     engines = [rank.engine for rank in sim.cluster.ranks]
     with monkeypatch.context() as patch:
-        patch.setattr(procedures, "_trouble", lambda outcome: 1 / 0)
+        patch.setattr(cells, "_trouble", lambda outcome: 1 / 0)
         assert "has a bug" in sim.finish(sim.cell("a", "barrier raise")).error.text
     assert sim.finish(sim.cell("a", "barrier barrier")).error is None
     assert [rank.engine for rank in sim.cluster.ranks] == engines
@@ -318,7 +318,7 @@ def test_kept_output_has_its_start_its_end_and_a_bound(sim):
     ]
     for _ in range(5):
         flood(100)
-    assert sum(kept.nbytes for kept in sim.machine.outputs.kept) <= outputs.MOST_BYTES
+    assert sum(kept.nbytes for kept in sim.machine.scheduler.outputs.kept) <= outputs.MOST_BYTES
     refusal = sim.finish(sim.send("a", requests.GetOutput(1))).error
     assert refusal.text == "No output of cell 1 is kept. These are: 3-6."
 
@@ -394,9 +394,9 @@ class RandomUse:
         assert [rank.rank for rank in cluster.ranks] == list(range(len(cluster.ranks)))
         for rank in cluster.ranks:
             assert (rank.exit is not None) == (rank.phase in ("lost", "dead"))
-        assert all(job.phase == "queued" for job in machine.queue)
-        assert machine.job is not None or cluster.task is None
-        if machine.job is None and cluster.phase == "ready":
+        assert all(job.phase == "queued" for job in machine.scheduler.queue)
+        assert machine.scheduler.job is not None or cluster.task is None
+        if machine.scheduler.job is None and cluster.phase == "ready":
             assert all(rank.configured and not rank.exit for rank in cluster.ranks)
         for process in sim.processes.values():  # In order, and never twice.
             assert process.cells == sorted(set(process.cells))

@@ -50,10 +50,11 @@ facts = [isinstance(net, Net), Net.text, os.environ["WORD"], os.environ["LOCAL_R
     "%%local\nown_log = list(log)",
     "%dist auto off",
     "%dist pull place y log facts whole\n%dist pull only --rank 0",
+    "%dist show whole\n%dist pull twice=whole * 2 own={'rank': rank}['rank']",
     "%dist auto on",
     "%dist stop",
     "results = [[round(t.item(), 5) for t in y], log, facts, whole.tolist()]\n"
-    "results += [only, own_log, x, drawn, place]\n"
+    "results += [only, own_log, x, drawn, twice.tolist(), own, place]\n"
     "with open('results.json', 'w') as file:\n    json.dump(results, file)\n'last', 'value'",
 ]
 
@@ -105,6 +106,7 @@ def test_under_torchrun_the_script_gives_the_notebooks_results(lesson, notebook)
     output = run_script(lesson, *torchrun, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
     assert json.loads(results.read_text()) == expected
     assert expected[1] == [["first", 2], ["second", 2]]
+    assert expected[-3:-1] == [[0, 2, 4, 6, 8], [0, 1]]
     assert expected[-1] == [["yes", None, "inner", True]] * 2
     assert output.count("('last', 'value')") == 1
 
@@ -178,6 +180,11 @@ def test_a_variable_called_notebook_stays_the_users(export):
         ("%%distributed --sideways\nx = 1", "--sideways"),
         ("%dist fly", "%dist fly was left out"),
         ("%dist restart", "keeps its first ranks"),
+        ("%%distributed --background\nnbdist.log(x=1)", "runs this cell to its end"),
+        ("%%distributed --restarts 2\nx = 1", "--max-restarts"),
+        ("%dist snapshot model --every 5", "takes no snapshot"),
+        ("%dist restore --dir run", "restores nothing"),
+        ("%dist cancel", "has run to its end"),
         ("get_ipython().kernel", "get_ipython() is None"),
     ],
 )
@@ -226,6 +233,14 @@ def test_what_is_no_notebook_is_refused(tmp_path, capsys, content, reason):
         path.write_text(content)
     assert main(["export", str(path)]) == 1
     assert reason in capsys.readouterr().err and not path.with_suffix(".py").exists()
+
+
+def test_a_jupytext_pair_is_never_overwritten(tmp_path, capsys):
+    notebook, pair = str(save(tmp_path / "n.ipynb", ["x = 1"])), tmp_path / "n.py"
+    text = b"# ---\r\n# jupyter:\r\n#   jupytext:\r\n#     formats: ipynb,py:percent\r\n# ---\r\n"
+    pair.write_bytes(text)
+    assert main(["export", notebook, "--force"]) == 1
+    assert "jupytext" in capsys.readouterr().err and pair.read_bytes() == text
 
 
 def test_a_file_is_overwritten_only_when_told(tmp_path, capsys):

@@ -27,6 +27,7 @@ NAMES = {
         _C._dynamo.eval_frame._FrameExecStrategy _C._current_graph_task_id
         _C._current_autograd_node _C.Future.wait _C.DisableTorchFunctionSubclass
         _C._collect_all amp.GradScaler._maybe_opt_step Tensor._backward_hooks Tensor._version
+        autograd._engine_run_backward _tensor_str._str
         Tensor.__dlpack_c_exchange_api__ _C._len_torch_dispatch_stack _C._DisableTorchDispatch
         _C._is_torch_function_mode_enabled _C._AutoDispatchBelowAutograd
         _C._dispatch_get_all_op_names _C._autograd._enable_record_function
@@ -34,6 +35,12 @@ NAMES = {
         autograd.profiler._disable_profiler ops.profiler._call_end_callbacks_on_jit_fut
         Tensor._make_subclass Tensor._indices Tensor._values
         _C._distributed_c10d._register_work autograd.Variable._execution_engine.queue_callback""",
+    "torch.distributed.tensor._redistribute": """_gen_transform_infos.cache_clear
+        clear_redistribute_planner_cache""",
+    "torch.distributed.tensor.debug": "_clear_sharding_prop_cache",
+    "torch.distributed.tensor._utils": "compute_local_shape_and_global_offset",
+    "torch._dynamo.utils": "unpatched_nn_module_call",
+    "torch._dynamo.variables.nn_module": "unpatched_nn_module_call",
     "torch.nn.parallel": """DistributedDataParallel._ddp_init_helper
         DistributedDataParallel._remove_autograd_hooks
         DistributedDataParallel._pre_forward DistributedDataParallel._post_forward
@@ -51,7 +58,7 @@ NAMES = {
     "cloudpickle.cloudpickle": """_should_pickle_by_reference _class_setstate _make_function
         _function_setstate _get_or_create_tracker_id _DYNAMIC_CLASS_TRACKER_BY_ID _code_reduce""",
     "concurrent.futures.thread": "_worker",
-    "ipywidgets.widgets.widget": "_instances",
+    "ipywidgets.widgets.widget": "_instances _put_buffers",
 }
 
 

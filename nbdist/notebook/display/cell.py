@@ -4,18 +4,21 @@ import importlib
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nbdist import ranksets
 from nbdist.client.observer import Observer
 from nbdist.client.output import merge
 from nbdist.client.output.console import Console, ask_user
 from nbdist.client.session import Session
-from nbdist.notebook.display import slots
+from nbdist.notebook.display import front_end, slots
 from nbdist.notebook.display.dashboard import Strip
 from nbdist.notebook.display.page import Page
 from nbdist.notebook.display.slots import Block, Slots
 from nbdist.protocol.tasks import Output
+
+if TYPE_CHECKING:
+    from nbdist.notebook.display.chart import Chart
 
 _HOLD_SECONDS = 0.02  # For the other ranks to print the same.
 _REDRAW_SECONDS = 0.04
@@ -26,7 +29,7 @@ _ROWS_PER_BLOCK = 50  # A new line then resends only the last block.
 def observer(
     shell: Any, session: Session | None, shown: list[int] | None, merged: bool
 ) -> Observer:
-    if getattr(shell, "kernel", None) is None:
+    if getattr(shell, "kernel", None) is None or front_end.is_plain():
         return Console(shown, merged)
     return CellView(shell, session, shown, merged)
 
@@ -50,6 +53,10 @@ class CellView(Observer):
         self._page, self._slots = self._new_page(), Slots(shell)
         self._strip = Strip(session) if session is not None else None
         self._strip_block: Block | None = None
+        self._session = session
+        self._chart: Chart | None = None
+        self._chart_block: Block | None = None
+        self._footer = ""
         self._lock = threading.RLock()
         self._remarks: list[str] = []
         self._notice = ""
@@ -76,10 +83,22 @@ class CellView(Observer):
             self._remarks.append(text)
             self._changed(0)
 
+    def charted(self, era: int) -> None:
+        from nbdist.notebook.display.chart import Chart
+
+        if self._session is not None:
+            self._chart = Chart(self._session, era)
+
+    def footer(self, text: str) -> None:
+        """The last line, which says how a background job stands."""
+        with self._lock:
+            self._footer = text
+            self._draw()
+
     def ask(self, prompt: str, password: bool) -> str | None:
         # The browser puts the prompt below all outputs, so what follows needs new ones.
         with self._lock:
-            self._notice, self._strip_block = "", None
+            self._notice, self._strip_block, self._chart_block = "", None, None
             self._draw(final=True)
             self._page, self._slots, self._remarks = self._new_page(), Slots(self._shell), []
         return ask_user(prompt, password)
@@ -89,16 +108,19 @@ class CellView(Observer):
             importlib.import_module("nbdist.notebook.display.live")
         # Outside the lock: the strip waits for a reply, from the thread that calls `output`.
         block = self._strip.block() if self._strip is not None else None
+        chart = self._chart.block() if self._chart is not None else None
         with self._lock:
-            if block != self._strip_block:
-                self._strip_block = block
+            if (block, chart) != (self._strip_block, self._chart_block):
+                self._strip_block, self._chart_block = block, chart
                 self._changed(0)
             due = self._due is not None and time.monotonic() >= max(self._due, self._not_before)
             if due and self._slots.can_afford_more:
                 self._draw()
 
-    def close(self) -> None:
+    def close(self, footer: str = "") -> None:
+        chart = self._chart.last_block() if self._chart is not None else None
         with self._lock:
+            self._chart, self._chart_block, self._footer = None, chart, footer
             self._closed, self._notice, self._strip_block = True, "", None
             self._draw(final=True)
 
@@ -114,7 +136,8 @@ class CellView(Observer):
         began = time.monotonic()
         blocks = list(_blocks(self._page.rows(final)))
         blocks += [slots.text(text) for text in (*self._remarks, self._notice) if text]
-        self._slots.show([*blocks, self._strip_block] if self._strip_block else blocks)
+        footer = slots.text(self._footer)._replace(live=not self._closed) if self._footer else None
+        self._slots.show([*blocks, *filter(None, [self._chart_block, self._strip_block, footer])])
         now = time.monotonic()
         self._due, self._not_before = None, now + max(_REDRAW_SECONDS, 4 * (now - began))
 

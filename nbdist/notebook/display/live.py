@@ -14,7 +14,16 @@ import traitlets
 
 from nbdist.notebook.display import markup
 
-_MODULES = ("dashboard.js", "units.js", "lanes.js", "tooltip.js", "timeline.js")  # Imported first.
+# Those that others import come first.
+_MODULES = (
+    "dashboard.js",
+    "units.js",
+    "lanes.js",
+    "tooltip.js",
+    "timeline.js",
+    "curves.js",
+    "chart.js",
+)
 _VIEWS_KEPT = 8
 
 
@@ -25,12 +34,13 @@ def _source(name: str) -> str:
 class Bridge(anywidget.AnyWidget):
     _esm = _source("live.js")
     # An untrusted notebook loses the styles in its outputs, yet its views may be live.
-    _css = markup.css("common", "dashboard", "timeline")
+    _css = markup.css("common", "dashboard", "timeline", "chart")
     modules: Any = traitlets.List([[name, _source(name)] for name in _MODULES]).tag(sync=True)
 
     def __init__(self) -> None:
         super().__init__()
         self.mounted = False  # Whether this front end can show live views.
+        self.has_plotly = False  # Whether its page has been sent that library.
         self._resenders: dict[str, Callable[[], None]] = {}
         self.on_msg(self._heard)
 
@@ -46,9 +56,13 @@ class Bridge(anywidget.AnyWidget):
         if content.get("mounted"):
             self.mounted = True
         if "has" in content:
-            for view, resend in self._resenders.items():
-                if view not in content["has"]:
-                    resend()
+            self._resend(but=content["has"])
+
+    def _resend(self, but: Sequence[str] = ()) -> None:
+        self.has_plotly &= "plotly" in but
+        for view, resend in self._resenders.items():
+            if view not in but:
+                resend()
 
 
 _bridge: Bridge | None = None
@@ -61,3 +75,15 @@ def bridge() -> Bridge:
         if _bridge is None or _bridge.comm is None:  # Widget.close_all() closes ours too.
             _bridge = Bridge()
         return _bridge
+
+
+def reopen() -> None:
+    """A page cannot fetch the widget while a cell runs, but it takes in any that is new."""
+    global _bridge
+    with _lock:
+        if (old := _bridge) is None:
+            return
+        old.close()
+        new = _bridge = Bridge()
+        new._resenders = old._resenders
+    new._resend()

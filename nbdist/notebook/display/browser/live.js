@@ -12,6 +12,7 @@ async function load(modules) {
   return {
     dashboard: (await import(urls["dashboard.js"])).Dashboard,
     timeline: (await import(urls["timeline.js"])).Timeline,
+    chart: (await import(urls["chart.js"])).Chart,
   };
 }
 
@@ -34,7 +35,7 @@ async function initialize({ model }) {
   }
 
   model.on("msg:custom", async (message, buffers) => {
-    heard.add(message.name);
+    if (!message.at) heard.add(message.name); // The rest of a chart is no use without its start.
     const kinds = await loading;
     for (const id of message.views) {
       const view = views.get(id) ?? new kinds[message.kind]();
@@ -44,6 +45,12 @@ async function initialize({ model }) {
     }
     for (const id of [...views.keys()].slice(0, -MOST_VIEWS)) views.delete(id);
     attach();
+  });
+
+  // The kernel has gone. JupyterLab's extension says more, where it is installed.
+  model.on("comm_live_update", () => {
+    const words = `not live since ${new Date().toLocaleTimeString()}`;
+    for (const { element } of views.values()) element.querySelector(".nbdist-stamp")?.replaceChildren(words);
   });
 
   // This runs before the next paint, so a picture that is rewritten never shows through.

@@ -1,0 +1,47 @@
+"""A client's copy of what the ranks have logged."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from nbdist.client.session import Session
+from nbdist.protocol import requests
+from nbdist.protocol.metrics import POINT, Mark, Points
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+class Mirror:
+    """It holds no more than the coordinator does. One thread at a time may use it."""
+
+    def __init__(self, session: Session, era: int = 0) -> None:
+        self.records = bytearray()
+        self.keys: Sequence[str] = ()
+        self.marks: Sequence[Mark] = ()
+        self.thinned = False
+        self._session, self._era, self._cursor = session, era, (0, 0)
+
+    def refresh(self) -> Points:
+        news: Points = self._session.ask(requests.GetMetrics(self._cursor, self._era))
+        if news.whole:
+            self.records = bytearray()
+        self.records += news.records
+        self._cursor, self.thinned = news.cursor, news.thinned
+        self.keys, self.marks = news.keys, news.marks
+        return news
+
+    def points(self) -> "np.ndarray":
+        """A view, which must be dropped before the next `refresh`."""
+        import numpy as np
+
+        return np.frombuffer(self.records, POINT)
+
+
+def rows(session: Session) -> list[dict[str, float]]:
+    mirror = Mirror(session)
+    mirror.refresh()
+    found: dict[tuple[float, int, int], dict[str, float]] = {}
+    for step, time, value, _, key, rank in mirror.points().tolist():
+        row = found.setdefault((time, rank, step), {"rank": rank, "step": step, "time": time})
+        row[mirror.keys[key]] = value
+    return [found[key] for key in sorted(found)]
