@@ -143,17 +143,18 @@ def _init_process_group(world: Owner, original: Any, **given: Any) -> None:
                 "Leave it out, or start the ranks with --backend none."
             )
     default, backend = world.groups[WORLD], str(given.get("backend") or "")
-    _check_backend(backend)
     if given.get("pg_options") is not None:
         warnings.warn(
             "The default group exists already, so pg_options has no effect. Give it to new_group, "
             "or start the ranks with --backend none.",
             stacklevel=3,
         )
-    if backend.lower() in {"gloo", "nccl"} - {default.spec.backend}:
+    # A warning, since scripts that name another have always run.
+    if backend and default.spec.backend not in backend.lower() and backend != "undefined":
         warnings.warn(
             f"The default group exists already, and is {default.spec.backend}, not {backend}. "
-            "`%dist start` chooses it, with --device and --backend.",
+            "`%dist start` chooses it, with --device and --backend, or leaves it to you with "
+            "--backend none.",
             stacklevel=3,
         )
     world.begin_script()

@@ -81,7 +81,6 @@ totals = total(part), total(dist.split_group(part, [[0, 2]])) if rank else None"
 @pytest.mark.parametrize(
     "code",
     [
-        "dist.init_process_group('mpi')",
         "dist.new_group(backend='ucc')",
         "dist.distributed_c10d.shrink_group([1])",
         "dist.group.WORLD._enable_collectives_timing()",
@@ -94,7 +93,11 @@ def test_what_needs_torchs_own_group_names_the_way_out(ranks, code):
 
 @pytest.mark.parametrize(
     ("arguments", "expected"),
-    [("'nccl'", "is gloo, not nccl"), ("pg_options=object()", "pg_options has no effect")],
+    [
+        ("'nccl'", "is gloo, not nccl"),
+        ("'mpi'", "--backend none"),
+        ("pg_options=object()", "pg_options has no effect"),
+    ],
 )
 def test_what_init_process_group_cannot_change_is_not_passed_over(ranks, arguments, expected):
     ranks(2).run(f"""import pytest
