@@ -152,12 +152,12 @@ class Follower {
     for (const slot of this.#live) {
       const { data, metadata } = this.#find(slot)?.output ?? {};
       if (!data) continue;
-      const picture = data["text/html"].replace(BANNER, "").replaceAll('"nbdist-mount ', '"');
       const text = (data["text/plain"] ?? "").replace(/^Not live: .*\n/, "");
-      const marked = {
-        "text/html": `<div class="nbdist nbdist-gone"><b>■ ${words}</b></div>${picture}`,
-        "text/plain": `${words}\n${text}`,
-      };
+      const marked = { "text/plain": `${words}\n${text}` };
+      if (data["text/html"]) {
+        const picture = data["text/html"].replace(BANNER, "").replaceAll('"nbdist-mount ', '"');
+        marked["text/html"] = `<div class="nbdist nbdist-gone"><b>■ ${words}</b></div>${picture}`;
+      }
       this.#rewrite({ data: marked, metadata });
     }
   }

@@ -33,12 +33,13 @@ def show(traces: Sequence[Trace], cell: int | None, slots: Slots | None) -> None
     html = picture.html(timeline, cell, view, step)
     slots.show([Block({"text/html": html, "text/plain": text})])
     message, buffers = packing.pack(timeline, cell)
-    bridge = live.bridge()
-    send = partial(
-        bridge.tell, message | {"kind": "timeline", "name": view, "views": [view]}, buffers
-    )
+
+    def send() -> None:
+        """A reload may have replaced the bridge."""
+        live.bridge().tell(message | {"kind": "timeline", "name": view, "views": [view]}, buffers)
+
     send()
-    bridge.on_reload(view, send)
+    live.bridge().on_reload(view, send)
 
 
 @gc_pause.paused()
