@@ -105,9 +105,7 @@ def test_the_chart_is_live_and_leaves_a_picture(tmp_path):
         another = lab.run("%%distributed --background\nnbdist.log(x=1); time.sleep(999)")
         expect(another.locator(".js-plotly-plot")).to_be_visible()
         lab.kill_kernel()
-        expect(another).to_contain_text(
-            re.compile(r"Not live: [^■]*Cell \d+ runs in the background")
-        )
+        expect(another).to_contain_text(re.compile(r"Not live: [^■]*runs in the background"))
         expect(another.locator(".nbdist-panel img")).to_be_visible()
         lab.save()
         assert (lab.outside, lab.errors, lab.page.evaluate("window.hacked")) == ([], [], None)

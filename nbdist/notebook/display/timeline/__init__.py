@@ -3,7 +3,6 @@
 import os
 import uuid
 from collections.abc import Sequence
-from functools import partial
 
 from nbdist import gc_pause
 from nbdist.diagnostics.wording import counted
