@@ -45,7 +45,7 @@ AROUND = [
 def test_it_is_reached_with_every_counter_moved_and_can_be_caught(loop, around):
     top, updates, tracer = LoopTop(), [], sys.gettrace()
 
-    def stop(frame):
+    def stop(frame, loop_is_over):
         raise KeyboardInterrupt
 
     def update(part=1):
