@@ -22,7 +22,7 @@ from tests.long_runs.support import TRAIN, set_up
 SAMPLE_SECONDS = 5
 SAMPLES_PER_KILL = 40
 MOST_GROWTH = 4 * 2**20
-# Each picture of the chart makes copies, which the allocator would keep for the next.
+# So that memory which is free, and only kept by the allocator, does not count.
 TRIM = "import ctypes; ctypes.CDLL(None).malloc_trim(0);"
 VISITS = (
     "%%distributed\nwith torch.no_grad(): print(model(torch.randn(1, 6)).shape)",

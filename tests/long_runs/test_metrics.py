@@ -4,6 +4,7 @@ import math
 import os
 import subprocess
 import sys
+import tracemalloc
 from types import SimpleNamespace
 
 import numpy as np
@@ -167,3 +168,15 @@ def test_steps_that_were_run_again_are_set_apart_and_names_stay_text():
     assert list(panel.undone.steps) == [5, 6, 7, 8, 9]
     assert panel.summary == "2 at step 7 (rank 0), from 1 to 2"
     assert key not in picture.html([panel], [], "now", False)
+
+
+def test_a_picture_makes_no_copy_of_all_its_points():
+    points = np.zeros(500_000, POINT)
+    points["step"], points["rank"] = divmod(np.arange(len(points)), 2)
+    points["value"] = points["rank"]
+    tracemalloc.start()
+    (panel,) = panels.of(SimpleNamespace(points=lambda: points, keys=["x"]))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert panel.summary == "0.5 at step 249,999 (mean of ranks 0-1), from 0 to 1"
+    assert peak < points.nbytes / 4

@@ -1,6 +1,6 @@
 """Each logged value, reduced to what a saved picture and its text can show."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,8 @@ from nbdist.client.metrics import Mirror
 from nbdist.diagnostics.wording import counted
 
 BUCKETS = 200
+_CHUNK = 8192  # Points at a time. Copies of them all would take several times their memory.
+_NEVER = np.iinfo(np.int64).max
 
 
 @dataclass(frozen=True)
@@ -37,61 +39,90 @@ def of(mirror: Mirror) -> list[Panel]:
     if not len(points):
         return []
     span = int(points["step"].min()), int(points["step"].max())
-    panels = []
-    for key in np.unique(points["key"]):
-        own = points[points["key"] == key]
-        undone, finite = _undone(own), np.isfinite(own["value"])
-        bad = own["step"][~finite]
-        some_bad = bad[np.unique(_bucket(bad, span), return_index=True)[1]]
-        curves = _curve(own[finite & ~undone], span), _curve(own[finite & undone], span)
-        panels.append(Panel(mirror.keys[key], span, *curves, some_bad, _summary(own[~undone])))
-    return panels
+    firsts: dict[int, dict[int, int]] = {}
+    for key, era, own in _series(points):
+        known = firsts.setdefault(key, {})
+        known[era] = min(known.get(era, _NEVER), own["step"].min())
+    tallies = {key: _Tally(span, _cuts(firsts[key])) for key in sorted(firsts)}
+    for key, era, own in _series(points):
+        tallies[key].add(era, own)
+    return [tally.panel(mirror.keys[key]) for key, tally in tallies.items()]
 
 
 def text(panels: Sequence[Panel]) -> str:
     return "\n".join(f"{panel.key}: {panel.summary}" for panel in panels)
 
 
-def _undone(points: np.ndarray) -> np.ndarray:
-    """Those at or past the first step of any later era."""
-    _, starts, era = np.unique(points["era"], return_index=True, return_inverse=True)
-    firsts = np.minimum.reduceat(points["step"], starts)
-    later = np.minimum.accumulate(np.append(firsts[1:], np.iinfo(np.int64).max)[::-1])[::-1]
-    return points["step"] >= later[era]
+def _series(points: np.ndarray) -> Iterator[tuple[int, int, np.ndarray]]:
+    """A few points at a time, of one key and one era."""
+    for start in range(0, len(points), _CHUNK):
+        chunk = points[start : start + _CHUNK]
+        names = chunk["era"].astype(np.int64) << 16 | chunk["key"]
+        for name in np.unique(names).tolist():
+            yield name & 0xFFFF, name >> 16, chunk[names == name]
 
 
-def _bucket(steps: np.ndarray, span: tuple[int, int]) -> np.ndarray:
-    return (
-        ((steps - span[0]) * (BUCKETS / (span[1] - span[0] + 1))).astype(int).clip(0, BUCKETS - 1)
-    )
+def _cuts(firsts: Mapping[int, int]) -> dict[int, int]:
+    """For each era, the step from which a later one has run its steps again."""
+    cuts, least = {}, _NEVER
+    for era in sorted(firsts, reverse=True):
+        cuts[era], least = least, min(least, firsts[era])
+    return cuts
 
 
-def _curve(points: np.ndarray, span: tuple[int, int]) -> Curve:
-    bucket, values = _bucket(points["step"], span), points["value"]
-    counts = np.bincount(bucket, minlength=BUCKETS)
-    least, most = np.full(BUCKETS, np.inf), np.full(BUCKETS, -np.inf)
-    np.minimum.at(least, bucket, values)
-    np.maximum.at(most, bucket, values)
-    used = counts > 0
-    steps, mean = (
-        np.bincount(bucket, each, BUCKETS)[used] / counts[used] for each in (points["step"], values)
-    )
-    return Curve(steps, mean, least[used], most[used])
+class _Buckets:
+    def __init__(self) -> None:
+        self._counts, self._steps, self._sums = np.zeros((3, BUCKETS))
+        self._least, self._most = np.full(BUCKETS, np.inf), np.full(BUCKETS, -np.inf)
+
+    def add(self, bucket: np.ndarray, points: np.ndarray) -> None:
+        self._counts += np.bincount(bucket, None, BUCKETS)
+        self._steps += np.bincount(bucket, points["step"], BUCKETS)
+        self._sums += np.bincount(bucket, points["value"], BUCKETS)
+        np.minimum.at(self._least, bucket, points["value"])
+        np.maximum.at(self._most, bucket, points["value"])
+
+    def curve(self) -> Curve:
+        used = self._counts > 0
+        steps, mean = (each[used] / self._counts[used] for each in (self._steps, self._sums))
+        return Curve(steps, mean, self._least[used], self._most[used])
 
 
-def _summary(points: np.ndarray) -> str:
-    step, finite = points["step"].max(), np.isfinite(points["value"])
-    last, values = points[points["step"] == step], points["value"][finite]
-    whose = ranksets.named(np.unique(last["rank"]).tolist())
-    with np.errstate(all="ignore"):
-        words = f"{last['value'].mean():.4g} at step {step:,}"
-    words += f" (mean of {whose})" if len(set(last["rank"])) > 1 else f" ({whose})"
-    if len(values):
-        words += f", from {values.min():.4g} to {values.max():.4g}"
-    if len(bad := points[~finite]):
-        first = bad[bad["step"].argmin()]
-        words += (
-            f". {counted(len(bad), 'value')} not finite, first at step {first['step']:,} on rank "
-            f"{first['rank']}"
-        )
-    return words
+class _Tally:
+    """One key's."""
+
+    def __init__(self, span: tuple[int, int], cuts: Mapping[int, int]) -> None:
+        self._span, self._cuts = span, cuts
+        self._standing, self._undone = _Buckets(), _Buckets()
+        self._bad_steps: dict[int, int] = {}  # By bucket.
+        self._bad, self._first_bad = 0, (_NEVER, 0)  # Its step, and its rank.
+        self._last_step = -_NEVER
+        self._last: dict[int, float] = {}  # By rank.
+
+    def add(self, era: int, points: np.ndarray) -> None:
+        steps, (first, last) = points["step"], self._span
+        bucket = ((steps - first) * (BUCKETS / (last - first + 1))).astype(int).clip(0, BUCKETS - 1)
+        undone, finite = steps >= self._cuts[era], np.isfinite(points["value"])
+        for buckets, chosen in (self._standing, finite & ~undone), (self._undone, finite & undone):
+            buckets.add(bucket[chosen], points[chosen])
+        self._bad_steps |= zip(bucket[~finite].tolist(), steps[~finite].tolist(), strict=True)
+        if len(bad := points[~finite & ~undone]):
+            self._bad += len(bad)
+            self._first_bad = min(self._first_bad, *bad[["step", "rank"]].tolist())
+        if len(standing := points[~undone]) and (top := standing["step"].max()) >= self._last_step:
+            latest = standing[standing["step"] == top][["rank", "value"]].tolist()
+            self._last = (self._last if top == self._last_step else {}) | dict(latest)
+            self._last_step = top
+
+    def panel(self, key: str) -> Panel:
+        curve, bad = self._standing.curve(), np.array([*self._bad_steps.values()])
+        whose = "mean of " * (len(self._last) > 1) + ranksets.named(sorted(self._last))
+        mean = sum(self._last.values()) / len(self._last)
+        words = f"{mean:.4g} at step {self._last_step:,} ({whose})"
+        if len(curve.steps):
+            words += f", from {curve.least.min():.4g} to {curve.most.max():.4g}"
+        if self._bad:
+            step, rank = self._first_bad
+            where = f"first at step {step:,} on rank {rank}"
+            words += f". {counted(self._bad, 'value')} not finite, {where}"
+        return Panel(key, self._span, curve, self._undone.curve(), bad, words)
