@@ -11,15 +11,13 @@ from tests.lessons.course import cells, take
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
-# Counts the float32 elements that the extension itself is asked to all-reduce.
-SPY = """%%distributed
-from nbdist import _native
-carried, run = [], _native.Group.run
-def spy(group, name, digest, inputs, *rest):
-    if name == "all_reduce":
-        carried.extend(tensor.numel() for tensor in inputs if tensor.dtype == torch.float32)
-    return run(group, name, digest, inputs, *rest)
-_native.Group.run = spy
+# The float32 elements that the training cell all-reduced, all of them through the extension.
+CARRIED = """%dist pull batches config --rank 0
+import nbdist
+assert {rank.transport for rank in nbdist.current().status()} == {"native"}
+spans = nbdist.current()._session.traces()[0].spans
+wanted = "all_reduce", "float32"
+carried = [s.nbytes // 4 for s in spans if (s.signature.name, s.signature.dtype) == wanted]
 """
 ALONE = """
 alone = make_model()
@@ -50,8 +48,7 @@ def calls(cell):
 
 
 def test_quick_start(kernel):
-    before = {"train": SPY, "check": "%dist pull carried batches config --rank 0"}
-    results = take(1, kernel, before)
+    results = take(1, kernel, {"check": CARRIED})
     assert float(re.search(r"accuracy: ([\d.]+)%", results["check"].text)[1]) > 95
     assert plots(results) == 1
     kernel.ok(ALONE)

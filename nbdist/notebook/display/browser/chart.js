@@ -122,7 +122,7 @@ export class Chart {
     }
 
     const isNew = !plot.data;
-    Plotly.react(plot, traces, layout(plot, [from, to], this.log.checked, ranks.length), CONFIG);
+    Plotly.react(plot, traces, layout(plot, [from, to], scale(traces, this.log.checked), ranks.length), CONFIG);
     if (!isNew) return;
     const zoom = (steps) => ((this.window = steps), this.draw());
     plot.on("plotly_doubleclick", () => zoom(null));
@@ -175,7 +175,15 @@ function signs(marks, kind) {
   };
 }
 
-function layout(plot, range, logarithmic, rankLines) {
+function scale(traces, logarithmic) {
+  if (!logarithmic) return { type: "linear" };
+  const values = traces.flatMap((trace) => (trace.yaxis ? [] : trace.y.filter((y) => y > 0)));
+  const ratio = values.reduce((a, b) => Math.max(a, b), 0) / values.reduce((a, b) => Math.min(a, b), Infinity);
+  // Over about one decade plotly would label every digit, on top of each other.
+  return ratio > 4 && ratio < 100 ? { type: "log", dtick: "D2" } : { type: "log" };
+}
+
+function layout(plot, range, scale, rankLines) {
   const { color, fontFamily } = getComputedStyle(plot);
   const isDark = Number(/\d+/.exec(color)[0]) > 127; // The text is light.
   const axis = { gridcolor: "rgba(128,128,128,0.22)", zeroline: false, automargin: true };
@@ -191,7 +199,7 @@ function layout(plot, range, logarithmic, rankLines) {
     showlegend: rankLines > 0 && rankLines <= MOST_IN_LEGEND,
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal" },
     xaxis: { ...axis, range, title: { text: "step", standoff: 4 }, hoverformat: ",.0f", showspikes: false },
-    yaxis: { ...axis, domain: [0, 0.84], fixedrange: true, type: logarithmic ? "log" : "linear", tickformat: ".4~g", nticks: 5 },
+    yaxis: { ...axis, domain: [0, 0.84], fixedrange: true, ...scale, tickformat: ".4~g", nticks: 5 },
     yaxis2: { domain: [0.84, 1], range: [0, 1], fixedrange: true, visible: false },
   };
 }
