@@ -61,7 +61,7 @@ def of_variables(variables: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in variables.items():
         match kind_of(value):
             case "optimizer":
-                states[name] = _by_name(unwrapped(value), names)
+                states[name] = _by_name(value, names)
             case "stateful":
                 states[name] = value.state_dict()
             case "value":
@@ -77,7 +77,10 @@ def parameters_of(optimizer: Optimizer, state: Mapping[str, Any]) -> dict[Any, T
 
 def _by_name(optimizer: Optimizer, modules: list[dict[int, str]]) -> dict[str, Any]:
     """As torch's `get_state_dict` has it, if one of the modules holds all its parameters."""
-    state = optimizer.state_dict()
+    state = unwrapped(optimizer).state_dict()
+    if unwrapped(optimizer) is not optimizer:  # It hands its settings down only at its next step.
+        for own, outer in zip(state["param_groups"], optimizer.param_groups, strict=True):
+            own |= {key: value for key, value in outer.items() if key != "params"}
     parameters = parameters_of(optimizer, state)
     names = next((m for m in modules if all(id(p) in m for p in parameters.values())), None)
     if names is None:
