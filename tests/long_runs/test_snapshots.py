@@ -285,7 +285,8 @@ def test_a_cell_in_the_foreground_is_snapshotted_too_and_keeps_its_bits(two):
     assert 0 < two.pull("step")[0] <= 60
 
 
-def test_with_nothing_kept_nothing_is_given_up(two):
+def test_with_nothing_kept_nothing_is_given_up(start):
+    two = start()  # On used ranks, a folder of an earlier test would count as kept.
     two.run("x = 1")
     for attempt in (two.restore, lambda: two.restart(n=3)):
         with pytest.raises(BadOption, match="There is no snapshot"):
