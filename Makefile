@@ -44,10 +44,10 @@ format: setup format-extension ## Format everything
 	$(PYTHON) -m ruff format
 
 test: lint ## Lint, and run every test that needs neither root nor gigabytes
-	$(PYTEST) -m 'not (huge or exhaustive or cluster or install)'
+	$(PYTEST) -m 'not (huge or exhaustive or cluster or hosted or install)'
 
 test-quick: setup ## The tests for everyday use
-	$(PYTEST) -m 'not (slow or huge or cluster or install or gpu)'
+	$(PYTEST) -m 'not (slow or huge or cluster or hosted or install or gpu)'
 
 test-huge: setup ## The tests that need many gigabytes
 	$(PYTEST) -m huge
@@ -72,6 +72,7 @@ bench: setup ## Measure against the peers
 
 include extension/extension.mk
 include tests/gpu/gpu.mk
+include tests/hosted/hosted.mk
 include tests/launchers/launchers.mk
 include tests/simulator/simulator.mk
 include tests/install/install.mk

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from nbdist import logs
-from nbdist.agent import folders, forkserver, identity, network, processes
+from nbdist.agent import folders, forkserver, identity, network, processes, syncing
 from nbdist.logs import log
 from nbdist.protocol.control import (
     CONFIG_VARIABLE,
@@ -28,9 +28,11 @@ from nbdist.protocol.control import (
     HostFailed,
     LaunchedTask,
     Leaving,
+    Reply,
     Shutdown,
     Spawn,
 )
+from nbdist.protocol.syncing import Write
 
 _BEAT_SECONDS = 1.0
 _PARTING_SECONDS = 30
@@ -110,7 +112,11 @@ class Agent:
                     return
                 if isinstance(message, Spawn):
                     folders.adopt_snapshots(self._folder, message.memory)
-                if not isinstance(message, Heartbeat):
+                if isinstance(message, Write):
+                    channel.send(
+                        socket, Reply(message.ticket, syncing.write(self._folder, message))
+                    )
+                elif not isinstance(message, Heartbeat):
                     self._tell_forkserver(message)
             for fd in pipes.keys() & ready.keys():
                 try:

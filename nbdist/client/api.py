@@ -1,5 +1,6 @@
 """The clusters that this process uses, of which one is current: the last started or attached."""
 
+import os
 import sys
 from collections.abc import Mapping, Sequence
 
@@ -26,6 +27,7 @@ def start(
     launcher_args: Sequence[str] | None = None,
     name: str | None = None,
     idle_timeout: float | None = None,
+    sync: str | os.PathLike[str] | None = None,
 ) -> Cluster:
     """Start one rank per GPU, or two CPU ranks where there is none. As `%dist start`.
 
@@ -39,7 +41,7 @@ def start(
     ...     cluster.call(os.getenv, "RANK")
     ['0', '1']
     """
-    given = read(gpus=gpus, env=env, hosts=hosts, launcher_args=launcher_args)
+    given = read(gpus=gpus, env=env, hosts=hosts, launcher_args=launcher_args, sync=sync)
     options = Options(n, device, backend=backend, launcher=launcher, **given)
     return _announced(ensure(options, Observer(), name, idle_timeout))
 

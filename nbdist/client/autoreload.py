@@ -12,6 +12,7 @@ def setting() -> Autoreload:
     if magics is None:
         return ()
     reloader = magics._reloader
-    mode = reloader.enabled * (1 + reloader.check_all + reloader.autoload_obj)
+    adds_new_names = getattr(reloader, "autoload_obj", False)  # Since IPython 8.
+    mode = reloader.enabled * (1 + reloader.check_all + adds_new_names)
     modules = [*reloader.modules, *(f"-{name}" for name in reloader.skip_modules)]
     return (("autoreload", str(mode)), *(("aimport", name) for name in modules))

@@ -15,7 +15,7 @@ from queue import Empty
 from typing import Any
 
 from nbdist import ranksets
-from nbdist.client import autoreload, discovery, replies
+from nbdist.client import autoreload, discovery, replies, syncing
 from nbdist.client.connection import Connection
 from nbdist.client.interrupt_guard import InterruptGuard
 from nbdist.client.observer import Observer
@@ -380,6 +380,8 @@ class Session:
     ) -> tuple[Any, Any]:
         """Gives what `replies.follow` does."""
         step = self._as_step(spec)
+        if not step.continues:
+            syncing.send(getattr(spec, "options", self.options).sync, self.ask)
         done, received = replies.follow(self._connection, step, self._gone, observer, frames, guard)
         if isinstance(done, requests.Accepted):
             return done, received

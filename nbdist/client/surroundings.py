@@ -4,6 +4,7 @@ import os
 import site
 import sys
 
+from nbdist.client import syncing
 from nbdist.protocol.options import Options
 from nbdist.protocol.requests import Surroundings
 
@@ -19,6 +20,8 @@ def whereabouts(options: Options) -> tuple[str | None, list[str]]:
     if options.launcher != "local":  # Another Python has its own library and packages.
         installed = (sys.prefix, sys.base_prefix, site.getuserbase())
         path = [e for e in path if not e.startswith(tuple(f"{p}/lib" for p in installed))]
+    if options.sync is not None:
+        path[:0] = syncing.import_path(options.sync, path, _directory())
     return _directory(), path
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from nbdist import ranksets
-from nbdist.coordinator import events, recovery
+from nbdist.coordinator import events, recovery, syncing
 from nbdist.coordinator.job import Job
 from nbdist.coordinator.phases import JobPhase, RankPhase
 from nbdist.coordinator.state import Steps
@@ -33,6 +33,7 @@ def run(job: Job, spec: requests.Run) -> Steps[dict[int, Any]]:
         cluster.options.backend != "none",
         lambda: cluster.keeping.advice(cluster.clock.time()),
     )
+    yield from syncing.bring_up_to_date(job)
     yield from _prepare(job, list(spec.work), explainer)
     job.members = [rank for rank in cluster.ranks if rank.exit is None]
     job.pausable = cell is not None and not work.setup and not job.visiting

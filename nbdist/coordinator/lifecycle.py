@@ -1,6 +1,7 @@
 """The processes behind a cluster: starting them, replacing them, and ending them."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from nbdist import ranksets
 from nbdist.coordinator import events, placement
@@ -20,7 +21,7 @@ def same_hosts(running: Options, wanted: Options) -> bool:
     """Whether the agents that run now have what these options would be given."""
     if wanted.launcher == running.launcher == "local":
         return wanted.env == running.env
-    return vars(wanted) | {"backend": None} == vars(running) | {"backend": None}
+    return wanted == replace(running, backend=wanted.backend, sync=wanted.sync)
 
 
 def suits(cluster: ClusterState, options: Options, surroundings: Surroundings) -> bool:

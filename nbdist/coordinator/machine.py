@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from nbdist.coordinator import events, lifecycle, snapshots, status, writing
+from nbdist.coordinator import events, lifecycle, snapshots, status, syncing, writing
 from nbdist.coordinator.job import Follower
 from nbdist.coordinator.phases import ClusterPhase
 from nbdist.coordinator.scheduler import ENDING, Ending, Scheduler
@@ -13,6 +13,7 @@ from nbdist.errors import DistributedError
 from nbdist.protocol import requests
 from nbdist.protocol.metrics import Logged
 from nbdist.protocol.snapshot import Snapshot
+from nbdist.protocol.syncing import GetStamps, Update
 from nbdist.ranksets import BadOption
 
 _UNUSED_SECONDS = 30.0  # For the client that started this process to start the ranks.
@@ -157,6 +158,11 @@ class StateMachine:
                 self._send(whom, requests.Done(snapshots.describe(self.cluster)))
             case requests.GetMetrics(cursor, era):
                 self._send(whom, requests.Done(self.cluster.metrics.since(cursor, era)))
+            case GetStamps(folder):
+                self._send(whom, requests.Done(syncing.stamps(self.cluster, folder)))
+            case Update(folder, changes):
+                syncing.update(self.cluster, folder, changes)
+                self._send(whom, requests.Done())
             case requests.Stop():
                 self._stop("it was asked to stop")
 

@@ -10,6 +10,7 @@ from nbdist.coordinator.placement import Place
 from nbdist.protocol import control, tasks
 from nbdist.protocol.reports import Report
 from nbdist.protocol.requests import Surroundings
+from nbdist.protocol.syncing import File
 
 
 @dataclass(eq=False)
@@ -70,3 +71,4 @@ class Deployment:
     silent: set[str] = field(default_factory=set)  # Those of the lost that may come back.
     failure: str | None = None  # Of a fork server.
     inquiries: int = 0
+    copies: dict[str, dict[str, File]] = field(default_factory=dict)  # Agents' --sync folders.

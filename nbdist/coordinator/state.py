@@ -23,6 +23,7 @@ from nbdist.protocol.options import Options
 from nbdist.protocol.reports import Report
 from nbdist.protocol.requests import JobError
 from nbdist.protocol.snapshot import HistoryEvent
+from nbdist.protocol.syncing import File
 
 LOST_SECONDS = 10
 SILENCE_SECONDS = 2.0
@@ -75,6 +76,7 @@ class ClusterState:
         self.side_steps: list[Steps[None]] = []  # Those that run beside the jobs.
         self.keeping = Keeping()
         self.metrics = Metrics()
+        self.synced: dict[str, dict[str, File]] = {}  # Each --sync folder, as it was last read.
         self.replies: dict[int, Any] = {}  # To our questions that are still open, by ticket.
         self._by_engine: dict[str, RankState] = {}
         self._serials = itertools.count(1)
@@ -198,10 +200,13 @@ class ClusterState:
         for rank in self.ranks if ranks is None else [self.ranks[number] for number in ranks]:
             self.commands.append(events.ToHost(rank.engine, message))
 
+    def new_ticket(self) -> int:
+        """The answer that bears it takes the place of None in `replies`."""
+        self.replies[ticket := next(self._serials)] = None
+        return ticket
+
     def ask(self, name: str, what: str, args: tuple[Any, ...] = ()) -> int:
-        """The answer takes the place of None in `replies`, under the ticket that this gives."""
-        ticket = next(self._serials)
-        self.replies[ticket] = None
+        ticket = self.new_ticket()
         self.commands.append(events.ToHost(name, control.Ask(ticket, what, args)))
         return ticket
 

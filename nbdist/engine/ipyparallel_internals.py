@@ -1,5 +1,6 @@
 """The engine: every private name of ipyparallel's and ipykernel's that a rank touches."""
 
+import asyncio
 import importlib
 import json
 import pickle
@@ -91,7 +92,13 @@ def run_engine(order: Spawn, url: str, key: str, folder: Path, rank: Rank) -> No
             pass
 
     class Engine(IPEngine):
-        async def register(self) -> None:
+        out_stream_factory = display_hook_factory = None  # The rank's own Output does their job.
+
+        def register(self) -> "asyncio.Future[None]":
+            """A future, since only some versions of ipyparallel await this."""
+            return asyncio.ensure_future(self._register())
+
+        async def _register(self) -> None:
             """The coordinator knows its ranks, so this is the reply that a hub would have sent."""
             content = {"status": "ok", "id": order.rank, "hb_period": 0}
             reply = self.session.serialize(self.session.msg("registration_reply", content))
@@ -101,7 +108,8 @@ def run_engine(order: Spawn, url: str, key: str, folder: Path, rank: Rank) -> No
                 if urlsplit(address).port:
                     connect(socket, address, **keys)
 
-            await self.complete_registration(reply, connect_if_served, str)
+            if (pending := self.complete_registration(reply, connect_if_served, str)) is not None:
+                await pending
 
         def start_heartbeat(self, *args: Any) -> None:
             """The rank's reports are its heartbeat."""
@@ -110,7 +118,7 @@ def run_engine(order: Spawn, url: str, key: str, folder: Path, rank: Rank) -> No
             pass
 
         def redirect_output(self, iopub_socket: Any) -> None:
-            """The rank's own Output does that."""
+            pass
 
         def init_crash_handler(self) -> None:
             pass

@@ -4,11 +4,12 @@ A browser captures by the id of the request that it sent, and a rank's requests 
 capturing is done here instead.
 """
 
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
+from nbdist import widget_internals
 
 
 class OutputWidgets:
@@ -40,10 +41,9 @@ class OutputWidgets:
     def intercept(self, content: dict[str, Any]) -> bool:
         """Whether this comm message only turns capturing on or off, which it then does."""
         state = content.get("data", {}).get("state")
-        module = sys.modules.get("ipywidgets.widgets.widget")
-        if module is None or not isinstance(state, dict) or list(state) != ["msg_id"]:
+        if not isinstance(state, dict) or list(state) != ["msg_id"]:
             return False
-        widget = module._instances.get(content["comm_id"])
+        widget = widget_internals.instances().get(content["comm_id"])
         if state["msg_id"] and widget is not None:
             self.capturing.append(widget)
         elif widget in self.capturing:

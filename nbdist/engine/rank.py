@@ -1,6 +1,7 @@
 """One rank: it performs the coordinator's tasks, and can say at any moment how it stands."""
 
 import gc
+import importlib
 import itertools
 import os
 import pickle
@@ -46,7 +47,7 @@ from nbdist.group import device_waits
 from nbdist.group.dispatch import Released
 from nbdist.group.ledger import Ledger
 from nbdist.group.world import World
-from nbdist.protocol import checkpoints, tasks
+from nbdist.protocol import checkpoints, syncing, tasks
 from nbdist.protocol.control import Arrived, Spawn
 from nbdist.protocol.reports import Ending, Report
 
@@ -97,6 +98,7 @@ class Rank:
         self._began = self._ended = 0.0
         self.last_error: BaseException | None = None
         self._path: list[str] = []
+        self._synced = log.with_name(syncing.FOLDER)
         self._is_new = True
         self._signals = SignalGuard()
         self._abandoned = False
@@ -212,10 +214,13 @@ class Rank:
             with suppress(OSError):  # Another host may not have it.
                 os.chdir(task.directory)
         if task.path is not None:
-            own = [entry for entry in sys.path if entry not in (*task.path, *self._path)]
-            self._path = list(task.path)
-            sys.path[:] = self._path + own
+            given = [entry.replace(syncing.PREFIX, f"{self._synced}/", 1) for entry in task.path]
+            own = [entry for entry in sys.path if entry not in (*given, *self._path)]
+            self._path = given
+            sys.path[:] = given + own
         if users:
+            if self._synced.exists():
+                importlib.invalidate_caches()
             self._provide_names()
             for name in _TORCHRUNS & self.order.env.keys():  # Lightning, for one, removes some.
                 os.environ.setdefault(name, self.order.env[name])

@@ -4,6 +4,7 @@ import argparse
 import difflib
 import shlex
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from functools import cache
 from itertools import takewhile
 from typing import Any, NoReturn
@@ -11,9 +12,9 @@ from typing import Any, NoReturn
 from IPython.core.error import UsageError
 
 from nbdist.notebook import expressions
-from nbdist.protocol.options import BACKENDS, DEVICES, LAUNCHERS
+from nbdist.protocol.options import BACKENDS, DEVICES, LAUNCHERS, Options
 
-START_OPTIONS = ("n", "device", "gpus", "backend", "env", "launcher", "hosts", "launcher_args")
+START_OPTIONS = tuple(option.name for option in fields(Options))
 _CLASHES = (
     ("background", "setup"), ("background", "trace"), ("background", "local"), ("restarts", "setup")
 )  # fmt: skip
@@ -189,6 +190,7 @@ def _start_options(parser: Parser) -> None:
     add("--launcher", choices=LAUNCHERS)
     add("--hosts", metavar="a:2,b:2", help="each host and its number of ranks")
     add("--launcher-arg", action="append", dest="launcher_args", metavar="ARG", help="pass it on")
+    add("--sync", metavar="PATH", help="keep a copy of this folder of modules on each host")
 
 
 def _ranks(parser: Parser, help: str) -> None:

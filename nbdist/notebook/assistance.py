@@ -1,6 +1,5 @@
 """Tab completion and Shift-Tab help: for the magics' lines, and for names on the ranks."""
 
-import inspect
 import re
 import shlex
 from collections.abc import Callable
@@ -52,11 +51,8 @@ def install(shell: Any, auto: AutoMode) -> None:
 
 
 def _first_answer(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
-    async def answer(*args: Any) -> Any:
-        reply = ours(*args) or theirs(*args)
-        return await reply if inspect.isawaitable(reply) else reply
-
-    return answer
+    """Not a coroutine: Colab's kernel does not await it, and any other awaits only if need be."""
+    return lambda *args: ours(*args) or theirs(*args)
 
 
 def _ask_the_ranks(

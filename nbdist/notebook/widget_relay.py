@@ -3,8 +3,6 @@
 from functools import partial
 from typing import Any
 
-import comm
-
 from nbdist.client.session import Session
 from nbdist.protocol.requests import Comm
 
@@ -18,12 +16,15 @@ def connect(shell: Any, session: Session) -> None:
 
 
 def _to_browser(kernel: Any, parent: Any, session: Session, message: Comm, buffers: Any) -> None:
+    # Not the `comm` package's: older kernels do not use it, and ipywidgets 7 refuses its class.
+    from ipykernel.comm import Comm as KernelComm
+
     from nbdist.notebook.display import stand_ins  # ipywidgets is slow to import.
 
     engine, kind, content = message.engine, message.kind, message.content
-    manager, name = comm.get_comm_manager(), content["comm_id"]
+    manager, name = kernel.comm_manager, content["comm_id"]
     if kind == "comm_open":
-        own = comm.create_comm(target_name=content["target_name"], comm_id=name, primary=False)
+        own = KernelComm(target_name=content["target_name"], comm_id=name, primary=False)
         if content["target_name"] == _WIDGET:
             stand_ins.StandIn(own)
         own.on_msg(partial(_to_rank, session, engine))

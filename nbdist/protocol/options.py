@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, Self
@@ -29,6 +29,7 @@ class Options:
     launcher: str = "local"
     hosts: tuple[tuple[str, int | None], ...] = ()
     launcher_args: tuple[str, ...] = ()
+    sync: str | None = None  # An absolute path.
 
     def __post_init__(self) -> None:
         for name, allowed in (("device", DEVICES), ("backend", BACKENDS), ("launcher", LAUNCHERS)):
@@ -41,8 +42,8 @@ class Options:
         if self.device == "cpu" and (self.gpus is not None or self.backend == "nccl"):
             other = "--gpus" if self.gpus is not None else "--backend nccl"
             raise BadOption(f"--device cpu and {other} contradict each other. Leave one out.")
-        if self.launcher == "local" and (self.hosts or self.launcher_args):
-            flag = "--hosts" if self.hosts else "--launcher-arg"
+        remote = {"--hosts": self.hosts, "--launcher-arg": self.launcher_args, "--sync": self.sync}
+        if self.launcher == "local" and (flag := next(filter(remote.get, remote), None)):
             raise BadOption(f"{flag} needs --launcher ssh, mpi or slurm.")
         if self.launcher == "ssh" and not self.hosts:
             raise BadOption("--launcher ssh needs --hosts, as in --hosts a:2,b:2.")
@@ -55,6 +56,8 @@ class Options:
         dropped: dict[str, Any] = {}
         if changes.get("launcher", self.launcher) != self.launcher:
             dropped |= {"hosts": (), "launcher_args": ()}
+        if changes.get("launcher") == "local":
+            dropped["sync"] = None
         if any(count for _, count in changes.get("hosts", ())):
             dropped["n"] = None
         return replace(self, **dropped | dict(changes))
@@ -121,7 +124,13 @@ class Options:
 
 def read(**given: Any) -> dict[str, Any]:
     """Options' fields from what a user passed, as text or as values. None means not given."""
-    readers = {"gpus": _gpus, "env": _env, "hosts": _hosts, "launcher_args": _words}
+    readers: dict[str, Callable[[Any], Any]] = {
+        "gpus": _gpus,
+        "env": _env,
+        "hosts": _hosts,
+        "launcher_args": _words,
+        "sync": _folder,
+    }
     return {
         name: readers[name](value) if name in readers else value
         for name, value in given.items()
@@ -131,6 +140,13 @@ def read(**given: Any) -> dict[str, Any]:
 
 def _words(given: str | Iterable[str]) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(given)
+
+
+def _folder(given: str | os.PathLike[str]) -> str:
+    folder = os.path.abspath(os.path.expanduser(given))
+    if not os.fspath(given) or folder == "/":
+        raise BadOption(f"--sync {given!r}: name the folder of your modules, as in --sync src.")
+    return folder
 
 
 def _gpus(given: str | int | Sequence[int]) -> tuple[int, ...]:

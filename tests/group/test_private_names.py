@@ -53,12 +53,11 @@ NAMES = {
         Kernel.post_handler_hook IPEngine.init_signal IPEngine.redirect_output
         IPEngine.init_crash_handler IPEngine.register IPEngine.complete_registration
         IPEngine.init_connector IPEngine.start_heartbeat""",
-    "ipyparallel.cluster.launcher": """MPILauncher._start_waiting MPILauncher._popen_process
-        SlurmLauncher._insert_job_array_in_script SlurmLauncher._run_command""",
+    "ipyparallel.cluster.launcher": "MPILauncher._start_waiting MPILauncher._popen_process",
     "cloudpickle.cloudpickle": """_should_pickle_by_reference _class_setstate _make_function
         _function_setstate _get_or_create_tracker_id _DYNAMIC_CLASS_TRACKER_BY_ID _code_reduce""",
     "concurrent.futures.thread": "_worker",
-    "ipywidgets.widgets.widget": "_instances _put_buffers",
+    "ipywidgets.widgets.widget": "_put_buffers",
 }
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.launchers.lab import Lab
+from tests.launchers.lab import Lab, run
 
 
 def needs(*programs):
@@ -33,17 +33,21 @@ def ssh_config(lab):
     return lab.start_sshd()
 
 
-@pytest.fixture(scope="module")
-def slurm(lab):
+@pytest.fixture(scope="module", params=["installed", "24.11"])
+def slurm(lab, request):
     needs("sbatch", "/usr/sbin/slurmctld", "/usr/sbin/slurmd", "/usr/sbin/munged")
+    unpacked = None if request.param == "installed" else Path(__file__).parents[2] / "build/slurm"
+    if unpacked:
+        needs(f"{unpacked}/programs/scontrol")
     cache = lab.folder / "100% 'shared' cache"
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, lab.for_a_while():
         for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"))]:
             patch.delenv(name)
-        for name, value in lab.start_slurm().items():
+        for name, value in lab.start_slurm(unpacked).items():
             patch.setenv(name, value)
         patch.setenv("XDG_CACHE_HOME", str(cache))
         patch.setenv("TMPDIR", str(lab.folder / "alpha"))
+        assert not unpacked or run("sbatch", "--version").split()[1].startswith(request.param)
         yield cache
 
 

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import psutil
 
@@ -94,6 +95,17 @@ class Lab:
         self.daemons.append(process)
         self.cleanup.callback(_end, process)
 
+    @contextmanager
+    def for_a_while(self):
+        """The daemons that are started in here end with it."""
+        lasting = self.cleanup, self.daemons
+        self.cleanup, self.daemons = ExitStack(), list(self.daemons)
+        try:
+            with self.cleanup:
+                yield
+        finally:
+            self.cleanup, self.daemons = lasting
+
     def await_daemons(self, condition):
         def ready():
             log = self.folder / "daemons.log"
@@ -126,16 +138,22 @@ class Lab:
             self.await_daemons(lambda host=host: _answers(HOSTS[host], 2222))
         return config
 
-    def start_slurm(self):
+    def start_slurm(self, unpacked=None):
         """Gives the variables that Slurm's commands need. The GPUs are files that Slurm counts."""
-        folder = self.folder / "slurm"
+        folder = self.folder / ("slurm-new" if unpacked else "slurm")
+        programs = unpacked / "programs" if unpacked else Path("/usr/sbin")
         (folder / "state").mkdir(parents=True)
         (folder / "key").write_bytes(os.urandom(128))
         (folder / "key").chmod(0o600)
-        (folder / "gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
-        (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # Unused, but looked for.
+        (folder / "gres.conf").write_text(
+            "Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n"
+            "Name=scratch Count=20 Flags=CountOnly\n"
+        )
+        (folder / "cgroup.conf").write_text(  # Unused, but looked for.
+            f"CgroupPlugin={'disabled' if unpacked else 'cgroup/v1'}\n"
+        )
         nodes = "".join(
-            f"NodeName={host} NodeAddr={address} CPUs=4 Gres=gpu:2\n"
+            f"NodeName={host} NodeAddr={address} CPUs=4 Gres=gpu:2,scratch:20\n"
             for host, address in HOSTS.items()
         )
         (folder / "slurm.conf").write_text(
@@ -157,21 +175,24 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
-GresTypes=gpu
+GresTypes=gpu,scratch
 ReturnToService=2
 {nodes}PartitionName=main Nodes=ALL Default=YES PriorityTier=1
 PartitionName=urgent Nodes=ALL PriorityTier=2
+{f"PluginDir={unpacked}/plugins" if unpacked else ""}
 """
         )
-        env = {"SLURM_CONF": str(folder / "slurm.conf")}
+        env = {"SLURM_CONF": str(folder / "slurm.conf"), "PATH": f"{programs}:{os.environ['PATH']}"}
         files = {"socket": "munge", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
         options = [f"--{option}={folder / name}" for option, name in files.items()]
         self.daemon("notebook", "/usr/sbin/munged", "--foreground", "--force", *options)
         self.await_daemons((folder / "munge").exists)
-        self.daemon("notebook", "/usr/sbin/slurmctld", "-D", "-c", env=env)
+        self.daemon("notebook", programs / "slurmctld", "-D", "-c", env=env)
         self.await_daemons(lambda: _answers(NOTEBOOK, 6817))
         for host in HOSTS:
-            self.daemon(host, "/usr/sbin/slurmd", "-D", "-N", host, env=env)
+            self.daemon(
+                host, programs / "slurmd", "-DN", host, "-d", programs / "slurmstepd", env=env
+            )
         states = ("sinfo", "--noheader", "--format=%T")
         self.await_daemons(lambda: run(*states, env=os.environ | env).split() == ["idle"])
         return env

@@ -1,7 +1,8 @@
-"""Ranks on two nodes of Debian's Slurm."""
+"""Ranks on two nodes of the installed Slurm, and again of Debian 13's."""
 
 import json
 import os
+import shlex
 import signal
 import sys
 
@@ -68,6 +69,23 @@ def test_a_job_from_start_to_stop(lab, slurm):
         assert "new, empty process" in fails(RankDiedError, cluster, code, [2])
         cluster.push({"keep": 41}, ranks=[2])
         assert_healthy(cluster)
+
+
+def test_a_plain_start_on_a_partition_with_gpus():
+    with nbdist.start(launcher="slurm") as cluster:
+        assert cluster.call(os.getenv, "CUDA_VISIBLE_DEVICES") == ["0", "0"]  # As CPU ranks.
+
+
+def test_asking_for_scratch_space_is_not_asking_for_gpus():
+    options = {"launcher": "slurm", "launcher_args": ["--nodes=1", "--gres=scratch:10"]}
+    with nbdist.start(2, **options) as cluster:
+        assert cluster.call(os.getenv, "CUDA_VISIBLE_DEVICES") == ["0,1", "0,1"]
+
+
+def test_a_script_in_an_interactive_step_is_one_process():
+    code = "import nbdist; print('size', nbdist.init_distributed_env().world_size)"
+    srun = shlex.join(["srun", "--ntasks=4", "--pty", sys.executable, "-c", code])
+    assert "size 1" in run("script", "--quiet", "--return", "--command", srun, "/dev/null")
 
 
 def test_the_users_defaults_for_squeue_and_scancel_do_not_hide_the_job(monkeypatch):

@@ -100,8 +100,6 @@ class SlurmLauncher(remote.RemoteLauncher):
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def _submit(self, briefing: str) -> None:
-        from nbdist.coordinator.launchers.ipyparallel_internals import submit_job
-
         options = self.options
         gpus = options.demands_gpus is not None or (
             options.device == "auto"
@@ -123,7 +121,7 @@ class SlurmLauncher(remote.RemoteLauncher):
         log = str(self._folder / "log").replace("%", "%%")
         job = [f"--output={log}", *slurm_requests.for_job(options, gpus)]
         step = [*slurm_requests.job_command(options), *self.agent_command()]
-        self._job, _, self._cluster = submit_job(job, step, briefing, self._folder).partition(";")
+        self._job, _, self._cluster = slurm_queue.submit(job, step, briefing).partition(";")
 
     def _look_up(self) -> Job:
         self._known = slurm_queue.look_up(self._job, self._cluster) or self._known

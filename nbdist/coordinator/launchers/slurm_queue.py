@@ -1,6 +1,8 @@
 """Asking Slurm, and putting its answers into words."""
 
 import os
+import re
+import shlex
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -88,22 +90,24 @@ def _rows(text: str) -> list[str]:
     return [line for line in text.splitlines() if line.strip() and not line.startswith("CLUSTER:")]
 
 
-def submit(command: Sequence[str]) -> str:
-    done = run(command, _SUBMIT_SECONDS)
+def submit(arguments: Sequence[str], command: Sequence[str], briefing: str) -> str:
+    """The job's id, as `7` or `7;cluster`. `command` reads `briefing` on its standard input."""
+    script = f"#!/bin/sh\nexec {shlex.join(command)} <<'END'\n{briefing}\nEND\n"
+    done = run(["sbatch", "--parsable", *arguments], _SUBMIT_SECONDS, script)
     if done is None:
         raise StartError(f"sbatch did not answer in {_SUBMIT_SECONDS} s. Look in `squeue --me`.")
-    if done.returncode or not any(line[:1].isdigit() for line in done.stdout.splitlines()):
+    if done.returncode or not (job := re.search(r"(?m)^\d+(?:;\S+)?$", done.stdout)):
         raise StartError(f"Slurm refused the job.\n{done.stderr}{done.stdout}".strip())
-    return done.stdout
+    return job[0]
 
 
 def run(
-    command: Sequence[str], seconds: float = _ANSWER_SECONDS
+    command: Sequence[str], seconds: float = _ANSWER_SECONDS, given: str = ""
 ) -> subprocess.CompletedProcess[str] | None:
     try:
         return subprocess.run(
             command,
-            stdin=subprocess.DEVNULL,
+            input=given,
             capture_output=True,
             env={name: v for name, v in os.environ.items() if not name.startswith(_FILTERS)},
             text=True,

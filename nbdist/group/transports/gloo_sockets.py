@@ -14,7 +14,7 @@ def listeners() -> set[Address]:
     found = set()
     for connection in _tcp_sockets():
         with suppress(OSError):
-            if connection.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+            if _listens(connection):
                 found.add(connection.getsockname()[:2])
     return found
 
@@ -27,6 +27,14 @@ def cut(own: Collection[Address], peers: Collection[Address] = ()) -> None:
             if connection.getsockname()[:2] in own or peer in peers:
                 # Not for writing: gloo can lose track of a send that fails.
                 connection.shutdown(socket.SHUT_RD)
+
+
+def _listens(connection: socket.socket) -> bool:
+    with suppress(OSError):
+        return bool(connection.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+    with suppress(OSError):  # macOS cannot read that. There, a listener is bound and has no peer.
+        return not connection.getpeername()
+    return connection.getsockname()[1] != 0
 
 
 def _tcp_sockets() -> Iterator[socket.socket]:

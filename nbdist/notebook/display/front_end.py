@@ -1,6 +1,7 @@
-"""Whether whatever shows this kernel's output can rewrite it."""
+"""What the front end that shows this kernel's output can do."""
 
 import os
+import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import PurePath
@@ -17,6 +18,11 @@ def is_plain() -> bool:
     if choice not in ("", "auto", "plain", "rich"):
         raise BadOption(f"NBDIST_OUTPUT={choice}: set it to plain or rich, or unset it.")
     return choice == "plain" or (choice != "rich" and _was_started_by_a_log())
+
+
+def isolates_outputs() -> bool:
+    """Colab puts each in a frame of its own, which no widget's script can reach from outside."""
+    return "google.colab._kernel" in sys.modules
 
 
 @cache

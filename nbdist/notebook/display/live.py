@@ -12,7 +12,7 @@ from typing import Any
 import anywidget
 import traitlets
 
-from nbdist.notebook.display import markup
+from nbdist.notebook.display import front_end, markup
 
 # Those that others import come first.
 _MODULES = (
@@ -65,12 +65,26 @@ class Bridge(anywidget.AnyWidget):
                 resend()
 
 
+class NoBridge:
+    """Stands in where no view can be live, so the pictures are all that is sent."""
+
+    mounted, has_plotly = False, True
+
+    def tell(self, message: dict[str, Any], buffers: Sequence[bytes] = ()) -> None:
+        pass
+
+    def on_reload(self, view: str, resend: Callable[[], None]) -> None:
+        pass
+
+
 _bridge: Bridge | None = None
 _lock = threading.Lock()
 
 
-def bridge() -> Bridge:
+def bridge() -> Bridge | NoBridge:
     global _bridge
+    if front_end.isolates_outputs():
+        return NoBridge()
     with _lock:
         if _bridge is None or _bridge.comm is None:  # Widget.close_all() closes ours too.
             _bridge = Bridge()

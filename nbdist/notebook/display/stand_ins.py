@@ -7,7 +7,9 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ipywidgets.widgets.widget import Widget, _instances, _put_buffers
+from ipywidgets.widgets.widget import Widget, _put_buffers
+
+from nbdist.widget_internals import instances
 
 _MODEL = ("_model_name", "_model_module", "_model_module_version")
 
@@ -29,11 +31,11 @@ class StandIn(Widget):
 
 def follow(kind: str, content: Mapping[str, Any], buffers: Sequence[Any]) -> None:
     """Take in a message that is on its way between a rank and the browser."""
-    widget, data = _instances.get(content["comm_id"]), content.get("data", {})
+    widget, data = instances().get(content["comm_id"]), content.get("data", {})
     if not isinstance(widget, StandIn):
         return
     if kind == "comm_close":
-        del _instances[content["comm_id"]]
+        del instances()[content["comm_id"]]
     elif kind == "comm_open" or data.get("method") == "update":
         changes = copy.deepcopy(data["state"]) if buffers else data["state"]
         _put_buffers(changes, data.get("buffer_paths", ()), [bytes(each) for each in buffers])
@@ -44,6 +46,6 @@ def follow(kind: str, content: Mapping[str, Any], buffers: Sequence[Any]) -> Non
 
 def answer(request: dict[str, Any]) -> bool:
     """Send the browser a widget's state, if it is one that is kept here."""
-    if isinstance(widget := _instances.get(request["comm_id"]), StandIn):
+    if isinstance(widget := instances().get(request["comm_id"]), StandIn):
         widget.send_state()
     return isinstance(widget, StandIn)
