@@ -13,19 +13,31 @@ PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs"
 
 
 def examples(name):
-    return re.findall(r"^```python\n(.*?)^```", PAGES[name].read_text(), re.MULTILINE | re.DOTALL)
+    """Each with the output that the page gives just below it, if any."""
+    fences = r"(?ms)^```python\n(.*?)^```(?:\n\n```\n(.*?)^```)?"
+    return re.findall(fences, PAGES[name].read_text())
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in PAGES if examples(name)])
 def test_the_examples_run(notebook, name):
     notebook.ok("%dist stop")
-    for example in examples(name):
-        notebook.ok(example)
+    for example, output in examples(name):
+        cell = notebook.run(example)
+        shown = f"{cell.error['ename']}: {cell.error['evalue']}" if cell.error else cell.text
+        if "Error: " in output:
+            assert output.strip() in shown
+        else:
+            assert cell.status == "ok", cell.traceback
+            assert not output or shown == output.strip()
     notebook.ok("%dist stop")
 
 
 @pytest.mark.parametrize("name", PAGES)
 def test_links_lead_somewhere(name):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", PAGES[name].read_text())
-    assert [target for target in targets if not (PAGES[name].parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[name].read_text()):
+        target = PAGES[name].parent / file if file else PAGES[name]
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], file
