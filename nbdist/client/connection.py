@@ -46,7 +46,8 @@ class Connection:
         self._lock = threading.Lock()
         self._replies: dict[int, Replies] = {}
         self._observers: dict[int, Observer] = {}
-        self._heard_at = time.monotonic()
+        self._folder = folder
+        self._heard_at = self._opened_at = time.monotonic()
         self._received = self._acknowledged = 0
         key, url = registry.key_in(folder), f"tcp://127.0.0.1:{port}"
         self._socket = channel.dealer(key, uuid.uuid4().hex)
@@ -126,6 +127,8 @@ class Connection:
                 if ended := self._dispatch(head, frames):
                     return ended
             elif self._monitor in ready and not self._socket.poll(_LAST_WORDS_MILLISECONDS):
+                if self._heard_at == self._opened_at and registry.read(self._folder) is None:
+                    return requests.Ended("it was ending as this client came")
                 self.died = True
                 return requests.Ended("its coordinator has died")
 

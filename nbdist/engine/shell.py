@@ -94,6 +94,8 @@ class RankShell(ZMQInteractiveShell):
                 return self.object_inspect_mime(name, detail_level=request.detail)
             except KeyError:
                 return None
+        # IPython 7 would first list every Unicode name, which takes longer than Tab waits.
+        self.Completer.backslash_combining_completions = "\\" in request.code
         with provisionalcompleter():
             found = self.Completer.completions(request.code, request.cursor)
             return [

@@ -256,6 +256,19 @@ def test_a_suspended_coordinator_hangs_no_client(cluster, capsys):
         coordinator.resume()
 
 
+def test_a_client_that_comes_as_the_cluster_ends_is_not_told_of_a_death(monkeypatch):
+    ending = nbdist.start(1, device="cpu", name="ending")
+
+    def read_just_in_time(folder, read=registry.key_in):
+        key = read(folder)
+        ending.stop()
+        return key
+
+    monkeypatch.setattr(registry, "key_in", read_just_in_time)
+    with pytest.raises(DistributedError, match="'ending' has stopped: it was ending"):
+        client("ending")
+
+
 @pytest.mark.slow
 def test_two_starts_at_once_give_one_cluster_which_ends_when_unused():
     code = """import nbdist, os, sys

@@ -59,7 +59,7 @@ def test_a_background_job_is_visited_and_survives_a_death(nb):
     nb.until(lambda: "Restart 1 of 1" in job.text)
     (nb.folder / "enough").touch()
     nb.ok("%dist wait")
-    nb.until(lambda: any("<svg" in picture for picture in job.shown("text/html")))
+    nb.until(lambda: any("loss by step" in picture for picture in job.shown("text/html")))
     assert nb.ok(AGREE).text == "[0-1] True"
     nb.ok("%dist snapshot --off")
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pty
 import shlex
 import signal
 import sys
@@ -72,8 +73,8 @@ def test_a_job_from_start_to_stop(lab, slurm):
 
 
 def test_a_plain_start_on_a_partition_with_gpus():
-    with nbdist.start(launcher="slurm") as cluster:
-        assert cluster.call(os.getenv, "CUDA_VISIBLE_DEVICES") == ["0", "0"]  # As CPU ranks.
+    with nbdist.start(launcher="slurm") as cluster:  # torch finds no GPU, so there are two ranks.
+        assert cluster.call(os.getenv, "CUDA_VISIBLE_DEVICES") == ["0", "0"]
 
 
 def test_asking_for_scratch_space_is_not_asking_for_gpus():
@@ -82,10 +83,16 @@ def test_asking_for_scratch_space_is_not_asking_for_gpus():
         assert cluster.call(os.getenv, "CUDA_VISIBLE_DEVICES") == ["0,1", "0,1"]
 
 
-def test_a_script_in_an_interactive_step_is_one_process():
+def test_a_script_in_an_interactive_step_is_one_process(tmp_path):
     code = "import nbdist; print('size', nbdist.init_distributed_env().world_size)"
-    srun = shlex.join(["srun", "--ntasks=4", "--pty", sys.executable, "-c", code])
-    assert "size 1" in run("script", "--quiet", "--return", "--command", srun, "/dev/null")
+    terminal, typed = pty.openpty()
+    os.write(terminal, f"{shlex.join([sys.executable, '-c', code])} > size; exit\n".encode())
+    try:
+        run("srun", "--ntasks=4", "--pty", "sh", stdin=typed, cwd=tmp_path)
+    finally:
+        os.close(terminal)
+        os.close(typed)
+    assert (tmp_path / "size").read_text() == "size 1\n"
 
 
 def test_the_users_defaults_for_squeue_and_scancel_do_not_hide_the_job(monkeypatch):
@@ -120,6 +127,7 @@ def test_a_named_job_outlives_its_kernel_and_ends_when_unused(lab):
         assert queue("%T") == ["RUNNING"]
         cluster.detach()
         wait_until(lambda: not queue(), 30, "the idle timeout to cancel the job")
+        wait_until(lambda: not registry.running(), 30, "the coordinator to end")
 
 
 def test_a_named_job_stays_queued_without_its_kernel_until_it_is_stopped(lab):
