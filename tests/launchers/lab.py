@@ -125,6 +125,7 @@ class Lab:
             "".join(f"Host {host}\n HostName {address}\n" for host, address in HOSTS.items())
             + f"Host *\n Port 2222\n HostKeyAlias lab\n IdentityFile {folder}/user_key\n"
             + f" UserKnownHostsFile {folder}/known_hosts\n IdentityAgent none\n RequestTTY force\n"
+            + " ExitOnForwardFailure yes\n RemoteForward 2222 localhost:9\n"  # sshd has that port.
         )
         for host in HOSTS:
             settings = folder / f"{host}.conf"

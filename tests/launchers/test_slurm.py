@@ -95,12 +95,15 @@ def test_a_script_in_an_interactive_step_is_one_process(tmp_path):
     assert (tmp_path / "size").read_text() == "size 1\n"
 
 
-def test_the_users_defaults_for_squeue_and_scancel_do_not_hide_the_job(monkeypatch):
+def test_the_users_defaults_are_followed_and_do_not_hide_the_job(monkeypatch):
     with monkeypatch.context() as patch:
         for name in ("SQUEUE_PARTITION", "SCANCEL_PARTITION"):
             patch.setenv(name, "another")
+        for name, value in {"WAIT": "1", "ARRAY_INX": "0-1", "GPUS_PER_NODE": "2"}.items():
+            patch.setenv(f"SBATCH_{name}", value)
         with nbdist.start(1, launcher="slurm", launcher_args=["--begin=now+2"]) as cluster:
-            assert cluster.call(int) == [0]
+            assert cluster.call(os.getenv, "CUDA_VISIBLE_DEVICES") == ["0,1"]
+            assert cluster.call(os.getenv, "SLURM_ARRAY_JOB_ID") == [None]
 
 
 def test_the_queue_is_shown_and_an_interrupt_cancels():

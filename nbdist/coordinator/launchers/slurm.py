@@ -43,7 +43,7 @@ class SlurmLauncher(remote.RemoteLauncher):
     def launch(self, contact: Contact) -> None:
         briefing = self.briefing(contact, "task")
         if self._in_allocation:
-            env = {name: v for name, v in os.environ.items() if not name.startswith(_STALE)}
+            env = {n: v for n, v in slurm_queue.environment().items() if not n.startswith(_STALE)}
             srun = ["srun", *slurm_requests.for_step(self.options, env), *self.agent_command()]
             self._step = Process.start(srun, briefing, env)
         else:
@@ -100,7 +100,7 @@ class SlurmLauncher(remote.RemoteLauncher):
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def _submit(self, briefing: str) -> None:
-        options = self.options
+        options = slurm_requests.with_users_defaults(self.options, os.environ)
         gpus = options.demands_gpus is not None or (
             options.device == "auto"
             and slurm_queue.has_gpus(

@@ -13,7 +13,15 @@ _ANSWER_SECONDS = 10
 _SUBMIT_SECONDS = 120
 # A user's defaults for these commands would hide our job from them, or its partition.
 _FILTERS = ("SQUEUE_", "SCANCEL_", "SINFO_")
-_LIVE = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING")
+# These would reword its times, keep sbatch from returning, make an array, or divert the log.
+_UNWANTED = {
+    "SLURM_TIME_FORMAT", "SBATCH_WAIT", "SBATCH_ARRAY_INX", "SBATCH_ERROR", "SRUN_ERROR",
+    "SRUN_OUTPUT",
+}  # fmt: skip
+_LIVE = {
+    "PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING",
+    "RESV_DEL_HOLD", "REQUEUE_FED",
+}  # fmt: skip
 _TIME_LIMIT = "reached its time limit. Ask for longer with --launcher-arg --time=HH:MM:SS"
 _ENDINGS = {
     "CANCELLED": "was cancelled",
@@ -101,6 +109,11 @@ def submit(arguments: Sequence[str], command: Sequence[str], briefing: str) -> s
     return job[0]
 
 
+def environment() -> dict[str, str]:
+    kept = (name for name in os.environ if not name.startswith(_FILTERS) and name not in _UNWANTED)
+    return {name: os.environ[name] for name in kept}
+
+
 def run(
     command: Sequence[str], seconds: float = _ANSWER_SECONDS, given: str = ""
 ) -> subprocess.CompletedProcess[str] | None:
@@ -109,7 +122,7 @@ def run(
             command,
             input=given,
             capture_output=True,
-            env={name: v for name, v in os.environ.items() if not name.startswith(_FILTERS)},
+            env=environment(),
             text=True,
             errors="replace",
             timeout=seconds,

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from nbdist.coordinator import placement
 from nbdist.protocol.options import Options
@@ -15,6 +16,14 @@ _CHOOSES_NODES = re.compile(r"(?:^| )(?:-N|--nodes|-w|--nodelist|-F|--nodefile)"
 _PER_TASK = ("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_TRES_BIND")
 # Without it, a task that fails at the start would leave the others waiting.
 _STEP = ("--kill-on-bad-exit=1", "--wait=0", "--input=all", "--export=ALL")
+
+
+def with_users_defaults(options: Options, environ: Mapping[str, str]) -> Options:
+    """GPUs that sbatch's variables ask for count as those that its arguments do."""
+    names = ("GPUS", "GPUS_PER_NODE", "GPUS_PER_TASK", "GRES", "TRES_PER_TASK")
+    given = {name.lower().replace("_", "-"): environ.get(f"SBATCH_{name}") for name in names}
+    words = [f"--{flag}={value}" for flag, value in given.items() if value]
+    return replace(options, launcher_args=(*words, *options.launcher_args))
 
 
 def partition(options: Options, environ: Mapping[str, str]) -> str | None:

@@ -20,7 +20,8 @@ from nbdist.protocol.options import Options
 
 # ssh keeps the first value that it meets: the user's arguments come between these two.
 _REQUIRED = ("-T", "-oBatchMode=yes", "-oRemoteCommand=none")
-_DEFAULTS = ("-oConnectTimeout=20",)
+# A port that the configuration forwards is often taken, by the user's own login.
+_DEFAULTS = ("-oConnectTimeout=20", "-oExitOnForwardFailure=no")
 _MOST_LOGINS = 8  # A jump host's sshd drops connections once ten have yet to log in.
 _OURS_OR_PYTHON3 = 'if [ -x "$0" ]; then exec "$0" "$@"; else exec python3 "$@"; fi'
 
