@@ -5,6 +5,7 @@ import os
 import pty
 import shlex
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -88,7 +89,8 @@ def test_a_script_in_an_interactive_step_is_one_process(tmp_path):
     terminal, typed = pty.openpty()
     os.write(terminal, f"{shlex.join([sys.executable, '-c', code])} > size; exit\n".encode())
     try:
-        run("srun", "--ntasks=4", "--pty", "sh", stdin=typed, cwd=tmp_path)
+        srun = ["srun", "--ntasks=4", "--pty", "sh"]
+        subprocess.run(srun, stdin=typed, stdout=typed, cwd=tmp_path, timeout=100, check=True)
     finally:
         os.close(terminal)
         os.close(typed)
