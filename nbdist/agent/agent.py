@@ -88,10 +88,8 @@ class Agent:
         from nbdist.agent.lifeline import Lifeline
         from nbdist.protocol import channel
 
-        url = self._config.urls[0]
-        lifeline = Lifeline(self._config, url)
-        socket = channel.connect(url, self._config.key, self._config.name)
-        lifeline.watch(socket)
+        lifeline = Lifeline(self._config, self._config.urls[0])
+        socket = lifeline.connect()
         poller = zmq.Poller()
         pipes = {self._pipe.fileno(): self._pipe} if self._pipe else {}
         for source in (socket, self._signals, *pipes):

@@ -7,6 +7,7 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from nbdist.agent import network
+from nbdist.protocol import channel
 from nbdist.protocol.control import AgentConfig
 
 _PROBE_SECONDS = 1.0
@@ -23,13 +24,15 @@ class Lifeline:
         self._heard_at = self._probed_at = time.monotonic()
         self._connected = False
 
-    def watch(self, socket: zmq.Socket) -> None:
+    def connect(self) -> zmq.Socket:
+        """Only once: a connection that was given up could arrive last, and take over our name."""
+        socket = channel.dealer(self._config.key, self._config.name)
         if self._config.parent is None:
-            socket.disconnect(self._url)  # Options and monitors apply only to later connections.
             socket.tcp_maxrt = int(self._config.orphan_seconds * 1000)
             wanted = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
             self._events = socket.get_monitor_socket(wanted)
-            socket.connect(self._url)
+        socket.connect(self._url)
+        return socket
 
     def heard(self) -> None:
         self._heard_at = time.monotonic()
