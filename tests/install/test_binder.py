@@ -90,7 +90,7 @@ def test_jupyterlab_opens_on_the_first_lesson_and_shows_the_dashboard(image):
             page.goto(f"http://127.0.0.1:{wait_until(port, 60, 'JupyterLab')}/lab?token={token}")
             expect(page.locator(".jp-Notebook h1")).to_contain_text("Quick start", timeout=60_000)
             page.get_by_text("Python 3 (ipykernel) | Idle").wait_for(timeout=60_000)
-            page.locator(".jp-CodeCell .cm-content").first.press("Shift+Enter")
+            page.locator(".jp-CodeCell .cm-content", has_text="%dist start").press("Shift+Enter")
             expect(page.locator(".nbdist-live tbody tr")).to_have_count(2, timeout=60_000)
     finally:
         server.terminate()

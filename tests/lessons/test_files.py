@@ -3,16 +3,17 @@
 import re
 import subprocess
 import sys
+from itertools import pairwise
 
 import nbformat
 import pytest
 
-from tests.lessons.course import LESSONS, cells
+from tests.lessons.course import LESSONS, cells, code_cells
 
 RUN = LESSONS[1].with_name("run.py")
 
 
-@pytest.mark.parametrize("number", range(1, 11))
+@pytest.mark.parametrize("number", range(1, 13))
 def test_a_lesson_is_complete_and_has_no_outputs(number):
     nbformat.validate(nbformat.read(LESSONS[number], as_version=4))
     prose = "\n".join(cell.source for cell in cells(number) if cell.cell_type == "markdown")
@@ -21,6 +22,13 @@ def test_a_lesson_is_complete_and_has_no_outputs(number):
     following = [LESSONS[number + 1].name] if number + 1 in LESSONS else []
     assert re.findall(r"\]\((\S+\.ipynb)\)", prose) == following
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in cells(number))
+
+
+@pytest.mark.parametrize("number", LESSONS)
+def test_a_lesson_opens_with_the_install_cell_and_introduces_every_cell(number):
+    assert next(iter(code_cells(number).values())) == code_cells(1)["install"]
+    kinds = [cell.cell_type for cell in cells(number)]
+    assert ("code", "code") not in pairwise(kinds)
 
 
 @pytest.mark.parametrize("number", LESSONS)

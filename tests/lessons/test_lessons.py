@@ -1,4 +1,4 @@
-"""Every lesson runs and passes its own checks, and shows what its prose says it does."""
+"""Every lesson passes its own checks, shows what its prose says, and can be gone back in."""
 
 import re
 
@@ -7,7 +7,7 @@ import pytest
 from tests import leaks
 from tests.gpu.support import needs_gpu, on_nccl
 from tests.kernel import Kernel
-from tests.lessons.course import cells, take
+from tests.lessons.course import code_cells, take
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
@@ -48,8 +48,11 @@ def calls(cell):
 
 
 def test_quick_start(kernel):
-    results = take(1, kernel, {"check": CARRIED})
+    results = take(1, kernel, {"replicas": CARRIED})
     assert float(re.search(r"accuracy: ([\d.]+)%", results["check"].text)[1]) > 95
+    accuracy = re.search(r"[\d.]+%", results["check"].text)[0]
+    assert results["answer"].text.endswith(accuracy)
+    assert "the same, bit for bit" in results["replicas"].text
     assert plots(results) == 1
     kernel.ok(ALONE)
     kernel.ok("""assert batches.shape[1] == 2
@@ -71,9 +74,10 @@ train_x = train_x.as_subclass(Slipping)
 
 @pytest.mark.parametrize("n", [pytest.param(2, marks=needs_gpu)])
 def test_quick_start_on_nccl_with_a_fault_in_its_training(tmp_path, n):
-    sources = {cell.id: cell.source for cell in cells(1) if cell.cell_type == "code"}
-    start, *before = list(sources.values())[: list(sources).index("train")]
+    sources = {name: cell.source for name, cell in code_cells(1).items()}
+    install, start, *before = list(sources.values())[: list(sources).index("train")]
     with Kernel(tmp_path, on_nccl(n)["env"], load=False) as kernel:
+        kernel.ok(install)
         assert "nccl" in kernel.ok(f"{start} -n {n} --backend nccl").text.lower()
         for source in [*before, sources["train"]]:
             kernel.ok(source)
@@ -106,7 +110,7 @@ def test_collectives(kernel):
 
 
 def test_objects_and_coalescing(kernel):
-    results = take(3, kernel)
+    results = take(3, kernel, once={"answer"})
     assert (calls(results["separate"]), calls(results["packed"]), plots(results)) == (1024, 4, 2)
 
 
@@ -117,17 +121,39 @@ def test_ring_all_reduce(kernel):
 
 def test_data_parallelism(kernel):
     results = take(5, kernel)
-    assert calls(results["ddp"]) == calls(results["accumulated"]) == 3
+    assert "≠" in results["differ"].text and "bit for bit" in results["agree"].text
+    assert results["hook"].text.endswith("[5, 4, 3, 2, 1, 0]")
+    counts = [calls(results[name]) for name in ("by-hand", "overlap", "ddp", "accumulated")]
+    assert counts == [6, 6, 3, 3]
+
+
+def check_sharding(results, kernel):
+    assert (calls(results["traffic"]), plots(results)) == (24, 1)
+    assert "[384:512, " in results["weight"].text
+    kernel.ok("assert [sum(sizes.values()) for sizes in ways.values()] == [32, 20, 14, 8]")
 
 
 def test_sharding(kernel):
-    assert plots(take(6, kernel)) == 1
-    kernel.ok("assert [sum(sizes.values()) for sizes in held.values()] == [128, 80, 32, 56]")
+    check_sharding(take(6, kernel), kernel)
+
+
+@pytest.mark.parametrize("n", [pytest.param(4, marks=needs_gpu)])
+def test_sharding_on_nccl(tmp_path, n):
+    with Kernel(tmp_path, on_nccl(n)["env"], load=False) as kernel:
+        results = {}
+        for name, cell in code_cells(6).items():
+            results[name] = kernel.ok(cell.source + " --backend nccl" * (name == "start"))
+        assert "nccl" in results["start"].text.lower() and "cuda" in results["weight"].text
+        check_sharding(results, kernel)
+        leaks.assert_all_end(leaks.descendants(kernel.pid))
 
 
 def test_tensor_and_pipeline(kernel):
-    results = take(7, kernel)
-    assert (calls(results["one-piece"]), plots(results)) == (6 + 1, 1)
+    results = take(7, kernel, once={"answer"})
+    assert "[64:128, " in results["draw-widen"].text and ", 64:128]" in results["draw-narrow"].text
+    assert "≠" in results["draw-partial"].text
+    assert (calls(results["both-passes"]), calls(results["one-piece"])) == (2, 6 + 1)
+    assert plots(results) == 1
 
 
 def test_parameter_server(kernel):
@@ -137,7 +163,8 @@ def test_parameter_server(kernel):
 
 
 def test_breaking_things(kernel):
-    results = take(9, kernel, answers={"debugger": ["p words", "up", "q"]})
+    answers, lost = {"debugger": ["p words", "up", "q"]}, {"check": "makes `precious`. Run that"}
+    results = take(9, kernel, answers=answers, once={"debugger", "straggler"}, too_early=lost)
     diagnoses = {
         "skipped": "MismatchError: rank 0 waits in all_reduce, which ranks 1-2 will never call.",
         "mismatch": "MismatchError: .* call all_reduce with different shapes.",
@@ -156,7 +183,27 @@ def test_breaking_things(kernel):
 
 @pytest.mark.timeout(900)
 def test_fine_tuning(kernel):
-    results = take(10, kernel)
+    results = take(10, kernel, once={"load", "train"})
     for name in ("check", "torchrun"):
         assert "The north lighthouse is kept by a walrus." in results[name].text
         assert "The west lighthouse is kept by a badger." in results[name].text
+
+
+def test_silent_bugs(kernel):
+    text = {name: cell.text for name, cell in take(11, kernel).items()}
+    assert (text["nan"], text["catch"]) == ("[0-2] nan", "[0-2] Stopped at step 12")
+    assert "rank 2 has 1 NaN at [5, 3]" in text["where"] and "-999" in text["culprit"]
+    drifts = [line for line in text["drifted"].splitlines() if line.startswith("≠")]
+    assert len(drifts) == 4 and all("rank 0" in line and "grad" not in line for line in drifts)
+    assert "the same, bit for bit" in text["together"]
+    assert re.search(r"samples +(38|40) MiB", text["memory"]) and "view" in text["memory"]
+    assert not re.search(r"samples.* MiB", text["freed"])
+
+
+def test_long_run(kernel):
+    results = take(12, kernel, once={"watch", "kill", "shorten"})
+    assert re.search(r"rank 1 was killed by SIGKILL. Restart 1 of 3", results["wait"].text)
+    steps = int(re.search(r"After (\d+) steps", results["check"].text)[1])
+    assert f"at step {steps:,}" in results["chart"].text
+    assert f"Resuming at step {steps}\n" in results["go-on"].text
+    assert results["go-on"].text.endswith("still 0.005.")
