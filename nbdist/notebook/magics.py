@@ -19,11 +19,11 @@ from nbdist.client.session import Session
 from nbdist.notebook import arguments, assistance, expressions, long_runs, slips, widget_relay
 from nbdist.notebook.auto import AutoMode
 from nbdist.notebook.display import cell, dashboard, replay, timeline
+from nbdist.notebook.run_order import NO_RANKS, RunOrder
 from nbdist.protocol.options import Options, read
 from nbdist.ranksets import BadOption
 
 _HISTORY = re.compile(r"_i?\d+$")  # IPython adds such names with every cell.
-_NO_RANKS = "No ranks are running. Start them with `%dist start`."
 
 
 def register(shell: Any) -> None:
@@ -45,6 +45,7 @@ class DistributedMagics(Magics):
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
         self.auto = AutoMode(shell)
+        self.order = RunOrder(shell)
 
     @cell_magic
     def distributed(self, line: str, code: str) -> None:
@@ -55,6 +56,7 @@ class DistributedMagics(Magics):
             if session is None and (unnamed := api.usable(None)):
                 session = api.make_current(unnamed)
             if session is None:
+                self.order.check_new_ranks_would_do(code)
                 session = self._launch(Options(n=given.n))
             elif given.n not in (None, session.size):
                 raise BadOption(
@@ -82,6 +84,7 @@ class DistributedMagics(Magics):
                 cell_id=long_runs.cell_id(self.shell),
                 notebook_names=[n for n in self.shell.user_ns if not _HISTORY.match(n)],
             )
+            self.order.ran(self.auto.cell_number, code)
             if given.background:
                 return long_runs.start(session, spec, observer)
             try:
@@ -111,6 +114,7 @@ class DistributedMagics(Magics):
         given = arguments.parse_dist(line)
         with _usage_errors():
             getattr(self, f"_{given.command}")(given)
+        self.order.commanded(self.auto.cell_number, line, given)
 
     dist.__doc__ = arguments.help_text()
 
@@ -207,7 +211,7 @@ class DistributedMagics(Magics):
         if session := api.session():
             dashboard.show(session, cell.slots_after(self._observer()))
         else:
-            print(_NO_RANKS)
+            print(NO_RANKS)
 
     def _stacks(self, given: Namespace) -> None:
         print(_running().stacks().text)
@@ -283,7 +287,8 @@ class DistributedMagics(Magics):
         with self._observer() as observer:
             session = api.ensure(options, observer)
             if earlier is not None:
-                observer.remark(overview.instead_of(earlier, session))
+                again = self.order.same_ranks_again()
+                observer.remark(overview.instead_of(earlier, session) + again)
         return session
 
     def _observer(
@@ -307,7 +312,7 @@ class DistributedMagics(Magics):
 def _running() -> Session:
     session = api.session()
     if session is None:
-        raise BadOption(_NO_RANKS)
+        raise BadOption(NO_RANKS)
     return session
 
 

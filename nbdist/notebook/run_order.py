@@ -1,0 +1,159 @@
+"""What to run first, when a cell needs a variable that the ranks do not have."""
+
+import ast
+import builtins
+import re
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.inputtransformer2 import TransformerManager
+
+from nbdist.client import api
+from nbdist.diagnostics import wording
+from nbdist.errors import RankError
+from nbdist.notebook.arguments import START_OPTIONS
+
+NO_RANKS = "No ranks are running. Start them with `%dist start`."
+
+_ON_EVERY_RANK = {"rank", "world_size", "local_rank", "device", "torch", "dist", "nbdist", "_"}
+_BINDS_UNSEEN = {"exec", "globals", "locals", "vars", "get_ipython"}
+_MAY_NOT_RUN = (
+    *(ast.Try, ast.TryStar, ast.With, ast.AsyncWith),  # These may catch a NameError.
+    *(ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.GeneratorExp),
+)
+_MISSING = re.compile(r"NameError: name '(\w+)' is not defined|^`(\w+)` is not defined on", re.M)
+_MOST_NAMES = 3
+
+
+@dataclass(frozen=True)
+class _Cell:
+    number: int  # As in the margin, when it last ran.
+    makes: frozenset[str]
+
+
+class RunOrder:
+    """Remembers which cell made which variable on the ranks. The kernel's main thread owns it."""
+
+    def __init__(self, shell: Any) -> None:
+        self._cells: dict[str, _Cell] = {}  # By their code, in the order in which they first ran.
+        self._start: tuple[int, str] | None = None  # The last `%dist start`: its cell and options.
+        shell.events.register("post_run_cell", self._advise)
+
+    def commanded(self, number: int, line: str, given: Namespace) -> None:
+        """Note a `%dist` line that has succeeded."""
+        if given.command == "start":
+            self._start = number, line.partition(" #")[0].strip().removeprefix("start")
+        elif given.command == "push":
+            self._cells[f"%dist {line}"] = _Cell(number, frozenset(given.names))
+        elif given.command == "attach" or (
+            given.command == "restart" and any(vars(given)[name] for name in START_OPTIONS)
+        ):
+            self._start = None  # That cell would not give these ranks.
+
+    def ran(self, number: int, code: str) -> None:
+        self._cells[code] = _Cell(number, frozenset(_bound(_parse(code))))
+
+    def check_new_ranks_would_do(self, code: str) -> None:
+        """Raises if the cell is sure to read a variable that ended with the last ranks."""
+        lost = [name for name in needs(code) if self._makers(name)]
+        if lost and _stopped():
+            more = ", among others" * (len(lost) > _MOST_NAMES)
+            raise UsageError(
+                f"This cell needs {wording.quoted(lost[:_MOST_NAMES])}{more}, but the ranks were "
+                f"stopped, and their variables went with them.\n{self._from_the_start()}"
+            )
+
+    def same_ranks_again(self) -> str:
+        """For when a cell has started ranks by itself, without the last ones' options."""
+        options = self._start[1] if self._start else ""
+        if not options or "--name" in options:
+            return ""
+        return f"\nFor ranks like the last ones, run `%dist restart{options}`."
+
+    def _makers(self, name: str) -> list[int]:
+        return [cell.number for cell in self._cells.values() if name in cell.makes]
+
+    def _from_the_start(self) -> str:
+        if self._start is None:
+            first = f"cell {min(cell.number for cell in self._cells.values())}"
+        else:
+            first = f"cell {self._start[0]} (`%dist start{self._start[1]}`)"
+        return f"Run the cells again in order, from {first} down to this one."
+
+    def _advise(self, result: Any) -> None:
+        error = getattr(result, "error_in_exec", None)
+        if isinstance(error, UsageError) and str(error) == NO_RANKS and self._cells and _stopped():
+            print(f"The last ones were stopped. {self._from_the_start()}", file=sys.stderr)
+        elif isinstance(error, RankError) and (found := _MISSING.search(str(error))):
+            name = found[1] or found[2]
+            has_remedy = re.search(r"`%dist push |Pull it with|It is sharded", str(error))
+            if not has_remedy and name not in _ON_EVERY_RANK:
+                print(self._where_from(name, result.execution_count), file=sys.stderr)
+
+    def _where_from(self, name: str, failed: int) -> str:
+        if makers := [number for number in self._makers(name) if number != failed]:
+            return (
+                f"Cell {makers[0]} makes `{name}`. Run that one first, and if these ranks are new, "
+                "the cells above it too."
+            )
+        return f"If a cell above makes `{name}`, run that one first."
+
+
+def needs(code: str) -> list[str]:
+    """Names that the cell is sure to read, and that neither it nor a new rank provides."""
+    tree = _parse(code)
+    mentioned = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    provided = {*_bound(tree), *_ON_EVERY_RANK, *vars(builtins)}
+    if mentioned & _BINDS_UNSEEN or "*" in provided:
+        return []
+    return [name for name in dict.fromkeys(_read(tree)) if name not in provided]
+
+
+def _stopped() -> bool:
+    last = api.last_session()
+    return last is not None and not last.running and not last.detached
+
+
+def _parse(code: str) -> ast.Module:
+    """Empty if it cannot be read: the ranks will say why."""
+    try:
+        return ast.parse(TransformerManager().transform_cell(code))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return ast.Module([], [])
+
+
+def _bound(tree: ast.Module) -> Iterator[str]:
+    """Errs towards too many: a comprehension's variables count, but a function's do not."""
+    pending: list[ast.AST] = [tree]
+    while pending:
+        node = pending.pop()
+        match node:
+            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name):
+                yield name
+                declared = (each for each in ast.walk(node) if isinstance(each, ast.Global))
+                yield from (name for each in declared for name in each.names)
+                continue
+            case ast.Name(name, ast.Store()) | ast.ClassDef(name):
+                yield name
+            case ast.alias(module, alias):
+                yield alias or module.partition(".")[0]
+        pending += ast.iter_child_nodes(node)
+
+
+def _read(tree: ast.Module) -> Iterator[str]:
+    """Leaves out what is read only in a branch, in a function or under a handler."""
+    pending: list[ast.AST] = [tree]
+    while pending:
+        match node := pending.pop():
+            case ast.Name(name, ast.Load()):
+                yield name
+            case ast.If(test) | ast.IfExp(test) | ast.While(test) | ast.Assert(test):
+                pending.append(test)
+            case ast.BoolOp(_, [first, *_]) | ast.Match(first):
+                pending.append(first)
+            case _ if not isinstance(node, _MAY_NOT_RUN):
+                pending += reversed(list(ast.iter_child_nodes(node)))
