@@ -29,6 +29,7 @@ def python_without_nbdist(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(300)
 def test_it_installs_only_what_it_is_given_and_needs_no_restart(tmp_path):
     wheel = tmp_path / "my files/nbdist-0-py3-none-any.whl"
     wheel.parent.mkdir()
