@@ -44,6 +44,18 @@ jobs:
       - if: matrix.target == 'test-cluster'
         run: make setup && sudo make test-cluster
 
+  hosted:
+    name: make test-hosted
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - uses: mamba-org/setup-micromamba@v2
+      - run: make test-hosted
+
   simulated:
     name: make test-simulated
     runs-on: ubuntu-24.04
