@@ -5,7 +5,7 @@ from dataclasses import dataclass
 LONGEST_MINUTES = 7.75
 MARKERS = "gpu and not (simulator or exhaustive)"
 # They hold no GPU test, and import packages that are too large to bring.
-_NEVER = ("tests/browser", "tests/install")
+_NEVER = ("tests/browser", "tests/hosted", "tests/install")
 
 
 @dataclass(frozen=True)
