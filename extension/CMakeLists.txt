@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(nbdist LANGUAGES NONE)
 
-option(NBDIST_CUDA "Build the CUDA transport and kernels, if nvcc is found" ON)
+set(NBDIST_CUDA ON CACHE STRING "Build the CUDA kernels: ON if nvcc is found, OFF, or REQUIRED")
 option(NBDIST_REQUIRED "Fail where the extension would be left out" OFF)
 set(NBDIST_SANITIZE "" CACHE STRING "Build only the stress test, with these sanitizers")
 
@@ -52,14 +52,16 @@ if(NBDIST_SANITIZE)
   return()
 endif()
 
-find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 if(NOT Python_Development.Module_FOUND)
   leave_out("Python's headers were not found")
 endif()
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_native NOMINSIZE
+# The bindings keep to Python's limited API, and use the stable ABI when `wheel.py-api` asks for it.
+# A wheel has its own C++ library, so it must not share nanobind's state with other extensions.
+nanobind_add_module(_native NOMINSIZE STABLE_ABI NB_DOMAIN nbdist
   bindings/arguments.cpp bindings/ledger.cpp bindings/module.cpp bindings/plan.cpp
   bindings/shortcuts.cpp)
 target_link_libraries(_native PRIVATE protocol)
@@ -73,6 +75,8 @@ if(NBDIST_HAS_NVCC)
   target_link_libraries(_native PRIVATE gpu)
   # Our CUDA runtime must never be mistaken for torch's, which may be another version.
   target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
+elseif(NBDIST_CUDA STREQUAL "REQUIRED")
+  message(FATAL_ERROR "The CUDA kernels cannot be built, for the reason above.")
 else()
   target_sources(_native PRIVATE cuda/not_built.cpp)
 endif()

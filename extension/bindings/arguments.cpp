@@ -53,10 +53,12 @@ bool Arguments::add(PyObject* value) {
     return !overflow;
   }
   if (PyList_CheckExact(value) || PyTuple_CheckExact(value)) {
-    key.push_back(PyList_CheckExact(value) ? kList : kTuple);
+    const bool is_list = PyList_CheckExact(value);
+    const auto item = is_list ? PyList_GetItem : PyTuple_GetItem;
+    key.push_back(is_list ? kList : kTuple);
     key.push_back(Py_SIZE(value));
     for (Py_ssize_t i = 0; i < Py_SIZE(value); ++i) {
-      if (key.size() > kLongestKey || !add(PySequence_Fast_GET_ITEM(value, i))) return false;
+      if (key.size() > kLongestKey || !add(item(value, i))) return false;
     }
     return true;
   }
@@ -76,7 +78,8 @@ bool Arguments::add_tensor(PyObject* tensor) {
   }
   tensors.push_back(Py_NewRef(tensor));
   // First, since it lets other threads run. Only complex tensors have the conjugate bit.
-  const nb::object negated = nb::steal(PyObject_CallOneArg(types_.is_neg.ptr(), tensor));
+  const nb::object negated =
+      nb::steal(PyObject_Vectorcall(types_.is_neg.ptr(), &tensor, 1, nullptr));
   nb::dlpack::dltensor view;
   if (negated.ptr() != Py_False || !types_.describe || types_.describe(tensor, &view) != 0) {
     PyErr_Clear();  // Such as a sparse one.

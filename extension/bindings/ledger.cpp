@@ -2,6 +2,8 @@
 
 #include <structmember.h>
 
+#include <cstring>
+
 namespace nbdist {
 namespace {
 
@@ -26,7 +28,12 @@ nb::object seconds(Clock::time_point time) {
 Slot::Slot(nb::handle type, nb::handle name) {
   const nb::object member = type.attr(name);
   if (!Py_IS_TYPE(member.ptr(), &PyMemberDescr_Type)) throw nb::type_error("That is not a slot.");
-  offset_ = reinterpret_cast<PyMemberDescrObject*>(member.ptr())->d_member->offset;
+  const nb::object owner = member.attr("__objclass__");
+  const nb::str own_name(member.attr("__name__"));
+  const auto* each = static_cast<const PyMemberDef*>(
+      PyType_GetSlot(reinterpret_cast<PyTypeObject*>(owner.ptr()), Py_tp_members));
+  while (std::strcmp(each->name, own_name.c_str()) != 0) ++each;  // The descriptor came from one.
+  offset_ = each->offset;
 }
 
 LedgerWriter::LedgerWriter(nb::handle ledger, nb::handle log, nb::handle record,
@@ -67,33 +74,32 @@ LedgerWriter::LedgerWriter(nb::handle ledger, nb::handle log, nb::handle record,
 }
 
 nb::object LedgerWriter::draft(nb::handle pattern) {
-  PyTypeObject* type = Py_TYPE(pattern.ptr());
-  nb::object record = checked(type->tp_alloc(type, 0));
+  nb::object record = checked(PyType_GenericAlloc(Py_TYPE(pattern.ptr()), 0));
   for (const Slot& field : fields_) field.set(record, field(pattern));
   nb::object via = nb::none(), held = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-  while (held) {
+  while (held && !held.is_none()) {
     auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr());
     nb::object code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
-    if (const Line& line = line_of(frame, code); line.number) {
+    if (const Line& line = line_of(held, code); line.number) {
       code_.set(record, code);
       line_.set(record, line.number);
       via_.set(record, via);
       return record;
     }
     via = std::move(code);
-    held = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
+    held = nb::getattr(held, f_back_);
   }
   find_backward_call_(record);
   return record;
 }
 
-const LedgerWriter::Line& LedgerWriter::line_of(PyFrameObject* frame, nb::handle code) {
-  const int instruction = PyFrame_GetLasti(frame);
+const LedgerWriter::Line& LedgerWriter::line_of(nb::handle frame, nb::handle code) {
+  const int instruction = static_cast<int>(number(nb::getattr(frame, f_lasti_)));
   Line& line = lines_[(reinterpret_cast<uintptr_t>(code.ptr()) + instruction) % lines_.size()];
   if (!line.code.is(code) || line.instruction != instruction) {
     const bool users = nb::cast<bool>(is_users_(code.attr("co_filename")));
-    line = {nb::borrow(code), users ? nb::int_(PyFrame_GetLineNumber(frame)) : nb::object(),
-            instruction};
+    const int line_number = PyFrame_GetLineNumber(reinterpret_cast<PyFrameObject*>(frame.ptr()));
+    line = {nb::borrow(code), users ? nb::int_(line_number) : nb::object(), instruction};
   }
   return line;
 }
@@ -149,7 +155,7 @@ void LedgerWriter::tally(nb::handle record) {
   const nb::handle tallies = (writes_(record).ptr() == Py_True ? received_ : sent_)(log_(record));
   PyObject* before = PyDict_GetItem(tallies.ptr(), peer_(record).ptr());
   const auto earlier = [&](int index) {
-    return before ? number(PyTuple_GET_ITEM(before, index)) : 0;
+    return before ? number(PyTuple_GetItem(before, index)) : 0;
   };
   const nb::object count = integer(earlier(0) + 1);
   const nb::object digest = integer((earlier(1) + number(digest_(record))) & kMask);

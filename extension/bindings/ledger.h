@@ -39,7 +39,7 @@ class LedgerWriter {
 
   // Whether a call must be shown to a guard, or refused.
   bool objects_to(nb::handle log) const {
-    return PyList_GET_SIZE(guards_(ledger_).ptr()) || down_(log).ptr() != Py_False;
+    return PyList_Size(guards_(ledger_).ptr()) || down_(log).ptr() != Py_False;
   }
   uint64_t calls() const { return PyLong_AsUnsignedLongLong(calls_(ledger_).ptr()); }
 
@@ -56,11 +56,13 @@ class LedgerWriter {
     int instruction;
   };
 
-  const Line& line_of(PyFrameObject* frame, nb::handle code);
+  const Line& line_of(nb::handle frame, nb::handle code);
   void tally(nb::handle record);
   void add(const Slot& slot, nb::handle object, uint64_t amount) const;
 
   const nb::object ledger_, is_users_, find_backward_call_, append_;
+  const nb::handle f_back_ = PyUnicode_InternFromString("f_back");
+  const nb::handle f_lasti_ = PyUnicode_InternFromString("f_lasti");
   const Slot calls_, progress_, bytes_moved_, open_, history_, guards_;
   const Slot issued_, awaited_, log_digest_, down_, tail_, sent_, received_;
   const Slot log_, ticket_, seq_, digest_, nbytes_, peer_, writes_, code_, line_, via_, start_,

@@ -37,7 +37,7 @@ class Plan::Run final : public Caller {
   ~Run() {
     take_gil();
     if (!has_turn_) return;
-    Py_XDECREF(PyObject_CallMethodNoArgs(plan_.turn_.ptr(), release_name()));
+    Py_XDECREF(PyObject_CallMethodObjArgs(plan_.turn_.ptr(), release_name(), nullptr));
   }
 
   void before_yielding() override {
@@ -107,7 +107,7 @@ nb::object Plan::run(LedgerWriter& ledger, const Tensors& tensors) const {
   // From here until the call is counted no other thread runs, so whoever adds a guard and then
   // reads the counts misses no call.
   const bool has_callbacks =
-      PyDict_GET_SIZE(chains_.ptr()) && PyDict_Contains(chains_.ptr(), log_.ptr());
+      PyDict_Size(chains_.ptr()) && PyDict_Contains(chains_.ptr(), log_.ptr());
   if (ledger.objects_to(log_) || has_callbacks || nb::len(backlog_)) return {};
   if (!operation_.is_none()) return run_here(ledger, record, tensors);
   ledger.count(record, Clock::now(), blocking_);

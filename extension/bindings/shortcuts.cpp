@@ -45,7 +45,7 @@ struct Cache {
       : owner(context["owner"]),
         coalescing(context["coalescing"]),
         registry(context["registry"]),
-        label(context["label"]),
+        get_label(context["label"].attr("get")),
         is_autograds(context["is_autograds"]),
         vetoes(nb::cast<nb::tuple>(context["vetoes"])),
         types(context["tensor"], context["parameter"], nb::cast<nb::tuple>(context["constants"])),
@@ -54,7 +54,7 @@ struct Cache {
         thread(nb::cast<unsigned long>(context["thread"])) {}
 
   bool is_open() const {
-    if (PyDict_GET_SIZE(coalescing.ptr())) return false;
+    if (PyDict_Size(coalescing.ptr())) return false;
     if (PyThread_get_thread_ident() != thread && !says_yes(is_autograds)) return false;
     for (const nb::handle veto : vetoes) {
       if (says_yes(veto)) return false;
@@ -67,7 +67,7 @@ struct Cache {
     std::exchange(entries, {});  // Freeing an entry may run any code.
   }
 
-  const nb::object owner, coalescing, registry, label, is_autograds;
+  const nb::object owner, coalescing, registry, get_label, is_autograds;
   const nb::handle tracer = PyUnicode_InternFromString("tracer");
   const nb::handle default_group = PyUnicode_InternFromString("_default_pg");
   const nb::tuple vetoes;
@@ -121,14 +121,12 @@ class Invocation {
   }
 
   bool read_arguments() {
-    PyObject* label;
-    if (PyContextVar_Get(cache_.label.ptr(), nullptr, &label)) throw nb::python_error();
-    arguments_.add_identity(nb::steal(label).ptr());
+    arguments_.add_identity(cache_.get_label().ptr());
     arguments_.add_identity(nb::getattr(cache_.registry, cache_.default_group).ptr());
     arguments_.key.push_back(reinterpret_cast<uintptr_t>(&shortcut_));
-    const size_t named = names_ ? PyTuple_GET_SIZE(names_) : 0;
+    const size_t named = names_ ? PyTuple_Size(names_) : 0;
     arguments_.key.push_back(named);
-    for (size_t i = 0; i < named; ++i) arguments_.add_identity(PyTuple_GET_ITEM(names_, i));
+    for (size_t i = 0; i < named; ++i) arguments_.add_identity(PyTuple_GetItem(names_, i));
     return std::all_of(values_, values_ + count_ + named,
                        [&](PyObject* value) { return arguments_.add(value); });
   }
