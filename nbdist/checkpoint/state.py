@@ -51,6 +51,12 @@ def unwrapped(value: Any) -> Any:
 
 def of_variables(variables: Mapping[str, Any]) -> dict[str, Any]:
     """Modules' tensors are their own, so that they can be written in place."""
+    for name, value in variables.items():
+        if _is_deepspeeds(value):
+            raise Refused(
+                f"`{name}` cannot be kept: DeepSpeed holds its own shards of the weights and of "
+                "the optimiser's state. Use the engine's save_checkpoint()."
+            )
     modules = {
         name: unwrapped(value).state_dict(keep_vars=True)
         for name, value in variables.items()
@@ -67,6 +73,16 @@ def of_variables(variables: Mapping[str, Any]) -> dict[str, Any]:
             case "value":
                 states[name] = value
     return {name: states[name] for name in variables}
+
+
+def _is_deepspeeds(value: Any) -> bool:
+    """An engine, or a model that ZeRO has marked. Its next step would undo a restore."""
+    if (engines := sys.modules.get("deepspeed.runtime.engine")) is None:
+        return False
+    return isinstance(value, engines.DeepSpeedEngine) or (
+        isinstance(value, Module)
+        and any(hasattr(p, "ds_id") or hasattr(p, "_hp_mapping") for p in value.parameters())
+    )
 
 
 def parameters_of(optimizer: Optimizer, state: Mapping[str, Any]) -> dict[Any, Tensor]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from nbdist.diagnostics import replicas, wording
 from nbdist.diagnostics.outcome import Healing, Outcome
 from nbdist.diagnostics.replicas import first, name_of
-from nbdist.protocol.models import Damage, Inventory, Model
+from nbdist.protocol.models import Damage, DeepSpeedEngine, Inventory, Model
 from nbdist.ranksets import label, named
 
 _MOST_CALLS = 6
@@ -73,6 +73,13 @@ def replaced(healing: Healing, survivors: list[int], way_back: str) -> Iterator[
 
 def _restore(inventories: Mapping[int, Inventory], new: list[int]) -> Iterator[str]:
     kept = {rank: own for rank, own in inventories.items() if rank not in new}
+    if any(own.engines for own in kept.values()):
+        # It also keeps groups of its own, which a new rank would try to make again, alone.
+        yield (
+            f"The DeepSpeed shards of {named(new)} are lost. Run `%dist restart`, build the model "
+            "and its engine again, and load a checkpoint."
+        )
+        return
     if any(own.has_shards for own in kept.values()):
         yield (
             f"The FSDP2 shards of {named(new)} are lost. Build the model and its optimiser again "
@@ -126,6 +133,9 @@ def losses(healing: Healing) -> Iterator[str]:
         exposed, checksums = zip(*((m.exposed, m.checksum) for m in copies.values()), strict=True)
         if any(exposed) and (all(exposed) or None in checksums or len(set(checksums)) > 1):
             doubtful.append(name_of(first(copies)))
+    for parts in replicas.engines(healing.inventories).values():
+        if first(parts).key in healing.repairs and not healing.replaced:
+            yield _engine(parts, healing)
     torn: dict[str, list[int]] = {}
     for rank, own in sorted(healing.inventories.items()):
         for name in (each.name for each in own.optimizers if each.torn):
@@ -161,6 +171,21 @@ def _model(copies: Mapping[int, Model], healing: Healing) -> Iterator[str]:
     if damage is not Damage.GRADIENTS and len(counts) > 1:
         held = ", ".join(f"{count} on {named(ranks)}" for count, ranks in counts.items())
         yield f"The gradients of {name} now hold different numbers of backward passes ({held})."
+
+
+def _engine(parts: Mapping[int, DeepSpeedEngine], healing: Healing) -> str:
+    one = first(parts)
+    name = f"The DeepSpeed engine `{one.name}`" if one.name else "A DeepSpeed engine"
+    caught = f"{name} was caught in the middle of a step, and cannot train on."
+    go_back = "Build a new model and engine, and load an earlier checkpoint."
+    if any(each.torn or each.steps != one.steps for each in parts.values()):
+        return f"{caught} Its weights may be half updated. {go_back}"
+    if problem := healing.unrepaired.get(one.key):
+        return f"{caught} Nor could it be made ready to save ({problem}). {go_back}"
+    return (
+        f"{caught} Its weights and its optimiser are still those of step {one.steps:,}. Call its "
+        "save_checkpoint(), build a new model and engine, and load that."
+    )
 
 
 def _cancelled(inventories: Mapping[int, Inventory]) -> Iterator[str]:

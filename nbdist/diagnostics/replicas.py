@@ -6,7 +6,16 @@ Lines that begin with two spaces are code, which works when pasted into a distri
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
-from nbdist.protocol.models import Damage, Inventory, Model, ModelKey, Optimizer, Repair, Scheduler
+from nbdist.protocol.models import (
+    Damage,
+    DeepSpeedEngine,
+    Inventory,
+    Model,
+    ModelKey,
+    Optimizer,
+    Repair,
+    Scheduler,
+)
 from nbdist.ranksets import named
 
 T = TypeVar("T")
@@ -15,6 +24,10 @@ Inventories = Mapping[int, Inventory]
 
 def models(inventories: Inventories) -> dict[Hashable, dict[int, Model]]:
     return _gather(inventories, lambda own: own.models, lambda model: model.key)
+
+
+def engines(inventories: Inventories) -> dict[Hashable, dict[int, DeepSpeedEngine]]:
+    return _gather(inventories, lambda own: own.engines, lambda engine: engine.key)
 
 
 def repairs(inventories: Inventories) -> dict[ModelKey, Repair]:
@@ -26,6 +39,10 @@ def repairs(inventories: Inventories) -> dict[ModelKey, Repair]:
             if damage is Damage.PASSES and passes and not first(copies).sharded:
                 damage = Damage.GRADIENTS  # A new reducer would not know what they have touched.
             found[first(copies).key] = Repair(damage, passes)
+    for parts in engines(inventories).values():  # Their only repair is to refuse to train.
+        apart = len({(each.steps, each.place) for each in parts.values()}) > 1
+        if not first(parts).disabled and (apart or any(e.unfinished for e in parts.values())):
+            found[first(parts).key] = Repair(Damage.GRADIENTS, 0)
     return found
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from nbdist.engine import models, optimizers
+from nbdist.engine import deepspeed_internals, models, optimizers
 from nbdist.engine.passes import Passes
 from nbdist.protocol import models as described
 
@@ -38,6 +38,7 @@ def take(namespace: Mapping[str, Any], checksums: bool) -> described.Inventory:
     passes = dict(models.everyone())
     owners = {id(p): model for model in passes for p in model.parameters()}
     sharded = {id(p) for module in models.sharded_modules() for p in module.parameters()}
+    engines = deepspeed_internals.engines()
     distributed = owners.keys() | sharded
     every = {id(each): each for each in [*of_type(Optimizer), *optimizers.histories]}.values()
     return described.Inventory(
@@ -46,6 +47,7 @@ def take(namespace: Mapping[str, Any], checksums: bool) -> described.Inventory:
         _each(of_type(LRScheduler), scheduler),
         list(filter(str.isidentifier, _each(of_type(torch.nn.Module), plain_name))),
         bool(sharded),
+        engines=_each(engines, lambda each: deepspeed_internals.describe(each, names[id(each)])),
     )
 
 

@@ -112,7 +112,7 @@ def _drop_gradients(model: Any) -> None:
         parameter.grad = None
 
 
-def _key(*kind: Any) -> ModelKey:
+def next_key(*kind: Any) -> ModelKey:
     """The ranks build their models in the same cell, and in the same order."""
     if any(key[0] != optimizers.task for key in _built):
         _built.clear()
@@ -136,7 +136,7 @@ def _watch_replicas(ledger: Ledger) -> None:
             if model not in _passes:
                 # Its constructor's calls fall at the same place in the group's ledger.
                 place = group.dispatcher.world.generation, group.dispatcher.log.issued
-                key = _key(group.spec.name, *place)[1:]
+                key = next_key(group.spec.name, *place)[1:]
                 _passes[model] = Passes(model, key, ledger, _replicas_gradients)
 
     @not_compiled
@@ -227,7 +227,7 @@ def _watch_shards(ledger: Ledger, module: ModuleType) -> None:
     @functools.wraps(init)
     def note(state: Any, modules: Any, *args: Any, **kwargs: Any) -> None:
         init(state, modules, *args, **kwargs)
-        _sharded_keys[modules[0]] = _key(type(modules[0]).__name__)
+        _sharded_keys[modules[0]] = next_key(type(modules[0]).__name__)
 
     @opaque
     def note_root(state: Any) -> None:

@@ -31,6 +31,7 @@ class History:
     turns: int = 0  # In that task, with those that a GradScaler skipped.
     stepping: bool = False
     sees_loads: bool = False
+    uncounted: bool = False  # Its steps are parts of a library's one.
     used: tuple[Callable[[], Any], int] | None = (
         None  # Its last step's first gradient, and version.
     )
@@ -38,10 +39,13 @@ class History:
 
 histories: WeakKeyDictionary[Optimizer, History] = WeakKeyDictionary()
 task = 0  # The user's that runs, or ran last.
+_after_turn: Callable[[int], None]
 
 
 def watch(after_turn: Callable[[int], None]) -> None:
     """`after_turn` is told how many turns that optimiser has had in this task."""
+    global _after_turn
+    _after_turn = after_turn
 
     @opaque
     def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -53,17 +57,18 @@ def watch(after_turn: Callable[[int], None]) -> None:
     @opaque
     def after_step(optimizer: Optimizer, *_: Any) -> None:
         history = history_of(optimizer)
-        history.steps, history.turns, history.stepping = history.steps + 1, history.turns + 1, False
+        history.stepping = False
         gradient = _first_gradient(optimizer)
         history.used = None if gradient is None else (ref(gradient), gradient._version)
-        after_turn(history.turns)
+        if not history.uncounted:
+            count_step(optimizer)
 
     maybe_step = torch.amp.GradScaler._maybe_opt_step
 
     @opaque
     def count_skipped(optimizer: Optimizer, state: Any) -> None:
-        if any(found.item() for found in state["found_inf_per_device"].values()):
-            history = history_of(optimizer)
+        history = history_of(optimizer)
+        if not history.uncounted and any(f.item() for f in state["found_inf_per_device"].values()):
             history.turns += 1
             after_turn(history.turns)
 
@@ -78,6 +83,24 @@ def watch(after_turn: Callable[[int], None]) -> None:
     register_optimizer_step_pre_hook(before_step)
     register_optimizer_step_post_hook(after_step)
     torch.amp.GradScaler._maybe_opt_step = step_or_skip  # type: ignore[method-assign,assignment]
+
+
+@opaque
+def count_step(optimizer: Optimizer) -> None:
+    history = history_of(optimizer)
+    history.steps, history.turns = history.steps + 1, history.turns + 1
+    _after_turn(history.turns)
+
+
+@contextmanager
+def uncounted(optimizer: Optimizer) -> Iterator[None]:
+    """For a library whose step calls the optimiser's in a loop, which has no safe point."""
+    history = history_of(optimizer)
+    history.uncounted = True
+    try:
+        yield
+    finally:
+        history.uncounted = False
 
 
 @opaque

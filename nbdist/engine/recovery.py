@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.distributed import Store
 
-from nbdist.engine import inventory, models, optimizers, tracebacks
+from nbdist.engine import deepspeed_internals, inventory, models, optimizers, tracebacks
 from nbdist.engine.threads import UserThreads
 from nbdist.engine.unmanaged import UnmanagedGroups
 from nbdist.errors import DistributedError
@@ -35,6 +35,7 @@ class Recovery:
         self._threads_before: set[threading.Thread | None] = set()
         self._cancelled: list[Entry] = []
         self._cut_threads: list[str] = []
+        deepspeed_internals.watch()
         if world is not None:
             models.watch(world.ledger)
 
@@ -212,6 +213,12 @@ def _repair(order: tasks.RepairModels) -> dict[ModelKey, str]:
                 models.repair(model, order.repairs[passes.key])
         except Exception as error:
             problems[passes.key] = f"{type(error).__name__}: {error}"
+    for engine in deepspeed_internals.engines():
+        try:
+            if (key := deepspeed_internals.key_of(engine)) in order.repairs:
+                deepspeed_internals.disable(engine)
+        except Exception as error:
+            problems[key] = f"{type(error).__name__}: {error}"
     return problems
 
 

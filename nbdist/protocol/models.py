@@ -44,6 +44,17 @@ class Model:
 
 
 @dataclass(frozen=True)
+class DeepSpeedEngine:
+    key: ModelKey
+    name: str
+    steps: int
+    place: tuple[int, int]  # Within its step. Equal on ranks that have made the same passes.
+    unfinished: bool  # A pass or a step began, and did not end.
+    torn: bool  # It was a step.
+    disabled: bool  # An earlier fault has ended its training.
+
+
+@dataclass(frozen=True)
 class Optimizer:
     name: str
     model: ModelKey | None  # That whose parameters it updates,
@@ -69,6 +80,7 @@ class Inventory:
     modules: Sequence[str] = ()  # Variables that hold other modules.
     has_shards: bool = False
     defined: Sequence[str] = ()  # Those of the variables asked about that this rank has.
+    engines: Sequence[DeepSpeedEngine] = ()
     # What re-forming has cost since the last inventory:
     cancelled: Sequence[Entry] = ()  # Asynchronous calls, and those of the user's threads.
     cut_threads: Sequence[str] = ()  # Threads that were between two calls.
