@@ -15,10 +15,14 @@ help: ## List these targets
 
 setup: $(VENV)/.installed ## Create the environment and build the extension
 
+define CREATE_VENV
+test -x $(PYTHON) || $(BASE_PYTHON) -m venv $(VENV)
+sed '$(if $(TORCH),s/^torch==.*/torch==$(TORCH)/)' constraints.txt > $(VENV)/constraints.txt
+endef
+
 # torch goes first, so that nothing else picks its version.
 $(VENV)/.packages: constraints.txt requirements-dev.txt
-	test -x $(PYTHON) || $(BASE_PYTHON) -m venv $(VENV)
-	sed '$(if $(TORCH),s/^torch==.*/torch==$(TORCH)/)' constraints.txt > $(VENV)/constraints.txt
+	$(CREATE_VENV)
 	$(PYTHON) -m pip install --quiet -c $(VENV)/constraints.txt torch
 	$(PYTHON) -m pip install --quiet --no-compile -c $(VENV)/constraints.txt -r requirements-dev.txt
 	touch $@
@@ -28,7 +32,18 @@ $(VENV)/.installed: $(VENV)/.packages pyproject.toml $(shell find extension nbdi
 		-c $(VENV)/constraints.txt --editable '.[lab,mpi,lessons]'
 	touch $@
 
-demo: setup ## Run the quick start on two ranks, without a browser
+# Only what the quick start needs, without the CUDA kernels. `make setup` adds the rest to it.
+$(VENV)/.demo: constraints.txt pyproject.toml $(shell find extension -type f)
+	@echo "==> 1/3 Creating $(VENV)"
+	@$(CREATE_VENV)
+	@echo "==> 2/3 Installing torch"
+	@$(PYTHON) -m pip install --no-compile -c $(VENV)/constraints.txt torch
+	@echo "==> 3/3 Installing nbdist, and compiling its extension"
+	@$(PYTHON) -m pip install --no-compile -c $(VENV)/constraints.txt \
+		--config-settings cmake.define.NBDIST_CUDA=OFF --editable . matplotlib nbclient scikit-learn
+	@touch $@
+
+demo: $(if $(wildcard $(VENV)/.installed),setup,$(VENV)/.demo) ## Run the quick start on two ranks, without a browser
 	$(PYTHON) notebooks/run.py notebooks/01_quick_start.ipynb
 
 lab: setup ## Open the lessons in JupyterLab
@@ -44,10 +59,10 @@ format: setup format-extension ## Format everything
 	$(PYTHON) -m ruff format
 
 test: lint ## Lint, and run every test that needs neither root nor gigabytes
-	$(PYTEST) -m 'not (huge or exhaustive or cluster or install)'
+	$(PYTEST) -m 'not (huge or exhaustive or cluster or install or libraries)'
 
 test-quick: setup ## The tests for everyday use
-	$(PYTEST) -m 'not (slow or huge or cluster or install or gpu)'
+	$(PYTEST) -m 'not (slow or huge or cluster or install or libraries or gpu)'
 
 test-huge: setup ## The tests that need many gigabytes
 	$(PYTEST) -m huge
@@ -71,6 +86,8 @@ bench: setup ## Measure against the peers
 	for name in $(BENCHMARKS); do $(PYTHON) -m benchmarks.$$name || exit; done
 
 include extension/extension.mk
+include extension/wheels.mk
+include tests/frameworks/libraries.mk
 include tests/gpu/gpu.mk
 include tests/launchers/launchers.mk
 include tests/simulator/simulator.mk

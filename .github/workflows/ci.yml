@@ -22,7 +22,8 @@ jobs:
       matrix:
         target:
           - test
-          - demo test-install
+          - test-install
+          - test-libraries
           - test-cluster
           - test-quick TORCH=2.11.0
           - test-quick TORCH=2.14.1

@@ -1,4 +1,4 @@
-"""Each way to install, into an environment of its own outside the checkout."""
+"""Each way to install from source, into an environment of its own outside the checkout."""
 
 import shutil
 import sys
@@ -8,53 +8,49 @@ from pathlib import Path
 
 import pytest
 
-from tests.install.support import CHECKOUT, assert_quick_start_passed, copy_checkout, run
+from tests.install.support import (
+    Environment,
+    assert_quick_start_passed,
+    assert_runs_the_quick_start,
+    packages_of,
+    run,
+)
 
-pytestmark = [pytest.mark.install, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.install, pytest.mark.timeout(1500)]
 
-# `make setup` compiles the CUDA code. Doing so three more times would take minutes.
-WITHOUT_CUDA = "cmake.define.NBDIST_CUDA=OFF"
-
-
-class Environment:
-    def __init__(self, folder):
-        run(sys.executable, "-m", "venv", "--without-pip", folder)
-        self.folder, self.python = folder, folder / "bin/python"
-        (self.packages,) = folder.glob("lib/python*/site-packages")
-
-    def pip(self, *arguments):
-        run(sys.executable, "-m", "pip", "--python", self.python, *arguments, cwd=self.folder)
-
-    def install(self, requirement, *options):
-        self.pip("install", "-c", CHECKOUT / "constraints.txt", *options, requirement)
+# These ask whether every file is there. `make setup` compiles the kernels, and optimises.
+QUICKLY = "-Ccmake.define.NBDIST_CUDA=OFF", "-Ccmake.build-type=None"
 
 
 @pytest.fixture(scope="module")
-def repository(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("repository")
-    copy_checkout(folder)
-    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-    run("git", "init", cwd=folder)
-    run("git", "add", ".", cwd=folder)
-    run("git", *author, "commit", "--no-gpg-sign", "-m", "Snapshot", cwd=folder)
-    return folder
+def demo(repository):
+    """What `make demo` prints in a fresh clone."""
+    variables = f"BASE_PYTHON={sys.executable}", "VENV=.venv", "TORCH="
+    yield run("make", "-s", "demo", *variables, cwd=repository, env={"MAKEFLAGS": ""})
+    shutil.rmtree(repository / ".venv")
+
+
+@pytest.fixture(scope="module")
+def dependencies(demo, repository):
+    """The demo's: little more than the package declares, so an undeclared import fails."""
+    run(repository / ".venv/bin/python", "-m", "pip", "uninstall", "--yes", "nbdist")
+    return packages_of(repository / ".venv")
 
 
 @pytest.fixture(scope="module")
 def built(repository, tmp_path_factory):
+    """The wheel is built from the sdist, which is also how pip installs an sdist."""
     folder = tmp_path_factory.mktemp("built")
-    run(sys.executable, "-m", "build", "-C", WITHOUT_CUDA, "--outdir", folder, repository)
+    run(sys.executable, "-m", "build", "--no-isolation", *QUICKLY, "--outdir", folder, repository)
     return {"wheel": next(folder.glob("*.whl")), "sdist": next(folder.glob("*.tar.gz"))}
 
 
-@pytest.fixture(scope="module")
-def dependencies(built, tmp_path_factory):
-    """Just what the wheel declares, installed once for all, so an undeclared import fails."""
-    environment = Environment(tmp_path_factory.mktemp("dependencies"))
-    environment.install(f"{built['wheel']}[lessons]", "--no-compile")
-    environment.pip("uninstall", "--yes", "nbdist")
-    yield environment.packages
-    shutil.rmtree(environment.folder)
+def test_the_demo_shows_its_progress_and_installs_only_what_it_needs(demo, dependencies):
+    assert_quick_start_passed(demo)
+    assert [line[4:7] for line in demo.splitlines() if line[:4] == "==> "] == ["1/3", "2/3", "3/3"]
+    installed = {path.name for path in dependencies.iterdir()}
+    assert {"torch", "sklearn"} <= installed
+    assert installed.isdisjoint({"jupyterlab", "mpi4py", "pytest", "transformers"})
 
 
 def test_the_wheel_holds_the_whole_package_and_nothing_else(built, repository):
@@ -80,18 +76,9 @@ def test_the_sdist_holds_all_of_the_extension(built, repository):
     assert "extension/cuda/runtime.cu" in sources and sources <= names
 
 
-@pytest.mark.parametrize("way", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("way", ["sdist", "git"])
 def test_the_quick_start_runs(way, built, repository, dependencies, tmp_path):
-    environment = Environment(tmp_path / "environment")
-    (environment.packages / "dependencies.pth").write_text(str(dependencies))
-    source = f"git+{repository.as_uri()}" if way == "git" else built[way]
-    environment.install(source, "--config-settings", WITHOUT_CUDA)
-
-    where = "import nbdist._native as native; print(native.__file__)"
-    assert Path(run(environment.python, "-c", where, cwd=tmp_path)).is_relative_to(tmp_path)
-    for name in ("run.py", "01_quick_start.ipynb"):
-        shutil.copy(repository / "notebooks" / name, tmp_path)
-    printed = run(environment.python, "run.py", "01_quick_start.ipynb", cwd=tmp_path)
-    assert_quick_start_passed(printed)
-    command = environment.folder / "bin/nbdist"
-    assert "all_reduce" in run(command, "export", "01_quick_start.ipynb", "-o", "-", cwd=tmp_path)
+    environment = Environment(tmp_path / "environment", dependencies)
+    source = f"git+{repository.as_uri()}" if way == "git" else built["wheel"]
+    environment.install(source, "-c", repository / ".venv/constraints.txt", *QUICKLY)
+    assert_runs_the_quick_start(environment.folder, tmp_path)
