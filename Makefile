@@ -33,6 +33,7 @@ $(VENV)/.installed: $(VENV)/.packages pyproject.toml $(shell find extension nbdi
 	touch $@
 
 # Only what the quick start needs, without the CUDA kernels. `make setup` adds the rest to it.
+# Python compiles just the modules that the demo imports, so the demo lets it keep their bytecode.
 $(VENV)/.demo: constraints.txt pyproject.toml $(shell find extension -type f)
 	@echo "==> 1/3 Creating $(VENV)"
 	@$(CREATE_VENV)
@@ -44,7 +45,7 @@ $(VENV)/.demo: constraints.txt pyproject.toml $(shell find extension -type f)
 	@touch $@
 
 demo: $(if $(wildcard $(VENV)/.installed),setup,$(VENV)/.demo) ## Run the quick start on two ranks, without a browser
-	$(PYTHON) notebooks/run.py notebooks/01_quick_start.ipynb
+	PYTHONDONTWRITEBYTECODE= $(PYTHON) notebooks/run.py notebooks/01_quick_start.ipynb
 
 lab: setup ## Open the lessons in JupyterLab
 	PATH="$(abspath $(VENV))/bin:$$PATH" $(PYTHON) -m jupyterlab notebooks/01_quick_start.ipynb
