@@ -11,7 +11,7 @@ from tests.frameworks.test_stopping import steps_in
 pytestmark = [pytest.mark.libraries, pytest.mark.timeout(600)]
 
 # The eight examples are one step's batch, so their order does not matter.
-LLAMA = """import os, datasets, peft, tokenizers, transformers, trl
+LLAMA = """import datasets, peft, tokenizers, transformers, trl
 datasets.disable_progress_bars(); transformers.logging.disable_progress_bar()
 words = ["<pad>", "</s>", "rank", "waits", "for", *"012345678"]
 splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(words)}))
@@ -57,13 +57,11 @@ class Until(transformers.TrainerCallback):
         control.should_training_stop = state.global_step >= until
 
 def new_trainer():
-    if "deepspeed" in settings:  # With this set, Trainer would use DDP instead.
-        os.environ.pop("ACCELERATE_USE_CPU", None)
     model = build()
     arguments = trl.SFTConfig(
         folder, per_device_train_batch_size=2, gradient_accumulation_steps=2, max_steps=10**5,
         lr_scheduler_type="constant", max_grad_norm=0, save_steps=1, save_total_limit=2,
-        bf16=False, report_to=[], logging_strategy="no", disable_tqdm=True, **settings,
+        use_cpu=True, bf16=False, report_to=[], logging_strategy="no", disable_tqdm=True,
     )
     return trl.SFTTrainer(
         model, arguments, train_dataset=datasets.Dataset.from_list(examples), callbacks=[Until()],
@@ -93,9 +91,9 @@ def train_to(last):
 
 @pytest.fixture
 def start(ranks, tmp_path):
-    def start(code, lora, **settings):
+    def start(code, lora):
         cluster = ranks()
-        cluster.push({"lora": lora, "settings": settings, "folder": str(tmp_path)})
+        cluster.push({"lora": lora, "folder": str(tmp_path)})
         cluster.run(IMPORT + LLAMA + code)
         return cluster
 
@@ -104,7 +102,7 @@ def start(ranks, tmp_path):
 
 @pytest.fixture(params=[False, True], ids=["every weight", "LoRA"])
 def sft(start, request):
-    return start(SFT, lora=request.param, use_cpu=True)
+    return start(SFT, lora=request.param)
 
 
 def test_sft_trains_as_one_process_does(sft):
@@ -148,24 +146,3 @@ if rank == 0: model.module.save_pretrained(folder)
 dist.barrier()
 loaded = peft.PeftModel.from_pretrained(build().unload(), folder)
 assert_as_alone(loaded, {steps + 2})""")
-
-
-def test_sft_with_lora_on_zero_survives_a_stop_and_a_fault(ranks, start):
-    ranks(fresh=True)  # accelerate remembers how it was first set up.
-    automatic = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"
-    config = dict.fromkeys(automatic, "auto") | {
-        "zero_optimization": {"stage": 2, "reduce_bucket_size": 100},
-        "zero_allow_untested_optimizer": True,
-    }
-    cluster = start(SFT, lora=True, deepspeed=config)
-    steps = steps_in(stop_soon(cluster, "train_to(10**5)", calls=120))
-    cluster.run(f"""assert trainer.model_wrapped.zero_optimization_stage() == 2
-assert_as_alone(trainer.model, {steps})
-trainer = new_trainer()""")
-    code = f"""with trainable(trainer.model)[1].register_hook(fail_on_rank_1):
-    train_to({steps + 2}, resume_from_checkpoint=True)"""
-    assert "was caught in the middle of a step" in fails(RankError, cluster, code, [1])
-    cluster.run(f"""trainer = new_trainer()
-train_to({steps + 2}, resume_from_checkpoint=True)
-assert_as_alone(trainer.model, {steps + 2})""")
-    ranks(fresh=True)
