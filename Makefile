@@ -7,6 +7,9 @@ PYTEST = $(PYTHON) -m pytest
 BENCHMARKS = notebook faults stopping long_runs collectives training \
 	objects display looking scale coordinator
 
+# Packages are installed uncompiled. Without their bytecode, every process would compile them again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: help setup demo lab lint format test test-quick test-huge test-general-road test-torch
 .PHONY: chaos differential soak bench
 
@@ -33,7 +36,6 @@ $(VENV)/.installed: $(VENV)/.packages pyproject.toml $(shell find extension nbdi
 	touch $@
 
 # Only what the quick start needs, without the CUDA kernels. `make setup` adds the rest to it.
-# Python compiles just the modules that the demo imports, so the demo lets it keep their bytecode.
 $(VENV)/.demo: constraints.txt pyproject.toml $(shell find extension -type f)
 	@echo "==> 1/3 Creating $(VENV)"
 	@$(CREATE_VENV)
@@ -45,7 +47,7 @@ $(VENV)/.demo: constraints.txt pyproject.toml $(shell find extension -type f)
 	@touch $@
 
 demo: $(if $(wildcard $(VENV)/.installed),setup,$(VENV)/.demo) ## Run the quick start on two ranks, without a browser
-	PYTHONDONTWRITEBYTECODE= $(PYTHON) notebooks/run.py notebooks/01_quick_start.ipynb
+	$(PYTHON) notebooks/run.py notebooks/01_quick_start.ipynb
 
 lab: setup ## Open the lessons in JupyterLab
 	PATH="$(abspath $(VENV))/bin:$$PATH" $(PYTHON) -m jupyterlab notebooks/01_quick_start.ipynb
