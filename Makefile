@@ -10,7 +10,7 @@ BENCHMARKS = notebook faults stopping long_runs collectives training \
 # Packages are installed uncompiled. Without their bytecode, every process would compile them again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help setup demo lab lint format test test-quick test-huge test-general-road test-torch
+.PHONY: help setup demo lab lint format test test-all test-quick test-huge test-general-road test-torch
 .PHONY: chaos differential soak bench
 
 help: ## List these targets
@@ -63,6 +63,8 @@ format: setup format-extension ## Format everything
 
 test: lint ## Lint, and run every test that needs neither root nor gigabytes
 	$(PYTEST) -m 'not (huge or exhaustive or cluster or hosted or install or libraries)'
+
+test-all: test test-simulated test-hosted test-cluster test-install ## What CI runs, with what it leaves out
 
 test-quick: setup ## The tests for everyday use
 	$(PYTEST) -m 'not (slow or huge or cluster or hosted or install or libraries or gpu)'

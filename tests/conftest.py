@@ -1,6 +1,7 @@
 """Fixtures that start real ranks and real kernels, and check that nothing is left behind."""
 
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -43,7 +44,12 @@ def pytest_configure(config):
     config.add_cleanup(home.cleanup)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if os.environ.get("NBDIST_TEST_SAMPLE"):
+        lines = (Path(__file__).parent / "beyond_ci.txt").read_text().splitlines()
+        costly = re.compile("|".join(line for line in lines if line and not line.startswith("#")))
+        config.hook.pytest_deselected(items=[item for item in items if costly.search(item.nodeid)])
+        items[:] = [item for item in items if not costly.search(item.nodeid)]
     for module in {item.module for item in items if getattr(item, "module", None)}:
         if module.__name__.rpartition(".")[2].startswith("test_"):
             cloudpickle.register_pickle_by_value(module)

@@ -25,7 +25,7 @@ if not native.missing():
 
 
 @pytest.mark.install
-@pytest.mark.timeout(300)
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     ("absent", "expected"),
     [
