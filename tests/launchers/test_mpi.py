@@ -114,7 +114,8 @@ def test_an_mpi4py_that_uses_another_library_is_refused(open_mpi):
 @pytest.mark.parametrize("library", ["MPICH", "Open MPI"])
 def test_across_hosts(lab, ssh_config, open_mpi, library):
     ssh = lab.folder / "ssh"
-    ssh.write_text(f'#!/bin/sh\nexec ssh -F {shlex.quote(str(ssh_config))} -T "$@"\n')
+    plain = shlex.join(["ssh", "-F", str(ssh_config), "-T", "-oClearAllForwardings=yes"])
+    ssh.write_text(f'#!/bin/sh\nexec {plain} "$@"\n')
     ssh.chmod(0o755)
     options = {"launcher_args": ["-launcher", "ssh", "-launcher-exec", str(ssh)]}
     if library == "Open MPI":
