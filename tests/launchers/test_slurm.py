@@ -147,16 +147,18 @@ def test_a_named_job_stays_queued_without_its_kernel_until_it_is_stopped(lab):
     assert not queue()
 
 
-def test_a_killed_coordinator_leaves_no_job_waiting(lab):
+def test_a_killed_coordinator_leaves_no_job_waiting(lab, request):
+    name = f"doomed {request.node.callspec.id}"  # An earlier cluster's logs outlast it.
+
     def kill():
-        (record,) = (r for r in registry.running().values() if r.name == "doomed")
+        (record,) = (r for r in registry.running().values() if r.name == name)
         os.kill(record.pid, signal.SIGKILL)
 
     def tidier_is_up():
-        return any("agent-local" in line for line in logs.merged(registry.folder_of("doomed")))
+        return any("agent-local" in line for line in logs.merged(registry.folder_of(name)))
 
     with when(tidier_is_up, kill), pytest.raises(nbdist.DistributedError, match="has died"):
-        nbdist.start(name="doomed", launcher="slurm", launcher_args=["--hold"])
+        nbdist.start(name=name, launcher="slurm", launcher_args=["--hold"])
 
 
 def test_refusals_and_failures_reach_the_user(tmp_path):
