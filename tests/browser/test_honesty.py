@@ -5,6 +5,7 @@ The tests share one notebook, and the last of them ends its kernel.
 
 import json
 import re
+import time
 
 import pytest
 import torch
@@ -167,6 +168,9 @@ def test_views_say_when_the_kernel_went_and_are_saved_so(lab):
     cell = lab.begin("%%distributed\nhold('never')")
     expect(cell.locator(".nbdist-strip")).to_contain_text("running")
     expect(dashboard(lab)).to_contain_text("4 running")
+    early = f"Etc/GMT{(time.gmtime().tm_hour + 9) % 24 - 12:+d}"  # Its hour has one digit.
+    devtools = lab.page.context.new_cdp_session(lab.page)
+    devtools.send("Emulation.setTimezoneOverride", {"timezoneId": early})
     lab.kill_kernel()
     gone = re.compile(f"Not live: the kernel (died|was restarted) at {TIME}")
     for view in (dashboard(lab), output(cell)):

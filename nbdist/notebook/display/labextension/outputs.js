@@ -147,8 +147,9 @@ class Follower {
   }
 
   #markNotLive(why) {
-    const time = new Date().toLocaleString("sv-SE", { timeZoneName: "short" }); // Year first.
-    const words = `Not live: ${why} at ${time}.`;
+    const now = new Date();
+    const time = now.toLocaleTimeString("en-GB", { hour: "2-digit", minute: "2-digit", second: "2-digit", timeZoneName: "short" });
+    const words = `Not live: ${why} at ${now.toLocaleDateString("sv-SE")} ${time}.`; // Year first.
     for (const slot of this.#live) {
       const { data, metadata } = this.#find(slot)?.output ?? {};
       if (!data) continue;
