@@ -11,7 +11,7 @@ import torch
 
 from nbdist.agent import folders, inventory
 from nbdist.coordinator import launchers
-from nbdist.coordinator.launchers import slurm_queue, slurm_requests, ssh
+from nbdist.coordinator.launchers import mpi, slurm_queue, slurm_requests, ssh
 from nbdist.coordinator.launchers.slurm import arrange
 from nbdist.coordinator.placement import Offer, counts, place
 from nbdist.protocol.control import HostReady, LaunchedTask
@@ -234,3 +234,24 @@ def test_only_a_few_hosts_log_in_at_once(monkeypatch):
     assert len(started) == 8
     assert launcher.offers(dict.fromkeys(["host1", "host2", "host3", "host4"])) is None
     assert started == [f"n{number:02}" for number in range(1, 13)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variable", "elsewhere"),
+    [
+        ("--oversubscribe --map-by ppr:2:node", "LANG", False),
+        ("-f hosts", "LANG", True),
+        ("--map-by rankfile:file=ranks", "LANG", True),
+        ("--map-by=seq:FILE=hosts", "LANG", True),
+        ("--prtemca prte_default_hostfile hosts", "LANG", True),
+        ("", "LSB_MCPU_HOSTS", True),
+        ("", "PRTE_MCA_prte_default_hostfile", True),
+    ],
+)
+def test_mpi_listens_beyond_loopback_if_its_tasks_may_run_elsewhere(
+    arguments, variable, elsewhere, monkeypatch
+):
+    monkeypatch.setattr(mpi.remote.addresses, "own", lambda named: ["192.0.2.1"])
+    monkeypatch.setattr(os, "environ", {variable: "C"})
+    launcher = mpi.MpiLauncher(options(2, launcher="mpi", launcher_args=arguments.split()))
+    assert launcher.listen_on == ("192.0.2.1" if elsewhere else "127.0.0.1")

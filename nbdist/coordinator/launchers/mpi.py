@@ -17,8 +17,16 @@ from nbdist.protocol.control import CONFIG_VARIABLE, LOCAL_AGENT, HostReady
 from nbdist.protocol.options import MOST_RANKS_PER_HOST, Options
 from nbdist.ranksets import BadOption
 
-_NAMES_HOSTS = re.compile(r"--?(H|f|\S*(host|machinefile|rankfile)\S*)(=.*)?")
-_ALLOCATIONS = ("SLURM_JOB_ID", "PBS_NODEFILE", "LSB_HOSTS", "PE_HOSTFILE", "HYDRA_HOST_FILE")
+_NAMES_HOSTS = re.compile(
+    r"--?(H|f|\S*(host|machinefile|rankfile)\S*)(=.*)?"
+    r"|\S*_default_hostfile|\S*(?i::file=).*"  # Values of Open MPI's --mca and --map-by.
+)
+# From these mpiexec takes its hosts unasked.
+_ALLOCATIONS = (
+    *("SLURM_JOB_ID", "PBS_NODEFILE", "LSB_HOSTS", "LSB_MCPU_HOSTS", "PE_HOSTFILE"),
+    *("COBALT_NODEFILE", "HYDRA_HOST_FILE"),
+    *("OMPI_MCA_orte_default_hostfile", "PRTE_MCA_prte_default_hostfile"),
+)
 # Left by an mpiexec that started the notebook's server. A second one refuses to run under them.
 _STALE = ("PMI_", "PMIX_NAMESPACE", "PMIX_RANK", "OMPI_COMM_WORLD_", "OMPI_UNIVERSE_SIZE")
 _OPEN_MPI = {  # It would bind each rank, with all its threads, to one core.
