@@ -4,8 +4,10 @@ import subprocess
 import sys
 
 import nbformat
+import pexpect
 import pytest
 
+from tests import leaks
 from tests.kernel import Kernel
 
 pytestmark = pytest.mark.slow
@@ -32,3 +34,20 @@ def test_papermills_log_has_every_line(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "] one" in done.stderr
     assert "] two" in done.stderr
+
+
+def test_jupyter_console_shows_every_line(tmp_path):
+    command = ["-m", "jupyter", "console", "--simple-prompt", "--no-confirm-exit"]
+    body = CELL.partition("\n")[2]
+    lines = [*START.splitlines(), f"get_ipython().run_cell_magic('distributed', '', {body!r})"]
+    with pexpect.spawn(sys.executable, command, 60, cwd=tmp_path, encoding="utf-8") as console:
+        console.expect_exact("In [1]")
+        for number, line in enumerate(lines, 2):
+            console.sendline(line)
+            console.expect_exact(f"In [{number}]")
+        shown, everything = console.before, leaks.descendants(console.pid)
+        console.sendeof()
+        console.expect(pexpect.EOF)
+    assert "] one" in shown
+    assert "] two" in shown
+    leaks.assert_all_end(everything)
