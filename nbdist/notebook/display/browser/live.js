@@ -23,13 +23,21 @@ async function initialize({ model }) {
   const mounts = document.getElementsByClassName("nbdist-mount");
   let announced = false;
 
+  function tell(message) {
+    try {
+      model.send(message);
+    } catch {
+      // The kernel has gone, and anywidget gives no way to ask that first.
+    }
+  }
+
   function attach() {
     for (const mount of [...mounts]) {
       const view = views.get(/nbdist-view-(\w+)/.exec(mount.className)?.[1]);
       if (!view || view.element.isConnected) continue;
       mount.replaceChildren(view.element);
       view.refresh();
-      if (!announced) model.send({ mounted: true });
+      if (!announced) tell({ mounted: true });
       announced = true;
     }
   }
@@ -60,7 +68,7 @@ async function initialize({ model }) {
   const theme = new MutationObserver(() => views.forEach((view) => view.refresh()));
   theme.observe(document.body, { attributes: true });
   // After a reload the kernel has views that this page lacks. The pause lets new ones arrive.
-  setTimeout(() => model.send({ has: [...heard] }), 300);
+  setTimeout(() => tell({ has: [...heard] }), 300);
   return () => [observer, theme].forEach((each) => each.disconnect());
 }
 
