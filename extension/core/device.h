@@ -19,6 +19,8 @@ class Device {
 
   // A hint: the call unpacks this much, into memory that it has not just read.
   virtual void expect_fresh_output(size_t) {}
+  // How much to pack and then reduce at a time. Every member must give the same answer.
+  virtual size_t reduction_step(size_t slot_bytes) const { return slot_bytes; }
 
   virtual void pack(const Spans& from, Byte* to) = 0;
   virtual void unpack(const Byte* from, const Spans& to) = 0;

@@ -43,7 +43,7 @@ void reduce_into(Rounds& rounds, const Sources& from, const Spans& to, size_t by
 }
 
 void everyone_reduces_all(Rounds& rounds, const Chain& input, const Chain& output, Reduction how) {
-  const size_t step = rounds.layout().slot_bytes;
+  const size_t step = rounds.device().reduction_step(rounds.layout().slot_bytes);
   size_t at = 0;
   do {
     const Spans own = input.slice(at, step);

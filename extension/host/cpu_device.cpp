@@ -12,8 +12,19 @@ namespace {
 constexpr size_t kBlock = 512;  // Elements whose running totals stay in the first-level cache.
 constexpr size_t kUncachedBytes = 8 << 20;  // An output this large would only flush the caches.
 // Between cores that share no cache, main memory is several times faster than the other core's
-// cache. Between cores that share one, it is only a little slower.
+// cache. Between cores that share one, it is a sixth slower.
 constexpr size_t kThroughMemoryBytes = 256 << 10;
+constexpr size_t kCachedPieceBytes = 256 << 10;  // With two copies, within a second-level cache.
+
+// Intel has one last-level cache for a socket. AMD has one for each die, which a virtual machine
+// does not show, so the maker is the better guide.
+bool cores_share_cache() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
 
 void copy(Byte* to, const Byte* from, size_t bytes) {
   if (to != from && bytes) std::memmove(to, from, bytes);
@@ -87,9 +98,14 @@ void reduce_fastest(const Sources& from, Byte* to, size_t bytes) {
 
 void CpuDevice::expect_fresh_output(size_t bytes) { bypass_cache_ = bytes >= kUncachedBytes; }
 
+size_t CpuDevice::reduction_step(size_t slot_bytes) const {
+  return cores_share_cache() ? std::min(slot_bytes, kCachedPieceBytes) : slot_bytes;
+}
+
 void CpuDevice::pack(const Spans& from, Byte* to) {
   for (const Span& span : from) {
-    const bool through_memory = packs_for_peers_ && span.bytes >= kThroughMemoryBytes;
+    const bool through_memory =
+        packs_for_peers_ && span.bytes >= kThroughMemoryBytes && !cores_share_cache();
     (through_memory ? copy_past_cache : copy)(to, span.data, span.bytes);
     to += span.bytes;
   }
