@@ -4,10 +4,12 @@ Ranks here are threads, each on a GPU of its own. Nothing of nbdist's is involve
 """
 
 import ctypes
+import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import Future
 from functools import partial
 
@@ -190,15 +192,25 @@ def test_a_first_use_blocks_on_the_host_until_the_peer_comes(pair, connected, pl
     first.result()
 
 
-def test_an_abort_waits_for_the_lock_that_a_nonblocking_first_send_holds(pair):
-    ranks = pair(blocking=0)
+def abort_behind_a_first_send():
+    """Prints how the send ended, and how long after its start the abort did."""
+    ranks, began = Pair(blocking=0), time.monotonic()
     send = on(0, partial(ranks.transfer, 0))
     blocks_in("ncclCommInitRank", send)
-    abort = on(0, ranks.ranks[0].abort)
-    with pytest.raises(TimeoutError):
-        abort.result(0.5)
-    on(1, partial(ranks.transfer, 1))
-    abort.result()
+    on(0, ranks.ranks[0].abort).result()
+    seconds = time.monotonic() - began
+    print(send.exception(), seconds, sep="\n", flush=True)
+    os._exit(0)
+
+
+def test_an_abort_waits_for_the_lock_that_a_nonblocking_first_send_holds(monkeypatch):
+    # The peer never comes, or torch's send would go on to use what its abort is freeing.
+    # torch reads this timeout once, so it takes a new process.
+    monkeypatch.setenv("TORCH_NCCL_NONBLOCKING_TIMEOUT", "3")
+    monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
+    code = "from tests.simulator.test_simulator import abort_behind_a_first_send as run; run()"
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=100)
+    assert printed.startswith("NCCL timeout") and float(printed.splitlines()[-1]) >= 3
 
 
 def test_a_small_send_completes_alone_and_a_large_one_does_not(pair):
