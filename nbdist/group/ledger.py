@@ -330,13 +330,19 @@ class Ledger:
             wait = next((r for r in records if r.queue is not None and r.queue.is_free()), None)
         if self.gpu_failed:
             return wait, lambda record: record.early
+
+        def follows_wait(record: Record) -> bool:
+            """A thread shares the cell's stream, but its calls on the host go their own way."""
+            on_its_own = record.thread is not None and not record.signature.on_gpu
+            return record.ticket > awaited_ticket and not on_its_own
+
         if wait is None or wait.queue is None:
-            return wait, lambda record: record.ticket > awaited_ticket
+            return wait, follows_wait
         head = next(record for record in records if record.queue is wait.queue)
 
         def held_up(record: Record) -> bool:
             with_head = record is head or (head.batch and record.batch == head.batch)
-            return record.ticket > awaited_ticket or (record.queue is head.queue and not with_head)
+            return follows_wait(record) or (record.queue is head.queue and not with_head)
 
         return head, held_up
 

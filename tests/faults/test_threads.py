@@ -43,6 +43,18 @@ dcp.load(loaded := {{"x": torch.zeros(4)}}, checkpoint_id={str(tmp_path)!r})
 assert loaded["x"].tolist() == [5] * 4""")
 
 
+def test_threads_that_are_in_the_middle_of_their_calls_outlast_a_fault(cluster):
+    cluster.run("""def work():
+    done = False
+    while not done:
+        dist.all_reduce(done := torch.tensor(int(go.is_set())), group=own)""")
+    code = """go.clear(); result = futures.ThreadPoolExecutor().submit(work)
+dist.all_reduce(torch.ones(3 + rank, device=device))"""
+    for _ in range(8):  # Each fault finds them at another point.
+        assert "thread" not in fails(MismatchError, cluster, code)
+        cluster.run("go.set(); result.result()")
+
+
 def test_a_thread_whose_call_a_fault_ends_is_named_and_gets_an_error(cluster):
     code = """assert rank == 0
 pool = futures.ThreadPoolExecutor(thread_name_prefix="saver")
