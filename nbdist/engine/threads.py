@@ -42,8 +42,7 @@ class UserThreads:
         ]
         if not threads:
             return Activity(set(), [])
-        waits = [r for r in list(self._ledger.open.values()) if r.blocked and r.error is None]
-        blocked, callers = {record.blocked for record in waits}, self._ledger.callers
+        waits, callers = self._waits(), self._ledger.callers
         with of_all_threads() as frames:
             # Such as tqdm's monitor, which wakes now and then, and is nobody's peer.
             parked = {
@@ -52,6 +51,9 @@ class UserThreads:
                 if _is_parked(frames.get(t.ident or 0), t.daemon and t not in callers)
             }
             main = _is_parked(frames[threading.main_thread().ident or 0], False)
+        # One that began a call meanwhile is parked in it, and must not pass for idle.
+        waits = list(dict.fromkeys([*waits, *self._waits()]))
+        blocked = {record.blocked for record in waits}
         for thread in parked - blocked:
             self._cut.pop(thread, None)
         return Activity(set(threads) - parked - blocked, waits, main)
@@ -67,6 +69,9 @@ class UserThreads:
         if cut and self._refuse not in self._ledger.guards:
             self._ledger.guards.append(self._refuse)
         return sorted({thread.name for thread, _ in cut})
+
+    def _waits(self) -> list[Record]:
+        return [r for r in list(self._ledger.open.values()) if r.blocked and r.error is None]
 
     def _refuse(self, record: Record) -> None:
         if not self._cut:

@@ -1,5 +1,7 @@
 import gc
+import threading
 import weakref
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -7,6 +9,10 @@ import torch.distributed as dist
 
 import nbdist
 from nbdist import RankError
+from nbdist.engine import threads
+from nbdist.frames import of_all_threads
+from nbdist.group.ledger import Ledger
+from tests.leaks import wait_until
 
 
 def ledger_sizes():
@@ -20,6 +26,26 @@ def ledger_sizes():
     dist.barrier()
     described = dist.group.WORLD.dispatcher._described
     return len(ledger.history), len(ledger.open), len(ledger.logs), len(described)
+
+
+def test_a_thread_that_begins_a_call_while_it_is_looked_at_is_not_idle(monkeypatch):
+    ledger, over = Ledger(), threading.Event()
+    users = threads.UserThreads(ledger)
+    users.exclude_present()
+    (thread := threading.Thread(target=over.wait)).start()
+    record = Mock(blocked=thread, error=None)
+
+    def look():
+        ledger.open[1] = record
+        return of_all_threads()
+
+    try:
+        wait_until(lambda: not users.activity().running)
+        monkeypatch.setattr(threads, "of_all_threads", look)
+        assert users.activity().waits == [record]
+    finally:
+        over.set()
+        thread.join()
 
 
 def test_a_group_that_one_member_has_forgotten_is_no_mismatch(ranks):
