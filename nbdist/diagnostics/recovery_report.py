@@ -132,7 +132,7 @@ def losses(healing: Healing) -> Iterator[str]:
         # One that equals a replica that no aborted call came near is sound.
         exposed, checksums = zip(*((m.exposed, m.checksum) for m in copies.values()), strict=True)
         if any(exposed) and (all(exposed) or None in checksums or len(set(checksums)) > 1):
-            doubtful.append(name_of(first(copies)))
+            doubtful.append(first(copies))
     for parts in replicas.engines(healing.inventories).values():
         if first(parts).key in healing.repairs and not healing.replaced:
             yield _engine(parts, healing)
@@ -146,8 +146,15 @@ def losses(healing: Healing) -> Iterator[str]:
     if doubtful:
         yield (
             "An aborted NCCL call leaves garbage. An optimiser's step waits for such calls, but if "
-            f"the cell changed {', '.join(doubtful)} in any other way, check the weights."
+            f"the cell changed {_any_of(doubtful)} in any other way, check the weights."
         )
+
+
+def _any_of(models: list[Model]) -> str:
+    names = [name_of(model) for model in models if model.name]
+    unnamed = [name_of(model) for model in models if not model.name]
+    names += unnamed if len(unnamed) < 2 else [f"{len(unnamed)} models without a name"]
+    return " or ".join(names)
 
 
 def _model(copies: Mapping[int, Model], healing: Healing) -> Iterator[str]:

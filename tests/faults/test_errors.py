@@ -2,7 +2,7 @@
 
 import pytest
 
-from nbdist import RankError
+from nbdist import MismatchError, RankError
 from tests.faults.healthy import fails, states, when
 
 
@@ -100,4 +100,7 @@ net = torch.nn.parallel.DistributedDataParallel(layer)""")
     message = fails(RankError, cluster, code, [1])
     assert ("changed `net` in any other way" in message) == (transport == "nccl")
     assert ("dist.broadcast(p.data, src=1" in message) == (transport == "nccl")
-    cluster.run("del net; import gc; gc.collect();")
+    cluster.run("_unnamed = [type(net)(torch.nn.Linear(1, 1, device=device)) for _ in range(3)]")
+    message = fails(MismatchError, cluster, "dist.all_reduce(x[rank:])")
+    assert ("changed `net` or 3 models without a name in" in message) == (transport == "nccl")
+    cluster.run("del net, _unnamed; import gc; gc.collect();")
