@@ -166,7 +166,10 @@ def test_printing_can_be_silenced_and_restored(monkeypatch, capsys):
 
 
 def test_a_script_typed_in_the_shell_of_srun_pty_is_one_process():
-    for command, size in ((["bash"], 1), (["bash", "-c", "read; :"], 4)):
-        with subprocess.Popen(command, stdin=subprocess.PIPE) as task:
+    for command, size in ((["bash"], 1), (["bash", "-c", "bash; :"], 4)):
+        with subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as task:
+            # Popen can return before Linux has given the process its command line.
+            task.stdin.write(b"echo\n")
+            task.stdout.readline()
             environ = {**STEP, "SLURM_PTY_PORT": "5000", "SLURM_TASK_PID": str(task.pid)}
             assert read_launch(environ).size == size
