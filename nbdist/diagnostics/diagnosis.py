@@ -5,9 +5,9 @@ waiting rank is stuck. The cost is linear in the number of ranks.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from nbdist.protocol.reports import Entry, GroupReport, Report, Tally
 
@@ -153,52 +153,68 @@ def _counterpart(theirs: GroupReport, rank: int, entry: Entry) -> Entry | None:
     return None
 
 
+class _Caller(NamedTuple):
+    """A rank's cell, or else its threads. A cell that is live may set threads to work."""
+
+    rank: int
+    is_cell: bool
+
+
+def _caller(reports: Reports, rank: int, entry: Entry) -> _Caller:
+    """Who on `rank` can match this call.
+
+    A thread may be stuck, unseen, behind the very kernel that it would match. So only one that
+    is known to make such calls counts for a cell's call on NCCL.
+    """
+    threads_may = entry.checked or entry.thread or group_of(reports, rank, entry.group).gpu_threads
+    return _Caller(rank, not threads_may)
+
+
 def _stuck(reports: Reports) -> Verdict | None:
     need_of = Needs(reports)
     waiting = waits(reports, need_of)
     waiters: dict[Need, list[int]] = {}
-    for rank, (_, need) in waiting.items():
+    entries: dict[Need, Entry] = {}
+    for rank, (entry, need) in waiting.items():
         waiters.setdefault(need, []).append(rank)
-    # A rank whose thread gets out of its call may make any other, whatever its cell is doing.
+        entries[need] = entry
+    # A thread that gets out of its call may make another, whatever its rank's cell is doing.
     revives: dict[Need, list[int]] = {}
     for rank, report in reports.items():
         for entry in report.thread_waits:
             revives.setdefault(need := need_of(rank, entry), []).append(rank)
             waiters.setdefault(need, [])
+            entries.setdefault(need, entry)
     lacking = {need: 1 if need.any_one and need.ranks else len(need.ranks) for need in waiters}
-    needed_by: dict[int, list[Need]] = {}
+    callers = {need: [_caller(reports, r, entries[need]) for r in need.ranks] for need in waiters}
+    needed_by: dict[_Caller, list[Need]] = {}
     for need in waiters:
-        for rank in need.ranks:
-            needed_by.setdefault(rank, []).append(need)
+        for caller in callers[need]:
+            needed_by.setdefault(caller, []).append(need)
+    live: set[_Caller] = set()
+    queue: list[_Caller] = []
 
-    def goes_on(rank: int) -> bool:
-        return reports[rank].ending in (None, "released")
+    def wake(cells: Iterable[int], threads: Iterable[int]) -> None:
+        # A released rank would have gone on, had its call been able to complete.
+        going = [rank for rank in cells if reports[rank].ending in (None, "released")]
+        woken = {_Caller(r, True) for r in going} | {_Caller(r, False) for r in (*going, *threads)}
+        queue.extend(woken - live)
+        live.update(woken)
 
-    # A released rank would have gone on, had its call been able to complete.
-    live = {
-        rank
-        for rank, report in reports.items()
-        if report.threads_calling or (goes_on(rank) and rank not in waiting)
-    }
-
-    def woken_by(need: Need) -> list[int]:
-        woken = [*filter(goes_on, waiters[need]), *revives.get(need, ())]
-        return [rank for rank in dict.fromkeys(woken) if rank not in live]
-
+    wake(reports.keys() - waiting.keys(), [r for r in reports if reports[r].threads_calling])
     for need in waiters:
-        live.update(() if lacking[need] else woken_by(need))
-    queue = list(live)
+        if not lacking[need]:
+            wake(waiters[need], revives.get(need, ()))
     while queue:
         for need in needed_by.get(queue.pop(), ()):
             lacking[need] -= 1
             if lacking[need] == 0:
-                queue += (woken := woken_by(need))
-                live.update(woken)
+                wake(waiters[need], revives.get(need, ()))
     hopeless = [need for need in waiters if lacking[need] > 0 and waiters[need]]
     stuck = {rank for need in hopeless for rank in waiters[need]}
     if not stuck:
         return None
-    unmet = {need: [rank for rank in need.ranks if rank not in live] for need in hopeless}
+    unmet = {need: [each.rank for each in callers[need] if each not in live] for need in hopeless}
     calls = {rank: waiting[rank][0] for rank in sorted(stuck)}
     needs = {rank: unmet[waiting[rank][1]] for rank in calls}
     absent = {rank for ranks in unmet.values() for rank in ranks if rank not in stuck}

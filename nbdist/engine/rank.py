@@ -181,8 +181,10 @@ class Rank:
     def _calls(self, ledger: Ledger) -> dict[str, Any]:
         """The fields of a report that a diagnosis reads."""
         assert self.recovery.threads is not None
-        running, waits, main_is_parked = self.recovery.threads.activity()
+        running, waits, main_is_parked, synchronizing = self.recovery.threads.activity()
         groups, wait = ledger.read()
+        if wait and wait.early and not wait.log.down and self.task == self.recovery.users_task:
+            running -= synchronizing  # They wait for that call too. Recovery would release them.
         in_flight = self.recovery.in_flight()
         if self.ending is None and main_is_parked and len(waits) == 1 and not (running or wait):
             wait = waits.pop()  # Nothing but that thread can wake the cell.

@@ -30,7 +30,7 @@ class Recovery:
         self._world = world
         self._unmanaged = UnmanagedGroups(store) if world is None else None
         self.threads = UserThreads(world.ledger) if world else None
-        self._task = self._calls_before = 0
+        self.users_task = self._calls_before = 0
         self._began = 0.0
         self._threads_before: set[threading.Thread | None] = set()
         self._cancelled: list[Entry] = []
@@ -56,9 +56,9 @@ class Recovery:
         self._world.disrupted, self._began = False, time.perf_counter()
         ledger.spent.clear()
         if users:
-            self._task, self._calls_before = task, ledger.calls
+            self.users_task, self._calls_before = task, ledger.calls
             self._world.begin_task()
-            running, waits, _ = self.threads.activity()
+            running, waits, *_ = self.threads.activity()
             self._threads_before = {*running, *(record.blocked for record in waits)}
             ledger.callers.intersection_update(self._threads_before)
 
@@ -128,7 +128,7 @@ class Recovery:
             group.drop_batch()
         records = list(ledger.open.values())
         own: list[Record] = []
-        if self._task == failed_task:
+        if self.users_task == failed_task:
             for log in list(ledger.logs.values()):  # NCCL can complete these with no peer.
                 own += [*list(log.tail)[-1:], *(last for _, _, last, _ in log.sent.values())]
             own = [r for r in dict.fromkeys([*own, *records]) if self._is_own(r)]

@@ -7,6 +7,8 @@ from types import FrameType
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+import torch
+
 from nbdist.errors import DistributedError
 from nbdist.frames import of_all_threads
 from nbdist.group.ledger import GroupLog, Ledger, Record
@@ -14,12 +16,14 @@ from nbdist.group.transports.base import TransportThread
 from nbdist.protocol.reports import group_name
 
 _POOL_WORKER = concurrent.futures.thread._worker.__code__
+_STREAM_SYNCHRONIZE = torch.cuda.Stream.synchronize.__code__
 
 
 class Activity(NamedTuple):
     running: set[threading.Thread]  # Neither parked, nor in one of our calls.
     waits: list[Record]
     main_is_parked: bool = False
+    synchronizing: frozenset[threading.Thread] = frozenset()  # With the default CUDA stream.
 
 
 class UserThreads:
@@ -50,13 +54,14 @@ class UserThreads:
                 for t in threads
                 if _is_parked(frames.get(t.ident or 0), t.daemon and t not in callers)
             }
+            synchronizing = frozenset(t for t in threads if _synchronizes(frames.get(t.ident or 0)))
             main = _is_parked(frames[threading.main_thread().ident or 0], False)
         # One that began a call meanwhile is parked in it, and must not pass for idle.
         waits = list(dict.fromkeys([*waits, *self._waits()]))
         blocked = {record.blocked for record in waits}
         for thread in parked - blocked:
             self._cut.pop(thread, None)
-        return Activity(set(threads) - parked - blocked, waits, main)
+        return Activity(set(threads) - parked - blocked, waits, main, synchronizing)
 
     def cut_off(self, logs: list[GroupLog]) -> list[str]:
         """These groups are to be re-formed. A thread between two calls would go on out of step."""
@@ -85,6 +90,13 @@ class UserThreads:
 
 
 _NOT_THE_USERS = (TransportThread, threading._DummyThread)
+
+
+def _synchronizes(frame: FrameType | None) -> bool:
+    """As the writer of torch.distributed.checkpoint does, even with every tensor on the host."""
+    if frame is None or frame.f_code is not _STREAM_SYNCHRONIZE:
+        return False
+    return bool(frame.f_locals["self"].stream_id == 0)
 
 
 def _is_parked(frame: FrameType | None, even_if_timed: bool) -> bool:

@@ -127,6 +127,7 @@ class GroupLog:
         self.down = False
         self.aborted = False  # By the coordinator, or to be closed. It is then down too.
         self.threads: WeakSet[threading.Thread] = WeakSet()  # The user's that have made calls.
+        self.gpu_threads = False  # One of them has, with CUDA tensors.
         self.retired = False
         self.checked = True
         self.tail: deque[Record] = deque(maxlen=_TAIL)
@@ -180,6 +181,7 @@ class Ledger:
         if get_ident() != self._main and (thread := self._users_thread()):
             record.thread, record.blocked = thread, thread if blocking else None
             log.threads.add(thread)
+            log.gpu_threads |= call.on_gpu
         elif blocking:
             record.awaited_ticket = ticket
             record.waited_from = record.start
@@ -397,6 +399,7 @@ def _read_log(
         retired=log.retired,
         down=log.down and not log.retired,
         busy=any(record.thread is None for record in opened),
+        gpu_threads=log.gpu_threads,
     )
 
 

@@ -104,6 +104,7 @@ class GroupReport:
     retired: bool = False  # Destroyed here, so a peer may have forgotten it already.
     down: bool = False  # It has failed or been aborted here.
     busy: bool = False  # The cell has a call open on it.
+    gpu_threads: bool = False  # A thread of the user's has made calls on it with CUDA tensors.
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import pytest
 
 from nbdist import MismatchError, RankError
-from tests.faults.conftest import NOT_ON_IPC
+from tests.faults.conftest import NCCL, NOT_ON_IPC
 from tests.faults.healthy import fails
 
 THREADS = "import asyncio, datetime, threading, concurrent.futures as futures"
@@ -41,6 +41,48 @@ saving = dcp.async_save({{"x": x * 5}}, storage_writer=writer, process_group=own
     cluster.run(f"""go.set(); saving.result()
 dcp.load(loaded := {{"x": torch.zeros(4)}}, checkpoint_id={str(tmp_path)!r})
 assert loaded["x"].tolist() == [5] * 4""")
+
+
+HELD_UP = """def work():
+    dist.barrier(own); began.set(); go.wait()
+    {}
+    dist.barrier(own)
+began = threading.Event(); result = futures.ThreadPoolExecutor().submit(work); began.wait()
+if rank == 0: dist.all_reduce(x.clone())
+go.set()
+"""
+
+
+@pytest.mark.parametrize(
+    ("wait", "then", "kind"),
+    [
+        ("x.tolist()", "pass", MismatchError),
+        ("x.tolist()", "assert rank == 0", RankError),
+        ("torch.cuda.current_stream().synchronize()", "result.result()", MismatchError),
+        ("torch.cuda.current_stream().synchronize()", "assert rank; result.result()", RankError),
+        ("torch.cuda.synchronize()", "result.result()", MismatchError),
+    ],
+)
+@pytest.mark.parametrize("transport", [NCCL])
+def test_a_thread_behind_a_stuck_kernel_holds_back_no_verdict(cluster, wait, then, kind):
+    cluster.run("dist.all_reduce(x.clone())")  # A first call would block on the host.
+    message = fails(kind, cluster, HELD_UP.format(wait) + then, timeout=15)
+    if "result" in then:  # Rank 1's cell waited for its thread, so that had to be released.
+        assert "barrier" in message
+        cluster.run("result.exception();")
+    else:
+        assert "thread" not in message
+        cluster.run("result.result()")
+
+
+@pytest.mark.parametrize("transport", [NCCL])
+def test_a_thread_that_uses_a_groups_gpus_may_yet_match_a_cells_call(cluster):
+    cluster.run("""def work():
+    dist.all_reduce(x); began.set(); time.sleep(1); dist.all_reduce(x)
+began = threading.Event()
+if rank: result = futures.ThreadPoolExecutor().submit(work); began.wait()
+else: dist.all_reduce(x); dist.all_reduce(x)""")
+    cluster.run("rank and result.result(); assert x.tolist() == [4] * 4")
 
 
 def test_threads_that_are_in_the_middle_of_their_calls_outlast_a_fault(cluster):
