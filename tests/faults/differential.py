@@ -68,7 +68,10 @@ def build(kind, hook, group):
         if hook == "fp16":
             model.register_comm_hook(group, default_hooks.fp16_compress_hook)
         if hook == "power":
-            state = powerSGD_hook.PowerSGDState(group, 1, 2, min_compression_rate=1)
+            # On a GPU, torch's error feedback reads freed memory: see docs/faults.md.
+            state = powerSGD_hook.PowerSGDState(
+                group, 1, 2, min_compression_rate=1, use_error_feedback=device.type == "cpu"
+            )
             model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
