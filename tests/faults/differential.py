@@ -215,8 +215,10 @@ def mend(cluster, notebook, message):
     """After a loss, what the message advises must leave a model that trains."""
     advice = re.findall(r"(?:with|catch up|steps \(.*\))[:.]\n((?:  .*\n?)+)", message)
     cluster.run("".join(line[2:] for line in "".join(advice).splitlines(True)) + "\npass")
-    cluster.run("""saving and saving.exception()
-sync(True); optimizer.zero_grad(); forward(99).backward(); optimizer.step()""")
+    cluster.run("saving and saving.exception();")
+    if "or build both again" in message:
+        begin(cluster, notebook)
+    cluster.run("sync(True); optimizer.zero_grad(); forward(99).backward(); optimizer.step()")
     ends = state(cluster)
     assert len({end[1] for end in ends}) == 1, f"The schedulers still differ:\n{message}"
     if notebook.kind != "fsdp":
