@@ -111,6 +111,7 @@ def _publish(order: Publish) -> bool:
     if unseen := [name for name in files if not (part / name).exists()]:
         raise Refused(f"Another host's {unseen[0]} is not there. The folder must be shared by all.")
     FileSystemWriter(part).finish(whole, results)
+    whole = pickle.loads((part / folder.METADATA).read_bytes())  # torch 2.11 fills in a copy.
     (part / folder.METADATA).unlink()
     for place in whole.storage_data.values():
         place.relative_path = f"{part.name}/{place.relative_path}"

@@ -64,6 +64,15 @@ def test_a_background_job_is_visited_and_survives_a_death(nb):
     nb.ok("%dist snapshot --off")
 
 
+def test_a_snapshot_on_disk_restores_new_ranks(nb):
+    nb.ok("%%distributed\nkept = torch.arange(3) + rank")
+    nb.ok("%dist snapshot kept --dir saved")
+    nb.ok("%dist snapshot --off")
+    nb.ok("%dist restart")
+    nb.ok("%dist restore --dir saved")
+    assert nb.ok("%%distributed\n(kept - rank).tolist()").text == "[0-1] [0, 1, 2]"
+
+
 def test_the_stop_button(nb):
     nb.ok(SET_UP.format(DDP))
     cell = nb.begin(f"%%distributed\nwhile True:\n  {STEP}\n  if step == 3: print('training')")
