@@ -7,7 +7,6 @@ import sys
 import warnings
 
 import nbclient
-import nbconvert
 import nbformat
 import pytest
 import torch
@@ -186,6 +185,8 @@ def test_a_finished_strip_and_bar_export_cleanly(tmp_path):
     bar, strip = (output.data for output in notebook.cells[1].outputs)
     assert re.fullmatch(r"\[0-1\] 100%.*3/3.*", bar["text/plain"])
     assert strip == {"text/plain": ""}
+    import nbconvert  # A GPU machine has none, and collects this file.
+
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*not able to be represented")
         page, _ = nbconvert.HTMLExporter().from_notebook_node(notebook)

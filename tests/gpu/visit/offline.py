@@ -63,6 +63,10 @@ def enter(arguments):
     lines = [str(ROOT), *(f"import site; site.addsitedir({entry!r})" for entry in theirs)]
     own = sysconfig.get_path("purelib", "venv", {"base": str(_VENV)})
     Path(own, "machine.pth").write_text("\n".join(lines))
+    # A lesson's first cell asks whether nbdist is installed.
+    (record := Path(own, "nbdist.dist-info")).mkdir()
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: nbdist\nVersion: {version}\n")
     WHEELS.mkdir(exist_ok=True)
     command = [python, "-m", "pip", "--isolated", "install", "--quiet", "--no-compile"]
     command += ["--disable-pip-version-check", "--no-index", "--find-links", WHEELS]
