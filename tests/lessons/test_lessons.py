@@ -1,6 +1,7 @@
 """Every lesson passes its own checks, shows what its prose says, and can be gone back in."""
 
 import re
+from importlib.util import find_spec
 
 import pytest
 
@@ -72,6 +73,13 @@ train_x = train_x.as_subclass(Slipping)
 """
 
 
+needs_extras = pytest.mark.skipif(
+    not (find_spec("sklearn") and find_spec("matplotlib")),
+    reason="needs scikit-learn and matplotlib, which are too large for gpu-wheels",
+)
+
+
+@needs_extras
 @pytest.mark.parametrize("n", [pytest.param(2, marks=needs_gpu)])
 def test_quick_start_on_nccl_with_a_fault_in_its_training(tmp_path, n):
     sources = {name: cell.source for name, cell in code_cells(1).items()}
@@ -137,6 +145,7 @@ def test_sharding(kernel):
     check_sharding(take(6, kernel), kernel)
 
 
+@needs_extras
 @pytest.mark.parametrize("n", [pytest.param(4, marks=needs_gpu)])
 def test_sharding_on_nccl(tmp_path, n):
     with Kernel(tmp_path, on_nccl(n)["env"], load=False) as kernel:
