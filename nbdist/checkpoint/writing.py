@@ -99,7 +99,7 @@ def _write(source: MemorySource, rank: int, order: WritePieces) -> bytes:
 
 def _publish(order: Publish) -> bool:
     root, part = Path(order.folder), Path(order.folder, order.part)
-    whole = metadata.Metadata({}, planner_data={}, storage_data={})
+    whole = metadata.Metadata({}, planner_data={})
     files: dict[str, str] = {}
     results = []
     for items, written, paths, digests in map(pickle.loads, order.accounts):

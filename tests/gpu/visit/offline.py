@@ -24,8 +24,12 @@ _LEFT_TO_THE_MACHINE = ("torch", "numpy")
 _FOR_TESTS = ["hypothesis", "nanobind>=2.4", "nbclient", "pytest>=8", "pytest-timeout>=2.2"]
 
 
+def _project():
+    return tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+
+
 def requirements():
-    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    needed = _project()["dependencies"]
     ours = [each for each in needed if re.match(r"[\w.-]+", each)[0] not in _LEFT_TO_THE_MACHINE]
     return ours + _FOR_TESTS
 
@@ -65,7 +69,7 @@ def enter(arguments):
     Path(own, "machine.pth").write_text("\n".join(lines))
     # A lesson's first cell asks whether nbdist is installed.
     (record := Path(own, "nbdist.dist-info")).mkdir()
-    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    version = _project()["version"]
     (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: nbdist\nVersion: {version}\n")
     WHEELS.mkdir(exist_ok=True)
     command = [python, "-m", "pip", "--isolated", "install", "--quiet", "--no-compile"]
