@@ -1,5 +1,6 @@
 """Every lesson passes its own checks, shows what its prose says, and can be gone back in."""
 
+import os
 import re
 from importlib.util import find_spec
 
@@ -73,8 +74,9 @@ train_x = train_x.as_subclass(Slipping)
 """
 
 
+# CI lets a GPU test skip, but must not lose these two in silence.
 needs_extras = pytest.mark.skipif(
-    not (find_spec("sklearn") and find_spec("matplotlib")),
+    not os.environ.get("CI") and not (find_spec("sklearn") and find_spec("matplotlib")),
     reason="needs scikit-learn and matplotlib, which are too large for gpu-wheels",
 )
 
