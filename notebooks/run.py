@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import textwrap
+from itertools import groupby
 from pathlib import Path
 
 import nbformat
@@ -27,8 +28,9 @@ class Printer:
                 print(f"\n{heading}", flush=True)
 
     def results(self, cell: NotebookNode, **_: object) -> None:
-        for output in cell.outputs:
-            if text := _COLOURS.sub("", self._text(output)).rstrip():
+        # A kernel may send one line of a stream in two outputs. Other outputs have no name.
+        for _name, outputs in groupby(cell.outputs, lambda each: each.get("name", id(each))):
+            if text := _COLOURS.sub("", "".join(map(self._text, outputs))).rstrip():
                 print(textwrap.indent(text, "    "), flush=True)
 
     def _text(self, output: NotebookNode) -> str:

@@ -36,6 +36,13 @@ class Cell:
     def shown(self, kind):
         return [output["data"][kind] for output in self.outputs if kind in output.get("data", {})]
 
+    def write(self, stream):
+        """Join it to the last output of its stream, since a kernel flushes on a timer, anywhere."""
+        if self.outputs and self.outputs[-1].get("name") == stream["name"]:
+            self.outputs[-1]["text"] += stream["text"]
+        else:
+            self.outputs.append(stream)
+
 
 class Kernel:
     def __init__(self, folder, env=None, load=True, python=None, arguments=()):
@@ -115,7 +122,9 @@ class Kernel:
             cell.comms.append(message)
         elif kind == "clear_output":
             cell.outputs.clear()
-        elif kind in ("stream", "display_data", "execute_result"):
+        elif kind == "stream":
+            cell.write(content)
+        elif kind in ("display_data", "execute_result"):
             cell.outputs.append(content)
         elif kind == "update_display_data":
             for output in (output for each in self._cells.values() for output in each.outputs):

@@ -44,12 +44,16 @@ def test_distributed_cells_are_formatted(number):
 
 @pytest.mark.slow
 def test_the_runner_prints_results_saves_plots_and_stops_at_an_error(tmp_path):
-    sources = ["6 * 7", "import matplotlib.pyplot as plt; plt.plot([1]);", "1 / 0", "'too far'"]
+    in_two_parts = "print(4, end='', flush=True); print(1); 6 * 7"
+    plot = "import matplotlib.pyplot as plt; plt.plot([1]);"
+    sources = [in_two_parts, plot, "1 / 0", "'too far'"]
     content = [nbformat.v4.new_markdown_cell("# Title"), *map(nbformat.v4.new_code_cell, sources)]
     nbformat.write(nbformat.v4.new_notebook(cells=content), tmp_path / "lesson.ipynb")
     command = [sys.executable, RUN, "lesson.ipynb"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.stdout.startswith("\nTitle\n    42\n    The plot is in build/plots/lesson-1.png\n")
+    assert done.stdout.startswith(
+        "\nTitle\n    41\n    42\n    The plot is in build/plots/lesson-1.png\n"
+    )
     assert (tmp_path / "build/plots/lesson-1.png").read_bytes().startswith(b"\x89PNG")
     assert "too far" not in done.stdout
     assert done.returncode == 1
