@@ -10,8 +10,7 @@ from dataclasses import replace
 from queue import Empty, Queue
 
 from nbdist.coordinator import events, launchers
-from nbdist.coordinator.launchers import remote
-from nbdist.coordinator.launchers.base import Contact, Launcher
+from nbdist.coordinator.launchers.base import Contact, Launcher, tasks
 from nbdist.errors import StartError
 from nbdist.protocol.control import HostReady
 from nbdist.protocol.requests import JobError, Surroundings
@@ -109,8 +108,8 @@ class LauncherThread:
                 if inquiry > self._status.inquiry:
                     launcher.inquire()
                 offers = status.offers or launcher.offers(self._hosts)
-                if offers and not status.offers and launcher.options.launcher != "local":
-                    remote.check_torch([offer.host for offer in offers])
+                if offers and not status.offers:
+                    launcher.check([offer.host for offer in offers])
                 progress, failure = launcher.progress(), launcher.failure()
                 status = replace(status, offers=offers, progress=progress, failure=failure)
             except Exception as error:
@@ -126,8 +125,8 @@ class LauncherThread:
         launcher, self._launcher = self._launcher, None
         if launcher is not None:
             launcher.told = command.told
-            tasks = remote.tasks(self._hosts)
-            launcher.all_told = tasks is not None and tasks.keys() <= set(command.told)
+            agents = tasks(self._hosts)
+            launcher.all_told = agents is not None and agents.keys() <= set(command.told)
             launcher.stop()
         self._post(events.LauncherStopped())
 

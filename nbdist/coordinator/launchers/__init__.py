@@ -1,20 +1,21 @@
 """Ways to get an agent running on each host."""
 
-from collections.abc import Callable
+from pkgutil import resolve_name
 
 from nbdist.coordinator.launchers.base import Launcher
-from nbdist.coordinator.launchers.local import LocalLauncher
-from nbdist.coordinator.launchers.mpi import MpiLauncher
-from nbdist.coordinator.launchers.slurm import SlurmLauncher
-from nbdist.coordinator.launchers.ssh import SshLauncher
 from nbdist.protocol.options import Options
+
+# Only the one in use is imported, since a start waits for that.
+_CLASSES = {
+    "local": "LocalLauncher",
+    "mpi": "MpiLauncher",
+    "ssh": "SshLauncher",
+    "slurm": "SlurmLauncher",
+}
 
 
 def for_options(options: Options) -> Launcher:
-    kinds: dict[str, Callable[[Options], Launcher]] = {
-        "local": LocalLauncher,
-        "mpi": MpiLauncher,
-        "ssh": SshLauncher,
-        "slurm": SlurmLauncher,
-    }
-    return kinds[options.launcher](options)
+    kind: type[Launcher] = resolve_name(
+        f"{__name__}.{options.launcher}:{_CLASSES[options.launcher]}"
+    )
+    return kind(options)

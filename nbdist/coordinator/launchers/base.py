@@ -1,7 +1,7 @@
 """What the coordinator asks of a launcher."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nbdist.coordinator.placement import Offer
@@ -50,9 +50,20 @@ class Launcher(ABC):
     def stop(self) -> None:
         """Returns once everything that it started has ended."""
 
+    def check(self, hosts: Sequence[HostReady]) -> None:  # noqa: B027
+        """Raise StartError if ranks on these hosts cannot work together."""
+
     def progress(self) -> str:
         """What the start is doing while there are no offers."""
         return "importing torch"
 
     def inquire(self) -> None:  # noqa: B027
         """Something has ended. Find out now whether `failure` has more to say."""
+
+
+def tasks(hosts: Mapping[str, HostReady]) -> dict[str, HostReady] | None:
+    """The agents that mpiexec or srun started, in its order, once all of them are ready."""
+    found = [(host.task, agent, host) for agent, host in list(hosts.items()) if host.task]
+    if not found or len(found) < found[0][0].size:
+        return None
+    return {agent: host for _, agent, host in sorted(found, key=lambda one: one[0].rank)}

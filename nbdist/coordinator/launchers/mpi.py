@@ -10,7 +10,7 @@ from pathlib import Path
 
 from nbdist.coordinator import placement
 from nbdist.coordinator.launchers import remote
-from nbdist.coordinator.launchers.base import Contact
+from nbdist.coordinator.launchers.base import Contact, tasks
 from nbdist.coordinator.launchers.process import Process
 from nbdist.coordinator.placement import Offer
 from nbdist.protocol.control import CONFIG_VARIABLE, LOCAL_AGENT, HostReady
@@ -75,7 +75,7 @@ class MpiLauncher(remote.RemoteLauncher):
             # mpiexec must be told a number, so take each host to be like the notebook's.
             each = len(placement.place([Offer(LOCAL_AGENT, hosts[LOCAL_AGENT])], self.options))
             self._start(each * max(1, len(self.options.hosts)))
-        agents = remote.tasks(hosts)
+        agents = tasks(hosts)
         return [Offer(agent, host, 1) for agent, host in agents.items()] if agents else None
 
     def progress(self) -> str:

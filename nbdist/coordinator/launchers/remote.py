@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from importlib import metadata
@@ -107,6 +107,16 @@ class RemoteLauncher(Launcher):
         )
         return json.dumps({"boot": boot, "config": asdict(config)})
 
+    def check(self, hosts: Sequence[HostReady]) -> None:
+        """Builds of one release of torch may differ: the notebook's host often has no GPU."""
+        holder, wanted = hosts[0].hostname, hosts[0].versions["torch"]
+        with suppress(metadata.PackageNotFoundError):
+            holder, wanted = "the notebook", metadata.version("torch")
+        for host in hosts:
+            found = host.versions["torch"]
+            if found.partition("+")[0] != wanted.partition("+")[0]:
+                raise StartError(_MISMATCH % (host.hostname, "torch", found, holder, wanted))
+
     def failure(self) -> str | None:
         return self._beside.ending(local.NAME) if self._beside else None
 
@@ -119,22 +129,3 @@ def program(name: str, remedy: str, path: str | None = None) -> str:
     if found := shutil.which(name, path=path):
         return found
     raise BadOption(f"The launcher needs {name}, which was not found. {remedy}")
-
-
-def tasks(hosts: Mapping[str, HostReady]) -> dict[str, HostReady] | None:
-    """The agents that mpiexec or srun started, in its order, once all of them are ready."""
-    found = [(host.task, agent, host) for agent, host in list(hosts.items()) if host.task]
-    if not found or len(found) < found[0][0].size:
-        return None
-    return {agent: host for _, agent, host in sorted(found, key=lambda one: one[0].rank)}
-
-
-def check_torch(hosts: Sequence[HostReady]) -> None:
-    """Builds of one release may differ: the notebook's host often has no GPU."""
-    holder, wanted = hosts[0].hostname, hosts[0].versions["torch"]
-    with suppress(metadata.PackageNotFoundError):
-        holder, wanted = "the notebook", metadata.version("torch")
-    for host in hosts:
-        found = host.versions["torch"]
-        if found.partition("+")[0] != wanted.partition("+")[0]:
-            raise StartError(_MISMATCH % (host.hostname, "torch", found, holder, wanted))

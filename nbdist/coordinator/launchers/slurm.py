@@ -10,7 +10,7 @@ from pathlib import Path
 
 from nbdist.coordinator import placement
 from nbdist.coordinator.launchers import remote, slurm_queue, slurm_requests
-from nbdist.coordinator.launchers.base import Contact
+from nbdist.coordinator.launchers.base import Contact, tasks
 from nbdist.coordinator.launchers.process import Process, abridged
 from nbdist.coordinator.launchers.slurm_queue import Job
 from nbdist.coordinator.placement import Offer
@@ -52,7 +52,7 @@ class SlurmLauncher(remote.RemoteLauncher):
             self.start_beside(contact, parting=cancel, leftovers=[str(self._folder)])
 
     def offers(self, hosts: Mapping[str, HostReady]) -> list[Offer] | None:
-        if not (agents := remote.tasks(hosts)):
+        if not (agents := tasks(hosts)):
             return None
         self._starting = False
         return arrange(agents, self.options)
