@@ -165,6 +165,8 @@ class Dispatcher:
             self.world.futures.before_call(log)
         if log.down and self.world.disrupted:
             raise self.failure(Record(log, call, 0), Aborted("an earlier call failed"))
+        if call.on_gpu and len(self.transports) > 1:  # Even one that comes too late is compared.
+            self.transports[True].note_matching(call, batched)
         if call.on_gpu and not log.down:
             self.ledger.spent.clear()
             capturing = torch.cuda.is_current_stream_capturing()

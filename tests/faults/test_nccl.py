@@ -110,6 +110,15 @@ dist.init_process_group("nccl")""")
     assert values(cluster) == [18, 18]
 
 
+@pytest.mark.parametrize(("error", "slip"), [(RankError, "1 / 0"), (MismatchError, "pass")])
+def test_a_batch_that_comes_after_the_abort_is_still_a_batch(unused, error, slip):
+    code = f"""while rank == 0 and not dist.group.WORLD.dispatcher.log.down: time.sleep(0.01)
+if rank == 0: batch([(x, 1)])
+if rank == 1: batch([], [(x, 0), (x.clone(), 2)])
+if rank == 2: {slip}"""
+    assert "batching" not in fails(error, unused(3), code, [2])
+
+
 @pytest.mark.parametrize("used", [False, True])
 def test_transfers_that_wait_behind_each_other_are_a_cycle_with_a_remedy(unused, used):
     cluster = unused()

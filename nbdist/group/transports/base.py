@@ -100,8 +100,11 @@ class Transport(ABC):
     def connect(self) -> None:  # noqa: B027
         """The part of building that may block outside the store, and that `abort` cuts short."""
 
+    def note_matching(self, call: Call, batched: bool) -> None:  # noqa: B027
+        """Make a call on CUDA tensors say how it will be matched. It works after an abort too."""
+
     def check(self, call: Call, batched: bool, capturing: bool) -> None:
-        """Refuse a call on CUDA tensors before it is recorded, or note how it will be matched."""
+        """Refuse a call on CUDA tensors before it is recorded."""
         if capturing:
             raise ValueError(
                 f"This {call.name} cannot be captured in a CUDA graph: only NCCL's calls can. Make "

@@ -67,6 +67,12 @@ class NcclTransport(Transport):
         launch.synchronize()
         launch.wait()
 
+    def note_matching(self, call: Call, batched: bool) -> None:
+        if _is_transfer(call):
+            call.tag = 0  # NCCL matches by order alone.
+            if batched and not self.has_device_id:  # It cannot meet an unbatched one.
+                call.signature, call.digest = call.signature._replace(batched=True), call.digest ^ 1
+
     def check(self, call: Call, batched: bool, capturing: bool) -> None:
         call.check_device(self.context.device)
         call.check_writable()
@@ -82,9 +88,6 @@ class NcclTransport(Transport):
                 raise ValueError("NCCL cannot receive from any source. Give recv a `src`.")
             if call.root == self.context.rank and not batched:
                 raise ValueError("On NCCL a rank reaches itself only through batch_isend_irecv.")
-            call.tag = 0  # NCCL matches by order alone.
-            if batched and not self.has_device_id:  # It cannot meet an unbatched one.
-                call.signature, call.digest = call.signature._replace(batched=True), call.digest ^ 1
         if capturing:
             communicator, (routed,) = self._route([call], batched)
             if not communicator.is_free() or self._unconnected(communicator, [routed]):
