@@ -1,6 +1,8 @@
+import os
 import shutil
 import sys
 import zipfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -22,9 +24,18 @@ def packages():
     return set(run(PYTHON, "-m", "pip", "list", "--format=freeze", cwd=ENVIRONMENT).split())
 
 
+def openmp_file(pid):
+    """This torch, from conda-forge, has LLVM's OpenMP, which registers each process."""
+    return Path(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}")
+
+
+@contextmanager
 def hosted_kernel(service, folder, load=True):
     kind = ["--IPKernelApp.kernel_class=google.colab._kernel.Kernel"] * (service == "colab")
-    return Kernel(folder, {"PYTHONPATH": str(_PATHS[service])}, load, PYTHON, kind)
+    with Kernel(folder, {"PYTHONPATH": str(_PATHS[service])}, load, PYTHON, kind) as kernel:
+        pid = kernel.pid
+        yield kernel
+    openmp_file(pid).unlink(missing_ok=True)  # The kernel was killed.
 
 
 @pytest.fixture(scope="package")

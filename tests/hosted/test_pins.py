@@ -7,7 +7,8 @@ from playwright.sync_api import expect, sync_playwright
 
 import nbdist
 from tests.browser.lab import CHROMIUM, QUIET
-from tests.hosted.conftest import packages
+from tests.hosted.conftest import openmp_file, packages
+from tests.leaks import wait_until
 
 pytestmark = [pytest.mark.hosted, pytest.mark.timeout(300)]
 
@@ -149,3 +150,12 @@ def test_each_display_stands_alone_in_a_frame_with_no_script(nb):
             expect(view).to_have_css("font-size", "13px")
             assert fact in cell.text
     nb.ok("%dist restart")
+
+
+def test_llvms_openmp_leaves_nothing(nb):
+    nb.ok("%%distributed\ntorch.ones(500, 500) @ torch.ones(500, 500)")
+    pids = nb.ok("import nbdist; print(*(rank.pid for rank in nbdist.current().status()))").text
+    files = [openmp_file(pid) for pid in pids.split()]
+    assert [file.exists() for file in files] == [True, True]
+    nb.ok("%dist restart")
+    wait_until(lambda: not any(file.exists() for file in files), 5, "their files to go")
