@@ -1,4 +1,7 @@
-"""An agent's private folder, for its ranks' raw output, stacks and profiles."""
+"""An agent's private folder, for its ranks' raw output, stacks and profiles.
+
+What the ranks leave in /dev/shm is removed here too.
+"""
 
 import fcntl
 import os
@@ -54,10 +57,20 @@ def remove(folder: Path) -> None:
     with suppress(OSError):
         shutil.rmtree((folder / _SNAPSHOTS).readlink())
     for mark in folder.glob(f"*{_ADOPTED}"):
-        for segment in Path("/dev/shm").glob(f"{mark.stem}*"):
-            with suppress(OSError):
-                segment.unlink()
+        _remove_segments(mark.stem)
     shutil.rmtree(folder, ignore_errors=True)
+
+
+def remove_segments_of(pid: int) -> None:
+    """MPICH without mpiexec, and LLVM's OpenMP, remove theirs only at an orderly exit."""
+    _remove_segments(f"mpich_shm_{pid:x}_")
+    _remove_segments(f"__KMP_REGISTERED_LIB_{pid}_")
+
+
+def _remove_segments(stem: str) -> None:
+    for segment in Path("/dev/shm").glob(f"{stem}*"):
+        with suppress(OSError):
+            segment.unlink()
 
 
 def _remove_if_abandoned(folder: Path) -> None:

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from nbdist import logs
+from nbdist import gc_pause, logs
 from nbdist.agent import dumps, folders, identity, processes
 from nbdist.logs import log
 from nbdist.protocol.control import (
@@ -117,10 +117,9 @@ def serve(pipe: Connection, config: AgentConfig, task: LaunchedTask | None, fold
 @contextmanager
 def _frozen() -> Iterator[None]:
     """For imports. They make almost no garbage, and collecting takes a tenth of their time."""
-    gc.disable()
-    yield
-    gc.freeze()  # Or each rank's first collection would copy every shared page.
-    gc.enable()
+    with gc_pause.paused():
+        yield
+        gc.freeze()  # Or each rank's first collection would copy every shared page.
 
 
 def _exit_report(engine: str, code: int, folder: Path) -> Exited:

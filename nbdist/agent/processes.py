@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from nbdist.agent import folders
+
 _PR_SET_CHILD_SUBREAPER = 36
 _LOG_TAIL_BYTES = 4000
 
@@ -65,16 +67,8 @@ def reap() -> dict[int, int]:
     with suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             codes[ended[0]] = os.waitstatus_to_exitcode(ended[1])
-            _remove_segments(ended[0])
+            folders.remove_segments_of(ended[0])
     return codes
-
-
-def _remove_segments(pid: int) -> None:
-    """MPICH without mpiexec, and LLVM's OpenMP, remove theirs only at an orderly exit."""
-    for pattern in (f"mpich_shm_{pid:x}_*", f"__KMP_REGISTERED_LIB_{pid}_*"):
-        for segment in Path("/dev/shm").glob(pattern):
-            with suppress(OSError):
-                segment.unlink()
 
 
 def kill_group(leader: int) -> None:
@@ -94,7 +88,7 @@ def end_descendants() -> None:
     with suppress(ChildProcessError):
         while True:
             kill_descendants()
-            _remove_segments(os.waitpid(-1, 0)[0])
+            folders.remove_segments_of(os.waitpid(-1, 0)[0])
             reap()
 
 
