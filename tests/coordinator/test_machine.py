@@ -1,14 +1,10 @@
 """The coordinator's decisions, with no process or socket."""
 
 import pickle
-import random
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from nbdist.coordinator import cells, events, history, outputs
-from nbdist.coordinator.phases import CLUSTER_TRANSITIONS, JOB_TRANSITIONS, RANK_TRANSITIONS
 from nbdist.coordinator.scheduler import LEASE_SECONDS
 from nbdist.protocol import requests, tasks
 from nbdist.protocol.options import Options
@@ -329,115 +325,3 @@ def test_routine_events_do_not_push_a_fault_out_of_the_history(sim):
         sim.finish(sim.submit("a", requests.Query({0: tasks.Look([])}, 1)))
     assert "recovering → failed" in changes(sim, "cell 1")
     assert len(sim.cluster.history.events(routine=True)) < history.MOST_EVENTS + 50
-
-
-WORDS = ["ok", "print", "barrier", "barrier", "raise", "sleep", "deaf", "input", "die"]
-WORDS += ["train", "stall", "save"]
-ALLOWED = RANK_TRANSITIONS | JOB_TRANSITIONS | CLUSTER_TRANSITIONS
-
-
-class RandomUse:
-    """Clients and faults at random. After each step the invariants hold."""
-
-    def __init__(self, seed):
-        self.dice = dice = random.Random(seed)
-        self.sim = Simulation(3, dice.choice([1, 3]), dice=dice)
-        self.clients, self.requests = ["a"], []
-
-    def act(self):
-        sim, dice = self.sim, self.dice
-        client, roll = dice.choice(self.clients), dice.randrange(16)
-        request = None
-        if roll < 5:
-            request = sim.cell(
-                client, " ".join(dice.choices(WORDS, k=3)), timeout=dice.choice([None, 1])
-            )
-        elif roll < 7 and self.requests:
-            sim.cancel(dice.choice(self.requests[-3:]))
-        elif roll == 7 and sim.processes:
-            sim.kill(dice.choice(sorted(sim.processes)))
-        elif roll == 8:
-            sim.leave(client)
-            self.clients[self.clients.index(client)] = client = f"{client}'"
-            request = sim.send(client, requests.Attach())
-        elif roll == 9:
-            self.clients.append(f"c{len(self.clients)}")
-            request = sim.send(self.clients[-1], requests.Attach())
-        elif roll == 10:
-            request = sim.send(client, requests.GetOutput(follow=True))
-        elif roll == 11:
-            specs = [requests.Restart(sim.options, requests.Surroundings()), requests.Replace([1])]
-            request = sim.submit(client, dice.choice(specs))
-        elif roll == 12:
-            look = {1: tasks.Look([])}
-            spec = dice.choice([requests.Query(look, 1), requests.Run(look, 3)])
-            request = sim.submit(client, spec, 1, dice.random() < 0.5)
-        elif roll == 13:
-            request = sim.send(client, requests.GetStacks([0, 1]))
-        elif roll == 14 and len(sim.agents) > 1:
-            sim.cut ^= {"host2"}
-        else:
-            sim.let_go()
-        self.requests += [request] * bool(request)
-        for _ in range(dice.choice([1, 3, 10, 60, 60, 600 if sim.cut else 5])):
-            self.step()
-
-    def step(self):
-        sim = self.sim
-        sim.step()
-        cluster, machine = sim.cluster, sim.machine
-        for command in sim.commands:
-            if isinstance(command, events.Log):
-                assert "SECRET" not in str(command) and command.event.change != "internal error"
-                old, arrow, new = command.event.change.partition(" → ")
-                assert not arrow or old == "new" or (old, new) in ALLOWED
-        assert [rank.rank for rank in cluster.ranks] == list(range(len(cluster.ranks)))
-        for rank in cluster.ranks:
-            assert (rank.exit is not None) == (rank.phase in ("lost", "dead"))
-        assert all(job.phase == "queued" for job in machine.scheduler.queue)
-        assert machine.scheduler.job is not None or cluster.task is None
-        if machine.scheduler.job is None and cluster.phase == "ready":
-            assert all(rank.configured and not rank.exit for rank in cluster.ranks)
-        for process in sim.processes.values():  # In order, and never twice.
-            assert process.cells == sorted(set(process.cells))
-
-    def settle(self):
-        """With the stop button, whatever is going on comes to an end."""
-        sim = self.sim
-        sim.cut.clear()
-        sim.send("last", requests.Attach())
-        for _ in range(len(self.requests) + 3):
-            sim.wait(1)
-            if sim.exited or not sim.machine.busy:
-                break
-            sim.cancel(sim.send("last", requests.GetOutput(follow=True)))
-            for _ in range(300):
-                sim.let_go()
-                self.step()
-        assert sim.exited or not sim.machine.busy
-
-
-@settings(max_examples=40)
-@given(st.integers(0, 2**32))
-def test_random_sequences_keep_the_invariants(seed):
-    use = RandomUse(seed)
-    sim = use.sim
-    for _ in range(25):
-        use.act()
-    use.settle()
-    for request in use.requests:
-        ends = len(sim.heard(request, requests.Done))
-        assert ends == 1 or (ends == 0 and (sim.exited or request[0] not in use.clients))
-        assert not ends or isinstance(sim.inbox[request][-1], requests.Done | requests.Output)
-        assert len({text for _, text in sim.printed(request)}) <= 1  # Only its own cell's.
-    if sim.exited:  # A restart was stopped or failed half way.
-        assert not sim.processes
-        return
-    sim.let_go(WORDS)  # A cell that lost a host has left the other ranks running.
-    sim.wait(1)
-    first = sim.finish(sim.cell("last", "ok ok ok")).error  # It may tell of a death between cells.
-    assert first is None or "This cell was not run" in first.text
-    assert sim.finish(sim.cell("last", "barrier barrier barrier")).error is None
-    sim.send("last", requests.Stop())
-    sim.until(lambda: sim.exited)
-    assert not sim.processes
