@@ -1,6 +1,8 @@
-# `make test TORCH=2.14.1` uses another torch, in an environment of its own.
+# `make test TORCH=2.14.1` uses another torch, in an environment of its own. With UNPINNED=1, every
+# other package is the newest that there is.
 TORCH ?=
 VENV ?= .venv$(if $(TORCH),-torch$(TORCH))
+NEWEST_TORCH := $(shell sed -n 's/^torch==//p' requirements-newest.txt)
 BASE_PYTHON ?= python3
 PYTHON ?= $(VENV)/bin/python
 PYTEST = $(PYTHON) -m pytest
@@ -20,11 +22,12 @@ setup: $(VENV)/.installed ## Create the environment and build the extension
 
 define CREATE_VENV
 test -x $(PYTHON) || $(BASE_PYTHON) -m venv $(VENV)
-sed '$(if $(TORCH),s/^torch==.*/torch==$(TORCH)/)' constraints.txt > $(VENV)/constraints.txt
+sed '$(if $(TORCH),s/^torch==.*/torch==$(TORCH)/)$(if $(UNPINNED),;/^torch==/!d)' constraints.txt \
+	> $(VENV)/constraints.txt
 endef
 
 # torch goes first, so that nothing else picks its version.
-$(VENV)/.packages: constraints.txt requirements-dev.txt
+$(VENV)/.packages: constraints.txt requirements-dev.txt requirements-newest.txt
 	$(CREATE_VENV)
 	$(PYTHON) -m pip install --quiet -c $(VENV)/constraints.txt torch
 	$(PYTHON) -m pip install --quiet --no-compile -c $(VENV)/constraints.txt -r requirements-dev.txt
@@ -64,7 +67,7 @@ format: setup format-extension ## Format everything
 test: lint ## Lint, and run every test that needs neither root nor gigabytes
 	$(PYTEST) -m 'not (huge or exhaustive or cluster or hosted or install or libraries)'
 
-test-all: test test-simulated test-hosted test-cluster test-install ## What CI runs, with what it leaves out
+test-all: test test-simulated test-newest test-hosted test-cluster test-install ## What CI runs, with what it leaves out
 
 test-quick: setup ## The tests for everyday use
 	$(PYTEST) -m 'not (slow or huge or cluster or hosted or install or libraries or gpu)'
@@ -97,4 +100,5 @@ include tests/gpu/gpu.mk
 include tests/hosted/hosted.mk
 include tests/launchers/launchers.mk
 include tests/simulator/simulator.mk
+include tests/versions.mk
 include tests/install/install.mk

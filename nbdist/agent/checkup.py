@@ -1,11 +1,13 @@
 """What `doctor` wants to know of a host. Run as a module, it prints that as JSON."""
 
+import importlib
 import itertools
 import json
 import os
 import platform
 import shutil
 import socket
+from contextlib import suppress
 from dataclasses import asdict
 from importlib import metadata
 
@@ -14,7 +16,9 @@ import torch
 import torch.distributed as dist
 
 import nbdist
+from nbdist import probes
 from nbdist.group.transports import native
+from nbdist.probes.probe import Probe
 from nbdist.protocol.control import Checkup
 
 
@@ -44,8 +48,18 @@ def take() -> Checkup:
             for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
             if (value := os.environ.get(name))
         },
+        failed_probes=[(each.kind, each.notice()) for each in _failed_probes(on_gpu=count > 0)],
         resolves=_resolves(socket.gethostname()),
     )
+
+
+def _failed_probes(on_gpu: bool) -> list[Probe]:
+    """With every library loaded, which a rank's own probes cannot afford as it starts."""
+    for module in dict.fromkeys(module for each in probes.ALL for module in each.needs):
+        if not module.startswith("deepspeed"):  # Its import takes the GPU, and may compile.
+            with suppress(ImportError):  # The probe says so.
+                importlib.import_module(module)
+    return probes.check(on_gpu)
 
 
 def _address(entries: list) -> str:

@@ -4,14 +4,13 @@ import os
 import platform
 import socket
 from collections.abc import Sequence
-from contextlib import suppress
 from multiprocessing import Pipe
 from pathlib import Path
 
 import torch
 
 import nbdist
-from nbdist import interfaces
+from nbdist import cgroups, interfaces
 from nbdist.agent import network, processes
 from nbdist.protocol.control import HostReady, LaunchedTask
 
@@ -30,7 +29,7 @@ def take(urls: Sequence[str], task: LaunchedTask | None, folder: Path) -> HostRe
         address=address,
         interface=interface,
         free_port=free_port,
-        cores=max(1, int(min(len(cores), cpu_quota()))),
+        cores=max(1, int(min(len(cores), cgroups.cpu_quota()))),
         gpus=_gpus(folder) if torch.backends.cuda.is_built() else [],
         versions={
             "Python": ".".join(platform.python_version_tuple()[:2]),
@@ -43,20 +42,6 @@ def take(urls: Sequence[str], task: LaunchedTask | None, folder: Path) -> HostRe
         first_core=min(cores),
         own_variables=[name for name in _USERS_CHOICES if os.environ.get(name)],
     )
-
-
-def cpu_quota(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> float:
-    """In cores. A container with a quota of two still sees all of its host's."""
-    least = float("inf")
-    for line in own.read_text().splitlines() if own.exists() else ():
-        _, controllers, path = line.split(":", 2)
-        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        for group in (Path(path), *Path(path).parents):
-            folder = root / controllers / group.relative_to("/")
-            with suppress(OSError, ValueError):  # Most have no such file, or say "max".
-                quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
-                least = min(least, quota / period) if quota > 0 else least
-    return least
 
 
 def _gpus(folder: Path) -> list[str]:

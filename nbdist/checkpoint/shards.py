@@ -1,10 +1,12 @@
 """Where a rank's part of a tensor lies in the whole, and filling it from other ranks' parts."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from nbdist import probes
 from nbdist.checkpoint.index import Piece, Refused, Source
 from nbdist.checkpoint.state import is_dtensor
 
@@ -19,8 +21,14 @@ class Region(NamedTuple):
 _regions: dict[Any, Region] = {}
 
 
+_require_shards = functools.cache(probes.SHARDS.require)
+
+
 def local(tensor: Tensor) -> Tensor:
-    return (tensor._local_tensor if is_dtensor(tensor) else tensor).detach()  # type: ignore
+    if not is_dtensor(tensor):
+        return tensor.detach()
+    _require_shards()
+    return tensor._local_tensor.detach()  # type: ignore[attr-defined]
 
 
 def region_of(tensor: Any) -> Region:
@@ -30,6 +38,7 @@ def region_of(tensor: Any) -> Region:
 
 
 def region_in(shape: tuple[int, ...], mesh: Any, placements: Any) -> Region:
+    _require_shards()
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
     if (coordinate := mesh.get_coordinate()) is None:

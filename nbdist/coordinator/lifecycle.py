@@ -82,6 +82,7 @@ def spawn(job: Job, places: Sequence[placement.Place]) -> Steps[None]:
             deployment.ports,
             deployment.traits.nearby,
             cluster.keeping.memory,
+            cluster.options.gpus or (),
         )
         cluster.commands.append(events.ToHost(own.agent, order))
     yield from connect(job)

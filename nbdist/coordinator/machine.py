@@ -41,7 +41,8 @@ class StateMachine:
     @property
     def busy(self) -> bool:
         """Whether something waits for time to pass, so that `handle` should be called often."""
-        return self.scheduler.busy or bool(self.cluster.side_steps)
+        cluster = self.cluster
+        return self.scheduler.busy or bool(cluster.side_steps) or cluster.abort_rounds.is_open
 
     def handle(self, *happened: events.Event) -> list[events.Command]:
         """With no events, only time has passed. A batch costs little more than one event."""
@@ -51,6 +52,7 @@ class StateMachine:
             self._apply(event)
         cluster.check_health()
         self.scheduler.run()
+        cluster.check_aborts()
         self._end_if_unwanted()
         for steps in list(cluster.side_steps):
             if next(steps, True) is not None:

@@ -9,7 +9,6 @@ from nbdist.protocol.options import MOST_RANKS, MOST_RANKS_PER_HOST, Options
 from nbdist.ranksets import BadOption
 
 CPU_RANKS = 2
-_INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 
 @dataclass(frozen=True)
@@ -105,10 +104,10 @@ def _on_one_network(offers: Sequence[Offer]) -> Sequence[Offer]:
 
 
 def _interfaces(host: HostReady, one_host: bool) -> dict[str, str]:
-    if one_host:
-        return dict.fromkeys(_INTERFACE_VARIABLES, host.loopback)
-    unset = [name for name in _INTERFACE_VARIABLES if name not in host.own_variables]
-    return dict.fromkeys(unset, host.interface) if host.interface else {}
+    """Those that the user has not set. To NCCL a name without `=` is a prefix."""
+    name = host.loopback if one_host else host.interface
+    wanted = {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
+    return {key: value for key, value in wanted.items() if name and key not in host.own_variables}
 
 
 def _check_sizes(slots: Sequence[Offer], sizes: Counter[str]) -> None:

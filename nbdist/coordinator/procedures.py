@@ -60,6 +60,8 @@ def start(job: Job, options: Options, surroundings: requests.Surroundings) -> St
     job.notice("Forming the group…")
     _check_start(cluster, (yield from recovery.form(job, [recovery.world_group(cluster)], 1)))
     cluster.move(ClusterPhase.READY, wording.summary(status.of(cluster)))
+    if lines := dict.fromkeys(line for rank in cluster.ranks for line in rank.report.unguarded):
+        job.remark("\n".join(lines))
 
 
 def replace_ranks(job: Job, spec: requests.Replace) -> Steps[None]:

@@ -6,10 +6,12 @@ appended to `commands`.
 
 import itertools
 from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
 from nbdist import ranksets
 from nbdist.coordinator import events
+from nbdist.coordinator.aborts import AbortRounds
 from nbdist.coordinator.history import History
 from nbdist.coordinator.keeping import Keeping
 from nbdist.coordinator.metrics import Metrics
@@ -64,6 +66,7 @@ class ClusterState:
         # In this generation, though the ranks may not have heard yet: every group, or these.
         self.all_aborted = False
         self.aborted_groups: set[str] = set()
+        self.abort_rounds = AbortRounds(self.tell, clock.monotonic)
         self.failed_task: int | None = None  # While recovery from it has to wait.
         # While ranks' models disagree: the optimisers that a fault has put at different steps.
         self.disagreement: frozenset[str] | None = None
@@ -216,12 +219,19 @@ class ClusterState:
             if not self.all_aborted:
                 self.record(f"generation {self.generation}", "aborted", cause)
             self.all_aborted = True
-            self.tell(control.Abort(self.generation))
+            self._order_abort(control.Abort(self.generation))
         elif new := set(groups) - self.aborted_groups:
             self.record(f"group {', '.join(sorted(new))}", "aborted", cause)
             self.aborted_groups |= new
             self.revision += 1
-            self.tell(control.Abort(self.generation, new))
+            self._order_abort(control.Abort(self.generation, new))
+
+    def _order_abort(self, order: control.Abort) -> None:
+        on_gpus = any(rank.place.device != "cpu" for rank in self.ranks)
+        if on_gpus and self.options.backend != "none":
+            self.abort_rounds.begin(replace(order, after_death=any(r.exit for r in self.ranks)))
+        else:
+            self.tell(order)
 
     def next_generation(self, cause: str, intact: Collection[str]) -> None:
         self.generation, self.all_aborted, self.aborted_groups = self.generation + 1, False, set()
@@ -248,6 +258,8 @@ class ClusterState:
 
                 if what == "clock":
                     reply(self.clock.time())
+                elif what == "meet":
+                    self.store.meet(*args, sender, reply)
                 else:
                     self.store.serve(what, args, reply)
             case control.Reply(ticket, value):
@@ -284,6 +296,10 @@ class ClusterState:
             if agent not in deployment.lost and agent != control.LOCAL_AGENT:
                 deployment.silent.add(agent)
                 self._lose(agent, f"has not answered for {LOST_SECONDS} s")
+
+    def check_aborts(self) -> None:
+        patience = control.DEAF_SECONDS if self.deployment.traits.nearby else LOST_SECONDS
+        self.abort_rounds.attend(self.ranks, patience)
 
     def check_health(self) -> None:
         """Move between ready, degraded and broken."""
@@ -329,6 +345,15 @@ class ClusterState:
                     task.prompts.pop(rank.rank, None)
                 elif isinstance(message.value, tasks.Paused):
                     self.abandon([rank])
+            case control.Frozen(order) if more := self.abort_rounds.hear(rank.engine, message):
+                if order.only_nccl or order.generation != self.generation:
+                    self._order_abort(control.Abort(order.generation, more, only_nccl=True))
+                elif not self.all_aborted:
+                    self.abort("its calls stood behind an aborted one", more)
+            case control.AskMembers("abort", generation, group):
+                self._order_abort(control.Abort(generation, [group], only_nccl=True))
+            case control.AskMembers("connect"):
+                self.tell(message)
             case control.Position(number) if task is not None and task.id == number:
                 task.positions[rank.rank] = message
             case control.Arrived(_, report) if task is not None and task.id == report.task:

@@ -57,6 +57,7 @@ def _one(cluster: ClusterState, rank: RankState, wait: tuple | None) -> RankStat
     entry = report.wait if active else None
     site = report.site if active else None
     call = entry and f"{wording.name_of(entry.signature)} {wording.arguments(entry.signature)}"
+    notes = [configured.note if configured else "", *report.unguarded]
     return RankStatus(
         rank=rank.rank,
         state=state,
@@ -64,7 +65,7 @@ def _one(cluster: ClusterState, rank: RankState, wait: tuple | None) -> RankStat
         pid=rank.pid,
         device=rank.place.device,
         transport=configured.transport if configured else "",
-        note=wording.fate(rank.exit) if rank.exit else configured.note if configured else "",
+        note=wording.fate(rank.exit) if rank.exit else "; ".join(filter(None, notes)),
         elapsed=report.elapsed,
         line=wording.place(site),
         source=wording.source(site),

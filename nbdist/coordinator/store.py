@@ -1,10 +1,11 @@
 """The data behind the ranks' key-value store."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 _GENERATION = re.compile(r"(?:generation|group/([^/]+)/)(\d+)/")
+_MAX_MEETINGS = 4096
 
 
 class Store:
@@ -13,12 +14,23 @@ class Store:
     def __init__(self) -> None:
         self._values: dict[str, bytes] = {}
         self._waiting: dict[str, list[Callable[[], None]]] = {}
+        self._meetings: dict[Hashable, dict[str, Callable[[Any], None]]] = {}
 
     def serve(self, what: str, args: Sequence[Any], reply: Callable[[Any], None]) -> None:
         if what == "get":
             self._get(args[0], 0, reply)
         else:
             reply(getattr(self, f"_{what}")(*args))
+
+    def meet(self, key: Hashable, size: int, sender: str, reply: Callable[[Any], None]) -> None:
+        """Reply to all once `size` have come. Some may never come, so old meetings are dropped."""
+        present = self._meetings.setdefault(key, {})
+        present[sender] = reply
+        if len(present) == size:
+            for each in self._meetings.pop(key).values():
+                each(True)
+        elif len(self._meetings) > _MAX_MEETINGS:
+            del self._meetings[next(iter(self._meetings))]
 
     def forget_before(self, generation: int, intact: Collection[str]) -> None:
         """The groups that are left `intact` go on using the keys that they were formed with."""

@@ -136,18 +136,35 @@ def losses(healing: Healing) -> Iterator[str]:
     for parts in replicas.engines(healing.inventories).values():
         if first(parts).key in healing.repairs and not healing.replaced:
             yield _engine(parts, healing)
-    torn: dict[str, list[int]] = {}
+    alike: dict[tuple[str, str], list[int]] = {}
     for rank, own in sorted(healing.inventories.items()):
-        for name in (each.name for each in own.optimizers if each.torn):
-            torn.setdefault(f"`{name}`" if name else "an optimiser", []).append(rank)
-    for name, ranks in torn.items():
-        yield f"A step of {name} was cut short on {named(ranks)}, and may be half applied."
+        for halves in _doubts(own):
+            alike.setdefault(halves, []).append(rank)
+    for (before, after), ranks in alike.items():
+        yield f"{before} on {named(list(dict.fromkeys(ranks)))}{after}"
     yield from healing.disagreements
     if doubtful:
         yield (
-            "An aborted NCCL call leaves garbage. An optimiser's step waits for such calls, but if "
+            "An aborted NCCL call leaves garbage. No optimiser's step keeps any, but if "
             f"the cell changed {_any_of(doubtful)} in any other way, check the weights."
         )
+
+
+def _doubts(own: Inventory) -> Iterator[tuple[str, str]]:
+    """Sentences on a rank's steps, and on what it could not read, each in two around its ranks."""
+    for each in own.optimizers:
+        step = f"step of `{each.name}`" if each.name else "step of an optimiser"
+        if each.spoiled:
+            remedy = "Load a checkpoint into it and its model, or build both again."
+            yield f"A {step} may have run on an aborted call's garbage", f". {remedy}"
+        elif each.undone:
+            moved = "Your schedulers and counters have moved past it."
+            yield f"The last {step} was undone", f", since a call before it failed. {moved}"
+        elif each.torn:
+            yield f"A {step} was cut short", ", and may be half applied."
+    for name, why, refuses in own.unchecked:
+        then = "it refuses to train on. Build it again" if refuses else "its copies may differ"
+        yield f"{name} could not be checked", f" ({why}), so {then}."
 
 
 def _any_of(models: list[Model]) -> str:
@@ -161,7 +178,7 @@ def _model(copies: Mapping[int, Model], healing: Healing) -> Iterator[str]:
     model, name = first(copies), name_of(first(copies))
     damage, passes = healing.repairs.get(model.key, (Damage.NONE, 0))
     if problem := healing.unrepaired.get(model.key):
-        yield f"{name} could not be repaired, so build it again. {problem}"
+        yield f"{name} could not be repaired, and refuses to train on. Build it again. {problem}"
         return
     if damage is Damage.GRADIENTS:
         earlier = f", with those of {passes - 1} earlier pass{'es' * (passes > 2)}" * (passes > 1)

@@ -107,10 +107,11 @@ def _replicas(
     if not (model.name and all(name for name, _ in apart)) or len(copies) < len(model.ranks):
         return
 
-    def progress(rank: int) -> tuple[bool, int, int]:
+    def progress(rank: int) -> tuple[bool, bool, int, int]:
+        spoiled = any(each[rank].spoiled for each in optimizers if rank in each)
         steps = sum(each[rank].steps for each in optimizers if rank in each)
         steps += sum(each[rank].steps for each in schedulers if rank in each)
-        return not copies[rank].exposed, steps, -rank
+        return not spoiled, not copies[rank].exposed, steps, -rank
 
     route = f"src={max(copies, key=progress)}, group={model.name}.process_group"
     code = [f"for p in {model.name}.parameters(): dist.broadcast(p.data, {route})"]

@@ -21,6 +21,9 @@ class Finding:
 
 def of_host(host: Checkup) -> Iterator[Finding]:
     yield Finding("Versions", ", ".join(f"{name} {v}" for name, v in host.versions.items()))
+    for kind, notice in host.failed_probes:
+        text, _, remedy = notice.rpartition(". ")
+        yield Finding(kind.capitalize(), text, remedy, fatal=kind == "essential")
     yield from _gpus(host)
     yield _extension(host)
     yield _shared_memory(host.shm_free)
@@ -89,7 +92,7 @@ def _extension(host: Checkup) -> Finding:
 def _shared_memory(free: int | None) -> Finding:
     if free is None:
         return Finding("/dev/shm", "none on this system")
-    remedy = "NCCL and DataLoader workers need more. In Docker, add --shm-size=2g."
+    remedy = "DataLoader workers and NCCL between hosts need more. In Docker, add --shm-size=2g."
     small = free < _LEAST_SHM_BYTES
     return Finding("/dev/shm", f"{wording.size(free)} free", remedy if small else None)
 

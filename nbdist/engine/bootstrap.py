@@ -14,7 +14,8 @@ from types import SimpleNamespace
 import numpy
 import torch
 
-from nbdist.engine import ipyparallel_internals
+from nbdist import probes
+from nbdist.engine import ipyparallel_internals, settings
 from nbdist.engine.rank import Rank
 from nbdist.logs import log
 from nbdist.protocol.control import Spawn
@@ -32,6 +33,10 @@ def preload() -> None:
         "nbdist.collectives.objects",
     ):
         importlib.import_module(name)
+    for probe in probes.check(on_gpu=False):  # Here, so that it reads each module's code once.
+        log.warning("%s", probe.notice())
+    probes.ENGINE.require()
+    probes.PICKLING.require()
 
 
 def preload_compiler(between_modules: Callable[[], None]) -> None:
@@ -63,6 +68,7 @@ def run(order: Spawn, url: str, key: str, folder: Path) -> None:
     definitions.carry_into_spawned_children()
     device = torch.device(order.device)
     if device.type == "cuda":
+        device = settings.choose_gpu(device, order.gpus)
         torch.cuda.set_device(device)
     log.info("Process %d is %s of %d, on %s.", os.getpid(), order.engine, order.size, device)
     rank = Rank(order, device, url, key, folder / f"{order.engine}.out")

@@ -15,7 +15,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from nbdist.engine import models, optimizers, passes
+from nbdist import probes
+from nbdist.engine import models, optimizers, passes, refusals
 from nbdist.errors import DistributedError
 from nbdist.group.after_import import after_import
 from nbdist.group.torch_internals import opaque
@@ -46,11 +47,13 @@ _engines: WeakKeyDictionary[Any, _Progress] = WeakKeyDictionary()
 
 
 def watch() -> None:
-    after_import("deepspeed.runtime.engine", _watch_engines)
+    after_import(
+        "deepspeed.runtime.engine", functools.partial(probes.DEEPSPEED.run, _watch_engines)
+    )
 
 
 def engines() -> list[Any]:
-    return list(_engines)
+    return [engine for engine in _engines if not refusals.is_refused(engine)]
 
 
 def describe(engine: Any, name: str) -> DeepSpeedEngine:

@@ -1,16 +1,19 @@
 """Describes this rank's models and optimisers, for the coordinator to compare with its peers'."""
 
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import Any, TypeVar
 
+import numpy
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils._pytree import tree_leaves
 
-from nbdist.engine import deepspeed_internals, models, optimizers
+from nbdist.engine import deepspeed_internals, models, optimizers, refusals, tracebacks
 from nbdist.engine.passes import Passes
 from nbdist.protocol import models as described
 
@@ -35,29 +38,44 @@ def take(namespace: Mapping[str, Any], checksums: bool) -> described.Inventory:
         own = set(map(id, module.parameters()))
         return names[id(module)] if own and own.isdisjoint(distributed) else ""
 
+    def each(objects: Iterable[Any], describe: Callable[[Any], T]) -> list[T]:
+        """One that cannot be read is named, and must not keep the rank from healing."""
+        results = []
+        for one in objects:
+            try:
+                results.append(describe(one))
+            except Exception as error:
+                why = f"{type(error).__name__}: {error}"
+                if any(one is model for model in [*passes, *engines]):
+                    refusals.refuse_unchecked(one, why)
+                elif checksums:
+                    unchecked.append(described.Unchecked(name_of(one), why, refuses=False))
+        return results
+
+    def name_of(value: Any) -> str:
+        return f"`{names[id(value)]}`" if names[id(value)] else f"A {type(value).__name__}"
+
+    for model, why in models.unwatched():
+        refusals.refuse_unchecked(model, why)
+    unchecked: list[described.Unchecked] = []
     passes = dict(models.everyone())
     owners = {id(p): model for model in passes for p in model.parameters()}
     sharded = {id(p) for module in models.sharded_modules() for p in module.parameters()}
     engines = deepspeed_internals.engines()
     distributed = owners.keys() | sharded
     every = {id(each): each for each in [*of_type(Optimizer), *optimizers.histories]}.values()
-    return described.Inventory(
-        _each(passes, lambda model: _model(model, passes[model], names[id(model)], checksums)),
-        _each(every, lambda each: _optimizer(each, names[id(each)], owners, passes, checksums)),
-        _each(of_type(LRScheduler), scheduler),
-        list(filter(str.isidentifier, _each(of_type(torch.nn.Module), plain_name))),
+    inventory = described.Inventory(
+        each(passes, lambda model: _model(model, passes[model], names[id(model)], checksums)),
+        each(every, lambda one: _optimizer(one, names[id(one)], owners, passes, checksums)),
+        each(of_type(LRScheduler), scheduler),
+        list(filter(str.isidentifier, each(of_type(torch.nn.Module), plain_name))),
         bool(sharded),
-        engines=_each(engines, lambda each: deepspeed_internals.describe(each, names[id(each)])),
+        engines=each(engines, lambda one: deepspeed_internals.describe(one, names[id(one)])),
+        unchecked=unchecked,
     )
-
-
-def _each(objects: Iterable[Any], describe: Callable[[Any], T]) -> list[T]:
-    """One that is half built, or of an odd subclass, must not keep the rank from healing."""
-    results = []
-    for each in objects:
-        with suppress(Exception):
-            results.append(describe(each))
-    return results
+    for model, why in refusals.take_unchecked():
+        unchecked.append(described.Unchecked(name_of(model), why, refuses=True))
+    return inventory
 
 
 def variables(namespace: Mapping[str, Any]) -> dict[int, tuple[str, Any]]:
@@ -124,35 +142,58 @@ def _optimizer(
         parameters = [(i, p) for i, p in enumerate(model.parameters()) if id(p) in own]
         share = hash(tuple(index for index, _ in parameters))
         if checksums and not models.is_sharded(model):
-            values = [v for _, p in parameters for v in optimizer.state.get(p, {}).values()]
+            values = tree_leaves([optimizer.state.get(p) for _, p in parameters])
             state = checksum([*values, *(group.get("lr") for group in groups)])
     key = passes[model].key if model is not None else None
-    return described.Optimizer(name, key, share, history.steps, history.steps_before, torn, state)
+    undone, history.undone = history.undone, False
+    return described.Optimizer(
+        name, key, share, history.steps, history.steps_before, torn, state, undone, history.spoiled
+    )
 
 
 def checksum(values: Iterable[Any]) -> int | None:
     """Of the bits, so that NaN equals itself. It needs no spare GPU memory.
 
-    None if they cannot be read, as after a device-side assert.
+    None if they cannot be read, as after a device-side assert. Raises for a value of an unknown
+    kind, which must not pass for equal.
     """
     sums: list[Any] = []
     on_host = False
     try:
         for value in values:
-            if isinstance(value, int | float) and value == value:
-                sums.append(value)
-            elif type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_sparse:
+            if isinstance(value, numpy.ndarray | numpy.generic):
+                sums.append(zlib.crc32(value.tobytes()))
+            elif isinstance(value, int | float | str | torch.dtype | torch.device | None):
+                sums.append(zlib.crc32(repr(value).encode()))
+            elif not isinstance(value, torch.Tensor):
+                raise TypeError(f"it holds a {type(value).__name__}")
+            for part in _replicated_parts(value):
                 # In memory's order, so that channels-last weights need no copy.
-                data = value.detach().permute(value.dim_order()).reshape(-1)
+                data = part.detach().permute(part.dim_order()).reshape(-1)
                 bits = data.view(_INTEGERS.get(data.element_size(), torch.int32))
                 for chunk in bits.split(_CHECKSUM_ELEMENTS):
                     try:
                         sums += _sums(chunk.cpu() if on_host else chunk)
                     except torch.OutOfMemoryError:
                         sums, on_host = sums + _sums(chunk.cpu()), True
-    except RuntimeError:
+    except RuntimeError as error:
+        if not tracebacks.failure(error).fatal:
+            raise
         return None
     return hash(tuple(sums))
+
+
+def _replicated_parts(value: Any) -> list[torch.Tensor]:
+    """The plain tensors that hold a tensor's values. A DTensor's differ by design."""
+    if not isinstance(value, torch.Tensor) or hasattr(value, "to_local"):
+        return []
+    if hasattr(value, "__tensor_flatten__"):  # Such as a quantised state.
+        inner = (getattr(value, name) for name in value.__tensor_flatten__()[0])
+        return [part for each in inner for part in _replicated_parts(each)]
+    if value.is_sparse:
+        value = value.coalesce()
+        return [value.indices(), value.values()]
+    return [value.as_subclass(torch.Tensor)]
 
 
 def _sums(bits: torch.Tensor) -> list[int]:

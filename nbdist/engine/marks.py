@@ -18,6 +18,7 @@ from torch.autograd.profiler import record_function
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
+from nbdist import probes
 from nbdist.engine.tracebacks import escaped
 from nbdist.frames import is_users
 from nbdist.group.torch_internals import not_compiled
@@ -50,6 +51,9 @@ class Marks:
         self._replaced: list[tuple[Any, str, Any, Any]] = []
 
     def install(self) -> None:
+        probes.MARKS.run(self._install)
+
+    def _install(self) -> None:
         for owner, name, wrap in (
             (Module, "__call__", _forward),
             (torch.autograd, "_engine_run_backward", _backward),

@@ -1,10 +1,11 @@
 """Puts DDP and FSDP2 models back in order after a fault. All their private names are here."""
 
 import functools
+import gc
 import inspect
+import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,7 +13,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from nbdist.engine import optimizers
+from nbdist import probes
+from nbdist.engine import optimizers, refusals
 from nbdist.engine.passes import Passes
 from nbdist.group.after_import import after_import
 from nbdist.group.lasting import LastingGroup
@@ -20,6 +22,7 @@ from nbdist.group.ledger import Ledger
 from nbdist.group.torch_internals import not_compiled, opaque
 from nbdist.protocol.models import Damage, ModelKey, Repair
 
+_FSDP = "torch.distributed.fsdp"
 _FSDP_STREAMS = ("all_gather_copy_in", "all_gather", "reduce_scatter", "all_reduce")
 _DDP_FLAGS = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph")
 
@@ -31,14 +34,27 @@ _built: Counter[ModelKey] = Counter()
 
 
 def watch(ledger: Ledger) -> None:
-    _watch_replicas(ledger)
-    _use_python_hooks()
-    state = "torch.distributed.fsdp._fully_shard._fsdp_state"
-    after_import(state, functools.partial(_watch_shards, ledger))
+    probes.DDP.run(_watch_replicas, ledger)
+    probes.DDP.run(_use_python_hooks)
+    after_import(_FSDP, functools.partial(probes.FSDP.run, _watch_shards, ledger))
 
 
 def everyone() -> list[tuple[Any, Passes]]:
-    return list(_passes.items())
+    """The models that are followed, and may train on."""
+    return [each for each in _passes.items() if not refusals.is_refused(each[0])]
+
+
+def unwatched() -> Iterator[tuple[Any, str]]:
+    """The models that a failed probe has kept us from following, each with the reason."""
+    for probe, module, name in (
+        (probes.DDP, "torch.nn.parallel", "DistributedDataParallel"),
+        (probes.FSDP, _FSDP, "FSDPModule"),
+        (probes.DEEPSPEED, "deepspeed", "DeepSpeedEngine"),
+    ):
+        if probe.failure and (kind := getattr(sys.modules.get(module), name, None)):
+            found = [each for each in gc.get_objects() if issubclass(type(each), kind)]
+            parts = {id(part) for each in found for part in each.modules() if part is not each}
+            yield from ((each, probe.failure) for each in found if id(each) not in parts)
 
 
 def is_sharded(model: Any) -> bool:
@@ -80,7 +96,7 @@ def groups_of(model: Any) -> set[Any] | None:
 
 
 def hook_state(model: Any) -> str:
-    states = [state for _, state in getattr(model, "_comm_hooks", ())]
+    states = [state for _, state in model._comm_hooks]
     own = (s for s in states if s is not None and not isinstance(s, torch.distributed.ProcessGroup))
     return next((type(state).__name__ for state in own), "")
 
@@ -221,7 +237,7 @@ def _build_reducer(model: Any) -> None:
 
 
 def _watch_shards(ledger: Ledger, module: ModuleType) -> None:
-    kind = module.FSDPState
+    kind = module._fully_shard._fsdp_state.FSDPState
     init, lazy_init, after = kind.init, kind._lazy_init, kind._post_forward
 
     @functools.wraps(init)
@@ -266,13 +282,13 @@ def _shards_gradients(model: Any) -> Iterator[Any]:
     for state in model._get_fsdp_state()._state_ctx.all_states if model is not None else ():
         for group in _param_groups(state):
             for each in group.fsdp_params:
-                yield each.unsharded_accumulated_grad
+                yield vars(each).get("unsharded_accumulated_grad")  # Up to torch 2.15.
                 yield getattr(getattr(each, "_unsharded_param", None), "grad", None)
                 yield each.sharded_param.grad
 
 
 def _reset_sharded(model: Any, drop_gradients: bool) -> None:
-    """torch's `reset_iter_state` is missing before 2.13, and keeps a failed step's gradients."""
+    """torch's `reset_iter_state` is missing before 2.13, and from 2.16 drops every gradient."""
     root = model._get_fsdp_state()
     idle = type(root._training_state).IDLE
     for name in _FSDP_STREAMS:  # So that no dropped event was still holding a stream back.
@@ -289,8 +305,8 @@ def _reset_sharded(model: Any, drop_gradients: bool) -> None:
             if drop_gradients:
                 _forget(group, "_partial_reduce_output")
                 for parameter in group.fsdp_params:
-                    parameter.unsharded_accumulated_grad = None
-                    with suppress(AttributeError):  # It has never been gathered.
+                    _forget(parameter, "unsharded_accumulated_grad")
+                    if hasattr(parameter, "_unsharded_param"):  # Once it has been gathered.
                         parameter._unsharded_param.grad = None
             group._to_sharded()
     _forget(root._comm_ctx, "all_gather_state", "reduce_scatter_state")
@@ -298,9 +314,11 @@ def _reset_sharded(model: Any, drop_gradients: bool) -> None:
         getattr(root._comm_ctx, name, []).clear()
     root._state_ctx.iter_forward_root = None
     root._state_ctx.post_backward_final_callback_queued = False
+    if drop_gradients and hasattr(model, "reset_iter_state"):
+        model.reset_iter_state()  # For whatever else this version keeps about them.
 
 
 def _forget(owner: Any, *names: str) -> None:
     for name in names:
-        if hasattr(owner, name):
+        if name in vars(owner):
             setattr(owner, name, None)

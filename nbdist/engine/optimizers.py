@@ -15,7 +15,10 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from nbdist.engine import passes
+from nbdist import probes
+from nbdist.engine import passes, refusals
+from nbdist.errors import DistributedError
+from nbdist.group.step_guard import Fate
 from nbdist.group.torch_internals import opaque
 
 _STEP = Optimizer.profile_hook_step(lambda: None).__code__
@@ -31,6 +34,8 @@ class History:
     turns: int = 0  # In that task, with those that a GradScaler skipped.
     stepping: bool = False
     sees_loads: bool = False
+    undone: bool = False  # Its last step was taken back, and no error has said so yet.
+    spoiled: bool = False  # One could not be. It takes no more until it has loaded a state.
     uncounted: bool = False  # Its steps are parts of a library's one.
     used: tuple[Callable[[], Any], int] | None = (
         None  # Its last step's first gradient, and version.
@@ -49,6 +54,12 @@ def watch(after_turn: Callable[[int], None]) -> None:
 
     @opaque
     def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        refusals.refuse_step(optimizer)
+        if history_of(optimizer).spoiled:
+            raise DistributedError(
+                "This optimiser's last step ran on an aborted call's garbage. Load a checkpoint "
+                "into it and its model, or build both again."
+            )
         passes.refuse_dropped_gradients(optimizer)
         # A closure runs the whole forward and backward pass, which is where it would fail.
         closure = (kwargs or len(args) > 1) and any(map(callable, [*args[1:], *kwargs.values()]))
@@ -63,6 +74,12 @@ def watch(after_turn: Callable[[int], None]) -> None:
         if not history.uncounted:
             count_step(optimizer)
 
+    register_optimizer_step_pre_hook(before_step)
+    register_optimizer_step_post_hook(after_step)
+    probes.SKIPPED_STEPS.run(_count_skipped_steps)
+
+
+def _count_skipped_steps() -> None:
     maybe_step = torch.amp.GradScaler._maybe_opt_step
 
     @opaque
@@ -70,7 +87,7 @@ def watch(after_turn: Callable[[int], None]) -> None:
         history = history_of(optimizer)
         if not history.uncounted and any(f.item() for f in state["found_inf_per_device"].values()):
             history.turns += 1
-            after_turn(history.turns)
+            _after_turn(history.turns)
 
     @functools.wraps(maybe_step)
     def step_or_skip(scaler: Any, optimizer: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
@@ -80,8 +97,6 @@ def watch(after_turn: Callable[[int], None]) -> None:
             count_skipped(optimizer, state)
         return result
 
-    register_optimizer_step_pre_hook(before_step)
-    register_optimizer_step_post_hook(after_step)
     torch.amp.GradScaler._maybe_opt_step = step_or_skip  # type: ignore[method-assign,assignment]
 
 
@@ -90,6 +105,16 @@ def count_step(optimizer: Optimizer) -> None:
     history = history_of(optimizer)
     history.steps, history.turns = history.steps + 1, history.turns + 1
     _after_turn(history.turns)
+
+
+def note_fate(optimizer: Optimizer, fate: Fate) -> None:
+    """An abort caught its last step on the GPU."""
+    history = history_of(optimizer)
+    if fate == "spoiled":
+        history.spoiled = True
+        restart_count_on_load(optimizer)
+    else:
+        history.steps, history.undone, history.stepping = max(0, history.steps - 1), True, False
 
 
 @contextmanager
@@ -159,6 +184,7 @@ def restart_count_on_load(optimizer: Optimizer) -> None:
 
     def loaded(_: Optimizer) -> None:
         history.steps = history.steps_before = 0
+        history.spoiled = False
 
     if not history.sees_loads:
         history.sees_loads = True

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -17,7 +18,7 @@ from typing import Any
 import torch
 
 import nbdist
-from nbdist import group, training
+from nbdist import group, probes, training
 from nbdist.checkpoint.keeper import Keeper
 from nbdist.engine import (
     looking,
@@ -26,6 +27,7 @@ from nbdist.engine import (
     progress_bars,
     prompts,
     reporter,
+    settings,
     tracebacks,
     visits,
 )
@@ -43,7 +45,6 @@ from nbdist.engine.tracing import Tracer
 from nbdist.engine.usage import Gauge
 from nbdist.engine.variables import Variables
 from nbdist.frames import of_all_threads, site_of, users_frame
-from nbdist.group import device_waits
 from nbdist.group.dispatch import Released
 from nbdist.group.ledger import Ledger
 from nbdist.group.world import World
@@ -70,6 +71,7 @@ class Rank:
     """
 
     def __init__(self, order: Spawn, device: torch.device, url: str, key: str, log: Path) -> None:
+        probes.check(on_gpu=device.type == "cuda")
         self.order = order
         self.device = device
         self.task = 0
@@ -88,11 +90,11 @@ class Rank:
             self.world.take_interrupt = self.interrupts.take
             self._tracer = Tracer(self.world)
             self.output.moments.ledger = self.world.ledger
-            if device.type == "cuda":
-                device_waits.install(self.world)
-        self.recovery = Recovery(self.world, store)
+            self.world.tell_coordinator = self.reporter.tell
+        self.recovery = Recovery(self.world, store, self.reporter.meet)
         self.safe_points = SafePoints(self.interrupts, self.world.ledger if self.world else None)
         self._gauge = Gauge(device)
+        self._late_settings = settings.LateSettings() if device.type == "cuda" else None
         self._serials = itertools.count(1)
         self._reporting = threading.Lock()
         self._began = self._ended = 0.0
@@ -175,6 +177,7 @@ class Rank:
                 steps=self.safe_points.steps,
                 elapsed=(self._ended or time.monotonic()) - self._began if self._began else 0.0,
                 usage=self._gauge.read(calls, bytes_moved),
+                unguarded=probes.unguarded(),
                 **state,
             )
 
@@ -258,6 +261,8 @@ class Rank:
                 return await self._do(work, frames)
         finally:
             self._signals.put_up()
+            if self._late_settings is not None:
+                self._late_settings.after_cell()
 
     async def _do(self, work: Any, frames: list[Any]) -> Any:
         match work:
@@ -332,6 +337,11 @@ class Rank:
         failure = where = None
         if error is not None:
             failure, where = tracebacks.failure(error), tracebacks.innermost_users_line(error)
+            if self.device.type == "cuda":
+                advice = settings.advice_on_sharing(
+                    failure.summary, self.device, self.order.local_rank
+                )
+                failure = replace(failure, traceback=failure.traceback + advice)
             if failure.fatal and self.world is not None:
                 self.world.ledger.gpu_failed = True
             if isinstance(task.work, tasks.RunCell | tasks.CallFunction):

@@ -2,20 +2,31 @@
 
 import threading
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from torch.distributed import Store
 
-from nbdist.engine import deepspeed_internals, inventory, models, optimizers, tracebacks
+from nbdist.engine import (
+    accelerate_internals,
+    deepspeed_internals,
+    inventory,
+    models,
+    optimizers,
+    refusals,
+    tracebacks,
+)
+from nbdist.engine.aborts import GpuAborts
 from nbdist.engine.threads import UserThreads
 from nbdist.engine.unmanaged import UnmanagedGroups
 from nbdist.errors import DistributedError
-from nbdist.group import torch_internals
+from nbdist.group import device_waits, torch_internals
 from nbdist.group.ledger import GroupLog, Record
+from nbdist.group.step_guard import Meet, StepGuard
 from nbdist.group.world import World
 from nbdist.protocol import tasks
+from nbdist.protocol.control import Abort, AskMembers, Release
 from nbdist.protocol.models import Inventory, ModelKey
 from nbdist.protocol.reports import WORLD, Entry
 
@@ -24,9 +35,9 @@ _MOST_CALLS = 64
 
 
 class Recovery:
-    """Knows what a task left open, and mends it on the main thread. Any thread may `abort`."""
+    """Knows what a task left open, and mends it on the main thread. The reporter has it `obey`."""
 
-    def __init__(self, world: World | None, store: Store) -> None:
+    def __init__(self, world: World | None, store: Store, meet: Meet) -> None:
         self._world = world
         self._unmanaged = UnmanagedGroups(store) if world is None else None
         self.threads = UserThreads(world.ledger) if world else None
@@ -38,6 +49,14 @@ class Recovery:
         deepspeed_internals.watch()
         if world is not None:
             models.watch(world.ledger)
+            accelerate_internals.watch(world)
+        self._steps: StepGuard | None = None
+        self._gpu_aborts: GpuAborts | None = None
+        if world is not None and world.device.type == "cuda" and world.tell_coordinator:
+            device_waits.install(world)
+            self._steps = StepGuard(world, meet, optimizers.note_fate)
+            self._steps.install()
+            self._gpu_aborts = GpuAborts(world, self._steps, world.tell_coordinator)
 
     @property
     def damaged(self) -> bool:
@@ -48,6 +67,7 @@ class Recovery:
         )
 
     def begin(self, task: int, users: bool) -> None:
+        self.undo_steps()
         if users:
             optimizers.task = task
         if self._world is None or self.threads is None:
@@ -78,11 +98,27 @@ class Recovery:
     def _awaited_now(self, record: Record) -> bool:
         return record.awaited_ticket > 0 and (record.waited_from or 0) >= self._began
 
-    def abort(self, generation: int, groups: Collection[str] | None) -> None:
-        if self._world is not None:
-            self._world.abort(generation, groups)
-        elif self._unmanaged is not None:
-            self._unmanaged.abort(generation)
+    def obey(self, order: Abort | Release | AskMembers) -> None:
+        match order:
+            case Abort() if self._gpu_aborts is not None:
+                self._gpu_aborts.freeze(order)
+            case Abort(generation, groups) if self._world is not None:
+                self._world.abort(generation, groups)
+            case Abort(generation) if self._unmanaged is not None:
+                self._unmanaged.abort(generation)
+            case Release(number) if self._gpu_aborts is not None:
+                self._gpu_aborts.release(number)
+            case AskMembers(_, generation, group) if self._world is not None:
+                self._world.connect_on_gpu(generation, group)
+
+    def note_listening(self) -> None:
+        if self._steps is not None:
+            self._steps.note_listening()
+
+    def undo_steps(self) -> None:
+        """Take back those that an abort has caught on the GPU, before anything reads them."""
+        if self._steps is not None:
+            self._steps.conclude()
 
     def gives_up_waiting(self, key: str) -> bool:
         """For a wait in the store."""
@@ -177,7 +213,11 @@ class Recovery:
         exposed = any(r.early and r.awaited_ticket and r.writes for r in [*lost, *doubtful])
         for model, passes in models.everyone():
             passes.exposed |= exposed
-            passes.in_forward, groups = models.is_in_forward(model), models.groups_of(model)
+            try:
+                passes.in_forward, groups = models.is_in_forward(model), models.groups_of(model)
+            except Exception as error:
+                refusals.refuse_unchecked(model, f"{type(error).__name__}: {error}")
+                continue
             names = {group.dispatcher.log for group in groups} if groups else logs
             for record in [*lost, *doubtful]:
                 if record.by_model() and record.log in names:
@@ -213,6 +253,7 @@ def _repair(order: tasks.RepairModels) -> dict[ModelKey, str]:
                 models.repair(model, order.repairs[passes.key])
         except Exception as error:
             problems[passes.key] = f"{type(error).__name__}: {error}"
+            refusals.refuse(model, problems[passes.key])
     for engine in deepspeed_internals.engines():
         try:
             if (key := deepspeed_internals.key_of(engine)) in order.repairs:

@@ -9,6 +9,8 @@ import pickle
 import threading
 import time
 import traceback
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from queue import Empty, Queue
 from typing import Any, Protocol
 
@@ -27,12 +29,14 @@ from nbdist.protocol.control import (
     Abort,
     Answer,
     Ask,
+    AskMembers,
     Decision,
     Hello,
     Hold,
     Interrupt,
     PauseAt,
     Probe,
+    Release,
     Reply,
     Spawn,
     Stack,
@@ -73,7 +77,7 @@ class Reporter:
         self._last: Report | None = None
         self._outbox = channel.Outbox()
         self._tickets = itertools.count()
-        self._asked: dict[int, Queue[Any]] = {}
+        self._asked: dict[int, Callable[[Any], None]] = {}  # What takes each reply.
         self._socket = channel.connect(url, key, rank.order.engine)
 
     def start(self) -> None:
@@ -89,7 +93,8 @@ class Reporter:
     def ask(self, what: str, *args: Any, seconds: float | None = None) -> Any:
         """Put a question to the coordinator. An abort or an interrupt ends the wait."""
         ticket, deadline = next(self._tickets), time.monotonic() + (seconds or float("inf"))
-        replies = self._asked[ticket] = Queue()
+        replies: Queue[Any] = Queue()
+        self._asked[ticket] = replies.put
         self._outbox.put(Ask(ticket, what, args))
         try:
             while time.monotonic() < deadline:
@@ -108,11 +113,22 @@ class Reporter:
         finally:
             del self._asked[ticket]
 
+    @contextmanager
+    def meet(self, key: Hashable, size: int) -> Iterator[threading.Event]:
+        """Gives an event that is set if `size` ranks come with this key before the block ends."""
+        ticket, met = next(self._tickets), threading.Event()
+        self._asked[ticket] = lambda _: met.set()
+        self._outbox.put(Ask(ticket, "meet", (key, size)))
+        try:
+            yield met
+        finally:
+            del self._asked[ticket]
+
     def _serve(self) -> None:
         try:
-            if self._rank.device.type == "cuda":
-                device_waits.keep_garbage_from_this_thread()
-            self._loop()
+            on_gpu = self._rank.device.type == "cuda"
+            with device_waits.without_garbage_on_this_thread() if on_gpu else nullcontext():
+                self._loop()
         except BaseException:  # Without its reporter a rank would only hang, so it dies aloud.
             os.write(2, traceback.format_exc().encode())
             os._exit(1)
@@ -136,6 +152,7 @@ class Reporter:
                     channel.send(self._socket, message)
             for (frame,) in channel.arrivals(self._socket):
                 self._obey(pickle.loads(frame))
+            self._rank.recovery.note_listening()
 
     def _report(self, briefly: bool = False) -> None:
         """Reading whole reports is most of what a verdict on a thousand ranks costs."""
@@ -154,8 +171,10 @@ class Reporter:
             case Probe(number):
                 self.probe = number
                 self._report(briefly=True)
-            case Abort(generation, groups):
-                self._rank.recovery.abort(generation, groups)
+            case Release() | AskMembers():
+                self._rank.recovery.obey(message)
+            case Abort():
+                self._rank.recovery.obey(message)
                 self._report()  # What else it takes down, the coordinator must hear soon.
             case Hold(task, pause):
                 channel.send(self._socket, self._rank.safe_points.hold(task, pause))
@@ -167,8 +186,8 @@ class Reporter:
                 self.visits.put(message)
             case Answer():
                 self.answers.put(message)
-            case Reply(ticket, value) if replies := self._asked.get(ticket):
-                replies.put(value)
+            case Reply(ticket, value) if take := self._asked.get(ticket):
+                take(value)
             case Ask(ticket, "stack"):
                 channel.send(self._socket, Reply(ticket, _stack()))
             case Ask(ticket, "disk", (stage,)):

@@ -3,7 +3,7 @@
 import ast
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -24,7 +24,7 @@ class SetUp:
 
     def __init__(self, shell: RankShell, world: World | None, keeper: Keeper) -> None:
         self._shell, self._keeper = shell, keeper
-        self._groups: dict[str, Any] = world.groups if world else {}
+        self._groups: Callable[[], dict[str, Any]] = world.every_group if world else dict
 
     def examine(self, code: str) -> Flow:
         flow = Flow()
@@ -34,16 +34,16 @@ class SetUp:
 
     @contextmanager
     def cell(self, code: str) -> Iterator[Flow]:
-        flow, before = self.examine(code), set(self._groups)
+        flow, before = self.examine(code), set(self._groups())
         yield flow
-        flow.groups = self._groups.keys() - before
+        flow.groups = self._groups().keys() - before
         self._keeper.adopt(flow.binds)
 
     def make_way(self, order: MakeWay) -> None:
         """The old model goes before the new one is built, since a GPU may not hold both."""
         dropped = [self._shell.user_ns.pop(name, None) is not None for name in order.names]
-        for name in reversed([name for name in self._groups if name in order.groups]):
-            torch.distributed.destroy_process_group(self._groups[name])
+        for group in reversed([g for name, g in self._groups().items() if name in order.groups]):
+            torch.distributed.destroy_process_group(group)
         if order.groups and "torch.distributed.tensor" in sys.modules:
             torch_internals.forget_meshes()
         if any(dropped):

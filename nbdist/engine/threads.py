@@ -9,13 +9,14 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from nbdist import probes
 from nbdist.errors import DistributedError
 from nbdist.frames import of_all_threads
 from nbdist.group.ledger import GroupLog, Ledger, Record
 from nbdist.group.transports.base import TransportThread
 from nbdist.protocol.reports import group_name
 
-_POOL_WORKER = concurrent.futures.thread._worker.__code__
+_POOL_WORKER = probes.THREADS.holds() and concurrent.futures.thread._worker.__code__
 _STREAM_SYNCHRONIZE = torch.cuda.Stream.synchronize.__code__
 
 
@@ -109,7 +110,7 @@ def _is_parked(frame: FrameType | None, even_if_timed: bool) -> bool:
     if code.co_name not in ("wait", "join", "_wait_for_tstate_lock", "select"):
         return False
     names = frame.f_locals
-    if isinstance(condition := names.get("self"), threading.Condition):
+    if isinstance(condition := names.get("self"), threading.Condition) and _POOL_WORKER:
         waiters = condition._waiters  # type: ignore[attr-defined]
         if names.get("waiter") not in waiters:  # It has been woken, and has yet to get its turn.
             return False

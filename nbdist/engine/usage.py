@@ -1,6 +1,7 @@
 """A rank's use of memory and of its GPU."""
 
 import ctypes
+import threading
 import time
 from collections import deque
 from contextlib import suppress
@@ -10,7 +11,9 @@ from typing import Any
 import psutil
 import torch
 
+from nbdist import probes
 from nbdist.group import cuda_internals
+from nbdist.group.transports.base import TransportThread
 from nbdist.protocol.reports import Usage
 
 _REFRESH_SECONDS = 0.4
@@ -26,7 +29,11 @@ class Gauge:
         self._read_at = 0.0
         self._memory = 0
         self._utilization: int | None = None
-        self._allocator = _AllocatorReading(device) if device.type == "cuda" else None
+        self._allocator = None
+        self._utilization_wanted = threading.Event()
+        if device.type == "cuda":
+            self._allocator = _AllocatorReading(device) if probes.GPU_MEMORY.holds() else None
+            TransportThread(self._read_utilization, "nbdist-nvml").start()
 
     def refresh(self, on_main: bool, gpu_may_be_stuck: bool) -> None:
         due = not on_main and time.monotonic() - self._read_at > _REFRESH_SECONDS
@@ -39,10 +46,18 @@ class Gauge:
             self._read_at = time.monotonic()
             with suppress(OSError, psutil.Error):  # The cell may have used every descriptor.
                 self._memory = self._process.memory_info().rss
-            if self._allocator is not None:
-                # It needs NVML's bindings, and a failed GPU answers nothing.
-                with suppress(Exception):
-                    self._utilization = torch.cuda.utilization(self._device)
+            self._utilization_wanted.set()
+
+    def _read_utilization(self) -> None:
+        """On a thread of its own, since NVML can take seconds to answer for a GPU in trouble."""
+        while self._utilization_wanted.wait():
+            self._utilization_wanted.clear()
+            try:
+                self._utilization = torch.cuda.utilization(self._device)
+            except ImportError:  # It needs NVML's bindings.
+                return
+            except Exception:
+                self._utilization = None
 
     def read(self, calls: int, bytes_moved: int) -> Usage:
         gpu_memory = self._allocator.allocated() if self._allocator else None

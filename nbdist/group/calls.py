@@ -81,6 +81,12 @@ class Call:
         call.signature, call.digest, call.nbytes = self.signature, self.digest, self.nbytes
         return call
 
+    def unwrap(self) -> None:
+        """Put the tensor that holds its values in place of any that only stands for one."""
+        in_place = self.inputs is self.outputs
+        self.inputs = layout.with_own_memory(self.inputs, self.name)
+        self.outputs = self.inputs if in_place else layout.with_own_memory(self.outputs, self.name)
+
     def is_plain(self) -> bool:
         for tensor in self.inputs if self.inputs is self.outputs else self.inputs + self.outputs:
             if not layout.is_plain(tensor):

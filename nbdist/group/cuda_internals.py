@@ -2,19 +2,28 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+import os
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
+from nbdist import probes
 from nbdist.group.torch_internals import not_compiled
 
+STATIC_LAUNCHER = "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER"
 SYNCHRONIZERS = ("_cuda_synchronize", "_accelerator_synchronizeDevice")
 
 # What torch.cuda's own functions call, after much Python. Absent from the CPU build.
 current_stream_handle: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-record_event: Any = getattr(torch._C._CudaEventBase, "record", None)
+current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
+is_capturing: Any = getattr(torch._C, "_cuda_isCurrentStreamCapturing", None)
+_set_stream: Any = getattr(torch._C, "_cuda_setStream", None)
+Event: Any = getattr(torch._C, "_CudaEventBase", None)
+record_event: Any = getattr(Event, "record", None)
+wait_for_event: Any = getattr(Event, "wait", None)
 
 
 def before_synchronize(action: Callable[[], None]) -> None:
@@ -60,6 +69,59 @@ def resize_storages_without_the_gil(when: Callable[[], bool]) -> None:
     torch.UntypedStorage.resize_ = resize_  # type: ignore[method-assign,assignment]
 
 
+def launch_compiled_kernels_without_the_gil() -> None:
+    """Have Inductor use Triton's launcher, unless the user has chosen.
+
+    Its own holds the GIL while the launch queue is full, so a rank behind a stuck kernel would
+    never hear an abort.
+    """
+    if STATIC_LAUNCHER not in os.environ:
+        os.environ[STATIC_LAUNCHER] = "0"
+        if config := sys.modules.get("torch._inductor.config"):
+            config.use_static_cuda_launcher = False  # type: ignore[attr-defined]
+    elif os.environ[STATIC_LAUNCHER] == "1":
+        probes.COMPILED_LAUNCHES.fail(f"{STATIC_LAUNCHER} is 1", "Unset it.")
+
+
+def refuse_symmetric_memory(refusal: Callable[[Any], Exception | None]) -> None:
+    """`refusal` takes the name of the group on which it is about to be shared."""
+    kind: Any = torch._C._distributed_c10d._SymmetricMemory
+    original = kind.rendezvous
+
+    def rendezvous(tensor: torch.Tensor, group_name: Any = None) -> Any:
+        if error := refusal(group_name):
+            raise error
+        return original(tensor, group_name)
+
+    kind.rendezvous = staticmethod(rendezvous)
+
+
+def before_state_dict(action: Callable[[], None]) -> None:
+    """For every module. torch has only a hook for each one, which its copies would carry along."""
+    original = torch.nn.Module.state_dict
+
+    @functools.wraps(original)
+    def state_dict(module: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            action()
+        return original(module, *args, **kwargs)
+
+    torch.nn.Module.state_dict = state_dict  # type: ignore[method-assign,assignment]
+
+
+def on_capture(action: Callable[[Any], None]) -> None:
+    """Call `action` with each CUDA graph whose capture has begun."""
+    if register := getattr(torch.cuda.graphs, "register_graph_capture_start_hook", None):
+        register(action)
+        return
+
+    def capture_begin(original: Any, graph: Any, *args: Any, **kwargs: Any) -> None:
+        original(graph, *args, **kwargs)
+        action(graph)
+
+    wrap_graph_method("capture_begin", capture_begin)
+
+
 def wrap_graph_method(name: str, replacement: Callable[..., Any]) -> None:
     """`replacement` takes the original method, the graph, and the arguments."""
     original = getattr(torch.cuda.CUDAGraph, name)
@@ -76,35 +138,34 @@ def memory_statistics(device: torch.device) -> Callable[[], dict[str, Any]]:
     return functools.partial(torch._C._cuda_memoryStats, device.index)
 
 
-def runs_now_on(gpu: int) -> bool:
-    """Whether that GPU is the current one, and its current stream is not being captured."""
-    return torch._C._cuda_getDevice() == gpu and not torch._C._cuda_isCurrentStreamCapturing()
-
-
-@contextmanager
-def switched(current: torch.cuda.Stream, other: torch.cuda.Stream) -> Iterator[None]:
-    """A quicker `torch.cuda.stream(other)`, given the current stream of the same GPU."""
-    gpu = torch._C._cuda_getDevice()
-    torch.cuda.set_stream(other)
+def run_on(
+    stream: torch.cuda.Stream, current: torch.cuda.Stream, run: Callable[..., Any], *arguments: Any
+) -> None:
+    """A quicker `with torch.cuda.stream(stream)`, given the current stream of the same GPU."""
+    gpu, index, kind = current_gpu(), stream.device_index, stream.device_type
+    _set_stream(stream.stream_id, index, kind)
     try:
-        yield
+        run(*arguments)
     finally:
-        torch.cuda.set_stream(current)
-        if gpu != current.device_index:
+        _set_stream(current.stream_id, index, kind)
+        if gpu != index:
             torch.cuda.set_device(gpu)
 
 
-def write_in_turn(stream: int, address: int, value: int) -> None:
-    """Have `stream` store a 32-bit value in pinned memory, when it has done what it holds now."""
-    if status := _stream_write_value()(stream, address, value, 0):
-        raise RuntimeError(f"CUDA error {status} from cuStreamWriteValue32.")
-
-
 @functools.cache
-def _stream_write_value() -> Any:
+def stream_writer() -> Callable[[int, int, int, int], None]:
+    """The driver's function by which a stream stores a 32-bit value, after what it holds now.
+
+    It takes the stream, an address in pinned memory, the value, and 0.
+    """
     if torch.version.hip:
         function = ctypes.CDLL("libamdhip64.so").hipStreamWriteValue32
     else:
         function = ctypes.CDLL("libcuda.so.1").cuStreamWriteValue32_v2
     function.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint32, ctypes.c_uint
-    return function
+
+    def write(*arguments: int) -> None:
+        if status := function(*arguments):
+            raise RuntimeError(f"CUDA error {status} from cuStreamWriteValue32.")
+
+    return write

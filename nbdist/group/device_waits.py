@@ -2,12 +2,14 @@
 
 import gc
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from nbdist.group import cuda_internals, torch_internals
+from nbdist import probes
+from nbdist.group import cuda_internals
 from nbdist.group.world import World
 
 
@@ -16,21 +18,14 @@ def install(world: World) -> None:
         if not torch.cuda.is_current_stream_capturing():
             world.complete(lambda record: record.early)
 
-    @torch_internals.opaque
-    def before_step(*_: Any) -> None:
-        """An aborted call leaves garbage, which a step behind it would put in the weights."""
-        if not torch.cuda.is_current_stream_capturing():
-            world.complete(
-                lambda record: record.early and record.writes and record.awaited_ticket > 0
-            )
-
-    cuda_internals.before_synchronize(synchronize)
-    cuda_internals.around_empty_cache(world.ledger.waiting_for_device)
+    probes.DEVICE_WAITS.run(cuda_internals.before_synchronize, synchronize)
+    probes.DEVICE_WAITS.run(cuda_internals.around_empty_cache, world.ledger.waiting_for_device)
+    probes.COMPILED_LAUNCHES.run(cuda_internals.launch_compiled_kernels_without_the_gil)
     cuda_internals.resize_storages_without_the_gil(world.ledger.has_early_calls)
-    register_optimizer_step_pre_hook(before_step)
 
 
-def keep_garbage_from_this_thread() -> None:
+@contextmanager
+def without_garbage_on_this_thread() -> Iterator[None]:
     """Freeing a CUDA tensor takes a lock that `empty_cache` holds while it waits for the GPU.
 
     Python collects cycles on whichever thread it likes. On this one it now only finds them, and
@@ -50,3 +45,7 @@ def keep_garbage_from_this_thread() -> None:
             del gc.garbage[kept:]
 
     gc.callbacks.append(spare)
+    try:
+        yield
+    finally:
+        gc.callbacks.remove(spare)

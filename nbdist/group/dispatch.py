@@ -37,6 +37,8 @@ class Owner(Protocol):
 
     def forget(self, group: Any) -> None: ...
 
+    def complete(self, wanted: Callable[[Record], bool]) -> None: ...
+
 
 class Dispatcher:
     """One group's calls, for one generation. It runs on whichever thread makes the call.
@@ -95,9 +97,12 @@ class Dispatcher:
                 work.record.batch = batch[0].record.ticket if transport.returns_early else 0
                 work.attach(pending)
 
-    def check_replay(self, calls: list[Call]) -> None:
-        if self.log.down:
+    def check_replay(self, calls: list[Call]) -> Any:
+        """Gives the communicator on which `record_replay` will count the replay."""
+        queue = self.transports[True].shared_queue
+        if self.log.down or queue.frozen:
             raise self.failure(Record(self.log, calls[0], 0), Aborted("an earlier call failed"))
+        return queue
 
     def record_replay(self, calls: list[Call]) -> None:
         """The current stream waits for a graph's calls, and only the whole graph's end shows."""
@@ -143,6 +148,7 @@ class Dispatcher:
 
     def describe(self, call: Call) -> None:
         """Check a call's tensors, and fill in the fields that follow from them."""
+        call.unwrap()
         inputs, label = call.inputs, current_label.get()
         if inputs is call.outputs and len(inputs) == 1:
             t = inputs[0]

@@ -3,12 +3,14 @@
 # One method here stands for several of torch's overloads.
 # mypy: disable-error-code="override,assignment"
 
+import copy
 import math
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp, Store, Work
 
@@ -16,6 +18,7 @@ from nbdist.group import operator_internals, plans, shortcuts, torch_internals
 from nbdist.group.calls import ANY_SOURCE, Call
 from nbdist.group.dispatch import Dispatcher
 from nbdist.group.observers import observable
+from nbdist.group.transports.base import FOREVER
 from nbdist.group.works import AllOf, CallWork
 from nbdist.protocol.reports import GroupSpec
 
@@ -36,14 +39,19 @@ class LastingGroup(ProcessGroup):
     dispatcher: Dispatcher
 
     def __init__(self, spec: GroupSpec, rank: int, store: Store, device: torch.device) -> None:
-        super().__init__(spec.ranks.index(rank), len(spec.ranks))  # type: ignore[call-arg,arg-type]
+        place = spec.ranks.index(rank), len(spec.ranks)
+        try:  # With its store, which C++ reads without asking us.
+            super().__init__(store, *place)
+        except TypeError:  # Older versions have no such constructor for a subclass.
+            super().__init__(*place)  # type: ignore[call-arg,arg-type]
         self.spec = spec
         self.options: Any = None
         self.timeout = spec.timeout
         self.view: Any = None  # The library's, which it keeps here.
         self._store = store
         self._device = device
-        self._batch: list[CallWork] | None = None
+        self._batch: list[CallWork] | None = None  # The transfers of an open coalescing block,
+        self._coalesced: list[Work] = []  # and its collectives.
         torch_internals.declare_devices(self, device)
 
     @observable("allreduce")
@@ -139,11 +147,20 @@ class LastingGroup(ProcessGroup):
 
     @observable("barrier")
     def barrier(self, opts: Any = None) -> Work:
-        if self.spec.backend == "nccl" and not getattr(opts, "asyncOp", True):
-            # NCCL's own barrier waits for the work queued before it, and timing code counts on it.
+        if self.spec.backend != "nccl":
+            return self._run(opts, "barrier", [], [])
+        # NCCL's own barrier follows its group's earlier calls, and the work on the current stream.
+        world, log = self.dispatcher.world, self.dispatcher.log
+        earlier = log.issued
+
+        def follow() -> None:
+            world.complete(lambda r: r.log is log and 0 < r.seq <= earlier and r.thread is None)
             torch.cuda.current_stream(self._device).synchronize()
-            return self._run(opts, "barrier", [], [], planned=False)
-        return self._run(opts, "barrier", [], [])
+
+        if getattr(opts, "asyncOp", True):
+            return AllOf([self._run(opts, "barrier", [], [], planned=False)], then=follow)
+        follow()
+        return self._run(opts, "barrier", [], [], planned=False)
 
     @observable("monitored_barrier")
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
@@ -178,17 +195,18 @@ class LastingGroup(ProcessGroup):
         return self._transfer("recv", [], tensors, ANY_SOURCE, tag)
 
     def _start_coalescing(self, device: Any = None) -> None:
-        self._batch = []
+        self._batch, self._coalesced = [], []
 
     def _end_coalescing(self, device: Any = None) -> Work:
         batch, self._batch = self._batch or [], None
+        started, self._coalesced = self._coalesced, []
         with operator_internals.hidden():
             self.dispatcher.run_deferred(batch)
-        return AllOf(batch)
+        return AllOf([*started, *batch])
 
     def drop_batch(self) -> None:
         """An exception leaves a coalescing block open."""
-        self._batch = None
+        self._batch, self._coalesced = None, []
         torch_internals.close_coalescing(self)
 
     def shutdown(self) -> None:
@@ -253,12 +271,14 @@ class LastingGroup(ProcessGroup):
         limit = timeout.total_seconds() if timeout and timeout > _NO_TIMEOUT else None
         op_name = "" if op is None else _OPS[hash(op)]
         if planned and limit is None and op_name != "premul_sum":
-            return plans.submit(
-                self.dispatcher, blocking, name, inputs, outputs, op_name, root, splits
-            )
-        return self.dispatcher.run(
-            Call(name, inputs, outputs, op_name, root, op, splits), blocking, limit
-        )
+            fields = name, inputs, outputs, op_name, root, splits
+            work = plans.submit(self.dispatcher, blocking, *fields)
+        else:
+            call = Call(name, inputs, outputs, op_name, root, op, splits)
+            work = self.dispatcher.run(call, blocking, limit)
+        if self._batch is not None:
+            self._coalesced.append(work)
+        return work
 
     def _reduce(
         self, name: str, inputs: Tensors, outputs: Tensors, opts: Any, root: int | None = None
@@ -286,23 +306,39 @@ class LastingGroup(ProcessGroup):
 
 
 class _BackendView:
-    """What torch's own code gets when it asks a group for its backend."""
+    """What torch's own code gets when it asks a group for its backend.
+
+    It gives out nothing of the real one's, such as its communicator, which a heal would free.
+    """
 
     supports_coalescing = False  # `batch_isend_irecv` is batched by our wrapper instead.
-    supports_splitting = supports_shrinking = supports_time_estimate = False
+    supports_splitting = supports_time_estimate = False
 
     def __init__(self, group: LastingGroup) -> None:
-        self._name = group.spec.backend
-        self._real = getattr(group.dispatcher.transports[-1], "backend", None)
+        self._group = group
         self.set_timeout = self._set_default_timeout = group.set_timeout
+        self.rank, self.size = group.rank, group.size
 
     def name(self) -> str:
-        return self._name
+        return self._group.spec.backend
 
-    def __getattr__(self, name: str) -> Any:
-        if self._real is None:
-            raise AttributeError(str(torch_internals.unsupported(f"A backend's {name}")))
-        return getattr(self._real, name)
+    @property
+    def options(self) -> Any:
+        is_nccl = self.name() == "nccl"
+        kind: Any = dist.ProcessGroupNCCL.Options if is_nccl else dist.ProcessGroupGloo._Options  # type: ignore[attr-defined]
+        options = copy.copy(self._group.options) if is_nccl and self._group.options else kind()
+        options._timeout = timedelta(seconds=self._group.timeout or FOREVER.total_seconds())
+        return options
+
+    @property
+    def supports_shrinking(self) -> NoReturn:
+        raise torch_internals.unsupported("shrink_group")
+
+    def supports_tensor_alloc(self, device: Any) -> bool:
+        return False
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(str(torch_internals.unsupported(f"A backend's {name}")))
 
 
 def _listed(tensors: Any) -> Tensors:

@@ -1,5 +1,7 @@
 """How a tensor's values lie in memory. A plain tensor's lie in order, as transports need them."""
 
+import sys
+
 import torch
 from torch import Tensor
 
@@ -15,6 +17,44 @@ def plain(tensor: Tensor) -> Tensor:
     if is_plain(tensor):
         return tensor
     return tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+
+def with_own_memory(tensors: list[Tensor], user: str) -> list[Tensor]:
+    """Refuses a tensor with no memory, whose null pointer would be a sticky fault on a GPU.
+
+    A functional collective's result is waited for, and gives way to the tensor inside it.
+    """
+    for tensor in tensors:
+        if type(tensor) is not Tensor or not _has_memory(tensor):
+            return [_with_own_memory(each, user) for each in tensors]
+    return tensors
+
+
+def _with_own_memory(tensor: Tensor, user: str) -> Tensor:
+    functional = sys.modules.get("torch.distributed._functional_collectives")
+    if functional and isinstance(tensor, functional.AsyncCollectiveTensor):
+        tensor = tensor.trigger_wait()
+    if hasattr(tensor, "to_local"):
+        raise ValueError(
+            f"{user} got a {type(tensor).__name__}, which has no memory of its own. Pass its "
+            "to_local(), or use its redistribute() or full_tensor()."
+        )
+    if not _has_memory(tensor):
+        raise ValueError(
+            f"{user} got a {type(tensor).__name__} of shape {list(tensor.shape)} whose memory has "
+            "been freed, or that never had any. Pass a plain tensor that holds its values."
+        )
+    return tensor
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """True too for those that other checks see to."""
+    if tensor.layout != torch.strided or tensor.is_meta or not tensor.numel():
+        return True
+    try:
+        return bool(tensor.untyped_storage().data_ptr())
+    except RuntimeError:
+        return False
 
 
 def check_writable(tensor: Tensor, writer: str) -> None:

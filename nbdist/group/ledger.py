@@ -215,7 +215,7 @@ class Ledger:
     def hand_over(self, record: Record, pending: Pending) -> None:
         record.pending, record.queue = pending, pending.queue
         if len(self.open) > self._sweep_at:
-            self._sweep_in_order()
+            self.sweep_in_order()
             self._sweep_at = 64 + 2 * len(self.open)
 
     def awaits(self, record: Record) -> None:
@@ -316,7 +316,7 @@ class Ledger:
                 for log in list(self.logs.values())
             }, wait
 
-    def _sweep_in_order(self) -> None:
+    def sweep_in_order(self) -> None:
         """A caller's quicker sweep: behind an unfinished call, its queue holds no finished one."""
         unfinished = None
         for record in list(self.open.values()):

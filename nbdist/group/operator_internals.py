@@ -13,14 +13,17 @@ from torch.autograd import profiler
 from torch.distributed import HashStore, ProcessGroup, Work
 from torch.utils._pytree import tree_leaves
 
+from nbdist import probes
 from nbdist.group import torch_internals
 
 Kernel = Callable[[Any, Sequence[Any]], Work]  # Takes an operator and its arguments.
 
-# None of these runs any Python, since every call asks them.
-is_profiling: Callable[[], bool] = functools.partial(vars(profiler).get, "_is_profiler_enabled")  # type: ignore[assignment]
-count_dispatch_modes = torch._C._len_torch_dispatch_stack
-has_function_mode = torch._C._is_torch_function_mode_enabled
+# None of these runs any Python, since every call asks them. `bool()` is False.
+is_profiling: Callable[[], Any] = functools.partial(vars(profiler).get, "_is_profiler_enabled")
+count_dispatch_modes: Callable[[], Any] = getattr(torch._C, "_len_torch_dispatch_stack", bool)
+has_function_mode: Callable[[], Any] = getattr(torch._C, "_is_torch_function_mode_enabled", bool)
+if not probes.OBSERVERS.holds():
+    is_profiling = count_dispatch_modes = bool
 
 _library: Any = None
 _thread = threading.local()

@@ -14,6 +14,8 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 from torch.distributed import distributed_c10d as c10d
 
+from nbdist import probes
+from nbdist.group import cuda_internals
 from nbdist.group.after_import import after_import
 from nbdist.group.torch_internals import (
     group_named,
@@ -23,6 +25,7 @@ from nbdist.group.torch_internals import (
     stock_wait,
     unsupported,
 )
+from nbdist.group.works import AllOf
 from nbdist.protocol.reports import WORLD, GroupSpec
 
 
@@ -59,14 +62,25 @@ def adopt(world: Owner) -> None:
         _wrap("batch_isend_irecv", _batch_isend_irecv)
         _wrap("_abort_process_group", _abort_process_group)
         _wrap("split_group", _split_group)
-        _wrap("shrink_group", _shrink_group)
-        _wrap("_set_pg_timeout", _set_timeout)
+        if not hasattr(c10d, "set_timeout"):  # Which asks the group itself.
+            _wrap("_set_pg_timeout", _set_timeout)
         _watch_futures()
-        if torch.__version__ < "2.14":
-            _reroute_functional_collectives()
+        _reroute_functional_collectives()
         if torch.__version__ < "2.13":
             after_import("torch._dynamo.variables.distributed", _let_compiler_see_groups)
     _world = world
+
+
+@functools.cache
+def refuse_symmetric_memory() -> None:
+    """Its kernels wait for their peers outside NCCL, where no abort could end them."""
+
+    def refusal(name: str | None) -> Exception | None:
+        world = _active()
+        ours = world is not None and (name is None or name in world.groups)
+        return unsupported("Symmetric memory") if ours else None
+
+    probes.SYMMETRIC_MEMORY.run(cuda_internals.refuse_symmetric_memory, refusal)
 
 
 def _active() -> Owner | None:
@@ -192,10 +206,6 @@ def _split_group(world: Owner, original: Any, **given: Any) -> Any:
     return next((group for group in made if isinstance(group, ProcessGroup)), outside)
 
 
-def _shrink_group(world: Owner, original: Any, **given: Any) -> None:
-    raise unsupported("shrink_group")
-
-
 def _set_timeout(world: Owner, original: Any, timeout: Any, group: Any = None) -> None:
     if (group := group or world.groups[WORLD]) in world.groups.values():
         group.set_timeout(timeout)
@@ -267,7 +277,7 @@ def _let_compiler_see_groups(module: Any) -> None:
 
 
 def _reroute_functional_collectives() -> None:
-    """Before 2.14 these two call the group from C++ by methods that Python cannot override."""
+    """These call the group from C++ by methods that Python cannot override."""
     global _kernels
 
     def resolve(group: Any) -> Any:
@@ -287,8 +297,25 @@ def _reroute_functional_collectives() -> None:
         torch._C._distributed_c10d._register_work(out, method(out, input.contiguous(), options))
         return out
 
+    def batch(ops: Any, peers: Any, tags: Any, tensors: Any, group: Any) -> list[torch.Tensor]:
+        starters: Any = {"isend": dist.isend, "irecv": dist.irecv}
+        transfers = [
+            dist.P2POp(starters[op], tensor, group=resolve(group), tag=tag, group_peer=peer)
+            for op, peer, tag, tensor in zip(ops, peers, tags, tensors, strict=True)
+        ]
+        work = AllOf(dist.batch_isend_irecv(transfers))
+        # As torch's own: a send gives an empty tensor, to wait on.
+        results = [
+            t if op == "irecv" else t.new_empty(0) for op, t in zip(ops, tensors, strict=True)
+        ]
+        for result in results:
+            torch._C._distributed_c10d._register_work(result, work)
+        return results
+
     _kernels = torch.library.Library("_c10d_functional", "IMPL")
-    kernels = {"all_gather_into_tensor_out": gather, "reduce_scatter_tensor_out": scatter}
+    kernels: dict[str, Any] = {"batch_p2p_ops": batch}
+    if torch.__version__ < "2.14":
+        kernels |= {"all_gather_into_tensor_out": gather, "reduce_scatter_tensor_out": scatter}
     for name, kernel in kernels.items():
         if hasattr(torch.ops._c10d_functional, name):
             for key in ("CPU", "CUDA"):

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from nbdist import probes
 from nbdist.frames import is_users
 from nbdist.group import operator_internals, torch_internals
 from nbdist.group.dispatch import Dispatcher
@@ -34,8 +35,11 @@ def shortcut(function: F, planner: Callable[..., Any] | None = None) -> F:
 
 def start(world: Any, group_type: type) -> None:
     """From now on, plans are for this world's groups."""
-    if native.missing():
-        return
+    if not native.missing():
+        probes.FAST_PATH.run(_start, world, group_type)
+
+
+def _start(world: Any, group_type: type) -> None:
     ledger, not_compiled = world.ledger, torch_internals.not_compiled
     _native.start_plans(
         owner=world,  # For its ledger and its tracer.

@@ -12,11 +12,13 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 from torch.distributed import distributed_c10d as c10d
 
+from nbdist import probes
 from nbdist.frames import OURS
 from nbdist.protocol.reports import WORLD, GroupSpec
 
-T = TypeVar("T")
+probes.GROUPS.require()
 
+T = TypeVar("T")
 
 _HOOK_FRAMES = 12  # The most between DDP's own code and a call that its hook makes.
 
@@ -30,6 +32,7 @@ _PLAIN_FUNCTIONS = (
     "reduce_scatter_single" if torch.__version__ >= "2.13" else "reduce_scatter_tensor",
 )  # fmt: skip
 
+_CAN_SKIP_FRAMES = probes.SKIPPED_FRAMES.holds()
 _registry: Any = c10d._world
 stock_wait, stock_then = torch._C.Future.wait, torch._C.Future.then
 
@@ -80,6 +83,11 @@ def group_named(name: str) -> ProcessGroup:
     return c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
+def stock_groups() -> dict[Any, str]:
+    """The groups in torch's registry that are torch's own, such as fake ones, with their names."""
+    return {g: name for g, name in _registry.pg_names.items() if type(g) is ProcessGroup}
+
+
 def group_count() -> int:
     return _registry.group_count
 
@@ -99,8 +107,14 @@ def what_plans_depend_on() -> dict[str, Any]:
 @functools.cache
 def wrap_collectives(wrap: Callable[[Any], Any]) -> None:
     """Inside the decorator that logs their errors: the compiler knows them by their identity."""
+    cells = []
     for name in _PLAIN_FUNCTIONS:
-        (cell,) = getattr(c10d, name).__closure__
+        function = getattr(c10d, name)
+        own = [c for c in function.__closure__ if c.cell_contents is function.__wrapped__]
+        if len(own) != 1:
+            raise TypeError(f"torch.distributed.{name} is decorated in a new way")
+        cells += own
+    for cell in cells:
         cell.cell_contents = wrap(cell.cell_contents)
 
 
@@ -159,11 +173,22 @@ def not_compiled(target: T) -> T:
     Compiled code calls us at its graph breaks. Unlike `torch.compiler.disable`, this costs nothing
     per call and does not import the compiler.
     """
+    if not _CAN_SKIP_FRAMES:
+        return _disabled(target)
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
     for function in vars(target).values() if isinstance(target, type) else [target]:
         if inspect.isfunction(function):
             frames.set_code_exec_strategy(function.__code__, skip)
+    return target
+
+
+def _disabled(target: Any) -> Any:
+    if not isinstance(target, type):
+        return torch.compiler.disable(target) if inspect.isfunction(target) else target
+    for name, member in list(vars(target).items()):
+        if inspect.isfunction(member):
+            setattr(target, name, _disabled(member))
     return target
 
 
@@ -210,6 +235,8 @@ def forget_meshes() -> None:
     """DTensor's caches take a new mesh for an equal old one, whose groups may be gone."""
     from torch.distributed.tensor import _redistribute, debug
 
-    debug._clear_sharding_prop_cache()
+    probes.SHARDS.require()
+    debug._clear_python_sharding_prop_cache()
+    debug._clear_fast_path_sharding_prop_cache()
     _redistribute._gen_transform_infos.cache_clear()
     _redistribute.clear_redistribute_planner_cache()

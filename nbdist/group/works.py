@@ -153,13 +153,17 @@ class FinishedWork(CallWork):
 class AllOf(Work):
     """Several calls that torch takes for one."""
 
-    def __init__(self, works: Sequence[Work]) -> None:
+    def __init__(self, works: Sequence[Work], then: Callable[[], None] | None = None) -> None:
+        """`then` is the last part of each wait."""
         super().__init__()
         self.works = works
+        self._then = then
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         for work in self.works:
             work.wait(timeout)  # type: ignore[arg-type]
+        if self._then is not None:
+            self._then()
         return True
 
     def is_completed(self) -> bool:

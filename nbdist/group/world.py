@@ -13,6 +13,7 @@ from weakref import WeakSet
 import torch
 from torch.distributed import PrefixStore, Store
 
+from nbdist import probes
 from nbdist.group import graphs, patches, shortcuts, torch_internals
 from nbdist.group.calls import Call, digest_of
 from nbdist.group.dispatch import Dispatcher, Released
@@ -21,6 +22,8 @@ from nbdist.group.lasting import LastingGroup
 from nbdist.group.ledger import Ledger, Record, label
 from nbdist.group.transports import choice
 from nbdist.group.transports.base import Aborted, Transport, TransportContext
+from nbdist.group.transports.nccl import NcclTransport
+from nbdist.protocol.control import AskMembers
 from nbdist.protocol.reports import WORLD, GroupSpec, Signature, group_name
 
 
@@ -28,7 +31,7 @@ class World:
     """All of this process's groups. A generation begins whenever some of them are re-formed.
 
     The main thread forms, creates and closes them. Any thread may call `abort`, after which no
-    wait on those groups blocks.
+    wait on those groups blocks on the host. Their kernels end when the coordinator releases them.
     """
 
     def __init__(
@@ -49,22 +52,27 @@ class World:
         self.ledger = Ledger()
         self.groups: dict[str, LastingGroup] = {}
         self.generation = 0
+        self.scripts_ended = 0  # How often a cell has destroyed the default group.
         self.disrupted = False  # A call has failed here through no fault of this rank's.
         self.tracer: Callable[[Call], Any] | None = None
         self.take_interrupt: Callable[[], bool] = lambda: False
+        self.tell_coordinator: Callable[[Any], None] | None = None
         self.lost_graphs: WeakSet[graphs.Graph] = WeakSet()
         self.futures = Futures(self.ledger, device)
         self._aborted_through = -1  # The last generation in which every group was aborted.
         self._aborted: set[str] = set()  # Single ones in this one, which may not exist here yet.
+        self._wanted_on_gpu: set[str] = set()  # Those that a member has asked all to connect.
         self._aborting = threading.RLock()
         self._locations: list[choice.Location] = []
         self._destroyed: Counter[tuple[str, Sequence[int]]] = Counter()  # In this generation.
-        self._before_script: tuple[WeakSet[LastingGroup], int] = WeakSet(), 1
+        self._before_script: tuple[WeakSet[Any], int] = WeakSet(), 1
         self._in_script = False
         patches.adopt(self)
         shortcuts.start(self, LastingGroup)
         if device.type == "cuda":
+            probes.NCCL.require()
             graphs.watch()
+            patches.refuse_symmetric_memory()
 
     @property
     def damaged(self) -> bool:
@@ -105,6 +113,7 @@ class World:
             self.ledger.remove_guard(self._refuse_garbage)
             self._aborted.clear()
             self._destroyed.clear()
+            self._wanted_on_gpu.clear()
             self.generation = generation
             self.disrupted = self._in_script = False
         torch_internals.set_group_count(group_count)
@@ -154,7 +163,7 @@ class World:
             torch_internals.unregister(default, WORLD)
             torch_internals.register(default, default.spec, default.get_group_store())
         if not self._in_script:
-            self._before_script = WeakSet(self.groups.values()), torch_internals.group_count()
+            self._mark_script()
 
     def begin_script(self) -> None:
         """A cell calls `init_process_group`, which renews a default group that it has aborted."""
@@ -162,14 +171,23 @@ class World:
         if default.dispatcher.log.down and not default.dispatcher.log.aborted:
             self._retire(default)
             self._join(self._register(default.spec), "init_process_group")
-        self._before_script = WeakSet(self.groups.values()), torch_internals.group_count()
+        self._mark_script()
         self._in_script = True
+
+    def every_group(self) -> dict[str, Any]:
+        """By name, with those of torch's own that were made beside ours, such as fake ones."""
+        return {name: group for group, name in torch_internals.stock_groups().items()} | self.groups
+
+    def _mark_script(self) -> None:
+        self._before_script = WeakSet(self.every_group().values()), torch_internals.group_count()
 
     def end_script(self, abort: bool) -> None:
         """A cell destroys the default group. That one lasts, and the script's own groups go."""
         earlier, count = self._before_script
-        for group in reversed([group for group in self.groups.values() if group not in earlier]):
-            if abort:
+        for group in reversed(
+            [group for group in self.every_group().values() if group not in earlier]
+        ):
+            if abort and isinstance(group, LastingGroup):
                 group.abort()
             torch.distributed.destroy_process_group(group)
         self.groups[WORLD].set_timeout(None)
@@ -178,6 +196,7 @@ class World:
         # As in torch, names begin again: DTensor's caches take a new mesh for an equal old one.
         torch_internals.set_group_count(count)
         self._in_script = False
+        self.scripts_ended += 1
 
     def set_device_id(self, group: LastingGroup, given: bool) -> None:
         """Kept in the store, where this rank's replacement finds it too."""
@@ -208,27 +227,71 @@ class World:
             timed_out = failed.error is TimeoutError
             raise group.dispatcher.failure(failed, TimeoutError() if timed_out else Aborted())
 
-    def abort(self, generation: int, names: Collection[str] | None = None) -> None:
-        """Release every wait on these groups, or on all, now and later. Any thread may call it."""
+    def refuse_after_abort(self) -> None:
+        """Raise if a group that uses NCCL has been aborted, though all its calls seem complete."""
+        if any(each.frozen for each in _on_nccl(list(self.groups.values()))):
+            self.disrupted = True
+            raise Released("The ranks gave up on their calls while this one did not answer.")
+
+    def abort(self, generation: int, names: Collection[str] | None = None) -> set[str]:
+        """Fail every call on these groups, or on all, now and later. Any thread may call it.
+
+        Gives the groups that it has aborted, which may be more.
+        """
         with self._aborting:
             if names is None:
                 self._aborted_through = max(self._aborted_through, generation)
             elif generation == self.generation:
                 self._aborted.update(names)
-            groups = list(self.groups.values())
-            logs = {g.dispatcher.log for g in groups if self._is_aborted(g.dispatcher.log.name)}
-            # An aborted stream runs on, so whatever follows would pass its garbage to other ranks.
-            on_gpu = [r for r in list(self.ledger.open.values()) if r.early and r.thread is None]
-            if spoiled := list(dropwhile(lambda record: record.log not in logs, on_gpu)):
-                if self._refuse_garbage not in self.ledger.guards:
-                    self.ledger.guards.append(self._refuse_garbage)
-                logs |= {record.log for record in spoiled}
-            _abort([group for group in groups if group.dispatcher.log in logs])
+            groups, spoils_calls = self._with_followers(self._is_aborted)
+            if spoils_calls and self._refuse_garbage not in self.ledger.guards:
+                self.ledger.guards.append(self._refuse_garbage)
+            _abort(groups)
+            if self.tell_coordinator is None:
+                for transport in _on_nccl(groups):
+                    transport.release()
+            return {group.dispatcher.log.name for group in groups}
+
+    def freeze(self, generation: int, names: Collection[str]) -> set[str]:
+        """As `abort`, but only for NCCL's calls, as when a peer has aborted its own transport."""
+        with self._aborting:
+            wanted = names if generation == self.generation else ()
+            groups, _ = self._with_followers(wanted.__contains__)
+            for transport in _on_nccl(groups):
+                transport.freeze()
+            return {group.dispatcher.log.name for group in groups}
+
+    def on_nccl(self, names: Collection[str]) -> list[NcclTransport]:
+        """The NCCL transports of the groups that have these names in the ledger."""
+        return _on_nccl([g for g in list(self.groups.values()) if g.dispatcher.log.name in names])
+
+    def connect_on_gpu(self, generation: int, name: str) -> None:
+        """Have a group make its communicator. Any thread may, and before the group exists."""
+        with self._aborting:
+            if generation == self.generation:
+                self._wanted_on_gpu.add(name)
+            for transport in self.on_nccl([name]):
+                transport.connect_soon()
+
+    def _with_followers(self, wanted: Callable[[str], bool]) -> tuple[list[LastingGroup], bool]:
+        """These groups, with those that have a call behind one of theirs, and whether any has.
+
+        An aborted stream runs on, so whatever follows would pass its garbage to other ranks.
+        """
+        groups = list(self.groups.values())
+        logs = {group.dispatcher.log for group in groups if wanted(group.dispatcher.log.name)}
+        on_gpu = [r for r in list(self.ledger.open.values()) if r.early and r.thread is None]
+        spoiled = list(dropwhile(lambda record: record.log not in logs, on_gpu))
+        logs |= {record.log for record in spoiled}
+        return [group for group in groups if group.dispatcher.log in logs], bool(spoiled)
 
     def close(self) -> None:
-        self._close(list(self.groups.values()))
+        self._close(list(self.groups.values()), for_good=True)
 
     def _close(self, groups: Sequence[LastingGroup], for_good: bool = False) -> None:
+        if for_good:
+            for transport in _transports([g for g in groups if not g.dispatcher.log.down]):
+                transport.finish()
         with self._aborting:
             _abort(groups)
         shortcuts.forget()
@@ -291,9 +354,16 @@ class World:
     def _connect(self, group: LastingGroup, prefix: str) -> None:
         spec, dispatcher = group.spec, group.dispatcher
         store = PrefixStore(f"group/{spec.name}/{self.generation}/{prefix}", self.store)
+        tell, name = self.tell_coordinator, dispatcher.log.name
+        ask = tell and (lambda action: tell(AskMembers(action, self.generation, name)))
         context = TransportContext(
-            store, group.rank(), group.size(), self.device, group.timeout, group.options
+            store, group.rank(), group.size(), self.device, group.timeout, group.options, ask
         )
+        has_device_id = False
+        if self.device.type == "cuda" and self.store.check([key := self._device_id_key(group)]):
+            has_device_id = bool(self.store.get(key))
+        # Only a coordinator can make members connect for a batch in which they have no part.
+        is_eager = spec.name == WORLD or has_device_id or tell is None
         locations = [self._locations[rank] for rank in spec.ranks] if self._locations else []
         with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
             for transport in choice.open_transports(context, locations, self.backend, spec.backend):
@@ -302,21 +372,30 @@ class World:
                     if dispatcher.log.aborted:
                         transport.abort()
                         raise Released("The group was abandoned while it formed.")
-                if dispatcher.transports.count(transport) == 1:
+                is_lazy = isinstance(transport, NcclTransport) and not is_eager
+                if dispatcher.transports.count(transport) == 1 and not is_lazy:
                     transport.connect()
                 dispatcher.log.checked &= not transport.returns_early
-        if self.device.type == "cuda" and self.store.check([key := self._device_id_key(group)]):
-            dispatcher.transports[-1].has_device_id = bool(self.store.get(key))
+        dispatcher.transports[-1].has_device_id = has_device_id
+        if name in self._wanted_on_gpu:
+            self.connect_on_gpu(self.generation, name)
 
 
 def _transports(groups: Sequence[LastingGroup]) -> list[Transport]:
     return list(dict.fromkeys(t for group in groups for t in group.dispatcher.transports))
 
 
+def _on_nccl(groups: Sequence[LastingGroup]) -> list[NcclTransport]:
+    return [each for each in _transports(groups) if isinstance(each, NcclTransport)]
+
+
 def _abort(groups: Sequence[LastingGroup]) -> None:
     for group in groups:
         group.dispatcher.log.aborted = group.dispatcher.log.down = True
-    choice.abort_together(_transports(groups))
+    for transport in _on_nccl(groups):
+        transport.freeze()
+    for transport in _transports(groups):
+        transport.abort()
 
 
 def join(

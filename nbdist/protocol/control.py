@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from nbdist.protocol.reports import Report, Site
 from nbdist.protocol.tasks import Task
 
 ORPHAN_SECONDS = 60  # Remote ranks end once the coordinator is out of reach this long.
+DEAF_SECONDS = 2.0  # An abort goes ahead without a rank that has been silent for this long.
 CONFIG_VARIABLE = "NBDIST_AGENT"
 LOCAL_AGENT = "local"  # The name of one that is the coordinator's own child.
 
@@ -35,8 +36,37 @@ class Unchanged(NamedTuple):
 
 @dataclass(frozen=True)
 class Abort:
+    """Fail these groups' calls. A GPU rank answers with Frozen, and its kernels await Release."""
+
     generation: int
     groups: Collection[str] | None = None  # By their names in the ledger. None means all.
+    round: int = 0  # Numbers those that want an answer.
+    after_death: bool = False  # So even calls that every member has made may never complete.
+    only_nccl: bool = False  # A member has aborted its transport, and the groups are not at fault.
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """No NCCL call on these groups can now pass for complete on this rank."""
+
+    order: Abort
+    groups: Collection[str]  # With any whose calls stood behind those of the order's.
+
+
+@dataclass(frozen=True)
+class Release:
+    """Every rank has answered that round, so what was frozen by then can be aborted."""
+
+    round: int
+
+
+@dataclass(frozen=True)
+class AskMembers:
+    """From one member of a group, for all: connect its NCCL transport, or abort it."""
+
+    action: Literal["connect", "abort"]
+    generation: int
+    group: str
 
 
 @dataclass(frozen=True)
@@ -110,7 +140,10 @@ class Answer:
 
 @dataclass(frozen=True)
 class Ask:
-    """Wants a Reply with its ticket. `what` is a store operation, "clock", "stack" or "disk"."""
+    """Wants a Reply with its ticket. `what` is a store operation, "clock", "stack" or "disk".
+
+    It can also be "meet", with a key and a number: the Reply comes when so many ranks have asked.
+    """
 
     ticket: int
     what: str
@@ -205,6 +238,7 @@ class Spawn:
     ports: tuple[int, int]  # The coordinator's, for tasks and for output.
     beside_coordinator: bool
     memory: str  # The folder for snapshots, which outlives the rank.
+    gpus: Sequence[int] = ()  # The host's that the user chose. The rank sees only those.
 
 
 @dataclass(frozen=True)
@@ -247,3 +281,4 @@ class Checkup:
     interfaces: Mapping[str, str]
     named_interfaces: Mapping[str, str]  # The *_SOCKET_IFNAME that are set.
     resolves: bool  # Whether its own name does.
+    failed_probes: Sequence[tuple[str, str]] = ()  # Each one's kind, and what to say of it.

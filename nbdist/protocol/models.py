@@ -63,6 +63,8 @@ class Optimizer:
     steps_before: int = 0  # When the last cell began.
     torn: bool = False  # Its last step was cut short.
     checksum: int | None = None  # Of its state and settings, if its model is a replica.
+    undone: bool = False  # Its last step stood behind an aborted call, and was taken back.
+    spoiled: bool = False  # One did, and could not be taken back.
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,14 @@ class Scheduler:
     name: str
     optimizer: str
     steps: int
+
+
+class Unchecked(NamedTuple):
+    """Something that a rank could not read."""
+
+    name: str  # As a sentence begins with it.
+    why: str
+    refuses: bool  # It is a model, and will not train on.
 
 
 @dataclass(frozen=True)
@@ -81,6 +91,7 @@ class Inventory:
     has_shards: bool = False
     defined: Sequence[str] = ()  # Those of the variables asked about that this rank has.
     engines: Sequence[DeepSpeedEngine] = ()
+    unchecked: Sequence[Unchecked] = ()
     # What re-forming has cost since the last inventory:
     cancelled: Sequence[Entry] = ()  # Asynchronous calls, and those of the user's threads.
     cut_threads: Sequence[str] = ()  # Threads that were between two calls.

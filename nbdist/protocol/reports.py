@@ -149,6 +149,7 @@ class Report:
     in_distributed: bool = False  # Its innermost frame is torch.distributed's.
     elapsed: float = 0.0
     usage: Usage = Usage()
+    unguarded: tuple[str, ...] = ()  # Each safeguard that is off on this rank, and why.
 
     def diagnosed_alike(self, other: "Report") -> bool:
         """Whether they differ only in their moment, and in what is just for display."""

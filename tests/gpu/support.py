@@ -1,6 +1,8 @@
 """What tests need to run on GPUs, real or simulated, however few there are."""
 
 import os
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -22,6 +24,25 @@ def on_nccl(n):
     path = [str(Path(__file__).parent / "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = {"PYTHONPATH": os.pathsep.join(path), **AS_SEPARATE_HOSTS}
     return {"backend": "nccl", "device": "cuda", "env": env}
+
+
+def in_small_container():
+    """What to put before a command, for it to have a default container's 64 MB of /dev/shm."""
+    if shutil.disk_usage("/dev/shm").total <= 64 * 2**20:
+        return []
+    mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
+    command = [
+        "unshare",
+        "--mount",
+        *["--map-root-user"] * bool(os.geteuid()),
+        "sh",
+        "-c",
+        mount,
+        "-",
+    ]
+    if subprocess.run([*command, "true"], capture_output=True).returncode:
+        pytest.skip("this user cannot mount a /dev/shm of its own")
+    return command
 
 
 ON_ONE_GPU = {"backend": "native", "device": "cuda", "gpus": [0]}

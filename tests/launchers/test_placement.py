@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from nbdist import cgroups
 from nbdist.agent import folders, inventory
 from nbdist.coordinator import launchers
 from nbdist.coordinator.launchers import mpi, slurm_queue, slurm_requests, ssh
@@ -187,7 +188,7 @@ def test_a_cpu_quota_is_read(tmp_path, own, files, cores):
     for name, text in {"own": own, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert inventory.cpu_quota(tmp_path, tmp_path / "own") == cores
+    assert cgroups.cpu_quota(tmp_path, tmp_path / "own") == cores
 
 
 def test_slurms_states_in_words():

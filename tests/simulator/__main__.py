@@ -68,6 +68,16 @@ def build(target, *arguments):
     partial.rename(target)
 
 
+def headers_of_cuda(nvidia, nvcc):
+    """The compiler's flags for the headers of the CUDA that torch was built with."""
+    steps = subprocess.run([nvcc, "--dryrun", "-c", "any.cu"], capture_output=True, text=True)
+    own = re.search(r'INCLUDES="(-I[^"]+)"', steps.stderr)[1]
+    if (nvidia / "cu13").exists():
+        return [own]
+    # CUDA 12's own wheel lacks some. Triton has all but CCCL's.
+    return [f"-I{installed('triton')}/backends/nvidia/include", f"{own}/cccl"]
+
+
 def main():
     torch, nvidia, nvcc = installed("torch"), installed("nvidia"), shutil.which("nvcc")
     if len(sys.argv) < 2 or nvcc is None:
@@ -76,19 +86,18 @@ def main():
         )
     folder = Path(sys.prefix, "simulator")
     folder.mkdir(exist_ok=True)
-    steps = subprocess.run([nvcc, "--dryrun", "-c", "any.cu"], capture_output=True, text=True)
-    cuda = re.search(r'INCLUDES="(-I[^"]+)"', steps.stderr)[1]
+    cuda = headers_of_cuda(nvidia, nvcc)
 
     stubs = folder / "unwritten.c"
     if not stubs.exists():
         stubs.write_text(unwritten(nvidia))
-    flags = ["-std=c++17", "-O2", cuda, f"-I{nvidia}/nccl/include", f"-I{ROOT}/extension"]
+    flags = ["-std=c++17", "-O2", *cuda, f"-I{nvidia}/nccl/include", f"-I{ROOT}/extension"]
     flags += ["-fno-strict-aliasing", "-ffp-contract=off"]  # As the extension's bodies need.
     objects = [*compiled(folder, [HERE / name for name in DRIVER], flags)]
     objects += compiled(folder, [stubs], ["-xc"])
     driver = linked(folder, "driver", objects, "-Wl,-soname,libcuda.so.1", "-pthread", "-ldl")
 
-    flags = ["-std=c++20", "-O1", cuda, f"-I{torch}/include"]
+    flags = ["-std=c++20", "-O1", *cuda, f"-I{torch}/include"]
     objects = [*compiled(folder, [HERE / "operators.cpp"], flags)]
     libraries = [f"-L{torch}/lib", "-ltorch_cpu", "-lc10", "-lc10_cuda"]
     operators = linked(folder, "operators", objects, *libraries)

@@ -44,11 +44,7 @@ std::shared_mutex context_lock;      // cudaFree holds it while it waits.
 
 cudaError_t failed(cudaError_t error) { return error ? last_error = error : error; }
 
-int device_count() {
-  const char* visible = getenv("CUDA_VISIBLE_DEVICES");
-  if (visible && *visible) fatal("CUDA_VISIBLE_DEVICES can only be empty. Use SIMULATOR_GPUS.");
-  return visible ? 0 : setting("SIMULATOR_GPUS", 4);
-}
+int device_count() { return visible_gpus().size(); }
 
 // The first use of CUDA is also the last moment at which torch's kernels can be replaced.
 cudaError_t initialise() {
@@ -131,13 +127,13 @@ cudaError_t cudaSetDevice(int device) {
   if (device < 0 || device >= device_count()) return failed(cudaErrorInvalidDevice);
   current_device() = device;
   const cudaError_t error = use_device();
-  return error == cudaErrorAssert ? cudaSuccess : error;
+  return error == kernel_failure() ? cudaSuccess : error;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   *properties = {};
   strcpy(properties->name, "Simulated GPU");
-  properties->uuid.bytes[15] = char(device + 1);
+  properties->uuid.bytes[15] = char(visible_gpus().at(device) + 1);
   properties->major = 9;
   properties->totalGlobalMem = total_memory();
   properties->multiProcessorCount = 132;
@@ -159,6 +155,10 @@ const char* cudaGetErrorString(cudaError_t error) {
       return "out of memory";
     case cudaErrorAssert:
       return "device-side assert triggered";
+    case cudaErrorIllegalAddress:
+      return "an illegal memory access was encountered";
+    case cudaErrorInvalidDevice:
+      return "invalid device ordinal";
     case cudaErrorNotSupported:
       return "operation not supported";
     case cudaErrorInvalidResourceHandle:
@@ -368,7 +368,10 @@ cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t* graph) {
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
                                      unsigned long long* id, cudaGraph_t* graph,
-                                     const cudaGraphNode_t**, const cudaGraphEdgeData**,
+                                     const cudaGraphNode_t**,
+#if CUDART_VERSION >= 13000
+                                     const cudaGraphEdgeData**,
+#endif
                                      size_t* nodes) {
   const auto capture = Stream::of(stream).end().capture;
   if (nodes) *nodes = 0;  // A graph here has none to show.
@@ -381,7 +384,7 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatu
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
-  return cudaStreamGetCaptureInfo(stream, status, nullptr, nullptr, nullptr, nullptr, nullptr);
+  return cudaStreamGetCaptureInfo(stream, status);
 }
 
 cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* nodes, size_t* count) {
@@ -426,12 +429,14 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
 
 CUresult cuInit(unsigned) { return CUresult(initialise()); }
 
+#if CUDA_VERSION >= 13000
 // This driver logs nothing.
 CUresult cuLogsRegisterCallback(CUlogsCallback, void*, CUlogsCallbackHandle*) {
   return CUDA_SUCCESS;
 }
 
 CUresult cuLogsUnregisterCallback(CUlogsCallbackHandle) { return CUDA_SUCCESS; }
+#endif
 
 CUresult cuCtxGetCurrent(CUcontext* context) {
   *context = reinterpret_cast<CUcontext>(has_context ? intptr_t{1} + current_device() : 0);

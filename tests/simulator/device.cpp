@@ -6,9 +6,12 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstring>
 #include <map>
+#include <numeric>
+#include <sstream>
 #include <thread>
 
 namespace simulator {
@@ -197,6 +200,23 @@ bool is_pinned(const void* address) {
   return containing(state().pinned, address, [](size_t n) { return n; }) != state().pinned.end();
 }
 
+const std::vector<int>& visible_gpus() {
+  static const std::vector<int> gpus = [] {
+    std::vector<int> all(setting("SIMULATOR_GPUS", 4)), listed;
+    std::iota(all.begin(), all.end(), 0);
+    const char* variable = getenv("CUDA_VISIBLE_DEVICES");
+    if (!variable) return all;
+    if (strstr(variable, "GPU-")) fatal("UUIDs in CUDA_VISIBLE_DEVICES are not written");
+    std::istringstream text(variable);
+    for (int gpu; text >> gpu && gpu >= 0 && gpu < int(all.size()); text.ignore()) {
+      if (std::count(listed.begin(), listed.end(), gpu)) return std::vector<int>();
+      listed.push_back(gpu);
+    }
+    return listed;
+  }();
+  return gpus;
+}
+
 int& current_device() {
   thread_local int device = 0;
   return device;
@@ -288,7 +308,8 @@ void Stream::run() {
       if (!state().failure) kernel();
     } catch (const std::exception& error) {
       dprintf(STDERR_FILENO, "simulator: a kernel failed: %.300s\n", error.what());
-      state().failure = cudaErrorAssert;
+      const bool bad_pointer = dynamic_cast<const std::out_of_range*>(&error);
+      state().failure = bad_pointer ? cudaErrorIllegalAddress : cudaErrorAssert;
     }
     kernel = nullptr;
     lock.lock();

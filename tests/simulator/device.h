@@ -93,6 +93,8 @@ struct Stream {
   long launched_ = 0, completed_ = 0;
 };
 
+// The GPUs that CUDA_VISIBLE_DEVICES left when the process first used CUDA, by their real numbers.
+const std::vector<int>& visible_gpus();
 int& current_device();
 cudaError_t kernel_failure();  // Once a kernel has thrown, for the rest of the process.
 

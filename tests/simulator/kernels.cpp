@@ -2,6 +2,7 @@
 // operators.cpp keeps torch from launching any other.
 #include "cuda/kernels.h"
 
+#include <cuda.h>
 #include <cxxabi.h>
 
 #include <thread>
@@ -135,6 +136,16 @@ cudaError_t cudaLaunchKernel(const void* stub, dim3 grid, dim3 block, void** arg
 cudaError_t __cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
                                size_t shared, cudaStream_t stream) {
   return cudaLaunchKernel(kernel, grid, block, arguments, shared, stream);
+}
+
+// For Inductor's own launcher. No compiled kernel can run here, so this is the only function.
+CUfunction simulator_empty_kernel() { return reinterpret_cast<CUfunction>(&names()); }
+
+CUresult cuLaunchKernel(CUfunction function, unsigned, unsigned, unsigned, unsigned, unsigned,
+                        unsigned, unsigned, CUstream stream, void**, void**) {
+  if (function != simulator_empty_kernel()) fatal("compiled kernels are not written");
+  simulator::Stream::of(stream).launch([] {});
+  return CUDA_SUCCESS;
 }
 
 }  // extern "C"

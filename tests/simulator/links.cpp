@@ -16,6 +16,7 @@ namespace {
 constexpr size_t kBufferedBytes = 64 << 10;
 constexpr long kBufferedMessages = 8;
 constexpr int kPollMilliseconds = 20;
+constexpr std::chrono::milliseconds kProxyDelay(20);
 
 struct Header {
   int64_t channel;  // From kChannels on, it says that a message was read.
@@ -64,8 +65,9 @@ bool Links::meet(int peer, Channel theirs, std::string* said) {
 
 bool Links::exchange(Channel channel, const std::vector<Piece>& sends,
                      std::vector<Piece> receives) {
-  if (aborted_) return false;
-  for (const Piece& send : sends) post(send.peer, channel, send.data, send.bytes);
+  const long number = channel == kCollectives ? ++collectives_ : 0;
+  if (aborted_) return advance_peers(channel, number, sends, receives), false;
+  for (const Piece& piece : sends) send(channel, piece);
   const auto next_receive = [&] {
     std::set<int> passed;
     return std::find_if(receives.begin(), receives.end(), [&](const Piece& piece) {
@@ -79,6 +81,7 @@ bool Links::exchange(Channel channel, const std::vector<Piece>& sends,
            (send.bytes <= kBufferedBytes ? kBufferedMessages : 0);
   };
   for (std::unique_lock lock(mutex_); !aborted_;) {
+    if (skipped_.count(number)) return false;
     if (const auto piece = next_receive(); piece != receives.end()) {
       const int peer = piece->peer;
       auto& arrived = peers_[peer].arrived[channel];
@@ -94,7 +97,48 @@ bool Links::exchange(Channel channel, const std::vector<Piece>& sends,
       changed_.wait(lock);
     }
   }
-  return false;
+  return advance_peers(channel, number, {}, receives), false;
+}
+
+void Links::advance_peers(Channel channel, long number, const std::vector<Piece>& unsent,
+                          const std::vector<Piece>& unread) {
+  if (channel == kCollectives) {
+    for (size_t peer = 0; peer < peers_.size(); ++peer)
+      write(peer, kSkipped, reinterpret_cast<char*>(&number), sizeof number);
+    return;
+  }
+  for (const Piece& piece : unsent)
+    write(piece.peer, channel, std::string(piece.bytes, kGarbage).data(), piece.bytes);
+  for (const Piece& piece : unread) write(piece.peer, kChannels + channel, nullptr, 0);
+}
+
+void Links::send(Channel channel, const Piece& piece) {
+  if (channel != kTransfers || !peers_[piece.peer].remote)
+    return post(piece.peer, channel, piece.data, piece.bytes);
+  const std::lock_guard lock(mutex_);
+  ++peers_[piece.peer].unread[channel];
+  proxied_.emplace_back(piece.peer, std::string(piece.data, piece.bytes));
+  if (!proxy_.joinable()) proxy_ = std::thread([this] { forward(); });
+  changed_.notify_all();
+}
+
+void Links::forward() {
+  for (std::unique_lock lock(mutex_);;) {
+    changed_.wait(lock, [&] { return aborted_ || !proxied_.empty(); });
+    if (changed_.wait_for(lock, kProxyDelay, [&] { return aborted_.load(); })) return;
+    for (; !proxied_.empty() && !aborted_; proxied_.pop_front()) {
+      const auto& [peer, message] = proxied_.front();
+      lock.unlock();
+      write(peer, kTransfers, message.data(), message.size());
+      lock.lock();
+    }
+    changed_.notify_all();
+  }
+}
+
+void Links::flush() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return aborted_ || proxied_.empty(); });
 }
 
 void Links::post(int peer, int channel, const char* data, size_t bytes) {
@@ -102,11 +146,17 @@ void Links::post(int peer, int channel, const char* data, size_t bytes) {
     const std::lock_guard lock(mutex_);
     ++peers_[peer].unread[channel];
   }
+  write(peer, channel, data, bytes);
+}
+
+void Links::write(int peer, int channel, const char* data, size_t bytes) {
   if (peer == rank_) return deliver(peer, channel, std::string(data, data + bytes));
   Header header{channel, bytes};
   const std::lock_guard lock(peers_[peer].writing);
-  move(peers_[peer].socket, reinterpret_cast<char*>(&header), sizeof header, true) &&
-      move(peers_[peer].socket, const_cast<char*>(data), bytes, true);
+  const int socket = peers_[peer].socket;
+  if (!move(socket, reinterpret_cast<char*>(&header), sizeof header, true) ||
+      !move(socket, const_cast<char*>(data), bytes, true))
+    shutdown(socket, SHUT_WR);  // Nothing may follow half a message.
 }
 
 void Links::abort() {
@@ -117,6 +167,8 @@ void Links::abort() {
 
 void Links::close() {
   abort();
+  closed_ = true;
+  if (proxy_.joinable()) proxy_.join();
   for (Peer& peer : peers_) shutdown(peer.socket, SHUT_RDWR);
   if (receiver_.joinable()) receiver_.join();
   for (Peer& peer : peers_) ::close(std::exchange(peer.socket, -1));
@@ -124,7 +176,9 @@ void Links::close() {
 
 void Links::deliver(int peer, int channel, std::string message) {
   const std::lock_guard lock(mutex_);
-  if (channel < kChannels) {
+  if (channel == kSkipped) {
+    skipped_.insert(*reinterpret_cast<const long*>(message.data()));
+  } else if (channel < kChannels) {
     peers_[peer].arrived[channel].push_back(std::move(message));
   } else {
     --peers_[peer].unread[channel - kChannels];
@@ -136,7 +190,7 @@ void Links::receive() {
   pthread_setname_np(pthread_self(), "simulated-nccl");
   std::vector<pollfd> sockets;
   for (const Peer& peer : peers_) sockets.push_back({peer.socket, POLLIN, 0});
-  while (!aborted_) {
+  while (!closed_) {
     if (poll(sockets.data(), sockets.size(), kPollMilliseconds) <= 0) continue;
     for (size_t peer = 0; peer < sockets.size(); ++peer) {
       if (!sockets[peer].revents) continue;
@@ -156,16 +210,16 @@ void Links::receive() {
 }
 
 bool Links::move(int socket, char* data, size_t bytes, bool sending) {
-  while (bytes && !aborted_) {
+  while (bytes) {
     const ssize_t moved =
-        sending ? send(socket, data, bytes, MSG_NOSIGNAL) : recv(socket, data, bytes, 0);
+        sending ? ::send(socket, data, bytes, MSG_NOSIGNAL) : recv(socket, data, bytes, 0);
     if (moved > 0) {
       data += moved, bytes -= moved;
     } else if (moved == 0 || (errno != EAGAIN && errno != EINTR)) {
       return false;
     } else {
       pollfd ready{socket, short(sending ? POLLOUT : POLLIN), 0};
-      poll(&ready, 1, kPollMilliseconds);
+      if (!poll(&ready, 1, kPollMilliseconds) && aborted_) return false;
     }
   }
   return !bytes;

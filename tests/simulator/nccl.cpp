@@ -1,4 +1,5 @@
 // NCCL's entry points: a model of when they block, and of what they leave behind.
+#include <fcntl.h>
 #include <nccl.h>
 #include <unistd.h>
 
@@ -17,9 +18,11 @@ struct ncclComm {
   Links links;
   const int rank, size, device;
   const bool blocking;
-  void* memory = nullptr;
+  std::vector<void*> memory;
+  int proxy_pool = -1;  // A file in /dev/shm.
   std::atomic<ncclResult_t> state{ncclSuccess};
-  std::atomic<bool> freed{false};
+  std::atomic<bool> freed{false}, revoked{false};
+  std::atomic<int> callers{0};  // The application's threads that are inside a call.
   std::mutex working;  // Held by the host's part of a call.
   std::set<std::pair<int, Channel>> connected;
   Mark last_kernel;
@@ -29,7 +32,9 @@ struct ncclComm {
 
 namespace {
 
-constexpr size_t kCommunicatorBytes = 8 << 20;
+// A communicator takes this much for itself, and again for each algorithm and link that it connects.
+constexpr size_t kBufferBytes = 4 << 20;
+constexpr size_t kProxyPoolBytes = 34'000'000;
 constexpr size_t kTreeBytes = 64 << 10;  // Smaller all-reduces take another algorithm.
 
 // One communicator's part of a group of calls.
@@ -39,8 +44,10 @@ struct Plan {
   std::vector<std::function<bool()>> collectives;
   std::set<std::pair<int, Channel>> connections;
   std::function<ncclResult_t()> life_cycle;
+  std::string bad_pointer;  // Only its kernel finds out.
 };
 
+std::atomic<int> communicators{0};
 thread_local int depth = 0;
 thread_local std::map<ncclComm*, Plan> group;
 thread_local std::string last_error;
@@ -55,10 +62,32 @@ ncclComm& live(ncclComm_t comm) {
   return *comm;
 }
 
+bool connects_at_first_use() { return setting("NCCL_RUNTIME_CONNECT", 1); }
+
+ncclResult_t allocate_buffer(ncclComm& comm) {
+  void* buffer = allocate(comm.device, kBufferBytes);
+  if (!buffer) return refuse(ncclUnhandledCudaError, "Cuda failure 'out of memory'");
+  return comm.memory.push_back(buffer), ncclSuccess;
+}
+
+ncclResult_t connect_network_proxy(ncclComm& comm) {
+  if (comm.proxy_pool >= 0) return ncclSuccess;
+  comm.proxy_pool = open("/dev/shm", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
+  if (!posix_fallocate(comm.proxy_pool, 0, kProxyPoolBytes)) return ncclSuccess;
+  return refuse(ncclSystemError, "Error while creating shared memory segment in /dev/shm");
+}
+
 ncclResult_t connect(ncclComm& comm, const std::set<std::pair<int, Channel>>& connections) {
   const Blocked blocked("connecting");
   for (const auto& [peer, channel] : connections) {
-    if (comm.connected.insert({peer, channel}).second) comm.links.post(peer, channel);
+    if (!comm.connected.insert({peer, channel}).second) continue;
+    if (peer == comm.rank || channel == kReceiving) {
+      if (const ncclResult_t failure = allocate_buffer(comm)) return failure;
+    }
+    if (comm.links.is_on_another_host(peer)) {
+      if (const ncclResult_t failure = connect_network_proxy(comm)) return failure;
+    }
+    comm.links.post(peer, channel);
   }
   for (const auto& [peer, channel] : connections) {
     const Channel theirs = channel == kSending     ? kReceiving
@@ -69,6 +98,10 @@ ncclResult_t connect(ncclComm& comm, const std::set<std::pair<int, Channel>>& co
   return ncclSuccess;
 }
 
+void add_algorithm(const ncclComm& comm, Plan& plan, Channel algorithm) {
+  for (int peer = 0; peer < comm.size; ++peer) plan.connections.insert({peer, algorithm});
+}
+
 ncclResult_t launch(ncclComm& comm, const Plan& plan) {
   if (plan.life_cycle) return plan.life_cycle();
   const std::lock_guard lock(comm.working);
@@ -77,10 +110,10 @@ ncclResult_t launch(ncclComm& comm, const Plan& plan) {
   if (!stream.capture) stream.follow(comm.last_kernel);
   stream.launch([&comm, plan, held = stream.capture ? comm.graphs : nullptr] {
     const Blocked blocked("an NCCL kernel");
-    const auto run = [](const auto& collective) { return collective(); };
-    if (std::all_of(plan.collectives.begin(), plan.collectives.end(), run) &&
-        comm.links.exchange(kTransfers, plan.sends, plan.receives))
-      return;
+    if (!plan.bad_pointer.empty()) throw std::out_of_range(plan.bad_pointer);
+    bool whole = true;
+    for (const auto& collective : plan.collectives) whole &= collective();
+    if (comm.links.exchange(kTransfers, plan.sends, plan.receives) && whole) return;
     for (const Piece& output : plan.outputs) memset(output.data, kGarbage, output.bytes);
   });
   if (!stream.capture) comm.last_kernel = stream.end();
@@ -92,6 +125,7 @@ template <class Describe>
 ncclResult_t enqueue(ncclComm_t handle, cudaStream_t on, Describe describe) {
   ncclComm& comm = live(handle);
   if (comm.state == ncclInProgress) return refuse(ncclInvalidArgument, "It is still in progress");
+  if (comm.revoked) return refuse(ncclInvalidUsage, "The communicator was revoked");
   Stream& stream = Stream::of(on);
   if (stream.device != comm.device) return refuse(ncclInvalidUsage, "Another device's stream");
   ncclGroupStart();
@@ -101,6 +135,8 @@ ncclResult_t enqueue(ncclComm_t handle, cudaStream_t on, Describe describe) {
     plan.stream = &stream;
     describe(comm, plan);
   } catch (const std::out_of_range& error) {
+    group[&comm].bad_pointer = error.what();
+  } catch (const std::invalid_argument& error) {
     group.erase(&comm);
     ncclGroupEnd();
     return refuse(ncclInvalidArgument, error.what());
@@ -114,17 +150,11 @@ size_t width(ncclDataType_t type) {
 }
 
 void transfer(ncclComm& comm, Plan& plan, Channel way, int peer, const void* data, size_t bytes) {
-  if (peer < 0 || peer >= comm.size) throw std::out_of_range("there is no such peer");
+  if (peer < 0 || peer >= comm.size) throw std::invalid_argument("there is no such peer");
   const Piece piece{peer, on_host(data, bytes, comm.device), bytes};
   (way == kSending ? plan.sends : plan.receives).push_back(piece);
   if (way == kReceiving) plan.outputs.push_back(piece);
   if (peer != comm.rank) plan.connections.insert({peer, way});
-}
-
-void use_algorithm(ncclComm& comm, Plan& plan, Channel algorithm) {
-  static const bool at_first_use = setting("NCCL_RUNTIME_CONNECT", 1);
-  for (int peer = 0; at_first_use && peer < comm.size; ++peer)
-    plan.connections.insert({peer, algorithm});
 }
 
 // `parts` holds `number` operands of `bytes` each.
@@ -158,9 +188,10 @@ ncclResult_t reduction(const void* input, void* output, size_t count, ncclDataTy
     const bool gets = root < 0 || root == comm.rank;
     const char* from = on_host(input, whole, comm.device);
     char* to = gets ? on_host(output, bytes, comm.device) : nullptr;
+    if (op >= ncclNumOps && !comm.factors.count(op)) throw std::invalid_argument("no such op");
     const auto factor = op < ncclNumOps ? nullptr : comm.factors.at(op);
     if (gets) plan.outputs.push_back({0, to, bytes});
-    use_algorithm(comm, plan, root == kEveryone && bytes < kTreeBytes ? kTree : kRing);
+    add_algorithm(comm, plan, root == kEveryone && bytes < kTreeBytes ? kTree : kRing);
     plan.collectives.push_back([=, &comm] {
       std::string own(from, whole), parts(gets * bytes * comm.size, 0);
       if (factor) {
@@ -195,7 +226,7 @@ ncclResult_t spread(const void* input, void* output, size_t bytes, int root, ncc
     }
     if (root != comm.rank)
       plan.outputs.insert(plan.outputs.end(), receives.begin(), receives.end());
-    use_algorithm(comm, plan, kRing);
+    add_algorithm(comm, plan, kRing);
     plan.collectives.push_back(
         [=, &comm] { return comm.links.exchange(kCollectives, sends, receives); });
   });
@@ -204,7 +235,8 @@ ncclResult_t spread(const void* input, void* output, size_t bytes, int root, ncc
 ncclResult_t initialise(ncclComm& comm) {
   const Blocked blocked("ncclCommInitRank");
   const std::lock_guard lock(comm.working);
-  const std::string own = (getenv("NCCL_HOSTID") ?: "") + ("/" + std::to_string(comm.device));
+  const std::string host = (getenv("NCCL_HOSTID") ?: "") + std::string("/");
+  const std::string own = host + std::to_string(visible_gpus().at(comm.device));
   const bool may_share = NCCL_VERSION_CODE >= 23000 && setting("NCCL_MULTI_RANK_GPU_ENABLE", 0);
   if (!comm.links.connect()) return refuse(ncclRemoteError, "Connecting failed");
   for (int peer = 0; peer < comm.size; ++peer) comm.links.post(peer, kHello, &own[0], own.size());
@@ -214,9 +246,19 @@ ncclResult_t initialise(ncclComm& comm) {
     if (!comm.links.meet(peer, kHello, &place)) return refuse(ncclRemoteError, "Connecting failed");
     if (!places.insert(place).second && !may_share)
       return refuse(ncclInvalidUsage, "Multiple Ranks are using the same GPU");
+    if (place.rfind(host, 0) != 0) comm.links.put_on_another_host(peer);
   }
-  comm.memory = allocate(comm.device, kCommunicatorBytes);
-  return comm.memory ? ncclSuccess : refuse(ncclUnhandledCudaError, "Cuda failure 'out of memory'");
+  if (const ncclResult_t failure = allocate_buffer(comm)) return failure;
+  if (connects_at_first_use()) return ncclSuccess;
+  Plan everything;
+  for (const Channel algorithm : {kRing, kTree}) add_algorithm(comm, everything, algorithm);
+  return connect(comm, everything.connections) ?: connect_network_proxy(comm);
+}
+
+ncclResult_t finalise(ncclComm& comm) {
+  comm.last_kernel.wait();
+  comm.links.flush();
+  return ncclSuccess;
 }
 
 ncclResult_t reclaim(ncclComm& comm) {
@@ -226,13 +268,15 @@ ncclResult_t reclaim(ncclComm& comm) {
     comm.last_kernel.wait();
     while (comm.graphs.use_count() > 1) usleep(1000);
   }
+  comm.links.flush();
   comm.links.close();
+  close(std::exchange(comm.proxy_pool, -1));
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   cudaThreadExchangeStreamCaptureMode(&mode);
   cudaSetDevice(comm.device);
-  cudaFree(comm.memory);
+  for (void* buffer : comm.memory) cudaFree(buffer);
   cudaThreadExchangeStreamCaptureMode(&mode);
-  comm.freed = true;
+  comm.freed = true, --communicators;
   return ncclSuccess;
 }
 
@@ -245,6 +289,8 @@ ncclResult_t in_group(ncclComm& comm, ncclResult_t (*step)(ncclComm&)) {
 }  // namespace
 
 extern "C" {
+
+int simulator_communicators() { return communicators; }
 
 ncclResult_t ncclGetVersion(int* version) { return *version = NCCL_VERSION_CODE, ncclSuccess; }
 const char* ncclGetErrorString(ncclResult_t) { return "simulated NCCL failed"; }
@@ -265,7 +311,9 @@ ncclResult_t ncclGroupEnd() {
   ncclResult_t result = ncclSuccess;
   for (auto& [comm, plan] : std::exchange(group, {})) {
     if (comm->blocking || comm->links.aborted()) {
+      comm->callers += !plan.life_cycle;
       if (const ncclResult_t failure = launch(*comm, plan)) result = failure;
+      comm->callers -= !plan.life_cycle;
     } else {
       comm->state = result = ncclInProgress;
       std::thread([comm = comm, plan = plan] { comm->state = launch(*comm, plan); }).detach();
@@ -278,6 +326,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
                                     ncclConfig_t* config) {
   *comm =
       new ncclComm{{id.internal, rank, size}, rank, size, current_device(), config->blocking != 0};
+  ++communicators;
   return in_group(**comm, initialise);
 }
 
@@ -295,13 +344,23 @@ ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) {
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   if (!comm) return ncclSuccess;
-  live(comm).links.abort();
+  if (live(comm).callers) fatal("a communicator was aborted under a thread that is using it");
+  comm->links.abort();
   return in_group(*comm, reclaim);
 }
 
-ncclResult_t ncclCommFinalize(ncclComm_t comm) {
-  return in_group(live(comm), [](ncclComm& comm) { return comm.last_kernel.wait(), ncclSuccess; });
+#ifdef NCCL_REVOKE_DEFAULT
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int) {
+  if (live(comm).revoked.exchange(true)) return ncclInvalidArgument;
+  comm->links.abort();
+  return in_group(*comm, [](ncclComm& comm) {
+    const std::lock_guard lock(comm.working);
+    return finalise(comm);
+  });
 }
+#endif
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm) { return in_group(live(comm), finalise); }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) { return reclaim(live(comm)); }
 

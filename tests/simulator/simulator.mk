@@ -1,5 +1,6 @@
-# The including Makefile defines PYTHON and setup.
-SIMULATED_VENV ?= .venv-simulated
+# The including Makefile defines PYTHON, NEWEST_TORCH and setup.
+SIMULATED_TORCH ?= $(NEWEST_TORCH)
+SIMULATED_VENV ?= .venv-simulated$(addprefix -,$(filter-out $(NEWEST_TORCH),$(SIMULATED_TORCH)))
 SIMULATED = $(SIMULATED_VENV)/bin/python -m tests.simulator $(SIMULATED_VENV)/bin/python
 
 .PHONY: setup-simulated test-simulated test-exhaustive bench-simulated
@@ -8,15 +9,16 @@ SIMULATED = $(SIMULATED_VENV)/bin/python -m tests.simulator $(SIMULATED_VENV)/bi
 setup-simulated:
 	@command -v nvcc >/dev/null || { echo "The simulator needs CUDA 13's nvcc on PATH."; exit 1; }
 	CUDAARCHS=90-virtual CMAKE_ARGS=-DCMAKE_CUDA_RUNTIME_LIBRARY=Shared \
-		$(MAKE) setup TORCH=2.14.1 VENV=$(SIMULATED_VENV)
+		$(MAKE) setup TORCH=$(SIMULATED_TORCH) VENV=$(SIMULATED_VENV)
 	$(SIMULATED) -c pass
 
-test-simulated: setup-simulated ## Run the GPU tests on simulated GPUs, under torch's CUDA build
+test-simulated: setup-simulated ## Run the GPU tests on simulated GPUs, under the newest torch's CUDA build
 	$(SIMULATED) -m pytest -m 'gpu and not (hardware or huge or exhaustive)'
 
 test-exhaustive: setup-simulated ## Every call with every fault, place and moment, on them
 	$(SIMULATED) -m pytest -m exhaustive
 
-bench-simulated: setup-simulated ## Time diagnosis, healing and the host's part of a call on them
+bench-simulated: setup-simulated ## Time a training step, the host's part of a call, and healing on them
+	$(SIMULATED) -m benchmarks.nccl_step
 	$(SIMULATED) -m benchmarks.nccl_host
 	$(SIMULATED) -m benchmarks.faults --nccl

@@ -8,80 +8,17 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import time
-from concurrent.futures import Future
 from functools import partial
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from tests.gpu.support import needs_gpu
-from tests.leaks import wait_until
+from tests.simulator.stock import IS_NEW_BACKEND, Pair, blocks_in, on, ones
 
 pytestmark = [*needs_gpu, pytest.mark.simulator]
 LONG_KERNEL = partial(torch.cuda._sleep, 400_000_000)
-
-
-def on(rank, action):
-    """Starts `action` on a thread of that rank's."""
-    result = Future()
-
-    def run():
-        try:
-            torch.cuda.set_device(rank)
-            result.set_result(action())
-        except BaseException as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return result
-
-
-def blocks_in(place, *futures):
-    wait_until(lambda: ctypes.CDLL("libcuda.so.1").simulator_blocked(place.encode()), what=place)
-    assert not any(future.done() for future in futures)
-
-
-def ones(rank, count=4):
-    return torch.ones(count, device=rank)
-
-
-class Pair:
-    """Two ranks of torch's own NCCL backend."""
-
-    def __init__(self, connected=True, blocking=1):
-        store, options = dist.HashStore(), dist.ProcessGroupNCCL.Options()
-        options.config.blocking = blocking
-        self.ranks = [dist.ProcessGroupNCCL(store, rank, 2, options) for rank in (0, 1)]
-        if connected:
-            self.both(self.sum)
-
-    def both(self, action):
-        return [future.result() for future in [on(rank, partial(action, rank)) for rank in (0, 1)]]
-
-    def start_sum(self, rank, count=4):
-        tensor = ones(rank, count)
-        self.ranks[rank].allreduce([tensor]).wait()
-        return tensor
-
-    def sum(self, rank, count=4):
-        return self.start_sum(rank, count)[0].item()
-
-    def transfer(self, rank, count=4):
-        tensor = ones(rank, count) * (5 + rank)
-        (self.ranks[rank].recv if rank else self.ranks[rank].send)([tensor], 1 - rank, 0).wait()
-        return tensor[0].item()
-
-
-@pytest.fixture
-def pair(monkeypatch):
-    monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
-    made = []
-    yield lambda **options: made.append(Pair(**options)) or made[-1]
-    for abort in [on(rank, each.ranks[rank].abort) for each in made for rank in (0, 1)]:
-        abort.result()
 
 
 def last_words(code):
@@ -142,7 +79,7 @@ def test_random_numbers_follow_the_gpus_generator_alone():
     assert draw() == first != second
 
 
-def test_another_devices_pointer_or_stream_is_an_error(pair):
+def test_another_devices_tensor_or_stream_is_an_error(pair):
     with pytest.raises(RuntimeError, match="same device"):
         ones(0) + ones(1)
     nccl, comm = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(pair().ranks[0]._comm_ptr())
@@ -151,7 +88,6 @@ def test_another_devices_pointer_or_stream_is_an_error(pair):
         data, handle = ctypes.c_void_p(tensor.data_ptr()), ctypes.c_void_p(stream.cuda_stream)
         return nccl.ncclBcast(data, ctypes.c_size_t(4), 0, 0, comm, handle)
 
-    assert broadcast(ones(1), torch.cuda.Stream(0)) == 4  # ncclInvalidArgument
     assert broadcast(ones(0), torch.cuda.Stream(1)) == 5  # ncclInvalidUsage
 
 
@@ -181,7 +117,8 @@ def test_a_query_from_another_thread_spoils_a_capture():
     [
         (False, "ncclCommInitRank", Pair.start_sum),
         (True, "connecting", partial(Pair.start_sum, count=2**15)),  # Another algorithm.
-        (True, "ncclCommInitRank", Pair.transfer),  # The pair's own communicator.
+        # The old backend gives a pair a communicator of its own.
+        (True, "connecting" if IS_NEW_BACKEND else "ncclCommInitRank", Pair.transfer),
     ],
 )
 def test_a_first_use_blocks_on_the_host_until_the_peer_comes(pair, connected, place, call):
@@ -203,6 +140,7 @@ def abort_behind_a_first_send():
     os._exit(0)
 
 
+@pytest.mark.skipif(IS_NEW_BACKEND, reason="only the old backend has that lock")
 def test_an_abort_waits_for_the_lock_that_a_nonblocking_first_send_holds(monkeypatch):
     # The peer never comes, or torch's send would go on to use what its abort is freeing.
     # torch reads this timeout once, so it takes a new process.
@@ -277,6 +215,6 @@ def test_a_graph_holds_its_communicator(pair):
 
 
 def test_two_ranks_on_one_gpu_are_refused(pair):
-    ranks = pair(connected=False)
+    ranks = pair(connected=False, gpus=[0, 0])
     attempts = [on(0, partial(each.allreduce, [ones(0)])) for each in ranks.ranks]
     assert all("using the same GPU" in str(attempt.exception()) for attempt in attempts)

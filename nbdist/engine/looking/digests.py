@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nbdist import probes
 from nbdist.engine.looking.parts import SCALARS, all_scalars, summarise
 from nbdist.group.torch_internals import not_compiled
 from nbdist.protocol.summaries import Plain
@@ -31,6 +32,9 @@ class ShortenedReprs:
         self._recent: deque[tuple[str, weakref.ref[Tensor]]] = deque(maxlen=_MOST_REPRS)
 
     def watch(self) -> None:
+        probes.SHORTENED_REPRS.run(self._watch)
+
+    def _watch(self) -> None:
         describe = torch._tensor_str._str
 
         @not_compiled

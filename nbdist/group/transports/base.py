@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sized
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch.distributed import Store
@@ -51,6 +51,8 @@ class TransportContext:
     device: torch.device
     timeout: float | None = None  # Seconds, if the user gave the group a limit.
     options: Any = None  # The user's `pg_options`.
+    # Has the coordinator, if there is one, make every member's NCCL transport do this.
+    ask_members: Callable[[Literal["connect", "abort"]], None] | None = None
 
 
 class Pending(Protocol):
@@ -95,6 +97,7 @@ class Transport(ABC):
     # True where `wait` only orders the caller's stream, and calls are not checked before they run.
     returns_early = False
     note = ""  # For `%dist status`: how this differs from what the user would expect.
+    shared_queue: Any = None  # Where a transport that returns early puts its collectives.
     has_device_id = False  # The user gave the group one, which changes how torch routes transfers.
 
     def connect(self) -> None:  # noqa: B027
@@ -134,6 +137,9 @@ class Transport(ABC):
     def issue_batch(self, calls: list[Call]) -> list[Pending]:
         """Start sends and receives that must make progress together."""
         return [pending for call in calls if (pending := self.issue(call, False))]
+
+    def finish(self) -> None:  # noqa: B027
+        """Before the abort that closes a healthy group: deliver what its calls have sent."""
 
     @abstractmethod
     def abort(self) -> None:

@@ -76,12 +76,6 @@ def open_transports(
         yield first if first.name == for_cuda == "gloo" else open_one(for_cuda, "cuda")
 
 
-def abort_together(transports: Sequence[Transport]) -> None:
-    nccl.abort_together([t for t in transports if isinstance(t, nccl.NcclTransport)])
-    for transport in transports:
-        transport.abort()
-
-
 def _host() -> str:
     """Containers on one machine are separate hosts: they cannot reach each other's memory."""
     parts = [socket.gethostname()]

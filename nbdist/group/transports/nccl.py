@@ -3,20 +3,24 @@
 import copy
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed import PrefixStore
 
+from nbdist.group import cuda_internals
 from nbdist.group.calls import ANY_SOURCE, BITWISE_OPS, Call
+from nbdist.group.cuda_internals import is_capturing
 from nbdist.group.layout import is_plain
 from nbdist.group.torch_internals import not_compiled, stock_method
-from nbdist.group.transports import stock
+from nbdist.group.transports import nccl_backend, stock
 from nbdist.group.transports.base import Aborted, Pending, Route, Transport, TransportContext
-from nbdist.group.transports.nccl_communicator import Communicator, Launch, Step
+from nbdist.group.transports.nccl_communicator import Communicator, Step
+from nbdist.group.transports.nccl_launch import Launch
 
 _CLOSE_SECONDS = 10.0  # An abort never ends while a graph that we did not see holds its calls.
 _MADE_OF_TRANSFERS = ("gather", "scatter", "all_to_all", "all_to_all_single")
@@ -41,7 +45,8 @@ class NcclTransport(Transport):
     """Routes calls as torch does, so that what works under torchrun works here.
 
     Collectives and batches of transfers share the group's communicator. Other transfers go by
-    one of their pair's own, unless the group was given a `device_id`.
+    one of their pair's own, unless the group was given a `device_id`. Each communicator
+    is made at its first call, and NCCL connects each algorithm and link at its first use.
     """
 
     name = "nccl"
@@ -51,21 +56,23 @@ class NcclTransport(Transport):
         self.context = context
         # All at once, since pinning memory can wait for the GPU.
         self._counters = torch.zeros(context.size, dtype=torch.int32, device="cpu", pin_memory=True)
-        self._shared = Communicator(context, self._counters[context.rank])
-        self._communicators = {context.rank: self._shared}
-        self._used: set[tuple[Communicator, Any]] = (
-            set()
-        )  # What NCCL has connected, or is about to.
+        self.shared_queue = Communicator(context, self._counters[context.rank], self.abort)
+        self._communicators = {context.rank: self.shared_queue}
+        self._used: set[tuple[Communicator, Any]] = set()  # What is connected, or about to be.
         self._lock = threading.RLock()
 
     @property
-    def backend(self) -> Any:
-        return self._shared.backend
+    def frozen(self) -> bool:
+        return self.shared_queue.frozen
 
     def connect(self) -> None:
         launch = self.follow_stream()
         launch.synchronize()
         launch.wait()
+
+    def connect_soon(self) -> None:
+        """Another member has a batch of transfers for the group's first call. Any thread may."""
+        self.shared_queue.connect_soon()
 
     def note_matching(self, call: Call, batched: bool) -> None:
         if _is_transfer(call):
@@ -90,7 +97,8 @@ class NcclTransport(Transport):
                 raise ValueError("On NCCL a rank reaches itself only through batch_isend_irecv.")
         if capturing:
             communicator, (routed,) = self._route([call], batched)
-            if not communicator.is_free() or self._unconnected(communicator, [routed]):
+            has_new_links = _has_links(call) and self._unconnected(communicator, [routed])
+            if has_new_links or not communicator.is_free():
                 raise ValueError(
                     f"This {call.name} is the first of its kind since its group was formed, so it "
                     "cannot be captured. Run it once before capturing the graph."
@@ -103,27 +111,39 @@ class NcclTransport(Transport):
         if _is_transfer(call):
             return None
         self.check(call, False, False)
-        communicator, pattern = self._shared, call.with_tensors([], [])
+        communicator, pattern = self.shared_queue, call.with_tensors([], [])
+
+        (kind,), used, gpu = (
+            _connections(communicator, [call]),
+            self._used,
+            self.context.device.index,
+        )
+        connection = communicator, kind
 
         @not_compiled
-        def is_busy_or_unconnected() -> bool:
-            return communicator.is_busy() or bool(self._unconnected(communicator, [pattern]))
+        def is_busy() -> bool:
+            """Whether a call now needs all the care that `check` and `issue` take."""
+            is_ready = connection in used and communicator.is_free()
+            return not is_ready or cuda_internals.current_gpu() != gpu or is_capturing()
 
         def in_general(inputs: Tensors, outputs: Tensors) -> None:
             _run(communicator, [pattern.with_tensors(inputs, outputs)])
 
+        def submit_and_wait(inputs: Tensors, outputs: Tensors) -> Launch:
+            launch = communicator.submit(run, inputs, outputs)
+            launch.wait()
+            return launch
+
         run = _as_given(communicator, call) or in_general
-        connects = call.name in _MADE_OF_TRANSFERS
-        is_busy = is_busy_or_unconnected if connects else communicator.is_busy
-        if blocking:
-            return Route(partial(communicator.launch_here, run), is_busy=is_busy)
-        return Route(
-            lambda *tensors: communicator.submit(partial(run, *tensors), tensors), is_busy=is_busy
-        )
+        if not blocking:
+            return Route(partial(communicator.submit, run), is_busy=is_busy)
+        if not nccl_backend.can_revoke():  # The caller's stream could be full, and NCCL block.
+            return Route(submit_and_wait, is_busy=is_busy)
+        return Route(partial(communicator.launch_here, run), is_busy=is_busy)
 
     def is_profiled(self, method: str, tensors: Tensors) -> bool:
         plain = all(t.dtype in _NCCL_DTYPES and not t.is_sparse and is_plain(t) for t in tensors)
-        return method in _AS_GIVEN.values() and plain and self._shared.is_free()
+        return method in _AS_GIVEN.values() and plain and self.shared_queue.is_free()
 
     def set_timeout(self, seconds: float | None) -> None:
         super().set_timeout(seconds)
@@ -134,29 +154,62 @@ class NcclTransport(Transport):
         return [self._submit(calls, batched=True)] * len(calls)
 
     def follow_stream(self) -> Launch:
-        return self._shared.submit(lambda: None)
+        return self.shared_queue.submit(lambda inputs, outputs: None)
+
+    def finish(self) -> None:
+        if self.shared_queue.backend is None and not self.frozen:
+            self.shared_queue.rendezvous.cancel("start")
+        for communicator in list(self._communicators.values()):
+            if not communicator.frozen and communicator.is_idle():
+                communicator.release(orderly=True)
+
+    def freeze(self) -> None:
+        """Fail every call that has yet to complete, and leave the kernels as they are."""
+        with self._lock:
+            for communicator in self._communicators.values():
+                communicator.freeze()
+
+    def release(self) -> None:
+        """End the kernels. Only once every member has frozen its transport."""
+        for communicator in list(self._communicators.values()):
+            communicator.release()
 
     def abort(self) -> None:
-        abort_together([self])
+        if not self.frozen:
+            self.freeze()
+            self._ask_for_release()
 
     def close(self) -> None:
         deadline = time.monotonic() + _CLOSE_SECONDS
-        for communicator in self._communicators.values():
+        communicators = self._communicators.values()
+        if busy := [
+            each for each in communicators if not (each.is_idle() or each.released.is_set())
+        ]:
+            self._ask_for_release()
+            busy[0].released.wait(_CLOSE_SECONDS)
+        self.release()
+        for communicator in communicators:
             communicator.close(deadline)
+
+    def _ask_for_release(self) -> None:
+        if self.context.ask_members is None:
+            self.release()
+        else:
+            self.context.ask_members("abort")
 
     def _route(self, calls: list[Call], batched: bool) -> tuple[Communicator, list[Call]]:
         """Their communicator, and the calls with ranks as that one counts them."""
         context, call = self.context, calls[0]
         if batched or self.has_device_id or not _is_transfer(call):
-            return self._shared, calls
+            return self.shared_queue, calls
         assert call.root is not None
         peer = call.root
         if peer not in self._communicators:
             store = PrefixStore(f"pair {sorted([context.rank, peer])}", context.store)
             pair = replace(context, store=store, rank=int(context.rank > peer), size=2)
-            communicator = Communicator(pair, self._counters[peer])
+            communicator = Communicator(pair, self._counters[peer], self.abort)
             with self._lock:
-                if self._shared.aborted.is_set():
+                if self.frozen:
                     raise Aborted
                 self._communicators.setdefault(peer, communicator)
         routed = copy.copy(call)
@@ -164,47 +217,54 @@ class NcclTransport(Transport):
         return self._communicators[peer], [routed]
 
     def _unconnected(self, communicator: Communicator, calls: list[Call]) -> set[Any]:
-        """The links that these transfers are the first to use, or this collective's kind."""
-        call, rank = calls[0], communicator.context.rank
-        wanted: set[Any] = set()
-        if _is_transfer(call):
-            away = (c for c in calls if c.root != rank)
-            wanted = {(rank, c.root) if c.name == "send" else (c.root, rank) for c in away}
-        elif call.name in _MADE_OF_TRANSFERS:
-            wanted = {f"{call.name} {call.root}"}
+        """What NCCL may have to connect for these calls."""
+        wanted = _connections(communicator, calls)
         return {each for each in wanted if (communicator, each) not in self._used}
 
     def _submit(self, calls: list[Call], batched: bool) -> Launch:
         communicator, calls = self._route(calls, batched)
+        call, rendezvous = calls[0], communicator.rendezvous
+        if batched and communicator.backend is None and self.context.ask_members is not None:
+            self.context.ask_members("connect")  # Members with no part in it must connect too.
         meet: Step | None = None
         if new := self._unconnected(communicator, calls):
             self._used |= {(communicator, each) for each in new}
-            rendezvous = communicator.rendezvous
-            along = _is_transfer(calls[0])
-            meet = (
-                partial(rendezvous.along, new) if along else partial(rendezvous.of_everyone, *new)
-            )
+            if _is_transfer(call):
+                meet = partial(rendezvous.along, new)
+            elif is_capturing():  # No other thread can launch into the capture.
+                rendezvous.arrive(*new)
+            else:
+                meet = partial(rendezvous.of_everyone, *new)
         run = partial(_run, communicator, calls)
-        if any(tensor.is_sparse for tensor in calls[0].inputs):
+        if any(tensor.is_sparse for tensor in call.inputs):
             # Counting the sum's entries waits for it, which only the launching thread may do.
-            run, meet = partial(_sum_sparse, communicator, calls[0]), lambda: None
-        return communicator.submit(run, [(call.inputs, call.outputs) for call in calls], meet)
-
-
-def abort_together(transports: Sequence[NcclTransport]) -> None:
-    communicators: list[Communicator] = []
-    for transport in transports:
-        with transport._lock:
-            transport._shared.stop_counting()
-            communicators += transport._communicators.values()
-    for communicator in communicators:  # All first: one's abort lets another's stream run on.
-        communicator.stop_counting()
-    for communicator in communicators:
-        communicator.abort()
+            run, meet = partial(_sum_sparse, communicator, call), meet or (lambda: None)
+        inputs, outputs = [c.inputs for c in calls], [c.outputs for c in calls]
+        return communicator.submit(lambda *_: run(), inputs, outputs, meet)
 
 
 def _is_transfer(call: Call) -> bool:
     return call.name in ("send", "recv")
+
+
+def _has_links(call: Call) -> bool:
+    return _is_transfer(call) or call.name in _MADE_OF_TRANSFERS
+
+
+def _connections(communicator: Communicator, calls: list[Call]) -> set[Any]:
+    """The links that these transfers use, or a name for the algorithm of this collective.
+
+    NCCL chooses an algorithm by the call's kind and size. Where it can release a thread that is
+    connecting one, sizes within a factor of two share a name, so that few calls have to meet.
+    """
+    call, rank = calls[0], communicator.context.rank
+    if _is_transfer(call):
+        away = (c for c in calls if c.root != rank)
+        return {(rank, c.root) if c.name == "send" else (c.root, rank) for c in away}
+    if call.name in _MADE_OF_TRANSFERS:
+        return {f"{call.name} {call.root}"}
+    size = call.nbytes.bit_length() if nccl_backend.can_revoke() else call.nbytes
+    return {f"{call.name} {call.op} {call.signature.dtype} {size}"}
 
 
 def _run(communicator: Communicator, calls: list[Call]) -> None:
@@ -236,11 +296,11 @@ def _as_given(communicator: Communicator, call: Call) -> Callable[[Tensors, Tens
     method = _AS_GIVEN.get(call.name)
     if method is None or len(call.inputs) != 1 or call.inputs[0].dtype not in _NCCL_DTYPES:
         return None
-    launch = stock_method(communicator.backend, method)
+    launch = stock_method(dist.ProcessGroupNCCL, method)  # type: ignore[attr-defined]
     options = stock.options_for(call, on_this_stream=True)
     if call.name.endswith("_single"):
-        return lambda inputs, outputs: launch(outputs[0], inputs[0], options)
-    return lambda inputs, outputs: launch(inputs, options)
+        return lambda inputs, outputs: launch(communicator.backend, outputs[0], inputs[0], options)
+    return lambda inputs, outputs: launch(communicator.backend, inputs, options)
 
 
 def _by_dtype(call: Call) -> list[Call]:

@@ -19,14 +19,27 @@ _LEAST_POLL_SECONDS, _MOST_POLL_SECONDS = 0.001, 0.1
 class Rendezvous:
     """One communicator's. Each occasion and each link is met once, by its launching thread."""
 
-    def __init__(self, context: TransportContext, aborted: threading.Event) -> None:
+    def __init__(self, context: TransportContext) -> None:
         self._seat = context
-        self._aborted = aborted
+        self._aborted = threading.Event()
+
+    def abort(self) -> None:
+        self._aborted.set()
 
     def of_everyone(self, occasion: str) -> None:
-        store, key = self._seat.store, f"rendezvous/{occasion}"
-        if store.add(key, 1) < self._seat.size:
-            self._wait(lambda: store.add(key, 0) >= self._seat.size)
+        if not self.arrive(occasion):
+            self._wait(lambda: self.arrive(occasion, 0))
+
+    def arrive(self, occasion: str, count: int = 1) -> bool:
+        """Say that this rank has come, without waiting. Gives whether all have."""
+        total = self._seat.store.add(f"rendezvous/{occasion}", count)
+        if total < 0:
+            raise Aborted("a member destroyed the group before its first call on the GPU")
+        return total >= self._seat.size
+
+    def cancel(self, occasion: str) -> None:
+        """Say that this rank will never come."""
+        self._seat.store.add(f"rendezvous/{occasion}", -2 * self._seat.size)
 
     def along(self, links: Collection[Link]) -> None:
         """A peer enters NCCL only when its own peers have come, so wait for those too."""

@@ -1,0 +1,235 @@
+"""Every private name of another library's that nbdist uses, by the part that uses it.
+
+Without an *essential* part no rank starts. Without an *optimisation*, nbdist does without. A
+missing *safeguard* is shown, and a model that it would have protected refuses to train after a
+fault.
+"""
+
+from nbdist.probes.probe import Probe
+
+_C10D = "torch.distributed.distributed_c10d"
+_FSDP = "torch.distributed.fsdp._fully_shard"
+
+GROUPS = Probe(
+    "essential",
+    "nbdist cannot make its process groups",
+    {
+        _C10D: """_new_process_group_helper _register_process_group _unregister_process_group
+            _resolve_process_group _update_default_pg _get_default_timeout _backend
+            _set_pg_timeout|set_timeout _find_pg_by_ranks_and_tag _check_p2p_op_list
+            _abort_process_group _world._default_pg _world.pg_map _world.pg_names
+            _world.pg_backend_config _world.pg_group_ranks _world.pg_to_tag _world.tags_to_pg
+            _world.pg_coalesce_state _world.group_count ProcessGroup._register_backend
+            ProcessGroup._set_default_backend ProcessGroup._start_coalescing
+            ProcessGroup._end_coalescing ProcessGroup._device_types
+            ProcessGroup.all_gather_single|_allgather_base
+            ProcessGroup.reduce_scatter_single|_reduce_scatter_base
+            ProcessGroup.all_to_all_single|alltoall_base
+            ProcessGroupGloo.set_timeout|_set_default_timeout ProcessGroupGloo._Options._devices
+            ProcessGroupGloo._Options._threads ProcessGroupGloo._Options._timeout""",
+        "torch": """_C._current_graph_task_id _C._current_autograd_node _C._collect_all
+            _C.Future.wait _C.Future.then _C._distributed_c10d._register_work
+            autograd.Variable._execution_engine.queue_callback ops._c10d_functional""",
+        "torch.utils._pytree": "tree_leaves",
+        "threading": "_DummyThread",
+    },
+)
+NCCL = Probe(
+    "essential",
+    "nbdist cannot use GPUs",
+    {
+        "torch": """_C._cuda_getCurrentRawStream _C._cuda_getDevice _C._cuda_setStream
+            _C._cuda_isCurrentStreamCapturing _C._CudaEventBase""",
+        _C10D: """ProcessGroupNCCL.eager_connect_single_device ProcessGroupNCCL.get_error
+            ProcessGroupNCCL._comm_ptr ProcessGroupNCCL.Options._timeout""",
+    },
+    only_on_gpu=True,
+)
+ENGINE = Probe(
+    "essential",
+    "nbdist cannot run cells on an engine",
+    {
+        "ipyparallel.engine.app": """Kernel IPEngine.init_signal IPEngine.redirect_output
+            IPEngine.register IPEngine.complete_registration
+            IPEngine.init_connector IPEngine.start_heartbeat""",
+        "ipykernel.kernelbase": """Kernel._publish_status Kernel.pre_handler_hook
+            Kernel.post_handler_hook""",
+        "IPython.core.application": "BaseIPythonApplication.init_crash_handler",
+        "asyncio": "_enter_task _leave_task _set_running_loop",
+        "multiprocessing.process": "BaseProcess._config",
+    },
+)
+PICKLING = Probe(
+    "essential",
+    "nbdist cannot send objects between processes",
+    {
+        "cloudpickle.cloudpickle": """_should_pickle_by_reference _class_setstate _make_function
+            _function_setstate _get_or_create_tracker_id _DYNAMIC_CLASS_TRACKER_BY_ID
+            _code_reduce""",
+        "torch": """_C.DisableTorchFunctionSubclass Tensor._make_subclass Tensor._indices
+            Tensor._values TypedStorage._untyped_storage nn.Module._modules""",
+    },
+)
+
+_REFUSES = "cannot be checked or repaired, so after a fault they refuse to train on"
+_PASSES = {"torch": "Tensor._version Tensor._backward_hooks"}
+DDP = Probe(
+    "safeguard",
+    f"DDP models {_REFUSES}",
+    {
+        "torch.nn.parallel.distributed": " ".join(
+            f"DistributedDataParallel.{name}"
+            for name in """_ddp_init_helper _pre_forward _post_forward _remove_autograd_hooks
+            _check_reducer_finalized _register_builtin_comm_hook _match_all_reduce_for_bwd_pass
+            _comm_hooks _module_parameters _has_rebuilt_buckets reducer logger
+            _static_graph_delay_allreduce_enqueued require_forward_param_sync""".split()  # noqa: SIM905
+        ),
+        "torch.distributed": "Reducer._set_static_graph Logger._set_static_graph",
+        **_PASSES,
+    },
+)
+FSDP = Probe(
+    "safeguard",
+    f"FSDP2 models {_REFUSES}",
+    {
+        f"{_FSDP}._fsdp_state": """FSDPState.init FSDPState._lazy_init FSDPState._post_forward
+            FSDPState._is_root FSDPState._modules FSDPState._training_state FSDPState._state_ctx
+            FSDPState._comm_ctx FSDPState._modules_to_run_forward
+            FSDPState._fsdp_param_groups|_fsdp_param_group FSDPStateContext.all_states
+            FSDPStateContext.iter_forward_root
+            FSDPStateContext.post_backward_final_callback_queued""",
+        f"{_FSDP}._fsdp_param_group": """FSDPParamGroup.fsdp_params FSDPParamGroup.is_unsharded
+            FSDPParamGroup._all_gather_result FSDPParamGroup._post_reduce_event
+            FSDPParamGroup._all_reduce_state FSDPParamGroup._reshard_after_forward_event
+            FSDPParamGroup._post_forward_indices FSDPParamGroup._partial_reduce_output
+            FSDPParamGroup._to_sharded FSDPCommContext.all_gather_state
+            FSDPCommContext.reduce_scatter_states|reduce_scatter_state
+            FSDPCommContext.post_forward_order FSDPCommContext._last_post_reduce_events?
+            FSDPCommContext.all_gather_copy_in_stream FSDPCommContext.all_gather_stream
+            FSDPCommContext.reduce_scatter_stream FSDPCommContext.all_reduce_stream""",
+        f"{_FSDP}._fsdp_param": """FSDPParam.sharded_param FSDPParam._unsharded_param
+            FSDPParam.unsharded_accumulated_grad?""",
+        f"{_FSDP}._fully_shard": "FSDPModule._get_fsdp_state",
+        **_PASSES,
+    },
+)
+DEEPSPEED = Probe(
+    "safeguard",
+    f"DeepSpeed's engines {_REFUSES}",
+    {
+        "deepspeed.runtime.engine": """DeepSpeedEngine.global_steps DeepSpeedEngine.micro_steps
+            DeepSpeedEngine.basic_optimizer DeepSpeedEngine.empty_partition_cache
+            DeepSpeedEngine.zero_optimization_partition_weights
+            DeepSpeedEngine._backward_post_hook? DeepSpeedEngine._backward_prologue?
+            DeepSpeedEngine._backward_epilogue?""",
+    },
+)
+ACCELERATE = Probe(
+    "safeguard",
+    "A new Accelerator keeps the settings of the last one, such as its precision",
+    {
+        "accelerate.state": """AcceleratorState._shared_state AcceleratorState._reset_state
+            GradientState._reset_state""",
+    },
+)
+SKIPPED_STEPS = Probe(
+    "safeguard",
+    "A step that a GradScaler skips is not a safe point, so a stop may come a step later",
+    {"torch": "amp.GradScaler._maybe_opt_step"},
+)
+DEVICE_WAITS = Probe(
+    "safeguard",
+    "A rank that waits for its whole GPU may not be diagnosed, and need the stop button",
+    {
+        "torch": """_C._cuda_synchronize _C._accelerator_synchronizeDevice _C._cuda_emptyCache
+            _C._accelerator_emptyCache""",
+    },
+    only_on_gpu=True,
+)
+COMPILED_LAUNCHES = Probe(
+    "safeguard",
+    "A rank in torch.compile's kernels may not be released from a fault",
+    {"torch._inductor.config": "use_static_cuda_launcher"},
+    only_on_gpu=True,
+)
+SYMMETRIC_MEMORY = Probe(
+    "safeguard",
+    "Symmetric memory is not refused, and may hang",
+    {"torch": "_C._distributed_c10d._SymmetricMemory.rendezvous"},
+    only_on_gpu=True,
+)
+THREADS = Probe(
+    "safeguard",
+    "A hang that involves your own threads may not be diagnosed, and need the stop button",
+    {"concurrent.futures.thread": "_worker", "threading": "Condition._waiters"},
+)
+SHARDS = Probe(
+    "safeguard",
+    "DTensors cannot be shown, kept in a snapshot or rebuilt by a set-up cell",
+    {
+        "torch.distributed.tensor._api": "DTensor._local_tensor",
+        "torch.distributed.tensor._utils": "compute_local_shape_and_global_offset",
+        "torch.distributed.tensor._redistribute": """_gen_transform_infos
+            clear_redistribute_planner_cache""",
+        "torch.distributed.tensor.debug": """_clear_python_sharding_prop_cache
+            _clear_fast_path_sharding_prop_cache""",
+    },
+)
+SHORTENED_REPRS = Probe(
+    "safeguard",
+    "Printed tensors that differ only where they are shortened are shown as one",
+    {"torch": "_tensor_str._str"},
+)
+
+_MODES = """_C._len_torch_dispatch_stack _C._is_torch_function_mode_enabled
+    autograd.profiler._is_profiler_enabled"""
+_FRAMES = """_C._dynamo.eval_frame.set_code_exec_strategy _C._dynamo.eval_frame._FrameAction
+    _C._dynamo.eval_frame._FrameExecStrategy"""
+FAST_PATH = Probe(
+    "optimisation",
+    "Small calls are slower",
+    {"torch": f"Tensor.__dlpack_c_exchange_api__ {_MODES}"},
+)
+SKIPPED_FRAMES = Probe(
+    "optimisation",
+    "Ranks start later, and calls are slower",
+    {"torch": _FRAMES, "torch._dynamo.eval_frame": "*._torchdynamo_disable"},
+)
+OBSERVERS = Probe(
+    "optimisation",
+    "torch's profiler and dispatch modes do not see collectives",
+    {
+        "torch": f"""{_MODES} _C._DisableTorchDispatch _C._AutoDispatchBelowAutograd
+            _C.DisableTorchFunction _C._dispatch_get_all_op_names
+            _C._autograd._enable_record_function _C._autograd._record_function_with_args_enter
+            autograd.profiler._disable_profiler _ops.OpOverload._schema
+            ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction
+            distributed.ProcessGroup.boxed distributed.Work.boxed distributed.Work.unbox""",
+    },
+)
+MARKS = Probe(
+    "optimisation",
+    "The timeline does not show the phases of a step",
+    {
+        "torch": f"autograd._engine_run_backward {_FRAMES}",
+        "torch._dynamo.utils": "unpatched_nn_module_call",
+    },
+)
+GPU_MEMORY = Probe(
+    "optimisation",
+    "The dashboard does not show GPU memory",
+    {"torch": "_C._cuda_memoryStats"},
+    only_on_gpu=True,
+)
+
+ALL = [each for each in list(globals().values()) if isinstance(each, Probe)]
+
+
+def check(on_gpu: bool) -> list[Probe]:
+    """Try every probe that matters on such a rank, and give those that fail."""
+    return [each for each in ALL if (on_gpu or not each.only_on_gpu) and not each.holds()]
+
+
+def unguarded() -> tuple[str, ...]:
+    """What to tell the user of the safeguards that have failed so far. It is quick."""
+    return tuple(each.notice() for each in ALL if each.failure and each.kind == "safeguard")
