@@ -29,17 +29,17 @@ def cpu_time(call: Callable[[], Any]) -> float:
 
 def measure() -> list[list[str]]:
     store = dist.PrefixStore("stock", dist.group.WORLD.get_group_store())
-    backend = dist.ProcessGroupNCCL(store, dist.get_rank(), 2)
+    backend = dist.ProcessGroupNCCL(store, dist.get_rank(), 2, dist.ProcessGroupNCCL.Options())
     stock = torch_internals.stock_group(store, backend, "nccl", "cuda")
     x, whole = torch.zeros(1, device="cuda"), torch.zeros(2, device="cuda")
     gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
     table: list[tuple[str, Callable[[Any], Any], float | None]] = [
-        ("all_reduce", lambda group: dist.all_reduce(x, group=group), 1.25),
+        ("all_reduce", lambda group: dist.all_reduce(x, group=group), 1.1),
         ("all_gather", lambda group: gather(whole, x, group), None),
         (
             "all_reduce with `async_op=True`, then `wait()`",
             lambda group: dist.all_reduce(x, group=group, async_op=True).wait(),
-            None,
+            1.3,
         ),
     ]
     rows = []

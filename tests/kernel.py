@@ -45,11 +45,12 @@ class Cell:
 
 
 class Kernel:
-    def __init__(self, folder, env=None, load=True, python=None, arguments=()):
+    def __init__(self, folder, env=None, load=True, python=None, arguments=(), within=()):
         self.folder = folder
         self.manager = KernelManager()
         self.manager.kernel_spec.argv[0] = python or sys.executable
         self.manager.kernel_spec.argv += arguments
+        self.manager.kernel_spec.argv[:0] = within  # A command that execs the kernel's.
         self.manager.start_kernel(cwd=str(folder), env=os.environ | (env or {}))
         self.pid = self.manager.provisioner.pid
         self.client = self.manager.client()

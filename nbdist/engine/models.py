@@ -14,7 +14,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from nbdist import probes
-from nbdist.engine import optimizers, refusals
+from nbdist.engine import optimizers, refusals, scalers
 from nbdist.engine.passes import Passes
 from nbdist.group.after_import import after_import
 from nbdist.group.lasting import LastingGroup
@@ -96,7 +96,7 @@ def groups_of(model: Any) -> set[Any] | None:
 
 
 def hook_state(model: Any) -> str:
-    states = [state for _, state in model._comm_hooks]
+    states = [state for _, state in (() if is_sharded(model) else model._comm_hooks)]
     own = (s for s in states if s is not None and not isinstance(s, torch.distributed.ProcessGroup))
     return next((type(state).__name__ for state in own), "")
 
@@ -120,6 +120,7 @@ def repair(model: Any, order: Repair) -> None:
         _rebuild_reducer(model)
     if drop:
         _drop_gradients(model)
+        scalers.forget_gradients()
     _passes[model].reset(*order)
 
 

@@ -1,6 +1,5 @@
 """Counts each optimiser's steps, so that ranks can stop together and be compared afterwards."""
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -15,7 +14,6 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from nbdist import probes
 from nbdist.engine import passes, refusals
 from nbdist.errors import DistributedError
 from nbdist.group.step_guard import Fate
@@ -44,6 +42,7 @@ class History:
 
 histories: WeakKeyDictionary[Optimizer, History] = WeakKeyDictionary()
 task = 0  # The user's that runs, or ran last.
+steps_taken = 0  # By every optimiser.
 _after_turn: Callable[[int], None]
 
 
@@ -67,8 +66,9 @@ def watch(after_turn: Callable[[int], None]) -> None:
 
     @opaque
     def after_step(optimizer: Optimizer, *_: Any) -> None:
+        global steps_taken
         history = history_of(optimizer)
-        history.stepping = False
+        history.stepping, steps_taken = False, steps_taken + 1
         gradient = _first_gradient(optimizer)
         history.used = None if gradient is None else (ref(gradient), gradient._version)
         if not history.uncounted:
@@ -76,28 +76,13 @@ def watch(after_turn: Callable[[int], None]) -> None:
 
     register_optimizer_step_pre_hook(before_step)
     register_optimizer_step_post_hook(after_step)
-    probes.SKIPPED_STEPS.run(_count_skipped_steps)
 
 
-def _count_skipped_steps() -> None:
-    maybe_step = torch.amp.GradScaler._maybe_opt_step
-
-    @opaque
-    def count_skipped(optimizer: Optimizer, state: Any) -> None:
-        history = history_of(optimizer)
-        if not history.uncounted and any(f.item() for f in state["found_inf_per_device"].values()):
-            history.turns += 1
-            _after_turn(history.turns)
-
-    @functools.wraps(maybe_step)
-    def step_or_skip(scaler: Any, optimizer: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
-        turns = history_of(optimizer).turns
-        result = maybe_step(scaler, optimizer, state, *args, **kwargs)
-        if history_of(optimizer).turns == turns:
-            count_skipped(optimizer, state)
-        return result
-
-    torch.amp.GradScaler._maybe_opt_step = step_or_skip  # type: ignore[method-assign,assignment]
+def count_skipped_step(optimizer: Optimizer) -> None:
+    history = history_of(optimizer)
+    if not history.uncounted:
+        history.turns += 1
+        _after_turn(history.turns)
 
 
 @opaque

@@ -15,6 +15,7 @@ from nbdist.engine import (
     models,
     optimizers,
     refusals,
+    scalers,
     tracebacks,
 )
 from nbdist.engine.aborts import GpuAborts
@@ -47,6 +48,7 @@ class Recovery:
         self._cancelled: list[Entry] = []
         self._cut_threads: list[str] = []
         deepspeed_internals.watch()
+        scalers.watch(world.complete_inputs if world else lambda: None)
         if world is not None:
             models.watch(world.ledger)
             accelerate_internals.watch(world)

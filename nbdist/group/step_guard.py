@@ -152,7 +152,7 @@ class StepGuard:
         The next launch on each of `queues` will stand for those calls.
         """
         track, device = self._finish_last_step(optimizer), self._world.device
-        self._world.complete(lambda r: r.early and r.writes and r.awaited_ticket > 0)
+        self._world.complete_inputs()
         self._await_listening()
         track.last_end = torch.cuda.current_stream(device).record_event()
         undo = step_undo.Copy(optimizer, device) if step_undo.is_torchs_own(optimizer) else None

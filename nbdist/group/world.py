@@ -216,7 +216,7 @@ class World:
                 pending.synchronize()
                 self.ledger.poll(record)
             if record.end is None:
-                self.disrupted = True
+                self.disrupted |= record.error is not TimeoutError
                 return record
         return None
 
@@ -226,6 +226,10 @@ class World:
         if failed is not None and (group := self.groups.get(group_name(failed.log.name))):
             timed_out = failed.error is TimeoutError
             raise group.dispatcher.failure(failed, TimeoutError() if timed_out else Aborted())
+
+    def complete_inputs(self) -> None:
+        """Complete the calls whose results the cell's queued work may read."""
+        self.complete(lambda record: record.early and record.writes and record.awaited_ticket > 0)
 
     def refuse_after_abort(self) -> None:
         """Raise if a group that uses NCCL has been aborted, though all its calls seem complete."""

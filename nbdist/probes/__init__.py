@@ -132,11 +132,6 @@ ACCELERATE = Probe(
             GradientState._reset_state""",
     },
 )
-SKIPPED_STEPS = Probe(
-    "safeguard",
-    "A step that a GradScaler skips is not a safe point, so a stop may come a step later",
-    {"torch": "amp.GradScaler._maybe_opt_step"},
-)
 DEVICE_WAITS = Probe(
     "safeguard",
     "A rank that waits for its whole GPU may not be diagnosed, and need the stop button",

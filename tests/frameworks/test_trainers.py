@@ -25,6 +25,24 @@ assert_trained_as_alone(model)
 assert accelerator.gather(torch.tensor([rank])).tolist() == [0, 1]""")
 
 
+@pytest.mark.parametrize("end", ["accelerator.end_training(); kept.append(accelerator)", "pass"])
+def test_each_of_accelerates_runs_has_its_own_settings(run, end):
+    cluster = run(f"""from accelerate import Accelerator
+def train(precision):
+    accelerator = Accelerator(mixed_precision=precision)
+    dtype = accelerator.prepare(Observed(4, 2))(torch.ones(4))[1]
+    assert Accelerator().mixed_precision == accelerator.mixed_precision  # A second one shares them.
+    {end}
+    return dtype
+class Observed(torch.nn.Linear):
+    def forward(self, x):
+        return (y := super().forward(x)), str(y.dtype)
+kept = []
+dtypes = [train("bf16"), train(None)]""")
+    cluster.run('dtypes += [train("bf16")]')
+    assert cluster.pull("dtypes", rank=0) == ["torch.bfloat16", "torch.float32", "torch.bfloat16"]
+
+
 @pytest.mark.timeout(600)
 def test_trainer_fine_tunes_a_language_model(run):
     run("""from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import pytest
 
 from tests import leaks
-from tests.gpu.support import needs_gpu, on_nccl
+from tests.gpu.support import in_small_container, needs_gpu, on_nccl
 from tests.kernel import Kernel
 from tests.lessons.course import code_cells, take
 
@@ -82,13 +82,17 @@ needs_extras = pytest.mark.skipif(
 
 
 @needs_extras
-@pytest.mark.parametrize("n", [pytest.param(2, marks=needs_gpu)])
-def test_quick_start_on_nccl_with_a_fault_in_its_training(tmp_path, n):
+@pytest.mark.parametrize("on_gpus", [False, pytest.param(True, marks=needs_gpu)])
+def test_quick_start_with_a_fault_in_its_training(tmp_path, on_gpus):
+    """On GPUs of their own, the ranks have a default container's shared memory."""
+    env = on_nccl(2)["env"] if on_gpus else {"CUDA_VISIBLE_DEVICES": ""}
+    within = in_small_container() if env is None else ()
     sources = {name: cell.source for name, cell in code_cells(1).items()}
     install, start, *before = list(sources.values())[: list(sources).index("train")]
-    with Kernel(tmp_path, on_nccl(n)["env"], load=False) as kernel:
+    with Kernel(tmp_path, env, load=False, within=within) as kernel:
         kernel.ok(install)
-        assert "nccl" in kernel.ok(f"{start} -n {n} --backend nccl").text.lower()
+        backend = "nccl" if on_gpus else "native"
+        assert backend in kernel.ok(f"{start} -n 2 --backend {backend}").text.lower()
         for source in [*before, sources["train"]]:
             kernel.ok(source)
         kernel.ok("%dist pull batches config --rank 0")

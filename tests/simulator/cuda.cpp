@@ -7,6 +7,7 @@
 #include <chrono>
 #include <cstring>
 #include <shared_mutex>
+#include <thread>
 #include <utility>
 
 #include "device.h"
@@ -362,6 +363,7 @@ cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t* graph) {
   open_capture = nullptr, began_capture = false, *graph = nullptr;
   if (end.capture->invalidated) return failed(cudaErrorStreamCaptureInvalidated);
   if (end.follows.size() < kernels.size()) return failed(cudaErrorStreamCaptureUnjoined);
+  if (!end.capture->objects.empty()) kernels.push_back([held = std::move(end.capture->objects)] {});
   *graph = reinterpret_cast<cudaGraph_t>(new Graph(std::move(kernels)));
   return cudaSuccess;
 }
@@ -385,6 +387,25 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatu
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
   return cudaStreamGetCaptureInfo(stream, status);
+}
+
+cudaError_t cudaUserObjectCreate(cudaUserObject_t* handle, void* data, cudaHostFn_t destroy,
+                                 unsigned references, unsigned) {
+  if (references != 1) fatal("a user object with several references is not written");
+  const auto later = [destroy](void* data) { std::thread(destroy, data).detach(); };
+  *handle = reinterpret_cast<cudaUserObject_t>(new std::shared_ptr<void>(data, later));
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphRetainUserObject(cudaGraph_t graph, cudaUserObject_t handle, unsigned,
+                                      unsigned flags) {
+  Capture* capture = open_capture;
+  if (!capture || graph != reinterpret_cast<cudaGraph_t>(&capture->kernels) || !flags)
+    fatal("only moving a user object into a capture is written");
+  const std::unique_ptr<std::shared_ptr<void>> object(
+      reinterpret_cast<std::shared_ptr<void>*>(handle));
+  capture->objects.push_back(*object);
+  return cudaSuccess;
 }
 
 cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* nodes, size_t* count) {
@@ -441,6 +462,16 @@ CUresult cuLogsUnregisterCallback(CUlogsCallbackHandle) { return CUDA_SUCCESS; }
 CUresult cuCtxGetCurrent(CUcontext* context) {
   *context = reinterpret_cast<CUcontext>(has_context ? intptr_t{1} + current_device() : 0);
   return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = ordinal, CUDA_SUCCESS; }
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  return *context = reinterpret_cast<CUcontext>(intptr_t{1} + device), CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+  return CUresult(cudaSetDevice(reinterpret_cast<intptr_t>(context) - 1));
 }
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {

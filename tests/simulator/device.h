@@ -54,6 +54,7 @@ struct Capture {
   cudaStreamCaptureMode mode;
   std::vector<Stream*> streams;  // The first began it.
   std::vector<Kernel> kernels;
+  std::vector<std::shared_ptr<void>> objects;  // The user objects that its graph will own.
   bool invalidated = false;
 };
 

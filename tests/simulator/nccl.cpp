@@ -364,6 +364,12 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) { return in_group(live(comm), fin
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) { return reclaim(live(comm)); }
 
+// Registering a buffer only ever changes speed.
+ncclResult_t ncclCommRegister(ncclComm_t comm, void* buffer, size_t, void** handle) {
+  return live(comm), *handle = buffer, ncclSuccess;
+}
+ncclResult_t ncclCommDeregister(ncclComm_t comm, void*) { return live(comm), ncclSuccess; }
+
 ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t type,
                                       ncclScalarResidence_t where, ncclComm_t handle) {
   ncclComm& comm = live(handle);

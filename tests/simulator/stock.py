@@ -85,7 +85,7 @@ class Pair:
 
 
 def in_new_process(function, *command, **env):
-    """Its signal, and the last line of what it says."""
+    """Its signal, and the last line that it says, apart from torch's log."""
     module, name = Path(inspect.getfile(function)).stem, function.__name__
     code = f"import os; from tests.simulator.{module} import {name}; {name}(); os._exit(0)"
     ended = subprocess.run(
@@ -96,4 +96,5 @@ def in_new_process(function, *command, **env):
         text=True,
         timeout=100,
     )
-    return -ended.returncode, ended.stdout.strip().rpartition("\n")[2]
+    said = [line for line in ended.stdout.splitlines() if not line.startswith(("[W", "[E"))]
+    return -ended.returncode, said[-1]

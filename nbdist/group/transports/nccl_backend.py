@@ -24,6 +24,8 @@ WITHOUT_WATCHDOG = {
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
 }
 
+_ONLY_ERRORS = 2  # A level of c10's log.
+
 _builders = 0  # The threads that are making a backend.
 _counting = threading.Lock()
 
@@ -63,6 +65,19 @@ def revoke(backend: Any) -> None:
     """End a communicator's kernels and its waits on the host, and free nothing."""
     if (function := _revoke()) is not None:
         function(ctypes.c_void_p(backend._comm_ptr()), 0)
+
+
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """The newer backend warns of a leak when it is freed after an abort, though there is none."""
+    level = ctypes.c_int()
+    with suppress(OSError, ValueError):  # The warning shows then.
+        level = ctypes.c_int.in_dll(ctypes.CDLL("libc10.so"), "FLAGS_caffe2_log_level")
+    usual, level.value = level.value, max(level.value, _ONLY_ERRORS)
+    try:
+        yield
+    finally:
+        level.value = usual
 
 
 @functools.cache

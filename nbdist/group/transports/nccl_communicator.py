@@ -189,7 +189,8 @@ class Communicator:
         if self._launcher is not None:
             self._launcher.join(_LAUNCH_GRACE_SECONDS)
         if not any(thread and thread.is_alive() for thread in (self._closer, self._launcher)):
-            self.backend = self.group = None
+            with nccl_backend.without_warnings():
+                self.backend = self.group = None
 
     def _launch(
         self,
@@ -320,7 +321,8 @@ class Communicator:
     def _evict_caller(self, backend: Any) -> None:
         """Get any thread out of NCCL, since an abort frees what that thread is using.
 
-        One that stays inside even so is left to the abort, which alone can end the kernels.
+        The newer backend's abort would even wait for that thread, for ever. One that stays inside
+        all the same is left to the abort, which alone can end the kernels.
         """
         is_out = self._launching.acquire(timeout=_LAUNCH_GRACE_SECONDS)
         if not is_out:
