@@ -25,12 +25,13 @@ jobs:
           - test-install
           - test-libraries
           - test-cluster
-          - test-quick TORCH=2.11.0
-          - test-quick TORCH=2.14.1
+          - test-quick TORCH=2.10.0
         python: ["3.11"]
         include:
           - target: test-quick
             python: "3.13"
+          - target: test-quick TORCH=2.16.0 UNPINNED=1
+            python: "3.14"
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -58,11 +59,11 @@ jobs:
       - run: make test-hosted
 
   simulated:
-    name: make test-simulated
+    name: make test-simulated test-newest
     runs-on: ubuntu-24.04
     container: nvidia/cuda:13.0.1-devel-ubuntu24.04
     timeout-minutes: 45
     steps:
       - run: apt-get update -q && apt-get install -y -q git python3-dev python3-venv
       - uses: actions/checkout@v4
-      - run: make test-simulated
+      - run: make test-simulated test-newest

@@ -43,7 +43,7 @@ def start(
     """
     given = read(gpus=gpus, env=env, hosts=hosts, launcher_args=launcher_args, sync=sync)
     options = Options(n, device, backend=backend, launcher=launcher, **given)
-    return _announced(ensure(options, Observer(), name, idle_timeout))
+    return _announced(ensure(options, _Remarks(), name, idle_timeout))
 
 
 def attach(name: str) -> Cluster:
@@ -114,6 +114,13 @@ def _keep(new: Session) -> Session:
         old._session.stop()  # Its cluster has ended, so this only frees what it holds.
     _clusters[new.name] = Cluster(new)
     return new
+
+
+class _Remarks(Observer):
+    """Shows only what a start has to warn of."""
+
+    def remark(self, text: str) -> None:
+        print(text, file=sys.stderr)
 
 
 def _announced(chosen: Session) -> Cluster:

@@ -259,7 +259,7 @@ class ClusterState:
                 if what == "clock":
                     reply(self.clock.time())
                 elif what == "meet":
-                    self.store.meet(*args, sender, reply)
+                    self.store.meet(args[0], args[1], sender, reply)
                 else:
                     self.store.serve(what, args, reply)
             case control.Reply(ticket, value):

@@ -69,6 +69,10 @@ class _Debugger(Pdb):
     def __init__(self) -> None:
         super().__init__(nosigint=True)
 
+    def set_stepinstr(self) -> None:
+        """A breakpoint stops at the next line on every Python, as it does up to 3.12."""
+        self.set_step()
+
     def setup(self, frame: FrameType | None, traceback: TracebackType | None) -> None:
         """After an error, begin in the user's innermost frame. `down` leads into the library."""
         super().setup(frame, traceback)

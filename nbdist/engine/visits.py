@@ -8,7 +8,6 @@ from queue import Queue
 from typing import Any
 
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from nbdist.checkpoint import randomness
@@ -16,6 +15,7 @@ from nbdist.engine import inventory, models
 from nbdist.protocol import control, tasks
 
 _MAY_RUN_MODELS = (tasks.RunCell, tasks.CallFunction, tasks.Pull, tasks.Push)
+_BATCH_NORM: Any = torch.nn.BatchNorm1d.__base__  # That of every kind.
 _MODES = "The job's modules are back in the train or eval mode that it had them in."
 
 Perform = Callable[[tasks.Task, list[Any]], Coroutine[Any, Any, None]]
@@ -84,7 +84,7 @@ class Visits:
             modes = {module: module.training for module in self._modules()}
             undo.callback(_restore_modes, modes)
             for module in modes:
-                if isinstance(module, _BatchNorm) and module.track_running_stats:
+                if isinstance(module, _BATCH_NORM) and module.track_running_stats:
                     module.track_running_stats = False  # It still uses them to evaluate.
                     undo.callback(setattr, module, "track_running_stats", True)
                 elif isinstance(module, DistributedDataParallel):

@@ -312,7 +312,7 @@ class _BackendView:
     """
 
     supports_coalescing = False  # `batch_isend_irecv` is batched by our wrapper instead.
-    supports_splitting = supports_time_estimate = False
+    supports_splitting = supports_shrinking = supports_time_estimate = False
 
     def __init__(self, group: LastingGroup) -> None:
         self._group = group
@@ -329,10 +329,6 @@ class _BackendView:
         options = copy.copy(self._group.options) if is_nccl and self._group.options else kind()
         options._timeout = timedelta(seconds=self._group.timeout or FOREVER.total_seconds())
         return options
-
-    @property
-    def supports_shrinking(self) -> NoReturn:
-        raise torch_internals.unsupported("shrink_group")
 
     def supports_tensor_alloc(self, device: Any) -> bool:
         return False

@@ -20,7 +20,7 @@ from weakref import WeakSet
 from nbdist.frames import is_users, of_all_threads, site_of
 from nbdist.group.calls import ANY_SOURCE, TRANSFERS, Call
 from nbdist.group.transports.base import CallsDiffer, Pending, TransportThread
-from nbdist.protocol.reports import Entry, GroupReport, Tally
+from nbdist.protocol.reports import Entries, Entry, GroupReport, Tally
 
 HISTORY = 4096
 _TAIL = 128
@@ -54,9 +54,9 @@ class Record:
     # The extension finds the fields of these classes by their slots.
     __slots__ = (
         "awaited_ticket", "batch", "blocked", "code", "detail", "digest", "early", "end", "error",
-        "in_backward", "line", "log", "nbytes", "peer", "pending", "polled", "queue", "seq",
-        "signature", "splits", "start", "tag", "thread", "ticket", "via", "waited_from",
-        "waited_until", "writes",
+        "in_backward", "line", "log", "nbytes", "peer", "pending", "polled", "queue",
+        "reported", "seq", "signature", "splits", "start", "tag", "thread", "ticket", "via",
+        "waited_from", "waited_until", "writes",
     )  # fmt: skip
 
     def __init__(self, log: "GroupLog", call: Call, ticket: int) -> None:
@@ -90,11 +90,18 @@ class Record:
         self.thread: threading.Thread | None = None  # The user's that made it, unless the cell did.
         self.blocked: threading.Thread | None = None  # The user's that waits for it.
         self.detail: Any = None  # The tracer's.
+        self.reported: Entry | None = None  # Its entry, kept once it can no longer change.
 
     def by_model(self) -> bool:
         return self.in_backward or (self.via is not None and self.via.co_name in _MODEL_PASSES)
 
     def entry(self) -> Entry:
+        is_final = self.end is not None
+        entry = self.reported or self._entry()
+        self.reported = entry if is_final else None
+        return entry
+
+    def _entry(self) -> Entry:
         return Entry(
             self.log.name,
             self.seq,
@@ -130,6 +137,7 @@ class GroupLog:
         self.gpu_threads = False  # One of them has, with CUDA tensors.
         self.retired = False
         self.checked = True
+        self.reported: tuple[Record | None, Entries] = None, Entries()  # With its newest call.
         self.tail: deque[Record] = deque(maxlen=_TAIL)
         self.sent: dict[int, tuple[int, int, Record, int]] = {}
         self.received: dict[int, tuple[int, int, Record, int]] = {}
@@ -385,14 +393,12 @@ def _read_log(
 ) -> GroupReport:
     issued = log.issued
     collectives = [record for record in opened if record.seq]
-    # A transport that checks calls stops at the first that differs, which is the oldest open one.
-    tail = list(log.tail)[-1:] if log.checked else list(log.tail)
     return GroupReport(
         ranks=log.ranks,
         issued=issued,
         reached=next((r.seq - 1 for r in collectives if held_up(r)), issued),
         awaited=log.awaited,
-        entries={r.seq: r.entry() for r in (*collectives[:_OLDEST_OPEN], *tail)},
+        entries=_entries(log, collectives),
         transfers=tuple(r.entry() for r in opened if not r.seq and not held_up(r)),
         sent=_tallies(log.sent),
         received=_tallies(log.received),
@@ -401,6 +407,17 @@ def _read_log(
         busy=any(record.thread is None for record in opened),
         gpu_threads=log.gpu_threads,
     )
+
+
+def _entries(log: GroupLog, opened: list[Record]) -> Entries:
+    """The log's oldest open collectives and its latest. A group at rest gives the same object."""
+    # A transport that checks calls stops at the first that differs, which is the oldest open one.
+    tail = list(log.tail)[-1:] if log.checked else list(log.tail)
+    newest = tail[-1] if tail and not opened and tail[-1].end is not None else None
+    if newest is None or newest is not log.reported[0]:
+        records = *opened[:_OLDEST_OPEN], *tail
+        log.reported = newest, Entries({record.seq: record.entry() for record in records})
+    return log.reported[1]
 
 
 def _tallies(tallies: dict[int, tuple[int, int, Record, int]]) -> dict[int, Tally]:

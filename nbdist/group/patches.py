@@ -62,6 +62,7 @@ def adopt(world: Owner) -> None:
         _wrap("batch_isend_irecv", _batch_isend_irecv)
         _wrap("_abort_process_group", _abort_process_group)
         _wrap("split_group", _split_group)
+        _wrap("shrink_group", _shrink_group)
         if not hasattr(c10d, "set_timeout"):  # Which asks the group itself.
             _wrap("_set_pg_timeout", _set_timeout)
         _watch_futures()
@@ -204,6 +205,10 @@ def _split_group(world: Owner, original: Any, **given: Any) -> Any:
         options["sort_ranks"], outside = False, dist.GroupMember.NON_GROUP_MEMBER
     made = [dist.new_group([members[place] for place in split], **options) for split in splits]
     return next((group for group in made if isinstance(group, ProcessGroup)), outside)
+
+
+def _shrink_group(world: Owner, original: Any, **given: Any) -> None:
+    raise unsupported("shrink_group")
 
 
 def _set_timeout(world: Owner, original: Any, timeout: Any, group: Any = None) -> None:

@@ -396,8 +396,8 @@ def _on_nccl(groups: Sequence[LastingGroup]) -> list[NcclTransport]:
 def _abort(groups: Sequence[LastingGroup]) -> None:
     for group in groups:
         group.dispatcher.log.aborted = group.dispatcher.log.down = True
-    for transport in _on_nccl(groups):
-        transport.freeze()
+    for nccl in _on_nccl(groups):  # Which then need not ask for what is under way.
+        nccl.freeze()
     for transport in _transports(groups):
         transport.abort()
 

@@ -23,6 +23,7 @@ _CLASHES = (
 class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         super().__init__(add_help=False, allow_abbrev=False, **settings)
+        self.color = False  # From Python 3.14 it would put a terminal's codes in the help.
         self.commands: dict[str, Parser] = {}
 
     def error(self, message: str) -> NoReturn:

@@ -57,6 +57,7 @@ ENGINE = Probe(
         "IPython.core.application": "BaseIPythonApplication.init_crash_handler",
         "asyncio": "_enter_task _leave_task _set_running_loop",
         "multiprocessing.process": "BaseProcess._config",
+        "sys": "_getframe _current_frames _current_exceptions",
     },
 )
 PICKLING = Probe(
@@ -66,8 +67,10 @@ PICKLING = Probe(
         "cloudpickle.cloudpickle": """_should_pickle_by_reference _class_setstate _make_function
             _function_setstate _get_or_create_tracker_id _DYNAMIC_CLASS_TRACKER_BY_ID
             _code_reduce""",
+        "pickle": "_Unpickler",
         "torch": """_C.DisableTorchFunctionSubclass Tensor._make_subclass Tensor._indices
-            Tensor._values TypedStorage._untyped_storage nn.Module._modules""",
+            Tensor._values TypedStorage._untyped_storage""",
+        "torch.nn.modules.module": "*._modules",
     },
 )
 
@@ -209,6 +212,11 @@ MARKS = Probe(
         "torch": f"autograd._engine_run_backward {_FRAMES}",
         "torch._dynamo.utils": "unpatched_nn_module_call",
     },
+)
+COMPILED_NAMES = Probe(
+    "optimisation",
+    "A compiled model's weights are saved and shown under its wrapper's names",
+    {"torch._dynamo.eval_frame": "*._orig_mod"},
 )
 GPU_MEMORY = Probe(
     "optimisation",

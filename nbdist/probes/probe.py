@@ -1,5 +1,6 @@
 """Finds out whether a library still has the private names that one part of nbdist uses."""
 
+import dis
 import functools
 import inspect
 import sys
@@ -74,7 +75,7 @@ def _exists(module: str, path: str) -> bool:
         owner = functools.reduce(getattr, owners, owner)
     except AttributeError:
         return False
-    return hasattr(owner, last) or (isinstance(owner, type) and last in _names_in_class(owner))
+    return hasattr(owner, last) or (isinstance(owner, type) and _is_set_by(owner, last))
 
 
 @functools.cache
@@ -91,12 +92,16 @@ def _names_in_module(module: str) -> frozenset[str] | None:
 
 
 @functools.cache
-def _names_in_class(kind: type) -> frozenset[str]:
-    """Those that its methods use, among which are its instances' attributes."""
+def _is_set_by(kind: type, attribute: str) -> bool:
+    """Whether one of a class's methods assigns that attribute."""
     members = (member for base in kind.__mro__ for member in vars(base).values())
     functions = (inspect.unwrap(each) for each in members if inspect.isfunction(each))
-    codes = (getattr(function, "__code__", None) for function in functions)
-    return frozenset(name for code in codes if code for name in _names_in(code))
+    return any(
+        step.opname == "STORE_ATTR" and step.argval == attribute
+        for function in functions
+        if inspect.isfunction(function) and attribute in function.__code__.co_names
+        for step in dis.get_instructions(function)
+    )
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

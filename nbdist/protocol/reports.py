@@ -1,9 +1,11 @@
 """What a rank says about itself. Ranks here are global."""
 
+import pickle
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 WORLD = "0"  # torch's name for the default group.
 
@@ -66,6 +68,17 @@ class Entry(NamedTuple):
     writes: bool = False  # It was under way, and has tensors to write.
     batch: int = 0  # Equal for a rank's calls that complete only together.
     thread: str = ""  # The user's thread that made it, if the cell itself did not.
+
+
+class Entries(dict[int, Entry]):
+    """Entries by `seq`, which never change. However often they are sent, they are pickled once."""
+
+    @cached_property
+    def _pickled(self) -> bytes:
+        return pickle.dumps(dict(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._pickled,)
 
 
 class Tally(NamedTuple):

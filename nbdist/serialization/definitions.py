@@ -1,5 +1,6 @@
 """Functions and classes that travel by value. Cloudpickle's private names are all here."""
 
+import builtins
 import collections
 import contextlib
 import dataclasses
@@ -108,12 +109,12 @@ class Arrivals:
         # These go in at once, since a __setstate__ later in the pickle may need them.
         missing = {name: v for name, v in state[1]["__globals__"].items() if name not in scope}
         self._added += missing
-        builtins = scope.get("__builtins__")
+        own_builtins = scope.get("__builtins__")
         cloudpickle._function_setstate(function, (state[0], {**state[1], "__globals__": missing}))
-        if builtins is None:
+        if own_builtins is None:
             del scope["__builtins__"]
         else:
-            scope["__builtins__"] = builtins
+            scope["__builtins__"] = own_builtins
 
     def _make_class(self, make: Any, arguments: Any, tracker: str, twin: Any) -> type:
         known = cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.get(tracker)
@@ -154,9 +155,13 @@ def _fingerprint(kind: type) -> str | None:
 
 
 _LITERALS = (type(None), type(...), bool, int, float, complex, str, bytes)
+_MAPPINGS = (dict, types.MappingProxyType, getattr(builtins, "frozendict", dict))
 _NAMED_BY_REPR = ("typing", "types", "torch", "datetime", "pathlib", "logging")
 _TUPLE_FIELD = type(vars(collections.namedtuple("Sample", "field"))["field"])
-_BOOKKEEPING = {"__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "_abc_impl"}
+_BOOKKEEPING = {
+    "__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "_abc_impl",
+    "__annotate_func__", "__annotations_cache__", "__classdictcell__",
+}  # fmt: skip
 
 
 def _outline(value: Any, within: list[int]) -> Iterator[object]:
@@ -170,13 +175,23 @@ def _outline(value: Any, within: list[int]) -> Iterator[object]:
             yield list(_outline(part, [*within, id(value)]))
 
 
+def _lazy_annotations(kind: type) -> dict[str, str]:
+    """As text. From Python 3.14 a class keeps a function in their place, which may fail."""
+    if sys.version_info < (3, 14):
+        return {}
+    import annotationlib
+
+    return annotationlib.get_annotations(kind, format=annotationlib.Format.STRING)
+
+
 def _parts(value: Any) -> list[Any]:
     kind = type(value)
     if isinstance(value, type | types.FunctionType) and not travels_by_value(value):
         return [value.__module__, value.__qualname__]
     if isinstance(value, type):
         names = sorted(vars(value).keys() - _BOOKKEEPING)
-        return [value.__qualname__, value.__bases__, {name: vars(value)[name] for name in names}]
+        members = {name: vars(value)[name] for name in names}
+        return [value.__qualname__, value.__bases__, members, _lazy_annotations(value)]
     if kind is types.FunctionType:
         closure = [cell.cell_contents for cell in value.__closure__ or ()]
         return [value.__code__, value.__defaults__, value.__kwdefaults__, closure]
@@ -186,7 +201,7 @@ def _parts(value: Any) -> list[Any]:
         return [value.name, value.value]
     if kind in (tuple, list):
         return list(value)
-    if kind in (dict, types.MappingProxyType):
+    if kind in _MAPPINGS:
         return list(value.items())
     if kind in (set, frozenset):
         return sorted(value, key=repr)
@@ -194,6 +209,8 @@ def _parts(value: Any) -> list[Any]:
         return [value.__func__]
     if kind is property:
         return [value.fget, value.fset, value.fdel]
+    if value is dataclasses.MISSING:
+        return []
     if kind.__module__ == dataclasses.__name__:
         return [getattr(value, name) for name in getattr(kind, "__slots__", ())]
     if kind in (types.MemberDescriptorType, types.BuiltinFunctionType):

@@ -173,6 +173,14 @@ def test_compiled_kernels_are_launched_without_the_gil_unless_the_user_chose(
     assert ("may not be released" in cluster.status()[0].note) == bool(chosen)
 
 
+@pytest.mark.hardware  # The simulator cannot run Triton's kernels.
+@pytest.mark.timeout(240)
+def test_a_rank_whose_compiled_kernels_have_filled_the_queue(cluster):
+    cluster.run("twice = torch.compile(lambda x: x * 2); twice(x); dist.all_reduce(x)")
+    code = "assert rank == 0\ndist.all_reduce(x)\nfor _ in range(10**4): twice(x)"
+    fails(RankError, cluster, code, [1])
+
+
 @simulator
 def test_local_rank_counts_the_gpus_that_were_chosen(ranks, transport):
     cluster = ranks(2, "nccl", "cuda", gpus=[2, 3])

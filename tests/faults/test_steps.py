@@ -104,6 +104,14 @@ def test_a_step_behind_a_dead_peers_call_is_undone(cluster, trained, kind, optim
     assert is_as_before(cluster)
 
 
+@pytest.mark.parametrize("optimizer", ["AdamW", "fused"])
+def test_a_step_is_undone_while_the_host_is_blocked_in_a_full_queue(cluster, trained, optimizer):
+    """On hardware, the blocked thread may hold a lock of the driver's that the copy needs."""
+    trained("ddp", OPTIMIZERS[optimizer])
+    message = fails(RankDiedError, cluster, f"{DIE_AHEAD}for _ in range(10**4): x += 1", [1])
+    assert "was undone on rank 0" in message and is_as_before(cluster)
+
+
 def test_a_checkpoint_after_such_a_step_holds_no_garbage(cluster, trained):
     trained("ddp", "AdamW(p)")
     save = "saved = [each.tolist() for each in model.state_dict().values()]"

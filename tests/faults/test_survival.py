@@ -67,7 +67,8 @@ signal.signal(signal.SIGUSR1, handler);""")
 
 
 def test_a_loaders_worker_that_is_killed_between_cells(cluster, capsys):
-    cluster.run("""batches = iter(torch.utils.data.DataLoader(range(99), num_workers=1))
+    cluster.run("""options = {"num_workers": 1, "multiprocessing_context": "fork"}
+batches = iter(torch.utils.data.DataLoader(range(99), **options))
 next(batches); worker = batches._workers[0].pid""")
     worker = psutil.Process(cluster.pull("worker", rank=0))
     worker.kill()

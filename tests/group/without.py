@@ -23,8 +23,11 @@ def rename(owner, name):
         names = [new if each == name else each for each in code.co_names]
         return code.replace(co_names=tuple(names), co_consts=tuple(constants))
 
+    module = getattr(owner if isinstance(owner, type) else type(owner), "__module__", "")
+    package = getattr(owner, "__name__", "") if module == "builtins" else module.rsplit(".", 1)[0]
     for function in users().get(name, ()):
-        function.__code__ = renamed(function.__code__)
+        if package and str(function.__module__).startswith(package):
+            function.__code__ = renamed(function.__code__)
     holders = owner.__mro__ if isinstance(owner, type) else [owner, *type(owner).__mro__]
     for holder in holders:
         if name in getattr(holder, "__dict__", ()):
@@ -123,7 +126,8 @@ def main():
     gc.freeze()
     outcomes = {}
     for probe, module, need in needs:
-        if need.endswith("?") or need.startswith("*") or module not in sys.modules:
+        is_pythons = module in ("sys", "pickle")  # Not even this script would run without them.
+        if need.endswith("?") or need.startswith("*") or module not in sys.modules or is_pythons:
             continue
         reading, writing = os.pipe()
         if (child := os.fork()) == 0:

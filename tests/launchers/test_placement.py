@@ -98,10 +98,11 @@ def test_hosts_use_a_network_that_all_of_them_are_on():
     near = host("a", routes={"bridge": ("172.17.0.1", "docker0"), "lan": ("10.0.0.1", "eth1")})
     far = host("b", routes={"lan": ("10.0.0.2", "ib0")}, own_variables=["NCCL_SOCKET_IFNAME"])
     first, second = (p.env for p in place([Offer("1", near, 1), Offer("2", far, 1)], Options()))
-    assert (first["GLOO_SOCKET_IFNAME"], first["NCCL_SOCKET_IFNAME"]) == ("eth1", "eth1")
+    assert (first["GLOO_SOCKET_IFNAME"], first["NCCL_SOCKET_IFNAME"]) == ("eth1", "=eth1")
     assert (second["GLOO_SOCKET_IFNAME"], second["MASTER_ADDR"]) == ("ib0", "10.0.0.1")
     assert "NCCL_SOCKET_IFNAME" not in second
-    assert place([Offer("2", far)], Options())[0].env["NCCL_SOCKET_IFNAME"] == "lo"
+    alone = place([Offer("2", far)], Options())[0].env
+    assert alone["GLOO_SOCKET_IFNAME"] == "lo" and "NCCL_SOCKET_IFNAME" not in alone
 
 
 def test_what_cannot_be_placed_is_refused():

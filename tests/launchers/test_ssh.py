@@ -69,7 +69,7 @@ class TestRunningRanks:
 
     def test_the_interface_is_found_unless_the_host_names_one(self, cluster):
         assert cluster.call(os.getenv, "GLOO_SOCKET_IFNAME") == ["wire"] * 4
-        assert cluster.call(os.getenv, "NCCL_SOCKET_IFNAME") == ["wire"] * 2 + ["theirs"] * 2
+        assert cluster.call(os.getenv, "NCCL_SOCKET_IFNAME") == ["=wire"] * 2 + ["theirs"] * 2
 
     def test_env_stays_text_and_is_set_before_python_starts(self, cluster):
         assert cluster.call(os.getenv, "WORD") == [AWKWARD] * 4

@@ -54,8 +54,9 @@ def test_a_pushed_function_has_its_source(nb):
     nb.ok("def twice(x):\n    assert x.numel(), 'empty'\n    return 2 * x\n%dist push twice")
     assert "assert x.numel()" in nb.run("%%distributed\ntwice(torch.ones(0))").traceback
     code = "import inspect; assert 'empty' in inspect.getsource(twice)\n"
+    code += "import warnings; warnings.simplefilter('ignore')\n"
     code += (
-        "import warnings; warnings.simplefilter('ignore'); torch.jit.script(twice)(torch.ones(()))"
+        "getattr(torch.jit, 'script', lambda f: f)(twice)(torch.ones(()))  # Not on Python 3.15."
     )
     assert nb.ok(f"%%distributed\n{code}").text == "[0-1] tensor(2.)"
 

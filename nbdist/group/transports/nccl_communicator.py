@@ -50,6 +50,13 @@ class Communicator:
     stuck kernel.
     """
 
+    # Once it is connected:
+    stream: torch.cuda.Stream
+    _last_stream: torch.cuda.Stream  # Where the last launch was counted,
+    _last_handle: int
+    _last_end: Any  # and the event that marks its end, if one does.
+    _shared_end: Any  # The one for launches on callers' streams.
+
     def __init__(self, context: TransportContext, counter: torch.Tensor, fail: Step) -> None:
         """`fail` is called when the communicator finds that it cannot go on."""
         self.context = context
@@ -288,10 +295,8 @@ class Communicator:
         high = nccl_backend.options_of(context).is_high_priority_stream
         self.stream = _free_stream(context.device, -1 if high else 0)
         _communicators.add(self)
-        # Where the last launch was counted, and the event that marks its end, if one does.
         self._last_stream, self._last_handle = self.stream, self.stream.cuda_stream
-        self._last_end: Any = self.stream.record_event()
-        self._shared_end: Any = None
+        self._last_end, self._shared_end = self.stream.record_event(), None
         backend = nccl_backend.connect(context)
         self.group = torch_internals.stock_group(context.store, backend, "nccl", "cuda")
         with self._queueing:

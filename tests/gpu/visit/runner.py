@@ -46,7 +46,8 @@ def visit(chosen, folder, began, only=""):
             if stage.paths:
                 run_tests([*stages.selection(stage), "-k", only], report, until, env)
             else:
-                _step("benchmarks.gpu", _module("benchmarks.gpu"), report, report.results, until)
+                for name in ("benchmarks.nccl_step", "benchmarks.gpu"):
+                    _step(name, _module(name), report, report.results, until)
             took = time.monotonic() - began
             report.state = f"Ended after {took:.0f} s of {seconds:.0f}"
             report.write()

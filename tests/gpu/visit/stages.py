@@ -18,11 +18,13 @@ class Stage:
 
 
 STAGES = (
-    Stage("drill", 6, ("tests/gpu", "tests/transports/test_gpu.py", "tests/group")),
-    Stage("faults", 7, ("tests/faults",)),
-    Stage("training", 4.5, ("tests/frameworks", "tests/lessons", "tests/library")),
-    Stage("collectives", 4.5, ("tests",)),  # And every GPU test that no other stage has.
-    Stage("benchmarks", 2.5),
+    # First what rests on the driver and on NCCL's own code, of which the simulator is only a model.
+    Stage("hardware", 4.5, ("tests/faults/test_steps.py", "tests/faults/test_nccl_hazards.py")),
+    Stage("drill", 4, ("tests/gpu", "tests/transports/test_gpu.py", "tests/group")),
+    Stage("benchmarks", 3.5),
+    Stage("faults", 5.5, ("tests/faults",)),
+    Stage("training", 3.5, ("tests/frameworks", "tests/lessons", "tests/library")),
+    Stage("collectives", 3.5, ("tests",)),  # And every GPU test that no other stage has.
 )
 
 
