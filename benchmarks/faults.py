@@ -17,7 +17,8 @@ import torch.distributed as dist
 import nbdist
 from benchmarks import spmd
 from nbdist.group.calls import Call, describe
-from nbdist.group.ledger import GroupLog, Ledger
+from nbdist.group.ledger import Ledger
+from nbdist.group.records import GroupLog
 from nbdist.group.transports.base import Transport
 
 FAULTS = {

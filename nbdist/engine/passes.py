@@ -16,7 +16,8 @@ from torch.utils._pytree import tree_leaves
 
 from nbdist.errors import DistributedError
 from nbdist.group import torch_internals
-from nbdist.group.ledger import Ledger, Record
+from nbdist.group.ledger import Ledger
+from nbdist.group.records import Record
 from nbdist.protocol.models import Damage, ModelKey
 
 trained_at = float("-inf")  # When a model last began a forward pass that could be trained on.

@@ -23,7 +23,7 @@ from nbdist.engine.threads import UserThreads
 from nbdist.engine.unmanaged import UnmanagedGroups
 from nbdist.errors import DistributedError
 from nbdist.group import device_waits, torch_internals
-from nbdist.group.ledger import GroupLog, Record
+from nbdist.group.records import GroupLog, Record
 from nbdist.group.step_guard import Meet, StepGuard
 from nbdist.group.world import World
 from nbdist.protocol import tasks

@@ -18,7 +18,8 @@ from nbdist import training
 from nbdist.engine import optimizers, passes
 from nbdist.engine.interrupts import TASK_BOUNDARY, Interrupts
 from nbdist.engine.loop_top import LoopTop
-from nbdist.group.ledger import Ledger, Record
+from nbdist.group.ledger import Ledger
+from nbdist.group.records import Record
 from nbdist.group.torch_internals import not_compiled, opaque
 from nbdist.protocol import control
 from nbdist.protocol.reports import SafePoint

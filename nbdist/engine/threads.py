@@ -12,7 +12,8 @@ import torch
 from nbdist import probes
 from nbdist.errors import DistributedError
 from nbdist.frames import of_all_threads
-from nbdist.group.ledger import GroupLog, Ledger, Record
+from nbdist.group.ledger import Ledger
+from nbdist.group.records import GroupLog, Record
 from nbdist.group.transports.base import TransportThread
 from nbdist.protocol.reports import group_name
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from nbdist.engine.marks import Marks
 from nbdist.frames import site_of
 from nbdist.group.calls import Call
-from nbdist.group.ledger import HISTORY, Record, current_label
+from nbdist.group.ledger import HISTORY, current_label
+from nbdist.group.records import Record
 from nbdist.group.world import World
 from nbdist.protocol.reports import Site, Span, Trace
 

@@ -11,7 +11,8 @@ from nbdist.errors import DistributedError, MismatchError
 from nbdist.group import graphs
 from nbdist.group.calls import TRANSFERS, Call, describe, digest_of
 from nbdist.group.futures import Futures
-from nbdist.group.ledger import GroupLog, Ledger, Record, current_label
+from nbdist.group.ledger import Ledger, current_label
+from nbdist.group.records import GroupLog, Record
 from nbdist.group.transports.base import Aborted, CallsDiffer, Transport
 from nbdist.group.works import COMPLETED, CallWork
 

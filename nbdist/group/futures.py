@@ -15,7 +15,8 @@ from weakref import WeakKeyDictionary
 import torch
 
 from nbdist.group import torch_internals
-from nbdist.group.ledger import GroupLog, Ledger, Record
+from nbdist.group.ledger import Ledger
+from nbdist.group.records import GroupLog, Record
 
 Future = torch.Future
 

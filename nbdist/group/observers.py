@@ -17,6 +17,7 @@ from torch.distributed import Work
 from nbdist.group import operator_internals as internals
 from nbdist.group import torch_internals
 from nbdist.group.operator_internals import count_dispatch_modes, hidden, is_profiling
+from nbdist.group.transports import nccl_backend
 from nbdist.group.transports.base import Completion, TransportThread
 from nbdist.group.works import COMPLETED, AllOf, CallWork
 
@@ -44,6 +45,15 @@ _EVENTS = {
     "send": ("send", "send {rank}->{peer}"),
     "recv": ("recv", "recv {rank}<-{peer}"),
     "recv_anysource": ("recvAnySource", "recvAnySource"),
+}
+# Where the newer backend for NCCL differs. It also has an event for each tensor that is coalesced.
+_NEW_NCCL_EVENTS = {
+    "allreduce_coalesced": "all_reduce",
+    "all_gather_single_coalesced": "_all_gather_base",
+    "reduce_scatter_single_coalesced": "_reduce_scatter_base",
+    "barrier": "barrier",
+    "send": "send",
+    "recv": "recv",
 }
 
 
@@ -134,19 +144,21 @@ def _with_event(
     as_nccl = on_gpu and group.spec.backend == "nccl"
     if as_nccl and group.dispatcher.transports[-1].is_profiled(name, everything):
         return run()
-    title = _EVENTS[name][as_nccl]
+    as_new = as_nccl and nccl_backend.is_new()
+    title = (as_new and _NEW_NCCL_EVENTS.get(name)) or _EVENTS[name][as_nccl]
     if name in ("send", "recv"):
         title = title.format(rank=group.rank(), peer=arguments[2])
     elif not as_nccl and name == "allreduce" and everything[0].is_sparse:
         title = "sparse_all_reduce"
     shown = tensors[-1]
-    if name == "barrier" and not as_nccl:
+    if name == "barrier" and (as_new or not as_nccl):
         shown = []
     elif as_nccl and name == "scatter":
         shown = tensors[0]
-    elif as_nccl and name == "reduce_scatter" and len({t.shape for t in shown}) == 1:
+    elif as_nccl and not as_new and name == "reduce_scatter" and len({t.shape for t in shown}) == 1:
         shown = [shown[0].expand(len(shown), *shown[0].shape)]  # torch stacks them.
     one_each = not as_nccl and name.startswith("reduce_scatter")  # As gloo reduces them.
+    one_each |= as_new and name in _NEW_NCCL_EVENTS and name.endswith("_coalesced")
     title = f"{'nccl' if as_nccl else 'gloo'}:{title}"
     events = [_Event(title, part) for part in ([[t] for t in shown] if one_each else [shown])]
     work = None

@@ -9,7 +9,7 @@ from torch.distributed import ReduceOp, Work
 from nbdist.group import shortcuts, torch_internals
 from nbdist.group.calls import REDUCE_OPS, Call
 from nbdist.group.dispatch import Dispatcher
-from nbdist.group.ledger import Record
+from nbdist.group.records import Record
 from nbdist.group.transports import native
 from nbdist.group.transports.base import Completion, Pending, Route
 from nbdist.group.works import COMPLETED, CallWork, FinishedWork

@@ -15,7 +15,8 @@ from nbdist import probes
 from nbdist.frames import is_users
 from nbdist.group import operator_internals, torch_internals
 from nbdist.group.dispatch import Dispatcher
-from nbdist.group.ledger import GroupLog, Record, current_label
+from nbdist.group.ledger import current_label
+from nbdist.group.records import GroupLog, Record
 from nbdist.group.transports import native
 
 if native.missing() is None:

@@ -23,7 +23,7 @@ from torch.optim.optimizer import (
 )
 
 from nbdist.group import cuda_internals, graphs, step_undo
-from nbdist.group.ledger import Record
+from nbdist.group.records import Record
 from nbdist.group.torch_internals import not_compiled, opaque
 from nbdist.group.world import World
 from nbdist.protocol.control import DEAF_SECONDS

@@ -12,8 +12,10 @@ from torch.distributed import Work
 from nbdist.errors import DistributedError
 from nbdist.group import torch_internals
 from nbdist.group.calls import ANY_SOURCE, Call
-from nbdist.group.ledger import GroupLog, Ledger, Record
+from nbdist.group.ledger import Ledger
+from nbdist.group.records import GroupLog, Record
 from nbdist.group.transports.base import Completion, Pending, Transport
+from nbdist.group.transports.nccl_launch import Launch
 
 _LONG_WAIT_SECONDS = 30  # A longer timeout only guards against a hang, so it is diagnosed as one.
 
@@ -70,6 +72,7 @@ class CallWork(Work):
         return True
 
     def get_future(self) -> Any:
+        self._wait_for_launch()
         future = self.pending.future(self._results)
         if (detail := self.record.detail) is not None:
             # A CUDA future's callback runs on a stream that follows the call, so an event there
@@ -110,6 +113,16 @@ class CallWork(Work):
         return self.pending.source if named is None or named == ANY_SOURCE else named
 
     _source_rank = source_rank
+
+    def _wait_for_launch(self) -> None:
+        """A collective's callbacks on NCCL must run where they are given, to keep their order."""
+        ledger, record, pending = self._issuer.ledger, self.record, self.pending
+        if record.seq and isinstance(pending, Launch) and pending.is_starting():
+            was_awaited = record.awaited_ticket
+            ledger.awaits(record)
+            pending.wait_for_start()
+            if not (was_awaited or pending.queue.frozen):
+                ledger.gives_up(record)
 
     def _timed_out(self, seconds: float | None) -> TimeoutError:
         if seconds is not None:

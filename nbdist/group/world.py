@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from datetime import timedelta
-from itertools import dropwhile
 from typing import Any
 from weakref import WeakSet
 
@@ -14,12 +13,13 @@ import torch
 from torch.distributed import PrefixStore, Store
 
 from nbdist import probes
-from nbdist.group import graphs, patches, shortcuts, torch_internals
+from nbdist.group import aborting, graphs, patches, shortcuts, torch_internals
 from nbdist.group.calls import Call, digest_of
 from nbdist.group.dispatch import Dispatcher, Released
 from nbdist.group.futures import Futures
 from nbdist.group.lasting import LastingGroup
-from nbdist.group.ledger import Ledger, Record, label
+from nbdist.group.ledger import Ledger, label
+from nbdist.group.records import Record
 from nbdist.group.transports import choice
 from nbdist.group.transports.base import Aborted, Transport, TransportContext
 from nbdist.group.transports.nccl import NcclTransport
@@ -80,7 +80,7 @@ class World:
         return self._all_aborted() or any(log.down and not log.retired for log in logs)
 
     def transports(self) -> list[Transport]:
-        return _transports(list(self.groups.values()))
+        return aborting.transports(list(self.groups.values()))
 
     def abandons(self, key: str) -> bool:
         """Whether a wait for this key of the store has been aborted."""
@@ -233,7 +233,7 @@ class World:
 
     def refuse_after_abort(self) -> None:
         """Raise if a group that uses NCCL has been aborted, though all its calls seem complete."""
-        if any(each.frozen for each in _on_nccl(list(self.groups.values()))):
+        if any(each.frozen for each in aborting.on_nccl(list(self.groups.values()))):
             self.disrupted = True
             raise Released("The ranks gave up on their calls while this one did not answer.")
 
@@ -247,12 +247,14 @@ class World:
                 self._aborted_through = max(self._aborted_through, generation)
             elif generation == self.generation:
                 self._aborted.update(names)
-            groups, spoils_calls = self._with_followers(self._is_aborted)
+            groups, spoils_calls = aborting.with_followers(
+                list(self.groups.values()), self.ledger, self._is_aborted
+            )
             if spoils_calls and self._refuse_garbage not in self.ledger.guards:
                 self.ledger.guards.append(self._refuse_garbage)
-            _abort(groups)
+            aborting.abort(groups)
             if self.tell_coordinator is None:
-                for transport in _on_nccl(groups):
+                for transport in aborting.on_nccl(groups):
                     transport.release()
             return {group.dispatcher.log.name for group in groups}
 
@@ -260,14 +262,18 @@ class World:
         """As `abort`, but only for NCCL's calls, as when a peer has aborted its own transport."""
         with self._aborting:
             wanted = names if generation == self.generation else ()
-            groups, _ = self._with_followers(wanted.__contains__)
-            for transport in _on_nccl(groups):
+            groups, _ = aborting.with_followers(
+                list(self.groups.values()), self.ledger, wanted.__contains__
+            )
+            for transport in aborting.on_nccl(groups):
                 transport.freeze()
             return {group.dispatcher.log.name for group in groups}
 
     def on_nccl(self, names: Collection[str]) -> list[NcclTransport]:
         """The NCCL transports of the groups that have these names in the ledger."""
-        return _on_nccl([g for g in list(self.groups.values()) if g.dispatcher.log.name in names])
+        return aborting.on_nccl(
+            [g for g in list(self.groups.values()) if g.dispatcher.log.name in names]
+        )
 
     def connect_on_gpu(self, generation: int, name: str) -> None:
         """Have a group make its communicator. Any thread may, and before the group exists."""
@@ -277,34 +283,22 @@ class World:
             for transport in self.on_nccl([name]):
                 transport.connect_soon()
 
-    def _with_followers(self, wanted: Callable[[str], bool]) -> tuple[list[LastingGroup], bool]:
-        """These groups, with those that have a call behind one of theirs, and whether any has.
-
-        An aborted stream runs on, so whatever follows would pass its garbage to other ranks.
-        """
-        groups = list(self.groups.values())
-        logs = {group.dispatcher.log for group in groups if wanted(group.dispatcher.log.name)}
-        on_gpu = [r for r in list(self.ledger.open.values()) if r.early and r.thread is None]
-        spoiled = list(dropwhile(lambda record: record.log not in logs, on_gpu))
-        logs |= {record.log for record in spoiled}
-        return [group for group in groups if group.dispatcher.log in logs], bool(spoiled)
-
     def close(self) -> None:
         self._close(list(self.groups.values()), for_good=True)
 
     def _close(self, groups: Sequence[LastingGroup], for_good: bool = False) -> None:
         if for_good:
-            for transport in _transports([g for g in groups if not g.dispatcher.log.down]):
+            for transport in aborting.transports([g for g in groups if not g.dispatcher.log.down]):
                 transport.finish()
         with self._aborting:
-            _abort(groups)
+            aborting.abort(groups)
         shortcuts.forget()
         for group in groups:
             group.view = None
         released = graphs.release([group.dispatcher for group in groups])
         if not for_good:
             self.lost_graphs |= released
-        for transport in _transports(groups):
+        for transport in aborting.transports(groups):
             transport.close()
 
     def _is_aborted(self, name: str) -> bool:
@@ -383,23 +377,6 @@ class World:
         dispatcher.transports[-1].has_device_id = has_device_id
         if name in self._wanted_on_gpu:
             self.connect_on_gpu(self.generation, name)
-
-
-def _transports(groups: Sequence[LastingGroup]) -> list[Transport]:
-    return list(dict.fromkeys(t for group in groups for t in group.dispatcher.transports))
-
-
-def _on_nccl(groups: Sequence[LastingGroup]) -> list[NcclTransport]:
-    return [each for each in _transports(groups) if isinstance(each, NcclTransport)]
-
-
-def _abort(groups: Sequence[LastingGroup]) -> None:
-    for group in groups:
-        group.dispatcher.log.aborted = group.dispatcher.log.down = True
-    for nccl in _on_nccl(groups):  # Which then need not ask for what is under way.
-        nccl.freeze()
-    for transport in _transports(groups):
-        transport.abort()
 
 
 def join(

@@ -96,6 +96,7 @@ def test_models_are_named_where_an_abort_may_have_left_garbage_in_them(cluster, 
     cluster.run("""layer = torch.nn.Linear(1, 1, device=device)
 net = torch.nn.parallel.DistributedDataParallel(layer)""")
     assert "`net`" not in fails(RankError, cluster, "assert rank == 0\ndist.all_reduce(x)", [1])
+    cluster.run("dist.all_reduce(x.clone())")  # A first one never gets as far as NCCL alone.
     code = "assert rank == 0\ndist.all_reduce(x); layer.bias.data += x[0]"
     message = fails(RankError, cluster, code, [1])
     assert ("changed `net` in any other way" in message) == (transport == "nccl")

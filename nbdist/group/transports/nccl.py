@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore
 
 from nbdist.group import cuda_internals
-from nbdist.group.calls import ANY_SOURCE, BITWISE_OPS, Call
+from nbdist.group.calls import ANY_SOURCE, BITWISE_OPS, REDUCE_OPS, Call
 from nbdist.group.cuda_internals import is_capturing
 from nbdist.group.layout import is_plain
 from nbdist.group.torch_internals import not_compiled, stock_method
@@ -143,7 +143,12 @@ class NcclTransport(Transport):
 
     def is_profiled(self, method: str, tensors: Tensors) -> bool:
         plain = all(t.dtype in _NCCL_DTYPES and not t.is_sparse and is_plain(t) for t in tensors)
-        return method in _AS_GIVEN.values() and plain and self.shared_queue.is_free()
+        name = next((name for name, own in _AS_GIVEN.items() if own == method), None)
+        if name is None or not plain or not self.shared_queue.is_free():
+            return False
+        dtype, nbytes = str(tensors[0].dtype).removeprefix("torch."), max(t.nbytes for t in tensors)
+        kinds = (_algorithm(name, op, dtype, nbytes) for op in ("", *REDUCE_OPS))
+        return any((self.shared_queue, kind) in self._used for kind in kinds)
 
     def set_timeout(self, seconds: float | None) -> None:
         super().set_timeout(seconds)
@@ -252,19 +257,23 @@ def _has_links(call: Call) -> bool:
 
 
 def _connections(communicator: Communicator, calls: list[Call]) -> set[Any]:
-    """The links that these transfers use, or a name for the algorithm of this collective.
-
-    NCCL chooses an algorithm by the call's kind and size. Where it can release a thread that is
-    connecting one, sizes within a factor of two share a name, so that few calls have to meet.
-    """
+    """The links that these transfers use, or a name for the algorithm of this collective."""
     call, rank = calls[0], communicator.context.rank
     if _is_transfer(call):
         away = (c for c in calls if c.root != rank)
         return {(rank, c.root) if c.name == "send" else (c.root, rank) for c in away}
     if call.name in _MADE_OF_TRANSFERS:
         return {f"{call.name} {call.root}"}
-    size = call.nbytes.bit_length() if nccl_backend.can_revoke() else call.nbytes
-    return {f"{call.name} {call.op} {call.signature.dtype} {size}"}
+    return {_algorithm(call.name, call.op, call.signature.dtype, call.nbytes)}
+
+
+def _algorithm(name: str, op: str, dtype: str, nbytes: int) -> str:
+    """A name for all that NCCL chooses one by.
+
+    Where NCCL can release a thread that is connecting, sizes within a factor of two share a name,
+    so that few calls have to meet.
+    """
+    return f"{name} {op} {dtype} {nbytes.bit_length() if nccl_backend.can_revoke() else nbytes}"
 
 
 def _run(communicator: Communicator, calls: list[Call]) -> None:

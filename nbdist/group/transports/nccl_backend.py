@@ -30,6 +30,11 @@ _builders = 0  # The threads that are making a backend.
 _counting = threading.Lock()
 
 
+def is_new() -> bool:
+    """Whether this torch has the rewritten backend."""
+    return dist.ProcessGroupNCCL.__name__ == "ProcessGroupNCCL2"  # type: ignore[attr-defined]
+
+
 def options_of(context: TransportContext) -> Any:
     """The user's `pg_options`, or else torch's defaults."""
     kind = dist.ProcessGroupNCCL.Options  # type: ignore[attr-defined]
@@ -44,7 +49,7 @@ def connect(context: TransportContext) -> Any:
     options.config.blocking = 1
     limit = context.timeout if has_watchdog(context) else None
     options._timeout = timedelta(seconds=limit) if limit else FOREVER
-    device = [context.device] if kind.__name__ == "ProcessGroupNCCL2" else []
+    device = [context.device] if is_new() else []
     with nullcontext() if limit else _without_watchdog():
         backend = kind(context.store, context.rank, context.size, options, *device)
     backend.eager_connect_single_device(context.device)

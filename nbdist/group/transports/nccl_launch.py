@@ -48,18 +48,23 @@ class Launch:
             if time.monotonic() > deadline:
                 raise TimeoutError
             time.sleep(POLL_SECONDS)
-        if self.start is not None:
-            self.start.wait()
+        self.wait_for_start()
         if self.queue.frozen and self.done() and self.error is not None:
             raise self.error
         cuda_internals.wait_for_event(self.end, self.queue.current_stream())
         self.tensors = ()
 
+    def is_starting(self) -> bool:
+        return self.start is not None and not self.start.done()
+
+    def wait_for_start(self) -> None:
+        if self.start is not None:
+            with suppress(Exception):  # It has frozen the communicator, and `done` says why.
+                self.start.wait()
+
     def synchronize(self) -> None:
         """Block until it is done. Unlike polling, this raises if the GPU itself has failed."""
-        if self.start is not None:
-            with suppress(Exception):  # `done` says so.
-                self.start.wait()
+        self.wait_for_start()
         if self.end is not None:
             self.end.synchronize()
 
