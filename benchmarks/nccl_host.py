@@ -14,7 +14,7 @@ import nbdist
 from benchmarks import spmd
 from nbdist.group import torch_internals
 
-CALLS, TURNS = 300, 21
+CALLS, TURNS = 100, 151
 
 
 def cpu_time(call: Callable[[], Any]) -> float:

@@ -150,7 +150,8 @@ class Rank:
         del error  # Its traceback holds this frame, and a cycle would keep every frame's tensors.
         return None
 
-    def report(self) -> Report:
+    def report(self, in_passing: bool = False) -> Report:
+        """One that is `in_passing` says less of a group whose calls are under way."""
         on_main = threading.current_thread() is threading.main_thread()
         with self._reporting:
             state: dict[str, Any] = {}
@@ -158,7 +159,7 @@ class Rank:
             if (world := self.world) is not None:
                 ledger = world.ledger
                 calls, bytes_moved = ledger.calls, ledger.bytes_moved
-                state = self._calls(ledger)
+                state = self._calls(ledger, in_passing and self.ending is None)
             if self.ending is None:
                 innermost, users_line = _main_threads_place()
                 state["in_distributed"] = "torch/distributed" in innermost.co_filename
@@ -181,11 +182,11 @@ class Rank:
                 **state,
             )
 
-    def _calls(self, ledger: Ledger) -> dict[str, Any]:
+    def _calls(self, ledger: Ledger, in_passing: bool) -> dict[str, Any]:
         """The fields of a report that a diagnosis reads."""
         assert self.recovery.threads is not None
         running, waits, main_is_parked, synchronizing = self.recovery.threads.activity()
-        groups, wait = ledger.read()
+        groups, wait = ledger.read(in_passing)
         if wait and wait.early and not wait.log.down and self.task == self.recovery.users_task:
             running -= synchronizing  # They wait for that call too. Recovery would release them.
         in_flight = self.recovery.in_flight()

@@ -63,7 +63,7 @@ class Subject(Protocol):
     recovery: Recovery
     safe_points: SafePoints
 
-    def report(self) -> Report: ...
+    def report(self, in_passing: bool = False) -> Report: ...
 
 
 class Reporter:
@@ -145,7 +145,7 @@ class Reporter:
             now = time.time()
             if now // period != reported // period:
                 reported = now
-                self._report()
+                self._report(in_passing=True)
             wait = _NUDGE_SECONDS if self._rank.interrupts.nudge() else period - now % period
             if self._outbox.fd in dict(poller.poll(int(wait * 1000) + 1)):
                 for message in filter(None, self._outbox.take()):
@@ -154,10 +154,10 @@ class Reporter:
                 self._obey(pickle.loads(frame))
             self._rank.recovery.note_listening()
 
-    def _report(self, briefly: bool = False) -> None:
+    def _report(self, briefly: bool = False, in_passing: bool = False) -> None:
         """Reading whole reports is most of what a verdict on a thousand ranks costs."""
         try:
-            report, last = self._rank.report(), self._last
+            report, last = self._rank.report(in_passing), self._last
         except (OSError, MemoryError):  # The cell has met a limit, and may yet give some back.
             return
         if briefly and last is not None and report.diagnosed_alike(last):

@@ -138,34 +138,25 @@ def memory_statistics(device: torch.device) -> Callable[[], dict[str, Any]]:
     return functools.partial(torch._C._cuda_memoryStats, device.index)
 
 
-def run_on(
-    stream: torch.cuda.Stream, current: torch.cuda.Stream, run: Callable[..., Any], *arguments: Any
-) -> None:
-    """A quicker `with torch.cuda.stream(stream)`, given the current stream of the same GPU."""
-    gpu, index, kind = current_gpu(), stream.device_index, stream.device_type
-    _set_stream(stream.stream_id, index, kind)
-    try:
-        run(*arguments)
-    finally:
-        _set_stream(current.stream_id, index, kind)
-        if gpu != index:
-            torch.cuda.set_device(gpu)
-
-
 @functools.cache
-def stream_writer() -> Callable[[int, int, int, int], None]:
+def stream_writer() -> Callable[[Any, Any, int, int], int]:
     """The driver's function by which a stream stores a 32-bit value, after what it holds now.
 
-    It takes the stream, an address in pinned memory, the value, and 0.
+    It takes the stream and an address in pinned memory, each as a `c_void_p`, then the value and
+    0. It gives an error's code, or 0.
     """
     if torch.version.hip:
-        function = ctypes.CDLL("libamdhip64.so").hipStreamWriteValue32
-    else:
-        function = ctypes.CDLL("libcuda.so.1").cuStreamWriteValue32_v2
-    function.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint32, ctypes.c_uint
+        return ctypes.CDLL("libamdhip64.so").hipStreamWriteValue32
+    return ctypes.CDLL("libcuda.so.1").cuStreamWriteValue32_v2
 
-    def write(*arguments: int) -> None:
-        if status := function(*arguments):
-            raise RuntimeError(f"CUDA error {status} from cuStreamWriteValue32.")
 
-    return write
+class Stream:
+    """A stream, with the forms of it that take torch microseconds to give."""
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self.torchs = stream
+        self.handle: int = stream.cuda_stream
+        self.pointer = ctypes.c_void_p(self.handle)
+        self.make_current = functools.partial(
+            _set_stream, stream.stream_id, stream.device_index, stream.device_type
+        )

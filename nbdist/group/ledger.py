@@ -209,7 +209,7 @@ class Ledger:
         self.spent.clear()
         self.progress += 1
 
-    def read(self) -> tuple[dict[str, GroupReport], Record | None]:
+    def read(self, in_passing: bool = False) -> tuple[dict[str, GroupReport], Record | None]:
         with self._closing:
             self.sweep()
             records = list(self.open.values())
@@ -218,7 +218,7 @@ class Ledger:
             for record in records:
                 opened.setdefault(record.log.name, []).append(record)
             return {
-                log.name: read_log(log, opened.get(log.name, []), held_up)
+                log.name: read_log(log, opened.get(log.name, []), held_up, in_passing)
                 for log in list(self.logs.values())
             }, wait
 

@@ -15,6 +15,7 @@ from nbdist.protocol.reports import Entries, Entry, GroupReport, Tally
 
 _TAIL = 128
 _OLDEST_OPEN = 2
+_LANDMARKS = 16  # Every so many calls.
 _MODEL_PASSES = ("backward", "_wrapped_call_impl")
 
 
@@ -110,13 +111,16 @@ class GroupLog:
         self.gpu_threads = False  # One of them has, with CUDA tensors.
         self.retired = False
         self.checked = True
+        self.issued_when_read = 0
         self.reported: tuple[Record | None, Entries] = None, Entries()  # With its newest call.
         self.tail: deque[Record] = deque(maxlen=_TAIL)
         self.sent: dict[int, tuple[int, int, Record, int]] = {}
         self.received: dict[int, tuple[int, int, Record, int]] = {}
 
 
-def read_log(log: GroupLog, opened: list[Record], held_up: Callable[[Record], bool]) -> GroupReport:
+def read_log(
+    log: GroupLog, opened: list[Record], held_up: Callable[[Record], bool], in_passing: bool
+) -> GroupReport:
     issued = log.issued
     collectives = [record for record in opened if record.seq]
     return GroupReport(
@@ -124,7 +128,7 @@ def read_log(log: GroupLog, opened: list[Record], held_up: Callable[[Record], bo
         issued=issued,
         reached=next((r.seq - 1 for r in collectives if held_up(r)), issued),
         awaited=log.awaited,
-        entries=_entries(log, collectives),
+        entries=_entries(log, collectives, in_passing),
         transfers=tuple(r.entry() for r in opened if not r.seq and not held_up(r)),
         sent=_tallies(log.sent),
         received=_tallies(log.received),
@@ -135,11 +139,18 @@ def read_log(log: GroupLog, opened: list[Record], held_up: Callable[[Record], bo
     )
 
 
-def _entries(log: GroupLog, opened: list[Record]) -> Entries:
-    """The log's oldest open collectives and its latest. A group at rest gives the same object."""
+def _entries(log: GroupLog, opened: list[Record], in_passing: bool) -> Entries:
+    """The log's oldest open collectives and its latest. A group at rest gives the same object.
+
+    `in_passing`, one that is still making calls gives only landmarks, which its digests allow: they
+    cover all that came before. Splits are not in the digest.
+    """
     # A transport that checks calls stops at the first that differs, which is the oldest open one.
     tail = list(log.tail)[-1:] if log.checked else list(log.tail)
+    is_moving, log.issued_when_read = log.issued != log.issued_when_read, log.issued
     newest = tail[-1] if tail and not opened and tail[-1].end is not None else None
+    if in_passing and is_moving and len(tail) == _TAIL:
+        tail, newest = [r for r in tail if r.splits or not r.seq % _LANDMARKS] + tail[-1:], None
     if newest is None or newest is not log.reported[0]:
         records = *opened[:_OLDEST_OPEN], *tail
         log.reported = newest, Entries({record.seq: record.entry() for record in records})

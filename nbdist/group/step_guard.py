@@ -171,11 +171,12 @@ class StepGuard:
             self._after_step(optimizer)
 
     def _finish_last_step(self, optimizer: Optimizer) -> _Track:
-        """Wait for the calls before this optimiser's last step, which bounds the host's lead."""
+        """Wait for this optimiser's last step, which bounds the host's lead."""
         track = self._tracks.get(optimizer) or self._tracks.setdefault(optimizer, _Track())
         if (step := track.step) is not None:
             if step.end is None:  # It raised.
                 self._after_step(optimizer)
+            step.end.synchronize()  # The ledger has its calls as awaited, so a hang is diagnosed.
             self._world.complete(step.calls.__contains__)
             self._await_listening()
             self._conclude(step)

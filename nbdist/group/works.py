@@ -66,7 +66,8 @@ class CallWork(Work):
                 raise self._timed_out(seconds) from None
             raise self._failure(error) from None
         record.waited_until = record.waited_until or perf_counter()
-        ledger.poll(record)
+        if not record.early:  # Such a call has seldom run yet, and a later sweep closes it.
+            ledger.poll(record)
         if record.detail is not None:
             record.detail.completed(self.call)
         return True

@@ -99,6 +99,15 @@ def test_a_call_of_a_new_size_that_a_peer_skips(cluster, async_op):
     fails(MismatchError, cluster, code, [1])
 
 
+def test_calls_that_differ_in_a_loop_that_never_waits_are_found(cluster):
+    """NCCL completes these, so only the reports of a group that is still moving can show it."""
+    code = """for op in (dist.ReduceOp.SUM, dist.ReduceOp.MAX): dist.all_reduce(x, op)
+for step in range(10**9):
+    dist.all_reduce(x, dist.ReduceOp.MAX if (rank, step) == (1, 300) else dist.ReduceOp.SUM)
+    x.tolist(); time.sleep(0.002)"""
+    fails(MismatchError, cluster, code, [0, 1])
+
+
 def test_a_rank_that_gives_up_alone_gives_its_peer_no_garbage(cluster):
     code = """import datetime
 group = dist.new_group(); dist.all_reduce(x.clone(), group=group); torch.cuda.synchronize()

@@ -2,6 +2,7 @@
 // Allocation, views, and copies to and from the host stay torch's own.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
+#include <ATen/Parallel.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/copy_native.h>
@@ -117,6 +118,7 @@ class Call {
         .launch([op = op_, seed = seed_, arguments = converted(arguments_, on_host),
                  outputs = tensors_in(converted(results, on_host))] {
           const c10::InferenceMode guard;
+          at::internal::lazy_init_num_threads();  // Or MKL spins on every core, for this thread.
           const auto computed = tensors_in(on_cpu(op, arguments, seed));
           for (size_t i = 0; i < outputs.size(); ++i) {
             if (outputs[i].data_ptr() != computed[i].data_ptr()) outputs[i].copy_(computed[i]);

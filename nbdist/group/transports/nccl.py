@@ -129,16 +129,16 @@ class NcclTransport(Transport):
         def in_general(inputs: Tensors, outputs: Tensors) -> None:
             _run(communicator, [pattern.with_tensors(inputs, outputs)])
 
-        def submit_and_wait(inputs: Tensors, outputs: Tensors) -> Launch:
-            launch = communicator.submit(run, inputs, outputs)
+        def launch_and_wait(inputs: Tensors, outputs: Tensors) -> Launch:
+            launch = communicator.launch_aside(run, inputs, outputs)
             launch.wait()
             return launch
 
         run = _as_given(communicator, call) or in_general
         if not blocking:
-            return Route(partial(communicator.submit, run), is_busy=is_busy)
-        if not nccl_backend.can_revoke():  # The caller's stream could be full, and NCCL block.
-            return Route(submit_and_wait, is_busy=is_busy)
+            return Route(partial(communicator.launch_aside, run), is_busy=is_busy)
+        if not nccl_backend.can_revoke():  # So NCCL must never find the caller's queue full.
+            return Route(launch_and_wait, is_busy=is_busy)
         return Route(partial(communicator.launch_here, run), is_busy=is_busy)
 
     def is_profiled(self, method: str, tensors: Tensors) -> bool:

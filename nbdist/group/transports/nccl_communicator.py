@@ -19,6 +19,13 @@ import torch
 import torch.distributed as dist
 
 from nbdist.group import cuda_internals, torch_internals
+from nbdist.group.cuda_internals import (
+    Event,
+    Stream,
+    current_stream_handle,
+    record_event,
+    wait_for_event,
+)
 from nbdist.group.transports import nccl_backend
 from nbdist.group.transports.base import (
     FOREVER,
@@ -51,9 +58,8 @@ class Communicator:
     """
 
     # Once it is connected:
-    stream: torch.cuda.Stream
-    _last_stream: torch.cuda.Stream  # Where the last launch was counted,
-    _last_handle: int
+    stream: Stream
+    _last_stream: Stream  # Where the last launch was counted,
     _last_end: Any  # and the event that marks its end, if one does.
     _shared_end: Any  # The one for launches on callers' streams.
 
@@ -68,59 +74,96 @@ class Communicator:
         self.group: Any = None
         self.launched = 0
         self.cut_short: list[Launch] = []  # Their tensors must outlive their kernels.
+        self.spare_events: list[Any] = []  # Of completed launches.
         self._fail = fail
         self._counter = counter
-        self._address = counter.data_ptr()
-        self._count = ctypes.c_uint32.from_address(self._address)
+        self._address = ctypes.c_void_p(counter.data_ptr())
+        self._count = ctypes.c_uint32.from_address(counter.data_ptr())
         self._frozen_count = 0
+        self._has_timed_out = False
         self._stalled = -1, 0.0  # A count, and since when a call has been waiting behind it.
-        self._backlog: deque[tuple[Launch, Step | None, Step]] = deque()
+        self._backlog: deque[tuple[Launch, Step | None, Callable[[], object]]] = deque()
         self._queueing = threading.RLock()
         self._launching = threading.Lock()
         self._launcher: threading.Thread | None = None
         self._closer: threading.Thread | None = None
         self._gpu = context.device.index
-        self._streams: dict[int, torch.cuda.Stream] = {}
+        self._streams: dict[int, Stream] = {}
         self._write_count = cuda_internals.stream_writer()
         self._is_bounded = not nccl_backend.can_revoke()
-        self._inputs_ready = cuda_internals.Event()
+        self._inputs_ready = Event()
 
     def submit(
         self, run: Run, inputs: Any = (), outputs: Any = (), meet: Step | None = None
     ) -> Launch:
         """Launch after what the current stream holds. With `meet`, the launch may block."""
-        launch, caller = Launch(self, (inputs, outputs)), self.current_stream()
-        if meet is None and self._is_bounded and not self._has_room():
-            meet = self._wait_for_room
-        if meet is None and not self._backlog and self.backend is not None:
-            self._launch(launch, run, inputs, outputs, caller, None)
-            return launch
-        inputs_ready = caller.record_event()
+        if meet is None and self.is_free():
+            with torch.cuda.device(self._gpu):
+                return self.launch_aside(run, inputs, outputs, cuda_internals.is_capturing())
+        launch, ready = Launch(self, (inputs, outputs)), self.current_stream().torchs.record_event()
         self._defer(
-            launch,
-            meet,
-            lambda: self._launch(launch, run, inputs, outputs, self.current_stream(), inputs_ready),
+            launch, meet, lambda: self.launch_aside(run, inputs, outputs, False, launch, ready)
         )
         return launch
+
+    def launch_aside(
+        self,
+        run: Run,
+        inputs: Any,
+        outputs: Any,
+        capturing: bool = False,
+        launch: Launch | None = None,
+        ready: Any = None,
+    ) -> Launch:
+        """Launch on its own stream, after the event `ready`, or else all that the caller's holds.
+
+        Only with its GPU as the current one, and if `is_free` or from the backlog.
+        """
+        if self._is_bounded and not capturing:  # Wait here, and not inside NCCL for a full queue.
+            while not (self.has_run(self.launched - _MAX_IN_FLIGHT) or self.frozen):
+                time.sleep(POLL_SECONDS)
+        with self._launching:
+            if self.frozen:
+                raise Aborted
+            stream, caller, follows = self.stream, self.current_stream(), None
+            if ready is None:
+                ready, follows = self._inputs_ready, caller
+                record_event(ready, caller.torchs)
+            wait_for_event(ready, stream.torchs)
+            if self._last_stream is not stream and not capturing:
+                self._follow_last_launch(stream, follows)
+            stream.make_current()
+            try:
+                run(inputs, outputs)
+            except RuntimeError as error:
+                raise self._explained(error) from None
+            finally:
+                caller.make_current()
+            launch = launch or Launch(self, (inputs, outputs))
+            end = self.spare_events.pop() if self.spare_events else Event()
+            if not capturing:
+                self._count_launch(stream)
+                self._last_end = end
+            record_event(end, stream.torchs)
+            launch.end, launch.is_captured, launch.number = end, capturing, self.launched
+            return launch
 
     def launch_here(self, run: Run, inputs: Any, outputs: Any) -> Launch:
         """As torch does for a blocking call, on the current stream. Only if `is_free`."""
         with self._launching:
             if self.frozen:
                 raise Aborted
-            handle = cuda_internals.current_stream_handle(self._gpu)
-            if handle != self._last_handle:
+            if current_stream_handle(self._gpu) != self._last_stream.handle:
                 self._follow_last_launch(self.current_stream())
             try:
                 run(inputs, outputs)
             except RuntimeError as error:
                 raise self._explained(error) from None
-            number = self.launched = self.launched + 1
-            self._write_count(handle, self._address, number, 0)
-            self._last_end = self._shared_end
+            stream, self._last_end = self._last_stream, self._shared_end
+            self._count_launch(stream)
             if self._shared_end is not None:
-                cuda_internals.record_event(self._shared_end, self._last_stream)
-            return LaunchHere(self, self._last_stream, number)
+                record_event(self._shared_end, stream.torchs)
+            return LaunchHere(self, stream.torchs, self.launched)
 
     def connect_soon(self) -> None:
         """Connect on the launching thread. It does not call CUDA."""
@@ -134,11 +177,10 @@ class Communicator:
             limit = timedelta(seconds=seconds) if seconds else FOREVER
             torch_internals.set_backend_timeout(backend, limit)
 
-    def current_stream(self) -> torch.cuda.Stream:
-        """Kept, since torch takes microseconds to make the object."""
-        handle = cuda_internals.current_stream_handle(self._gpu)
+    def current_stream(self) -> Stream:
+        handle = current_stream_handle(self._gpu)
         if handle not in self._streams:
-            self._streams[handle] = torch.cuda.current_stream(self._gpu)
+            self._streams[handle] = Stream(torch.cuda.current_stream(self._gpu))
         return self._streams[handle]
 
     def is_free(self) -> bool:
@@ -162,15 +204,16 @@ class Communicator:
     def failure(self) -> BaseException | None:
         """Why the launches that have not completed never will."""
         if self.frozen:
-            return Aborted()
+            return TimeoutError() if self._has_timed_out else Aborted()
         # What torch's watchdog has seen.
         state = "SUCCESS" if (backend := self.backend) is None else backend.get_error().name
         if self.timeout is not None and self._seconds_stalled() > self.timeout:
             state = "TIMEOUT"
         if state == "SUCCESS":
             return None
+        self._has_timed_out = state == "TIMEOUT"
         self._fail()
-        return TimeoutError() if state == "TIMEOUT" else Aborted("NCCL reported a failure")
+        return TimeoutError() if self._has_timed_out else Aborted("NCCL reported a failure")
 
     def freeze(self) -> None:
         with self._queueing:
@@ -199,48 +242,22 @@ class Communicator:
             with nccl_backend.without_warnings():
                 self.backend = self.group = None
 
-    def _launch(
-        self,
-        launch: Launch,
-        run: Run,
-        inputs: Any,
-        outputs: Any,
-        caller: torch.cuda.Stream,
-        inputs_ready: torch.cuda.Event | None,
-    ) -> None:
-        """Launch on its own stream. Without `inputs_ready`, after all that `caller` holds now."""
-        with self._launching:
-            if self.frozen:
-                raise Aborted
-            stream, capturing = self.stream, cuda_internals.is_capturing()
-            if inputs_ready is None:
-                cuda_internals.record_event(inputs_ready := self._inputs_ready, caller)
-            cuda_internals.wait_for_event(inputs_ready, stream)
-            if not capturing and self._last_stream is not stream:
-                self._follow_last_launch(stream, follows=caller if launch.start is None else None)
-            try:
-                cuda_internals.run_on(stream, caller, run, inputs, outputs)
-            except RuntimeError as error:
-                raise self._explained(error) from None
-            launch.end = cuda_internals.Event()
-            if not capturing:
-                self.launched += 1
-                self._write_count(self._last_handle, self._address, self.launched, 0)
-                self._last_end = launch.end
-            cuda_internals.record_event(launch.end, stream)
-            launch.number = self.launched
+    def _count_launch(self, stream: Stream) -> None:
+        self.launched += 1
+        if status := self._write_count(stream.pointer, self._address, self.launched, 0):
+            raise RuntimeError(f"CUDA error {status} from cuStreamWriteValue32.")
 
-    def _follow_last_launch(self, stream: torch.cuda.Stream, follows: Any = None) -> None:
+    def _follow_last_launch(self, stream: Stream, follows: Stream | None = None) -> None:
         """Make `stream` wait for the last launch, so that the count never goes back.
 
         A launch on a caller's stream marks its end only once callers have used two streams.
         """
         if self._last_end is not None:
-            cuda_internals.wait_for_event(self._last_end, stream)
+            wait_for_event(self._last_end, stream.torchs)
         elif follows is not self._last_stream:
-            stream.wait_stream(self._last_stream)
-            self._shared_end = cuda_internals.Event()
-        self._last_stream, self._last_handle = stream, stream.cuda_stream
+            stream.torchs.wait_stream(self._last_stream.torchs)
+            self._shared_end = Event()
+        self._last_stream = stream
 
     def _explained(self, error: RuntimeError) -> Exception:
         aborted = self.frozen or isinstance(error, dist.DistBackendError)
@@ -252,15 +269,7 @@ class Communicator:
             self._stalled = count, now
         return now - self._stalled[1]
 
-    def _has_room(self) -> bool:
-        return self.has_run(self.launched - _MAX_IN_FLIGHT) or cuda_internals.is_capturing()
-
-    def _wait_for_room(self) -> None:
-        """Wait here, and not inside NCCL for a full launch queue."""
-        while not (self._has_room() or self.frozen):
-            time.sleep(POLL_SECONDS)
-
-    def _defer(self, launch: Launch, meet: Step | None, start: Step) -> None:
+    def _defer(self, launch: Launch, meet: Step | None, start: Callable[[], object]) -> None:
         with self._queueing:
             if self.frozen:
                 raise Aborted
@@ -282,7 +291,7 @@ class Communicator:
                     meet()
                 start()
             except BaseException as failure:
-                error = Aborted() if self.frozen else failure.with_traceback(None)
+                error = self.failure() if self.frozen else failure.with_traceback(None)
                 self._fail()  # The peers have made this call, so no later one could match.
             with self._queueing:
                 self._backlog.popleft()
@@ -293,10 +302,9 @@ class Communicator:
         context = self.context
         self.rendezvous.of_everyone("start")
         high = nccl_backend.options_of(context).is_high_priority_stream
-        self.stream = _free_stream(context.device, -1 if high else 0)
+        self.stream = self._last_stream = Stream(_free_stream(context.device, -1 if high else 0))
         _communicators.add(self)
-        self._last_stream, self._last_handle = self.stream, self.stream.cuda_stream
-        self._last_end, self._shared_end = self.stream.record_event(), None
+        self._last_end, self._shared_end = self.stream.torchs.record_event(), None
         backend = nccl_backend.connect(context)
         self.group = torch_internals.stock_group(context.store, backend, "nccl", "cuda")
         with self._queueing:
@@ -319,7 +327,7 @@ class Communicator:
                 for launch in waiting:
                     launch.started(Aborted())
             if backend is not None:
-                self.stream.synchronize()
+                self.stream.torchs.synchronize()
         while self.cut_short:
             self.cut_short.pop().tensors = ()
 
@@ -339,7 +347,7 @@ class Communicator:
 
 def _free_stream(device: torch.device, priority: int) -> torch.cuda.Stream:
     """torch hands out 32 in turn. Two communicators on one would wait for each other's calls."""
-    taken = {each.stream.cuda_stream for each in list(_communicators) if not each.frozen}
+    taken = {each.stream.handle for each in list(_communicators) if not each.frozen}
     streams = (torch.cuda.Stream(device, priority) for _ in range(_POOLED_STREAMS))
     free = (stream for stream in streams if stream.cuda_stream not in taken)
     return next(free, None) or torch.cuda.Stream(device, priority)

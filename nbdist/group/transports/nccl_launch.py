@@ -20,7 +20,8 @@ class Launch:
     error: BaseException | None = None
     finished_at = 0.0
     start: Completion | None = None  # If it is launched by another thread.
-    end: Any = None  # An event, once it is launched.
+    end: Any = None  # An event, from its launch until it is seen to have completed.
+    is_captured = False
     number: int | None = None
 
     def __init__(self, communicator: Any, tensors: Sequence[Any]) -> None:
@@ -39,6 +40,8 @@ class Launch:
                 if self.error is None:
                     return False
                 self.queue.cut_short.append(self)
+            elif not self.is_captured and (end := vars(self).pop("end", None)) is not None:
+                self.queue.spare_events.append(end)
             self.finished_at = time.perf_counter()
         return True
 
@@ -48,10 +51,12 @@ class Launch:
             if time.monotonic() > deadline:
                 raise TimeoutError
             time.sleep(POLL_SECONDS)
-        self.wait_for_start()
+        if self.start is not None:
+            self.wait_for_start()
         if self.queue.frozen and self.done() and self.error is not None:
             raise self.error
-        cuda_internals.wait_for_event(self.end, self.queue.current_stream())
+        if (end := self.end) is not None:
+            cuda_internals.wait_for_event(end, self.queue.current_stream().torchs)
         self.tensors = ()
 
     def is_starting(self) -> bool:
@@ -65,8 +70,8 @@ class Launch:
     def synchronize(self) -> None:
         """Block until it is done. Unlike polling, this raises if the GPU itself has failed."""
         self.wait_for_start()
-        if self.end is not None:
-            self.end.synchronize()
+        if (end := self.end) is not None:
+            end.synchronize()
 
     def future(self, value: Any) -> torch.Future:
         """As NCCL's own, it is complete once launched, and waiting for it orders a stream."""
@@ -76,9 +81,11 @@ class Launch:
         def complete() -> None:
             # A future records where the current stream ends, and ours may hold later calls by now.
             is_last = self.number == self.queue.launched
-            with torch.cuda.stream(self.queue.stream if is_last else torch.cuda.Stream(device)):
-                if self.end is not None and not is_last:
-                    self.end.wait()
+            with torch.cuda.stream(
+                self.queue.stream.torchs if is_last else torch.cuda.Stream(device)
+            ):
+                if (end := self.end) is not None and not is_last:
+                    end.wait()
                 launched.set_result(value)
 
         def result(_: Any) -> Any:
