@@ -9,7 +9,7 @@ from nbdist.group.step_guard import StepGuard
 from nbdist.group.transports.base import TransportThread
 from nbdist.group.transports.nccl import NcclTransport
 from nbdist.group.world import World
-from nbdist.protocol.control import Abort, Frozen
+from nbdist.protocol.control import Abort, Frozen, Release
 
 
 class GpuAborts:
@@ -22,19 +22,19 @@ class GpuAborts:
 
     def freeze(self, order: Abort) -> None:
         earlier = self._worker if self._worker and self._worker.is_alive() else None
-        if self._steps.begin_abort(order.after_death) or earlier:
+        if self._steps.begin_abort() or earlier:
             self._worker = TransportThread(self._freeze_later, "nbdist-freeze", order, earlier)
             self._worker.start()
         else:
             self._freeze(order)
 
-    def release(self, number: int) -> None:
+    def release(self, order: Release) -> None:
         if self._worker is not None and self._worker.is_alive():  # We were too late to answer.
             earlier = self._worker
-            self._worker = TransportThread(self._release_later, "nbdist-freeze", number, earlier)
+            self._worker = TransportThread(self._release_later, "nbdist-freeze", order, earlier)
             self._worker.start()
         else:
-            self._release(number)
+            self._release(order)
 
     def _freeze(self, order: Abort) -> None:
         world = self._world
@@ -44,10 +44,12 @@ class GpuAborts:
             else:
                 groups = world.abort(order.generation, order.groups)
             self._frozen[order.round] = [each for each in world.on_nccl(groups) if each.frozen]
-        self._tell(Frozen(order, groups))
+        self._tell(Frozen(order, groups, self._steps.has_stuck_steps()))
 
-    def _release(self, number: int) -> None:
-        for each in [each for each in self._frozen if each <= number]:
+    def _release(self, order: Release) -> None:
+        if self._world.rank in order.exposed:
+            self._steps.give_up()
+        for each in [each for each in self._frozen if each <= order.round]:
             for transport in self._frozen.pop(each):
                 transport.release()
 
@@ -58,6 +60,6 @@ class GpuAborts:
                 earlier.join()
             self._freeze(order)
 
-    def _release_later(self, number: int, earlier: threading.Thread) -> None:
+    def _release_later(self, order: Release, earlier: threading.Thread) -> None:
         earlier.join()
-        self._release(number)
+        self._release(order)

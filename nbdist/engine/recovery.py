@@ -108,8 +108,8 @@ class Recovery:
                 self._world.abort(generation, groups)
             case Abort(generation) if self._unmanaged is not None:
                 self._unmanaged.abort(generation)
-            case Release(number) if self._gpu_aborts is not None:
-                self._gpu_aborts.release(number)
+            case Release() if self._gpu_aborts is not None:
+                self._gpu_aborts.release(order)
             case AskMembers(_, generation, group) if self._world is not None:
                 self._world.connect_on_gpu(generation, group)
 

@@ -264,6 +264,7 @@ class StepGuard:
         if self._unsettled and not cuda_internals.is_capturing():
             calls = {record for step in self._steps() for record in step.calls}
             self._world.settle(calls.__contains__)
+            self._await_listening()
             for step in self._steps():
                 self._conclude(step)
 
@@ -304,14 +305,21 @@ class StepGuard:
                 if step.can_run() and not step.is_frozen():
                     step.phase = "sound"
 
-    def begin_abort(self, after_death: bool) -> bool:
+    def begin_abort(self) -> bool:
         """Queue no more steps. Gives whether `aborting` has steps to see to, which takes time."""
         self._aborts.append(None)
         if self._is_late():
             self._late_in = self._world.generation
-            for step in self._queued() if after_death else ():
-                step.phase = "spoiled"
         return bool(self._queued())
+
+    def has_stuck_steps(self) -> bool:
+        return any(step.phase in ("secured", "spoiled") for step in self._steps())
+
+    def give_up(self) -> None:
+        """The peers aborted before this rank had heard, so its steps may have run on garbage."""
+        for step in self._queued():
+            if step.is_frozen():
+                step.phase = "spoiled"
 
     @contextmanager
     def aborting(self, after_death: bool) -> Iterator[None]:

@@ -51,6 +51,7 @@ class Frozen:
 
     order: Abort
     groups: Collection[str]  # With any whose calls stood behind those of the order's.
+    had_stuck_step: bool = False  # An optimiser's step was queued behind one of them.
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Release:
     """Every rank has answered that round, so what was frozen by then can be aborted."""
 
     round: int
+    exposed: Collection[int] = ()  # Ranks that never did, and whose queued steps may get garbage.
 
 
 @dataclass(frozen=True)

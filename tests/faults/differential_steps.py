@@ -23,7 +23,7 @@ FAULTS = {
 }
 OPTIMIZERS = ("AdamW(p)", "AdamW(p, fused=True)", "SGD(p, 0.1, 0.9)", "Unknown(p, 0.1, 0.9)")
 PLACES = ("step", "backward")  # Before which the fault comes.
-LATENESS = (0, 0.3, 0.3, 2.6)  # The last is beyond the coordinator's patience.
+LATENESS = (0, 0.3, 0.3, 2.6)  # The last is beyond the coordinator's usual patience.
 SETUP = """
 import gc, hashlib, os, time
 from torch import nn
@@ -64,9 +64,9 @@ def bits():
 # The kernel keeps every GPU well behind its host.
 TRAIN = """
 def train():
-    for step in range({steps}):
-        x = torch.randn(4, 6, generator=torch.Generator().manual_seed(10 * step + rank))
-        loss = model(x.to(device)).square().mean()
+    batches = torch.randn({steps}, 4, 6, generator=torch.Generator().manual_seed(rank)).to(device)
+    for step, x in enumerate(batches):
+        loss = model(x).square().mean()
         torch.cuda._sleep({cycles})
         if (rank, step, "backward") == {moment}: {fault}
         loss.backward()
@@ -83,7 +83,9 @@ def run(cluster, count, number=0):
     for case in range(count):
         kind, optimizer = dice.choice(["ddp", "fsdp"]), OPTIMIZERS[case // 4 % 4]
         fault, (culprit, laggard) = list(FAULTS)[case % 4], dice.sample(range(SIZE), 2)
-        moment = culprit, dice.randrange(1, STEPS - 1), PLACES[(case + case // 4) % 2]
+        # Most deaths come while the last step's calls, which all have launched, have yet to run.
+        place = "backward" if fault == "dies" and case % 64 < 48 else dice.choice(PLACES)
+        moment = culprit, dice.randrange(2, STEPS - 1), place
         seconds = dice.choice(LATENESS)
         story = f"{kind}, {optimizer}: {fault} at {moment}, rank {laggard} {seconds} s late"
         build = f"{SETUP}\nbuild({kind!r}, lambda p: {optimizer}); gc.collect(1)\n"
@@ -96,10 +98,11 @@ def run(cluster, count, number=0):
         cluster.run(build + "history.append(bits())" + TRAIN.format(steps=STEPS, **undisturbed))
         oracles = cluster.pull("history")
         cluster.run(f"{build}late = {seconds} * (rank == {laggard})")
-        cell = TRAIN.format(steps=STEPS, cycles=10**8, moment=moment, fault=FAULTS[fault], then="")
+        cell = TRAIN.format(
+            steps=STEPS, cycles=3 * 10**8, moment=moment, fault=FAULTS[fault], then=""
+        )
         try:
-            with contextlib.redirect_stderr(io.StringIO()):
-                cluster.run(cell)
+            cluster.run(cell)
         except nbdist.DistributedError as error:
             message = str(error)
         else:
@@ -107,11 +110,8 @@ def run(cluster, count, number=0):
         survivors = [rank for rank in range(SIZE) if fault != "dies" or rank != culprit]
         cluster.run("result = bits()", ranks=survivors)
         wrong = [r for r in survivors if cluster.pull("result", rank=r) not in oracles[r]]
-        # Only a rank that stays deaf through a death, with a step on its GPU, is beyond saving.
-        is_named = f"may have run on an aborted call's garbage on rank {laggard}." in message
-        excused = [laggard] if is_named and fault == "dies" and seconds > 2 else []
-        assert wrong in ([], excused), f"Garbage on {wrong}: {story}\n{message}"
-        endings["loss named" if wrong else "undone" if "was undone" in message else "kept"] += 1
+        assert not wrong, f"Garbage on {wrong}: {story}\n{message}"
+        endings["undone" if "was undone" in message else "kept"] += 1
     return endings
 
 
@@ -120,5 +120,7 @@ if __name__ == "__main__":
     parser.add_argument("--cases", type=int, default=160)
     parser.add_argument("--seed", type=int, default=0)
     chosen = parser.parse_args()
-    with nbdist.start(SIZE, **on_nccl(SIZE)) as running:
-        print(dict(run(running, chosen.cases, chosen.seed)))
+    quiet = contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO())
+    with nbdist.start(SIZE, **on_nccl(SIZE)) as running, quiet[0], quiet[1]:
+        ended = run(running, chosen.cases, chosen.seed)
+    print(dict(ended))
