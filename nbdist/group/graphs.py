@@ -44,6 +44,8 @@ around_replayed_step: Callable[[Any, list[Any]], AbstractContextManager[None]] |
 @functools.cache
 def watch() -> None:
     cuda_internals.on_capture(_on_capture)
+    # torch's hook at a replay's end is not told whether the launch failed, so it would record
+    # calls that were never made.
     cuda_internals.wrap_graph_method("replay", _replay)
     cuda_internals.wrap_graph_method("reset", _reset)
 

@@ -23,7 +23,7 @@ struct ncclComm {
   std::atomic<ncclResult_t> state{ncclSuccess};
   std::atomic<bool> freed{false}, revoked{false};
   std::atomic<int> callers{0};  // The application's threads that are inside a call.
-  std::mutex working;  // Held by the host's part of a call.
+  std::mutex working;           // Held by the host's part of a call.
   std::set<std::pair<int, Channel>> connected;
   Mark last_kernel;
   std::shared_ptr<int> graphs = std::make_shared<int>();  // Each captured kernel has a copy.
@@ -32,7 +32,8 @@ struct ncclComm {
 
 namespace {
 
-// A communicator takes this much for itself, and again for each algorithm and link that it connects.
+// A communicator takes this much for itself, and again for each algorithm and link that it
+// connects.
 constexpr size_t kBufferBytes = 4 << 20;
 constexpr size_t kProxyPoolBytes = 34'000'000;
 constexpr size_t kTreeBytes = 64 << 10;  // Smaller all-reduces take another algorithm.
