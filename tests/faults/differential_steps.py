@@ -54,6 +54,9 @@ def build(kind, make):
             fully_shard(module, mesh=mesh)
     else:
         model = nn.parallel.DistributedDataParallel(net)
+        for _ in range(11):  # DDP times its first ten passes, for which it waits for the GPU.
+            model(torch.ones(1, 6, device=device)).sum().backward()
+        model.zero_grad()
     optimizer, history = make(list(net.parameters())), []
 
 def bits():

@@ -459,6 +459,12 @@ CUresult cuLogsRegisterCallback(CUlogsCallback, void*, CUlogsCallbackHandle*) {
 CUresult cuLogsUnregisterCallback(CUlogsCallbackHandle) { return CUDA_SUCCESS; }
 #endif
 
+// The driver's private tables, for which CUPTI asks. The profiler then goes on without it.
+CUresult cuGetExportTable(const void** table, const CUuuid*) {
+  *table = nullptr;
+  return CUDA_ERROR_INVALID_VALUE;
+}
+
 CUresult cuCtxGetCurrent(CUcontext* context) {
   *context = reinterpret_cast<CUcontext>(has_context ? intptr_t{1} + current_device() : 0);
   return CUDA_SUCCESS;

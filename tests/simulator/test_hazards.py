@@ -94,6 +94,7 @@ def test_an_abort_under_a_thread_fails_unless_a_revoke_has_got_it_out():
 
 def broadcast_from_null():
     comm, stream = ctypes.c_void_p((ranks := Pair()).ranks[0]._comm_ptr()), None
+    time.sleep(1)  # While the watchdog has calls to ask about, the error would end the process.
     status = ctypes.CDLL(None).ncclBcast(None, ctypes.c_size_t(4), 0, 0, comm, stream)
     errors = [on(0, use).exception() for use in (torch.cuda.synchronize, torch.cuda.synchronize)]
     print(status, ["illegal memory access" in str(error) for error in errors], bool(ranks))

@@ -166,7 +166,8 @@ def test_a_small_send_completes_alone_and_a_large_one_does_not(pair):
 )
 def test_the_device_waits_for_a_stuck_kernel(pair, place, action):
     ranks = pair()
-    torch.empty(2**22, device=0)
+    torch.cuda.empty_cache()
+    torch.empty(2**25, device=0)  # Too large for a segment that an earlier test still uses.
     tensor, peers = ranks.start_sum(0), ones(1)
     waiting = on(0, action)
     blocks_in(place, waiting)
