@@ -159,6 +159,11 @@ def _doubts(own: Inventory) -> Iterator[tuple[str, str]]:
             yield f"A {step} may have run on an aborted call's garbage", f". {remedy}"
         elif each.undone:
             moved = "Your schedulers and counters have moved past it."
+            if each.leaked:
+                moved += (
+                    " What was computed from the weights after it may hold garbage: check any"
+                    " average of them, running statistics and saved copies."
+                )
             yield f"The last {step} was undone", f", since a call before it failed. {moved}"
         elif each.torn:
             yield f"A {step} was cut short", ", and may be half applied."

@@ -147,7 +147,16 @@ def _optimizer(
     key = passes[model].key if model is not None else None
     undone, history.undone = history.undone, False
     return described.Optimizer(
-        name, key, share, history.steps, history.steps_before, torn, state, undone, history.spoiled
+        name,
+        key,
+        share,
+        history.steps,
+        history.steps_before,
+        torn,
+        state,
+        undone,
+        history.spoiled,
+        undone and history.leaked,
     )
 
 

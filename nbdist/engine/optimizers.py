@@ -33,6 +33,7 @@ class History:
     stepping: bool = False
     sees_loads: bool = False
     undone: bool = False  # Its last step was taken back, and no error has said so yet.
+    leaked: bool = False  # Later work on the GPU may have read what that step wrote.
     spoiled: bool = False  # One could not be. It takes no more until it has loaded a state.
     uncounted: bool = False  # Its steps are parts of a library's one.
     used: tuple[Callable[[], Any], int] | None = (
@@ -100,6 +101,7 @@ def note_fate(optimizer: Optimizer, fate: Fate) -> None:
         restart_count_on_load(optimizer)
     else:
         history.steps, history.undone, history.stepping = max(0, history.steps - 1), True, False
+        history.leaked = fate == "undone late"
 
 
 @contextmanager

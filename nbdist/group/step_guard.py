@@ -35,7 +35,7 @@ _CATCH_UP_SECONDS = 0.05
 
 # Given a key and a number, gives an event that is set once so many ranks have asked with that key.
 Meet = Callable[[Hashable, int], AbstractContextManager[threading.Event]]
-Fate = Literal["undone", "spoiled"]
+Fate = Literal["undone", "undone late", "spoiled"]
 
 
 @dataclass(eq=False)
@@ -156,6 +156,8 @@ class StepGuard:
         self._await_listening()
         track.last_end = torch.cuda.current_stream(device).record_event()
         undo = step_undo.Copy(optimizer, device) if step_undo.is_torchs_own(optimizer) else None
+        if undo is not None:
+            undo.has_leaked = True  # No gate stands between the step and the rest of its graph.
         step = track.step = _Step(ref(optimizer), undo, torch.cuda.current_stream(device))
         # Before the replay, which may block in a full queue while an abort comes.
         step.launches = {queue: queue.launched + 1 for queue in queues}
@@ -290,7 +292,7 @@ class StepGuard:
         if step.phase == "spoiled":
             self._on_fate(optimizer, "spoiled")
         elif step.phase == "secured" and undo is not None and undo.undo(optimizer):
-            self._on_fate(optimizer, "undone")
+            self._on_fate(optimizer, "undone late" if undo.has_leaked else "undone")
 
     # On the threads that obey the coordinator.
 
@@ -343,6 +345,8 @@ class StepGuard:
         # Only the GPU knows whether a flag was in time. A copy is of no use if the step has begun.
         if isinstance(undo, step_undo.Skip) or step.is_stuck():
             step.phase = "secured" if is_secured else "spoiled"
+            if undo is not None and is_secured:
+                undo.hold_later_work(optimizer)
 
     # On any thread.
 

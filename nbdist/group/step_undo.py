@@ -7,6 +7,8 @@ still stuck, and `undo`ne after the abort has let the step run.
 import functools
 import os
 import threading
+import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from torch import Tensor
 from torch.optim import SGD, Adam, Optimizer
 
 from nbdist import cgroups
+from nbdist.group import gates
 from nbdist.group.transports.base import TransportThread
 
 _STAGING_BYTES = 8 * 2**20
@@ -42,13 +45,15 @@ def can_copy(optimizer: Optimizer) -> bool:
     parameters = [_local(p) for group in optimizer.param_groups for p in group["params"]]
     if not all(type(p) in (Tensor, torch.nn.Parameter) and p.is_cuda for p in parameters):
         return False
-    needed = sum(map(len, _storages(optimizer, list(optimizer.state.values()))))
+    needed = sum(map(len, _storages(_trained(optimizer), list(optimizer.state.values()))))
     needed *= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return needed < _SHARE_OF_FREE_MEMORY * cgroups.free_memory()
 
 
 class Undo:
     """The host's part of a step: its counters, and the state that a first step creates."""
+
+    has_leaked = False  # Whether later work on the GPU may have read what the step wrote.
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._states = list(filter(None, optimizer.state.values()))
@@ -62,6 +67,9 @@ class Undo:
     def secure(self, optimizer: Optimizer, after: Any) -> bool:
         """False if that failed. `after` is an event at the end of the optimiser's previous step."""
         raise NotImplementedError
+
+    def hold_later_work(self, optimizer: Optimizer) -> None:
+        """It is secured and still stuck. Keep what it will write from the work behind it."""
 
     def undo(self, optimizer: Optimizer) -> bool:
         """False if the step turns out to have run in time, and so stands."""
@@ -102,39 +110,75 @@ class Skip(Undo):
 
 
 class Copy(Undo):
-    """Copies the weights and the state to the host, which works while a kernel is stuck."""
+    """Copies the weights and the state to the host, which works while a kernel is stuck.
+
+    They are copied back while a gate holds the work behind the step, such as an average of the
+    weights, or the next forward pass with its running statistics.
+    """
 
     def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
         super().__init__(optimizer)
         self._device = device
         self._staging, self._stream = _staging(device)
+        self._parameters = _trained(optimizer)
+        self._gate = gates.Gate(device)
+        self._restorers: list[threading.Thread] = []
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._progress = 0
         self._is_whole = False
 
+    def after_step(self, optimizer: Optimizer) -> None:
+        self._gate.queue()
+
     def secure(self, optimizer: Optimizer, after: Any) -> bool:
-        if not can_copy(optimizer):
-            return False
-        # On a thread that can be left behind: another may hold a lock of the driver's meanwhile.
-        copier = TransportThread(self._copy_out, "nbdist-rescue", optimizer, after)
+        if can_copy(optimizer):
+            self._run_while_it_advances(lambda: self._copy_out(after))
+        return self._is_whole
+
+    def hold_later_work(self, optimizer: Optimizer) -> None:
+        self._gate.close()
+        self._restorers.append(TransportThread(self._restore, "nbdist-rescue", optimizer))
+        self._restorers[0].start()
+
+    def undo(self, optimizer: Optimizer) -> bool:
+        for thread in self._restorers:  # The first adds the second.
+            thread.join()
+        self._copy_back()  # What a failure of theirs has left.
+        return super().undo(optimizer)
+
+    def _run_while_it_advances(self, copy: Callable[[], None]) -> threading.Thread:
+        """On a thread that can be left behind: another may hold a lock of the driver's."""
+        copier, progress = TransportThread(copy, "nbdist-rescue"), -1
         copier.start()
-        progress = -1
         while copier.is_alive() and progress != self._progress:
             progress = self._progress
             copier.join(_STALL_SECONDS)
-        return self._is_whole
+        return copier
 
-    def undo(self, optimizer: Optimizer) -> bool:
-        while self._copies:
-            original, copy = self._copies.pop()
-            original.copy_(copy)
-        return super().undo(optimizer)
+    def _restore(self, optimizer: Optimizer) -> None:
+        """It keeps `optimizer` alive, so that a step that raised still gets its gate."""
+        try:
+            while not self._gate.is_reached():
+                time.sleep(gates.POLL_SECONDS)
+            self._restorers.append(self._run_while_it_advances(self._copy_back))
+        finally:
+            self.has_leaked |= bool(self._copies)
+            self._gate.open()
 
-    def _copy_out(self, optimizer: Optimizer, after: Any) -> None:
+    def _copy_back(self) -> None:
+        with _staging_lock, torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            while self._copies:
+                chunk, copy = self._copies[-1]
+                chunk.copy_(self._staging[: len(chunk)].copy_(copy), non_blocking=True)
+                self._stream.synchronize()
+                self._copies.pop()
+                self._progress += 1
+
+    def _copy_out(self, after: Any) -> None:
         torch.cuda.set_device(self._device)
         after.synchronize()
         with _staging_lock, torch.cuda.stream(self._stream):
-            for storage in _storages(optimizer, self._states):
+            for storage in _storages(self._parameters, self._states):
                 whole = torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)
                 for chunk in whole.split(_STAGING_BYTES):
                     staged = self._staging[: len(chunk)].copy_(chunk, non_blocking=True)
@@ -158,11 +202,16 @@ def _staging(device: torch.device) -> tuple[Tensor, torch.cuda.Stream]:
     return buffer, torch.cuda.Stream(device, priority=-3)
 
 
-def _storages(optimizer: Optimizer, states: list[dict[str, Any]]) -> list[torch.UntypedStorage]:
+def _trained(optimizer: Optimizer) -> list[Tensor]:
+    """Its parameters as they are now: FSDP1 points them at other memory during a pass."""
+    trained = (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad)
+    return [p.data if type(p) is torch.nn.Parameter else p for p in trained]
+
+
+def _storages(parameters: list[Tensor], states: list[dict[str, Any]]) -> list[torch.UntypedStorage]:
     """The GPU memory that a step writes, each piece once."""
-    tensors = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-    tensors += [v for state in states for v in list(state.values()) if isinstance(v, Tensor)]
-    storages = (_local(tensor).untyped_storage() for tensor in tensors if tensor.is_cuda)
+    tensors = [v for state in states for v in list(state.values()) if isinstance(v, Tensor)]
+    storages = (_local(t).untyped_storage() for t in (*parameters, *tensors) if t.is_cuda)
     return list({storage.data_ptr(): storage for storage in storages}.values())
 
 

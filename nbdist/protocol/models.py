@@ -65,6 +65,7 @@ class Optimizer:
     checksum: int | None = None  # Of its state and settings, if its model is a replica.
     undone: bool = False  # Its last step stood behind an aborted call, and was taken back.
     spoiled: bool = False  # One did, and could not be taken back.
+    leaked: bool = False  # Work behind the one that was taken back may have read what it wrote.
 
 
 @dataclass(frozen=True)

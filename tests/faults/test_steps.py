@@ -112,6 +112,43 @@ def test_a_step_is_undone_while_the_host_is_blocked_in_a_full_queue(cluster, tra
     assert "was undone on rank 0" in message and is_as_before(cluster)
 
 
+@pytest.mark.parametrize("optimizer", ["AdamW", "fused"])
+def test_work_behind_such_a_step_sees_the_weights_as_they_were(cluster, trained, optimizer):
+    trained("ddp", OPTIMIZERS[optimizer])
+    cluster.run("average = [each.detach().clone() for each in model.parameters()]")
+    later = """for mean, each in zip(average, model.parameters()): mean.lerp_(each.detach(), 0.5)
+saved = [each.detach().cpu() for each in model.parameters()]"""
+    message = fails(RankDiedError, cluster, DIE_AHEAD + later, [1])
+    assert "was undone on rank 0" in message and "running statistics" not in message
+    cluster.run("seen = [each.tolist() for each in average + saved]", ranks=0)
+    assert cluster.pull("seen", rank=0) == cluster.pull("before", rank=0)[:4] * 2
+
+
+def test_a_copy_back_that_stalls_holds_nothing_for_ever_and_is_said(cluster, trained):
+    """As it would behind a lock of the driver's."""
+    trained("ddp", "AdamW(p)")
+    cluster.run("""from nbdist.group.step_undo import Copy
+def stall(self, original=Copy._copy_back):
+    Copy._copy_back = original
+    torch.cuda.default_stream(device).synchronize()
+    original(self)
+Copy._copy_back = stall""")
+    message = fails(RankDiedError, cluster, f"{DIE_AHEAD}batch.tolist()", [1])
+    assert "computed from the weights after it may hold garbage" in message
+    assert is_as_before(cluster)
+
+
+def test_a_step_is_undone_while_the_parameters_point_at_other_memory(cluster, trained):
+    """FSDP1's do, in the next forward pass."""
+    trained("ddp", "AdamW(p)")
+    swap = """own = [each.data for each in model.parameters()]
+for each in model.parameters(): each.data = torch.empty_like(each)
+batch.tolist()"""
+    fails(RankDiedError, cluster, DIE_AHEAD + swap, [1])
+    cluster.run("for each, data in zip(model.parameters(), own): each.data = data", ranks=0)
+    assert is_as_before(cluster)
+
+
 def test_a_checkpoint_after_such_a_step_holds_no_garbage(cluster, trained):
     trained("ddp", "AdamW(p)")
     save = "saved = [each.tolist() for each in model.state_dict().values()]"

@@ -493,4 +493,15 @@ CUresult cuStreamWriteValue32(CUstream handle, CUdeviceptr address, cuuint32_t v
   return CUDA_SUCCESS;
 }
 
+CUresult cuStreamWaitValue32(CUstream handle, CUdeviceptr address, cuuint32_t value, unsigned how) {
+  auto* word = reinterpret_cast<std::atomic<uint32_t>*>(address);
+  if (how != CU_STREAM_WAIT_VALUE_EQ) fatal("only a wait for an equal value is written");
+  if (!has_context) return CUDA_ERROR_INVALID_CONTEXT;
+  if (!is_pinned(word)) return CUDA_ERROR_INVALID_VALUE;
+  Stream::of(handle).launch([=] {
+    while (*word != value) std::this_thread::sleep_for(std::chrono::microseconds(100));
+  });
+  return CUDA_SUCCESS;
+}
+
 }  // extern "C"
