@@ -141,7 +141,7 @@ def test_only_a_stage_that_ran_and_passed_is_well(report):
 def test_without_a_gpu_it_stops_at_once(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert runner.visit(stages.STAGES, tmp_path, time.monotonic()) == 1
-    text = (tmp_path / "drill.md").read_text()
+    text = (tmp_path / "hardware.md").read_text()
     assert "torch sees no GPU." in text and f"torch {torch.__version__}" in text
     assert "Not started" in (tmp_path / "faults.md").read_text()
 

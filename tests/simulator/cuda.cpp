@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstring>
@@ -39,9 +40,9 @@ struct Exec {
 thread_local cudaError_t last_error = cudaSuccess;
 thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 thread_local bool has_context = false, began_capture = false;
-std::atomic<uint64_t> contexts{0};   // A bit for each device that this process has used.
-std::atomic<Capture*> open_capture;  // torch allows one at a time.
-std::shared_mutex context_lock;      // cudaFree holds it while it waits.
+std::atomic<uint64_t> contexts{0};    // A bit for each device that this process has used.
+std::atomic<Capture*> open_capture;   // torch allows one at a time.
+std::shared_mutex context_locks[64];  // By device. cudaFree holds one while it waits.
 
 cudaError_t failed(cudaError_t error) { return error ? last_error = error : error; }
 
@@ -90,14 +91,14 @@ cudaError_t query(const Mark& mark, const char* place) {
   if (const cudaError_t error = use_device_outside_capture()) return error;
   if (mark.capture) return failed(cudaErrorCapturedEvent);
   const Blocked blocked(place);
-  const std::shared_lock lock(context_lock);
+  const std::shared_lock lock(context_locks[mark.stream ? mark.stream->device : current_device()]);
   return failed(mark.reached() ? cudaSuccess : cudaErrorNotReady);
 }
 
 cudaError_t release_when_idle(void* address, const char* place) {
   if (const cudaError_t error = use_device_outside_capture(); error || !address) return error;
   const Blocked blocked(place);
-  const std::lock_guard lock(context_lock);
+  const std::lock_guard lock(context_locks[std::max(0, device_of(address))]);
   Stream::synchronize_all(device_of(address));
   release(address);
   return cudaSuccess;
@@ -183,7 +184,7 @@ cudaError_t cudaDeviceSynchronize() {
 
 cudaError_t cudaMalloc(void** address, size_t bytes) {
   CHECK(use_device_outside_capture());
-  const std::shared_lock lock(context_lock);
+  const std::shared_lock lock(context_locks[current_device()]);
   *address = allocate(current_device(), bytes);
   return failed(*address ? cudaSuccess : cudaErrorMemoryAllocation);
 }

@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, as_completed
 from functools import partial
 from pathlib import Path
 
@@ -60,7 +60,10 @@ class Pair:
             self.both(self.sum)
 
     def both(self, action):
-        return [future.result() for future in [on(rank, partial(action, rank)) for rank in (0, 1)]]
+        futures = [on(rank, partial(action, rank)) for rank in (0, 1)]
+        for future in as_completed(futures):  # One that fails may leave the other waiting.
+            future.result()
+        return [future.result() for future in futures]
 
     def start_sum(self, rank, count=4):
         tensor = ones(rank, count)
