@@ -1,6 +1,8 @@
 # `make test TORCH=2.14.1` uses another torch, in an environment of its own. With UNPINNED=1, every
 # other package is the newest that there is.
 TORCH ?=
+# The marks of further tests for `make test` to leave out.
+WITHOUT ?=
 VENV ?= .venv$(if $(TORCH),-torch$(TORCH))
 NEWEST_TORCH := $(shell sed -n 's/^torch==//p' requirements-newest.txt)
 BASE_PYTHON ?= python3
@@ -65,7 +67,7 @@ format: setup format-extension ## Format everything
 	$(PYTHON) -m ruff format
 
 test: lint ## Lint, and run every test that needs neither root nor gigabytes
-	$(PYTEST) -m 'not (huge or exhaustive or cluster or hosted or install or libraries)'
+	$(PYTEST) -m 'not (huge or exhaustive or cluster or hosted or install or libraries$(WITHOUT:%= or %))'
 
 test-all: test test-simulated test-newest test-hosted test-cluster test-install ## What CI runs, with what it leaves out
 

@@ -29,6 +29,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 DEADLINE = pytest.StashKey()
+ON_NEWEST_TORCH = re.compile(
+    r"(?!.*(gloo|general))tests/(faults/|group/|long_runs/|frameworks/|test_released"
+    r"|.*test_quick_start_with_a_fault_in_its_training)"
+)
 
 
 def pytest_addoption(parser):
@@ -44,7 +48,11 @@ def pytest_configure(config):
     config.add_cleanup(home.cleanup)
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` reads the marks.
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if ON_NEWEST_TORCH.match(item.nodeid) and not item.get_closest_marker("gpu"):
+            item.add_marker("newest")
     if os.environ.get("NBDIST_TEST_SAMPLE"):
         lines = (Path(__file__).parent / "beyond_ci.txt").read_text().splitlines()
         costly = re.compile("|".join(line for line in lines if line and not line.startswith("#")))

@@ -20,5 +20,5 @@ def test_every_package_that_is_imported_is_declared():
             elif isinstance(node, ast.ImportFrom):
                 imported.add(node.module.partition(".")[0])
     providers = metadata.packages_distributions()
-    others = imported - sys.stdlib_module_names - {"nbdist"}
+    others = imported - sys.stdlib_module_names - {"nbdist", "annotationlib"}  # Python 3.14's.
     assert {providers[name][0].lower() for name in others} - declared == set()

@@ -6,10 +6,7 @@ NEWEST_PYTHON_HOME = $(abspath build/python$(NEWEST_PYTHON))
 .PHONY: test-newest test-versions test-oldest-torch test-newest-python
 
 test-newest: setup-simulated ## The fault, model and snapshot tests on CPU ranks, under the newest torch
-	CUDA_VISIBLE_DEVICES= $(SIMULATED_VENV)/bin/python -m pytest \
-		tests/faults tests/group tests/long_runs tests/frameworks tests/test_released.py \
-		tests/lessons/test_lessons.py::test_quick_start_with_a_fault_in_its_training \
-		-m 'not (huge or libraries or gpu)' -k 'not (gloo or general)'
+	CUDA_VISIBLE_DEVICES= $(SIMULATED_VENV)/bin/python -m pytest -m 'newest and not (huge or libraries)'
 
 test-versions: test-oldest-torch test-newest-python ## The GPU tests on the oldest torch, and the quick tests on the newest Python
 

@@ -15,7 +15,7 @@ from nbdist.protocol import channel, registry
 NOBODY = 65534
 # It imports first, since this Python may be in a folder that the other user cannot read.
 VISITOR = """
-import itertools, json, os, pickle, sys, zmq
+import contextlib, itertools, json, os, pickle, sys, zmq
 from zmq.utils.monitor import recv_monitor_message
 from nbdist.protocol import requests
 given, seen = json.load(sys.stdin), {}
@@ -32,7 +32,8 @@ for (port, public), kind in itertools.product(given["ports"].items(), (zmq.DEALE
     kept += [socket, watch]
     socket.connect(f"tcp://127.0.0.1:{port}")
     if not given["key"]:
-        socket.send(pickle.dumps((1, requests.Stop())))
+        with contextlib.suppress(zmq.Again):  # Once it has been refused, a send would block.
+            socket.send(pickle.dumps((1, requests.Stop())), zmq.NOBLOCK)
     while not event.startswith("HANDSHAKE"):
         event = zmq.Event(recv_monitor_message(watch)["event"]).name
     if event != "HANDSHAKE_FAILED_NO_DETAIL":  # That is for the wrong kind of socket.
