@@ -49,7 +49,7 @@ ENGINE = Probe(
     "essential",
     "nbdist cannot run cells on an engine",
     {
-        "ipyparallel.engine.app": """Kernel IPEngine.init_signal IPEngine.redirect_output
+        "ipyparallel.engine.app": """Kernel IPEngine.init_signal IPEngine.redirect_output?
             IPEngine.register IPEngine.complete_registration
             IPEngine.init_connector IPEngine.start_heartbeat""",
         "ipykernel.kernelbase": """Kernel._publish_status Kernel.pre_handler_hook
