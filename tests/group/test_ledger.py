@@ -54,7 +54,7 @@ for _ in range(40): dist.destroy_process_group(dist.new_group([0]))""")
 
 
 def test_the_ledger_is_bounded(ranks):
-    for history, opened, logs, described in ranks(2).call(ledger_sizes):
+    for history, opened, logs, described in ranks(2, fresh=True).call(ledger_sizes):
         assert (history, logs) == (4096, 33)
         assert opened < 200
         assert described <= 2048
