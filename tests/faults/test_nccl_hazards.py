@@ -156,6 +156,20 @@ def test_what_a_heal_would_leave_dangling_is_refused(cluster, code):
     assert "--backend none" in fails(RankError, cluster, code, [0, 1])
 
 
+def test_a_first_call_keeps_no_tensor_once_it_has_been_waited_for(cluster):
+    """torch.compile raises if a tensor in its graphs' pool outlives the call."""
+    cluster.run("""import weakref
+from unittest.mock import patch
+from nbdist.group.transports.nccl_launch import Launch
+def linger(launch, error, started=Launch.started):
+    started(launch, error); time.sleep(0.5)
+with patch.object(Launch, "started", linger):
+    t = torch.ones(3 * 2**19, device=device); alive = weakref.ref(t)
+    dist.all_reduce(t, async_op=True).wait(); del t
+    freed = alive() is None""")
+    assert cluster.pull("freed") == [True, True]
+
+
 def test_graphs_that_the_compiler_captured_are_captured_again(cluster):
     cluster.run("""import torch.distributed._functional_collectives as functional
 @torch.compile(backend="cudagraphs")

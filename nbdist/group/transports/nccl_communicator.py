@@ -297,6 +297,7 @@ class Communicator:
             with self._queueing:
                 self._backlog.popleft()
                 more = bool(self._backlog)
+            del meet, start  # They hold the call's tensors, which its caller may now expect freed.
             launch.started(error)
 
     def _connect(self) -> None:
