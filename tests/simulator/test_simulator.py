@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from tests.gpu.support import needs_gpu
-from tests.simulator.stock import IS_NEW_BACKEND, Pair, blocks_in, on, ones
+from tests.simulator.stock import IS_NEW_BACKEND, Pair, blocks_in, in_new_process, on, ones
 
 pytestmark = [*needs_gpu, pytest.mark.simulator]
 LONG_KERNEL = partial(torch.cuda._sleep, 400_000_000)
@@ -101,12 +101,17 @@ def test_memory_runs_out_and_comes_back():
     torch.cuda.empty_cache()
 
 
-def test_a_query_from_another_thread_spoils_a_capture():
+def query_during_a_capture():
     event, tensor = torch.cuda.current_stream(0).record_event(), ones(0)
     with pytest.raises(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph()):
         tensor += 1
         assert "stream is capturing" in str(on(0, event.query).exception())
-    torch.cuda.set_stream(torch.cuda.default_stream(0))
+    print("spoiled")
+
+
+def test_a_query_from_another_thread_spoils_a_capture():
+    # After a failed capture, torch 2.10's allocator never frees memory again.
+    assert in_new_process(query_during_a_capture) == (0, "spoiled")
 
 
 # NCCL.
