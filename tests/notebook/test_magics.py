@@ -209,5 +209,7 @@ def test_nothing_outlives_the_kernel(tmp_path, tmp_path_factory, end):
             kernel.finish(running)
             kernel.ok("%dist stop")
         leaks.assert_all_end(processes)
+        for cache in temporary.glob("torchinductor_*"):  # Importing torch's compiler makes it.
+            cache.rmdir()
         assert not list(temporary.iterdir())
         assert not any(os.path.exists(path) for path in mapped if path.startswith("/dev/shm"))
