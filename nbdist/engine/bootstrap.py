@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import multiprocessing
+import multiprocessing.context
 import os
 import random
 import signal
@@ -36,6 +37,7 @@ def preload() -> None:
     for probe in probes.check(on_gpu=False):  # Here, so that it reads each module's code once.
         log.warning("%s", probe.notice())
     probes.ENGINE.require()
+    _fork_workers_by_default()
     probes.PICKLING.require()
 
 
@@ -73,3 +75,13 @@ def run(order: Spawn, url: str, key: str, folder: Path) -> None:
     log.info("Process %d is %s of %d, on %s.", os.getpid(), order.engine, order.size, device)
     rank = Rank(order, device, url, key, folder / f"{order.engine}.out")
     ipyparallel_internals.run_engine(order, url, key, folder, rank)
+
+
+def _fork_workers_by_default() -> None:
+    """As before Python 3.14, whose workers lack a cell's classes and leak semaphores if killed.
+
+    `set_start_method` can be called only once, so that is left to the user.
+    """
+    if sys.platform == "linux":
+        default = multiprocessing.context._default_context
+        default._default_context = multiprocessing.get_context("fork")  # type: ignore[attr-defined]

@@ -56,6 +56,7 @@ ENGINE = Probe(
             Kernel.post_handler_hook""",
         "IPython.core.application": "BaseIPythonApplication.init_crash_handler",
         "asyncio": "_enter_task _leave_task _set_running_loop",
+        "multiprocessing.context": "_default_context._default_context",
         "multiprocessing.process": "BaseProcess._config",
         "sys": "_getframe _current_frames _current_exceptions",
     },
