@@ -78,7 +78,7 @@ def run(order: Spawn, url: str, key: str, folder: Path) -> None:
 
 
 def _fork_workers_by_default() -> None:
-    """As before Python 3.14, whose workers lack a cell's classes and leak semaphores if killed.
+    """As before Python 3.14, whose default, forkserver, leaks semaphores when a rank is ended.
 
     `set_start_method` can be called only once, so that is left to the user.
     """
