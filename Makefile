@@ -14,7 +14,7 @@ BENCHMARKS = notebook faults stopping long_runs collectives training \
 # Packages are installed uncompiled. Without their bytecode, every process would compile them again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help setup demo lab lint format test test-all test-quick test-huge test-general-road test-torch
+.PHONY: help setup demo lab lint format test test-all test-quick test-huge test-slow-path test-torch
 .PHONY: chaos differential soak bench
 
 help: ## List these targets
@@ -77,8 +77,8 @@ test-quick: setup ## The tests for everyday use
 test-huge: setup ## The tests that need many gigabytes
 	$(PYTEST) -m huge
 
-test-general-road: setup ## Every fault test again, without the fast path
-	$(PYTEST) tests/faults --general-road -m 'not (huge or gpu)'
+test-slow-path: setup ## Every fault test again, without the fast path
+	$(PYTEST) tests/faults --slow-path -m 'not (huge or gpu)'
 
 test-torch: setup ## torch's own distributed tests, as cells on three ranks
 	$(PYTEST) tests/frameworks/test_torch_suite.py

@@ -18,7 +18,7 @@ import psutil
 import nbdist
 from benchmarks.spmd import met, print_table, time_text
 from nbdist.client.observer import Observer
-from nbdist.coordinator import status
+from nbdist.coordinator.cluster import status
 from nbdist.notebook.display.dashboard import page, text
 from nbdist.notebook.display.dashboard.scene import Watch
 from tests.display import samples

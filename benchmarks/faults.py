@@ -128,7 +128,7 @@ def rows(with_recovery: bool) -> Iterator[list[str]]:
         cluster.restart(n=1)
         ((recording, whole, grown),) = cluster.call(ledger_cost)
     yield limit("Recording a call in the ledger", recording, 5e-6)
-    yield limit("… with reading and checking torch's arguments, on the general road", whole, 5e-6)
+    yield limit("… with reading and checking torch's arguments, on the slow path", whole, 5e-6)
     work = "Memory grown over ten million calls"
     yield [work, spmd.size_text(max(0, grown)), "", "", "none (< 1 MiB)", spmd.met(grown < 2**20)]
 

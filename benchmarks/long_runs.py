@@ -105,7 +105,7 @@ def snapshots(layers: int) -> None:
         for repeat in range(REPEATS):
             killed = time.time()
             os.kill(cluster.status()[repeat % RANKS].pid, signal.SIGKILL)
-            while session.snapshot().background.restarts <= repeat:
+            while session.cluster_status().background.restarts <= repeat:
                 time.sleep(0.01)
             begun, own = (max(cluster.pull(name)) for name in ("begun", "set_up_seconds"))
             recoveries.append(begun - killed - own)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 import nbdist
 from benchmarks.spmd import met, print_table, time_text
-from nbdist.client import looking
+from nbdist.client import inspection
 from nbdist.client.cluster import Cluster
 from nbdist.client.observer import Observer
 from nbdist.notebook.display.show import memory as memory_picture
@@ -43,13 +43,15 @@ before = peak()"""
 
 def shown(cluster: Cluster) -> str:
     session = cluster._session
-    page = value.document(looking.show(session, "model", range(session.size), Observer()))
+    page = value.document(inspection.show(session, "model", range(session.size), Observer()))
     return json.dumps([page.html(), page.text()])
 
 
 def listed(cluster: Cluster) -> str:
     session = cluster._session
-    return memory_picture.document(looking.memory(session, range(session.size), Observer())).html()
+    return memory_picture.document(
+        inspection.memory(session, range(session.size), Observer())
+    ).html()
 
 
 def medians(*actions: Callable[[], object], turns: int = TURNS) -> list[float]:

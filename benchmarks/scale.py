@@ -10,8 +10,8 @@ from dataclasses import replace
 from benchmarks import spmd
 from nbdist import gc_pause
 from nbdist.coordinator import events
+from nbdist.coordinator.cluster.phases import ClusterPhase
 from nbdist.coordinator.machine import StateMachine
-from nbdist.coordinator.phases import ClusterPhase
 from nbdist.coordinator.placement import Place
 from nbdist.diagnostics import diagnosis
 from nbdist.diagnostics.explain import Explainer

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
         reduce_tensor,
         scatter,
     )
-    from nbdist.protocol.snapshot import RankStatus
+    from nbdist.protocol.status import RankStatus
     from nbdist.training import log, safe_point
 
 # Imported on first use, so that the notebook's kernel never pays for torch.
@@ -43,7 +43,7 @@ _HOMES = {
     "client.api": "attach current start",
     "client.cluster": "Cluster",
     "client.jobs": "Job",
-    "protocol.snapshot": "RankStatus",
+    "protocol.status": "RankStatus",
     "training": "log safe_point",
     "collectives.env": "get_rank get_world_size init_distributed_env is_main_proc print_on_main",
     "collectives.objects": "all_gather_object broadcast_object gather_object scatter_object",

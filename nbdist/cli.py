@@ -95,9 +95,9 @@ def _about_clusters(command: str, name: str) -> str:
             return f"{name!r} has stopped."
         if command == "stacks":
             return session.stacks().text
-        snapshot = session.snapshot()
-        table = text.table(scene.Watch().look(snapshot.ranks, feed.title(snapshot)))
-        return f"{table}\nState: {overview.activity(snapshot)}"
+        status = session.cluster_status()
+        table = text.table(scene.Watch().look(status.ranks, feed.title(status)))
+        return f"{table}\nState: {overview.activity(status)}"
     finally:
         session.detach()
 

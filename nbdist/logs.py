@@ -10,7 +10,7 @@ from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from typing import Any
 
-MOST_BYTES = 2**20  # In a file. One older file is kept beside it.
+MAX_BYTES = 2**20  # In a file. One older file is kept beside it.
 
 log = logging.Logger("nbdist")  # Outside logging's tree, so that a user's settings never see it.
 log.addHandler(logging.NullHandler())
@@ -30,7 +30,7 @@ class _PrivateFile(RotatingFileHandler):
 def start(file: Path, logger: logging.Logger = log) -> None:
     """Send `logger` to this file, in place of any that it had before a fork."""
     stop(logger)
-    handler = _PrivateFile(file, maxBytes=MOST_BYTES, backupCount=1, delay=True)
+    handler = _PrivateFile(file, maxBytes=MAX_BYTES, backupCount=1, delay=True)
     handler.setFormatter(logging.Formatter(f"%(asctime)s {file.stem}: %(message)s"))
     logger.addHandler(handler)
 

@@ -36,7 +36,7 @@ ON_NEWEST_TORCH = re.compile(
 
 
 def pytest_addoption(parser):
-    parser.addoption("--general-road", action="store_true", help="fault tests take no fast path")
+    parser.addoption("--slow-path", action="store_true", help="fault tests take no fast path")
 
 
 def pytest_configure(config):

@@ -26,7 +26,7 @@ class Plan {
 
   bool blocking() const { return blocking_; }
 
-  // What the general road would give. Or nothing, and no trace, if the call must take that road.
+  // What the slow path would give. Or nothing, and no trace, if the call must take that path.
   nb::object run(LedgerWriter& ledger, const Tensors& tensors) const;
 
  private:

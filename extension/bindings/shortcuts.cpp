@@ -17,7 +17,7 @@ constexpr size_t kMostEntries = 2048;
 
 // What one function does with one key.
 struct Entry {
-  std::shared_ptr<const Plan> plan;  // None if such calls take the general road.
+  std::shared_ptr<const Plan> plan;  // None if such calls take the slow path.
   Places places;
   // The function's value: this constant, or that tensor, or else the plan's own.
   nb::object constant;

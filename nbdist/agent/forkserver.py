@@ -36,7 +36,7 @@ def serve(pipe: Connection, config: AgentConfig, task: LaunchedTask | None, fold
     logs.start(log_folder / f"forkserver-{config.name}.log")
     with _frozen():
         from nbdist.agent import inventory
-        from nbdist.engine import bootstrap
+        from nbdist.rank import bootstrap
 
         bootstrap.preload()
     pipe.send(inventory.take(config.urls, task, folder))

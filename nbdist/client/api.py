@@ -119,13 +119,13 @@ def _keep(new: Session) -> Session:
 class _Remarks(Observer):
     """Shows only what a start has to warn of."""
 
-    def remark(self, text: str) -> None:
+    def say(self, text: str) -> None:
         print(text, file=sys.stderr)
 
 
 def _announced(chosen: Session) -> Cluster:
     if chosen.name is not None and not chosen.started:
-        snapshot = chosen.snapshot()
-        if news := overview.unfinished_business(snapshot.last_cell):
+        status = chosen.cluster_status()
+        if news := overview.unfinished_business(status.last_cell):
             print(news, file=sys.stderr)
     return _clusters[chosen.name]

@@ -8,7 +8,7 @@ from nbdist.client import jobs, metrics, push_pull
 from nbdist.client.output.console import Console
 from nbdist.client.session import Session
 from nbdist.protocol.options import read
-from nbdist.protocol.snapshot import RankStatus
+from nbdist.protocol.status import RankStatus
 from nbdist.ranksets import Ranks
 
 

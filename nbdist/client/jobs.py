@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbdist.client import push_pull
+from nbdist.client.environment import whereabouts
 from nbdist.client.observer import Observer
 from nbdist.client.session import Session
-from nbdist.client.surroundings import whereabouts
 from nbdist.errors import DistributedError, plain
 from nbdist.protocol import requests
 from nbdist.protocol.options import check_seconds
@@ -134,7 +134,7 @@ def snapshot(
             requests.TakeSnapshot([*dict.fromkeys(names)], every, _path(folder)), observer
         )
     else:
-        observer.remark(session.ask(requests.GetKept()))
+        observer.say(session.ask(requests.GetSnapshots()))
 
 
 def restoring(session: Session, folder: str | None) -> requests.Restore:

@@ -14,15 +14,15 @@ if TYPE_CHECKING:
 class Mirror:
     """It holds no more than the coordinator does. One thread at a time may use it."""
 
-    def __init__(self, session: Session, era: int = 0) -> None:
+    def __init__(self, session: Session, run_id: int = 0) -> None:
         self.records = bytearray()
         self.keys: Sequence[str] = ()
         self.marks: Sequence[Mark] = ()
         self.thinned = False
-        self._session, self._era, self._cursor = session, era, (0, 0)
+        self._session, self._run_id, self._cursor = session, run_id, (0, 0)
 
     def refresh(self) -> Points:
-        news: Points = self._session.ask(requests.GetMetrics(self._cursor, self._era))
+        news: Points = self._session.ask(requests.GetMetrics(self._cursor, self._run_id))
         if news.whole:
             self.records = bytearray()
         self.records += news.records

@@ -17,15 +17,15 @@ class Observer:
     def notice(self, text: str) -> None:
         """Something that holds for now, such as progress. Each replaces the last."""
 
-    def remark(self, text: str) -> None:
+    def say(self, text: str) -> None:
         """Something to keep."""
 
     def ask(self, prompt: str, password: bool) -> str | None:
         """None if there is nobody to ask."""
         return None
 
-    def charted(self, era: int) -> None:
-        """The job has begun to log numbers, in this era."""
+    def charted(self, run_id: int) -> None:
+        """The job has begun to log numbers, in this run."""
 
     def tick(self) -> None:
         """Called often while the task runs."""

@@ -13,10 +13,10 @@ from nbdist.client.connection import Connection
 from nbdist.client.session import Session
 from nbdist.diagnostics.wording import counted, duration
 from nbdist.protocol import registry, requests
-from nbdist.protocol.snapshot import HistoryEvent, JobStatus, RankStatus, Snapshot
+from nbdist.protocol.status import ClusterStatus, HistoryEvent, JobStatus, RankStatus
 
 _ANSWER_SECONDS = 3.0
-_MOST_HOSTS = 4
+_MAX_HOSTS = 4
 
 
 def clusters(current: str | None = None) -> str:
@@ -27,42 +27,42 @@ def clusters(current: str | None = None) -> str:
     with ThreadPoolExecutor(len(running)) as pool:
         snapshots = list(pool.map(peek, running, running.values()))
     rows = [["name", "ranks", "devices", "state", "age", "idle", "clients", "ends"]]
-    for record, snapshot in zip(running.values(), snapshots, strict=True):
+    for record, status in zip(running.values(), snapshots, strict=True):
         name = shlex.quote(record.name) + " *" * (record.name == current)
-        if snapshot is None:
+        if status is None:
             state = f"runs under {why}" if (why := record.mismatch()) else "does not answer"
             rows.append([name, "?", "?", f"process {record.pid} {state}", "", "", "", ""])
             continue
-        timeout = snapshot.idle_timeout
+        timeout = status.idle_timeout
         ends = f"with process {record.owner}" if timeout is None else f"unused {duration(timeout)}"
-        ranks, idle = snapshot.ranks, "-" if snapshot.job else _seconds(snapshot.idle)
-        state, age = activity(snapshot), _seconds(snapshot.age)
+        ranks, idle = status.ranks, "-" if status.job else _seconds(status.idle)
+        state, age = activity(status), _seconds(status.age)
         rows.append(
-            [name, str(len(ranks)), devices(ranks), state, age, idle, str(snapshot.clients), ends]
+            [name, str(len(ranks)), devices(ranks), state, age, idle, str(status.clients), ends]
         )
     return _table(rows)
 
 
-def peek(folder: Path, record: registry.Record) -> Snapshot | None:
+def peek(folder: Path, record: registry.Record) -> ClusterStatus | None:
     """None if it cannot be asked."""
     if record.mismatch() is None:
         with suppress(Empty, FileNotFoundError), closing(Connection(folder, record.port)) as to:
-            reply, _ = to.request(requests.GetSnapshot())[1].get(timeout=_ANSWER_SECONDS)
+            reply, _ = to.request(requests.GetStatus())[1].get(timeout=_ANSWER_SECONDS)
             return reply.value if isinstance(reply, requests.Done) else None
     return None
 
 
-def activity(snapshot: Snapshot) -> str:
+def activity(status: ClusterStatus) -> str:
     """`running cell 3, 2 queued`"""
-    job = snapshot.job
-    if job is None or snapshot.state not in ("ready", "degraded"):
-        return "idle" if snapshot.state == "ready" else snapshot.state
+    job = status.job
+    if job is None or status.state not in ("ready", "degraded"):
+        return "idle" if status.state == "ready" else status.state
     doing = f"{job.label} waits for input" if job.prompts else f"{job.state} {job.label}"
     if job.background:
         doing = f"{job.label} waits for input" if job.prompts else f"running {job.label}"
         doing += " in the background" + f", {counted(job.steps, 'step')} so far" * bool(job.steps)
         doing += f", {counted(job.restarts, 'restart')}" * bool(job.restarts)
-    return doing + f", {snapshot.queued} queued" * bool(snapshot.queued)
+    return doing + f", {status.queued} queued" * bool(status.queued)
 
 
 def devices(ranks: Sequence[RankStatus]) -> str:
@@ -71,11 +71,11 @@ def devices(ranks: Sequence[RankStatus]) -> str:
     for rank in ranks:
         hosts.setdefault(rank.host, set()).add(rank.device)
     parts = []
-    for host, own in list(hosts.items())[:_MOST_HOSTS]:
+    for host, own in list(hosts.items())[:_MAX_HOSTS]:
         gpus = [int(device.partition(":")[2]) for device in own if device != "cpu"]
         text = f"cuda:{ranksets.label(gpus)}" if gpus else "cpu"
         parts.append(f"{host} {text}" if len(hosts) > 1 else text)
-    more = [f"and {counted(len(hosts) - _MOST_HOSTS, 'more host')}"] * (len(hosts) > _MOST_HOSTS)
+    more = [f"and {counted(len(hosts) - _MAX_HOSTS, 'more host')}"] * (len(hosts) > _MAX_HOSTS)
     return "; ".join(parts + more) or "-"
 
 

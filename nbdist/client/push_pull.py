@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nbdist import ranksets
-from nbdist.client import autoreload, looking
+from nbdist.client import autoreload, inspection
 from nbdist.client.observer import Observer
 from nbdist.client.session import Result, Session
 from nbdist.diagnostics import wording
@@ -106,7 +106,7 @@ def _evaluate(
     needed = everyone if sharded else asked
     if errors := {r: answers[r].summary for r in needed if isinstance(answers[r], tasks.Failure)}:
         session.perform(dict.fromkeys(everyone, tasks.Commit(keep=False)), observer)
-        raise looking.failed(expression, errors, namespace)
+        raise inspection.failed(expression, errors, namespace)
     return sharded
 
 

@@ -88,10 +88,10 @@ def _pass_on(
                     raise gone()
                 case requests.Notice(text):
                     observer.notice(text)
-                case requests.Remark(text):
-                    observer.remark(text)
-                case requests.Charted(era):
-                    observer.charted(era)
+                case requests.Message(text):
+                    observer.say(text)
+                case requests.Charted(run_id):
+                    observer.charted(run_id)
                 case requests.InputWanted(prompt, password) if guard:
                     with guard.cutting_short():
                         connection.send(requests.Input(observer.ask(prompt, password)), ticket)

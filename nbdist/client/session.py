@@ -17,15 +17,15 @@ from typing import Any
 from nbdist import ranksets
 from nbdist.client import autoreload, discovery, replies, syncing
 from nbdist.client.connection import Connection
+from nbdist.client.environment import environment, whereabouts
 from nbdist.client.interrupt_guard import InterruptGuard
 from nbdist.client.observer import Observer
-from nbdist.client.surroundings import surroundings, whereabouts
 from nbdist.diagnostics import wording
 from nbdist.errors import DistributedError, plain
 from nbdist.protocol import registry, requests, tasks
 from nbdist.protocol.options import Options, check_seconds
 from nbdist.protocol.reports import Trace
-from nbdist.protocol.snapshot import HistoryEvent, JobStatus, RankStatus, Snapshot
+from nbdist.protocol.status import ClusterStatus, HistoryEvent, JobStatus, RankStatus
 from nbdist.ranksets import BadOption, Ranks
 
 _ASSIST_SECONDS = 1.0
@@ -72,7 +72,7 @@ class Session:
         self._process = os.getpid()
         self._transactions = itertools.count(1)
         self._local = threading.local()
-        self._known = Snapshot(self.name or "", "new", options or Options())
+        self._known = ClusterStatus(self.name or "", "new", options or Options())
         self._open(options, idle_timeout, observer)
 
     # How it stands.
@@ -116,12 +116,12 @@ class Session:
     def nearby(self) -> bool:
         return self._known.nearby
 
-    def snapshot(self) -> Snapshot:
+    def cluster_status(self) -> ClusterStatus:
         """If the coordinator cannot say, the ranks as they last were, marked with the reason."""
         if not self.running:
             return replace(self._known, state="stopped", ranks=(), job=None)
         try:
-            return self.ask(requests.GetSnapshot())
+            return self.ask(requests.GetStatus())
         except DistributedError as error:
             why = str(error).partition("\n")[0]
         state = "unresponsive" if why == replies.SILENT else "dead"
@@ -132,7 +132,7 @@ class Session:
         return replace(self._known, state=state, ranks=ranks, job=None, failure=why)
 
     def status(self) -> list[RankStatus]:
-        return list(self.snapshot().ranks)
+        return list(self.cluster_status().ranks)
 
     def summary(self) -> str:
         return wording.summary(self._known.ranks if self.running and not self.lost else ())
@@ -209,7 +209,9 @@ class Session:
 
     def traces(self) -> list[Trace]:
         """The last cell's calls, from each rank that ran it and can still say."""
-        answers = self.query(dict.fromkeys(self.snapshot().cell_ranks, tasks.FetchTrace()), 60)
+        answers = self.query(
+            dict.fromkeys(self.cluster_status().cell_ranks, tasks.FetchTrace()), 60
+        )
         traces = [pickle.loads(answer) for answer in answers.values() if answer]
         return [trace for trace in traces if trace.end > trace.start]
 
@@ -237,7 +239,7 @@ class Session:
         """Raises what differs, unless the ranks that run have these options."""
         if idle_timeout is not None:
             check_seconds("--idle-timeout", idle_timeout)
-        self.submit(requests.Start(options, surroundings(), idle_timeout), observer)
+        self.submit(requests.Start(options, environment(), idle_timeout), observer)
         self.started = False
 
     def restart(
@@ -264,7 +266,7 @@ class Session:
         if self.detached:
             self._check_open()
         if self._connection.ended is None:
-            self.submit(requests.Restart(options, surroundings(), restore), observer)
+            self.submit(requests.Restart(options, environment(), restore), observer)
             return None
         self._restarting = True
         try:
@@ -325,11 +327,11 @@ class Session:
             self._closed = None
             atexit.register(self.leave)
             try:
-                greeting = requests.GetSnapshot() if self._onlooker else requests.Attach()
+                greeting = requests.GetStatus() if self._onlooker else requests.Attach()
                 self._known = self.ask(greeting)
                 self._connection.log.info("Connected to a cluster that is %s.", self._known.state)
                 if options is not None:
-                    start = requests.Start(options, surroundings(), idle_timeout)
+                    start = requests.Start(options, environment(), idle_timeout)
                     self.started = self.submit(start, observer, guard=guard)[0].value
             except BaseException:
                 self.leave()
@@ -355,7 +357,7 @@ class Session:
         )
 
     def _hear(self, message: Any, frames: list[Any]) -> None:
-        if isinstance(message, Snapshot):
+        if isinstance(message, ClusterStatus):
             self._known = message
         elif isinstance(message, requests.Comm) and self.on_comm is not None:
             self.on_comm(message, frames)

@@ -11,8 +11,8 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from nbdist.protocol.syncing import (
-    MOST_BYTES,
-    MOST_FILES,
+    MAX_BYTES,
+    MAX_FILES,
     PREFIX,
     Changes,
     File,
@@ -38,8 +38,8 @@ def _scan(folder: str) -> Listing:
     for path, status in _files(root, root, ()):
         found[str(path.relative_to(root.parent))] = status
         total += status.st_size
-        if total > MOST_BYTES or len(found) > MOST_FILES:
-            raise _too_much(folder, found, total > MOST_BYTES)
+        if total > MAX_BYTES or len(found) > MAX_FILES:
+            raise _too_much(folder, found, total > MAX_BYTES)
     if not found:
         raise BadOption(f"--sync {folder}: it has no files, or git ignores them all.")
     return found
@@ -121,6 +121,6 @@ def _too_much(folder: str, found: Listing, in_bytes: bool) -> BadOption:
     weights: Counter[str] = Counter()
     for name, status in found.items():
         weights[name.split("/")[1]] += status.st_size if in_bytes else 1
-    limit = f"{MOST_BYTES // 2**20} MiB" if in_bytes else f"{MOST_FILES:,} files"
+    limit = f"{MAX_BYTES // 2**20} MiB" if in_bytes else f"{MAX_FILES:,} files"
     largest = weights.most_common(1)[0][0]
     return BadOption(f"--sync {folder}: it holds more than {limit}, with {largest!r}. {_LESS}")

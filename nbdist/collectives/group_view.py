@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nbdist.collectives import checks
 from nbdist.collectives.launch import read_launch
-from nbdist.group.lasting import LastingGroup
+from nbdist.group.reconfigurable import ReconfigurableGroup
 from nbdist.group.torch_internals import default_group, device_types
 
 CPU = torch.device("cpu")
@@ -52,12 +52,12 @@ class GroupView:
 
     @staticmethod
     def of(group: dist.ProcessGroup | None) -> "GroupView":
-        """A lasting group keeps its view, until it is re-formed or destroyed."""
+        """A reconfigurable group keeps its view, until it is re-formed or destroyed."""
         owner: Any = default_group() if group is None else group
         view = getattr(owner, "view", None)
         if not isinstance(view, GroupView):
             view = GroupView(group)
-            if isinstance(owner, LastingGroup):
+            if isinstance(owner, ReconfigurableGroup):
                 owner.view = view
         return view
 

@@ -7,8 +7,8 @@ from typing import Any
 from nbdist.coordinator.placement import Offer
 from nbdist.protocol.control import ORPHAN_SECONDS, HostReady
 from nbdist.protocol.options import Options
-from nbdist.protocol.requests import JobError, Surroundings
-from nbdist.protocol.snapshot import HistoryEvent
+from nbdist.protocol.requests import Environment, JobError
+from nbdist.protocol.status import HistoryEvent
 
 # Events: what has happened.
 
@@ -122,7 +122,7 @@ class PrepareLauncher:
     """Check that these options could be launched, and start nothing."""
 
     options: Options
-    surroundings: Surroundings
+    environment: Environment
     orphan_seconds: int  # Unless the options name another time.
 
 

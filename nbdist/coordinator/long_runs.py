@@ -4,10 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from nbdist import ranksets
-from nbdist.coordinator import cells, restoring, snapshots, writing
-from nbdist.coordinator.job import Job
-from nbdist.coordinator.keeping import SetupCell
-from nbdist.coordinator.state import Steps
+from nbdist.coordinator.checkpoints import restoring, snapshots, writing
+from nbdist.coordinator.cluster.checkpoint_state import SetupCell
+from nbdist.coordinator.cluster.state import Steps
+from nbdist.coordinator.jobs import cells
+from nbdist.coordinator.jobs.job import Job
 from nbdist.diagnostics import wording
 from nbdist.errors import DistributedError, RankDiedError
 from nbdist.protocol import checkpoints, requests, tasks
@@ -40,7 +41,7 @@ def run(job: Job, spec: requests.Run) -> Steps[dict[int, Any]]:
         return (yield from _set_up(job, spec, cell))
     if spec.restarts:
         yield from _prepare_for_restarts(job, cell)
-    cluster.metrics.begin_era()
+    cluster.metrics.begin_run()
     while True:
         try:
             values = yield from cells.run(job, spec)
@@ -99,17 +100,17 @@ def _set_up(job: Job, spec: requests.Run, work: tasks.RunCell) -> Steps[dict[int
     flows: dict[int, checkpoints.Flow] = yield from cells.run(job, spec)
     flow = replace(flows[min(flows)], groups={g for each in flows.values() for g in each.groups})
     ranks = None if len(flows) == spec.size else list(flows)
-    old = cluster.keeping.remember(SetupCell(work, ranks, flow.binds, spec.cell_id), flow)
+    old = cluster.checkpoints.remember(SetupCell(work, ranks, flow.binds, spec.cell_id), flow)
     for rank in flows:
         cluster.ranks[rank].set_up.add(work.number)
     if old is not None and old.work.code != work.code:
-        job.remark(f"This replaces set-up cell {old.work.number}.")
+        job.say(f"This replaces set-up cell {old.work.number}.")
     return dict.fromkeys(flows)
 
 
 def _prepare_for_restarts(job: Job, cell: tasks.RunCell) -> Steps[None]:
     """A restart must come back to this cell's own past, and to no earlier one."""
-    cluster, keeping = job.cluster, job.cluster.keeping
+    cluster, keeping = job.cluster, job.cluster.checkpoints
     if keeping.plan is None:
         raise BadOption(
             "--restarts needs a snapshot to go back to. First name what to keep, as in "
@@ -129,7 +130,7 @@ def _prepare_for_restarts(job: Job, cell: tasks.RunCell) -> Steps[None]:
         )
     flow = (yield from cells.on_all(job, checkpoints.Examine(cell.code)))[0]
     if reset := [name for name in kept.names if name in flow.binds - flow.needs]:
-        job.remark(
+        job.say(
             f"This cell sets {wording.quoted(reset)} before reading, so a restart would not go on "
             f"from what is restored. Begin a count in a set-up cell, and loop over "
             f"`range({reset[0]}, …)`."
@@ -138,7 +139,7 @@ def _prepare_for_restarts(job: Job, cell: tasks.RunCell) -> Steps[None]:
 
 def _restart(job: Job, spec: requests.Run, death: RankDiedError) -> Steps[None]:
     """Returns when the cell can be run again. Raises the death if it cannot."""
-    cluster, keeping = job.cluster, job.cluster.keeping
+    cluster, keeping = job.cluster, job.cluster.checkpoints
     while True:
         healed = cluster.failed_task is None and cluster.failure is None
         if not (spec.restarts and job.accepted and healed) or job.cancelled:
@@ -155,7 +156,7 @@ def _restart(job: Job, spec: requests.Run, death: RankDiedError) -> Steps[None]:
             )
             break
         except RankDiedError as another:
-            job.remark(f"{headline} Restart {count} was cut short.")
+            job.say(f"{headline} Restart {count} was cut short.")
             death = another
         except (DistributedError, BadOption) as error:
             text = f"{death}\nThe cell could not be restarted. {error}"
@@ -167,12 +168,12 @@ def _restart(job: Job, spec: requests.Run, death: RankDiedError) -> Steps[None]:
         cells_since = ", ".join(map(str, job.visits))
         lines.append(f"What visits have changed since that snapshot is undone: cell {cells_since}.")
         job.visits.clear()
-    job.remark("\n".join([f"{headline} Restart {count}:", *(f"  {line}" for line in lines)]))
+    job.say("\n".join([f"{headline} Restart {count}:", *(f"  {line}" for line in lines)]))
 
 
 def _keep_the_result(job: Job) -> Steps[None]:
     """An idle cluster ends by itself, so a run that is being written ends with its last state."""
-    keeping = job.cluster.keeping
+    keeping = job.cluster.checkpoints
     plan = keeping.plan
     if plan is None or plan.every is None or plan.folder is None or not job.steps:
         return
@@ -184,5 +185,5 @@ def _keep_the_result(job: Job) -> Steps[None]:
             snapshots.missed(job, str(error))
         yield from writing.wait(job)
         if keeping.unreported:
-            job.remark(keeping.unreported)
+            job.say(keeping.unreported)
             keeping.unreported = ""

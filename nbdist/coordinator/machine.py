@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
-from nbdist.coordinator import events, lifecycle, snapshots, status, syncing, writing
-from nbdist.coordinator.job import Follower
-from nbdist.coordinator.phases import ClusterPhase
+from nbdist.coordinator import events
+from nbdist.coordinator.checkpoints import snapshots, writing
+from nbdist.coordinator.cluster import status
+from nbdist.coordinator.cluster.phases import ClusterPhase
+from nbdist.coordinator.cluster.state import Clock, ClusterState, Steps
+from nbdist.coordinator.jobs import lifecycle, syncing
+from nbdist.coordinator.jobs.job import Follower
 from nbdist.coordinator.scheduler import ENDING, Ending, Scheduler
-from nbdist.coordinator.state import Clock, ClusterState, Steps
 from nbdist.diagnostics import wording
 from nbdist.errors import DistributedError
 from nbdist.protocol import requests
 from nbdist.protocol.metrics import Logged
-from nbdist.protocol.snapshot import Snapshot
+from nbdist.protocol.status import ClusterStatus
 from nbdist.protocol.syncing import GetStamps, Update
 from nbdist.ranksets import BadOption
 
@@ -60,12 +63,12 @@ class StateMachine:
         commands, cluster.commands = cluster.commands, []
         return commands
 
-    def snapshot(self) -> Snapshot:
+    def status(self) -> ClusterStatus:
         cluster, jobs, now = self.cluster, self.scheduler, self._now()
         hosts: dict[str, list[int]] = {}
         for rank in cluster.ranks:
             hosts.setdefault(rank.place.env["GROUP_RANK"], []).append(rank.rank)
-        return Snapshot(
+        return ClusterStatus(
             name=self.name,
             state=cluster.phase.value,
             options=cluster.options,
@@ -144,9 +147,9 @@ class StateMachine:
             case requests.Attach():
                 self.clients[client] = self._now()
                 self.cluster.record("client", "attached", f"{len(self.clients)} now")
-                self._send(whom, requests.Done(self.snapshot()))
-            case requests.GetSnapshot():
-                self._send(whom, requests.Done(self.snapshot()))
+                self._send(whom, requests.Done(self.status()))
+            case requests.GetStatus():
+                self._send(whom, requests.Done(self.status()))
             case requests.GetEvents(routine):
                 self._send(whom, requests.Done(self.cluster.history.events(routine)))
             case requests.GetStacks():
@@ -156,10 +159,10 @@ class StateMachine:
                     self._send_output(whom, message)
                 except BadOption as error:
                     self._send(whom, requests.Done(error=requests.JobError.of(error)))
-            case requests.GetKept():
+            case requests.GetSnapshots():
                 self._send(whom, requests.Done(snapshots.describe(self.cluster)))
-            case requests.GetMetrics(cursor, era):
-                self._send(whom, requests.Done(self.cluster.metrics.since(cursor, era)))
+            case requests.GetMetrics(cursor, run_id):
+                self._send(whom, requests.Done(self.cluster.metrics.since(cursor, run_id)))
             case GetStamps(folder):
                 self._send(whom, requests.Done(syncing.stamps(self.cluster, folder)))
             case Update(folder, changes):
@@ -176,7 +179,7 @@ class StateMachine:
         self.scheduler.forget(client)
 
     def _announce(self) -> None:
-        snapshot = self.snapshot()
+        snapshot = self.status()
         for client in self.clients:
             self._send((client, 0), snapshot)
 
@@ -201,8 +204,8 @@ class StateMachine:
         cancels = getattr(request, "cancels", False)
         if not cancels:
             self._send(whom, requests.Output(kept.pieces()))
-            for remark in job.remarks:
-                self._send(whom, requests.Remark(remark))
+            for message in job.messages:
+                self._send(whom, requests.Message(message))
         if job.ended or not getattr(request, "follow", True):
             self.scheduler.has_seen(job)
             self._send(whom, requests.Done(job.status(), job.error))
@@ -239,7 +242,7 @@ class StateMachine:
         yield from writing.finish(cluster)
         yield from lifecycle.shut_down(cluster, "the cluster stops")
         cluster.move(ClusterPhase.STOPPED, "its processes have ended")
-        cluster.commands.append(events.Exit(cluster.keeping.memory))
+        cluster.commands.append(events.Exit(cluster.checkpoints.memory))
         for job, error in jobs:
             job.end(None, error, last=True)
         for client in self.clients:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from nbdist.protocol.control import HostReady
-from nbdist.protocol.options import MOST_RANKS, MOST_RANKS_PER_HOST, Options
+from nbdist.protocol.options import MAX_RANKS, MAX_RANKS_PER_HOST, Options
 from nbdist.ranksets import BadOption
 
 CPU_RANKS = 2
@@ -112,11 +112,11 @@ def _interfaces(host: HostReady, one_host: bool) -> dict[str, str]:
 
 def _check_sizes(slots: Sequence[Offer], sizes: Counter[str]) -> None:
     address, size = sizes.most_common(1)[0]
-    if size > MOST_RANKS_PER_HOST:
+    if size > MAX_RANKS_PER_HOST:
         name = next(offer.host.hostname for offer in slots if offer.host.address == address)
-        raise BadOption(f"{name} would get {size} ranks. The most is {MOST_RANKS_PER_HOST} a host.")
-    if len(slots) > MOST_RANKS:
-        raise BadOption(f"These hosts would get {len(slots)} ranks. The most is {MOST_RANKS}.")
+        raise BadOption(f"{name} would get {size} ranks. The most is {MAX_RANKS_PER_HOST} a host.")
+    if len(slots) > MAX_RANKS:
+        raise BadOption(f"These hosts would get {len(slots)} ranks. The most is {MAX_RANKS}.")
 
 
 def _uses_gpus(offers: Sequence[Offer], options: Options) -> bool:

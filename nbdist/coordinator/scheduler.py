@@ -6,11 +6,13 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from nbdist.coordinator import events, long_runs, procedures, restoring, snapshots
-from nbdist.coordinator.job import Follower, Job
-from nbdist.coordinator.outputs import OutputArchive
-from nbdist.coordinator.phases import ClusterPhase, JobPhase
-from nbdist.coordinator.state import ClusterState, Steps
+from nbdist.coordinator import events, long_runs
+from nbdist.coordinator.checkpoints import restoring, snapshots
+from nbdist.coordinator.cluster.phases import ClusterPhase, JobPhase
+from nbdist.coordinator.cluster.state import ClusterState, Steps
+from nbdist.coordinator.jobs import procedures
+from nbdist.coordinator.jobs.job import Follower, Job
+from nbdist.coordinator.jobs.outputs import OutputArchive
 from nbdist.errors import DistributedError
 from nbdist.protocol import requests, tasks
 from nbdist.ranksets import BadOption
@@ -235,7 +237,7 @@ class Scheduler:
             case requests.Start() if cluster.phase is ClusterPhase.NEW:
                 if self._name is not None and spec.idle_timeout is not None:
                     cluster.idle_timeout = spec.idle_timeout
-                yield from procedures.start(job, spec.options, spec.surroundings)
+                yield from procedures.start(job, spec.options, spec.environment)
                 return True
             case requests.Start():
                 job.move(JobPhase.RUNNING, "the ranks run already")
@@ -260,7 +262,7 @@ class Scheduler:
             self.outputs.open(job)
         if (failed := self._unseen_failure) is not None and job.submitter is not None:
             self._unseen_failure = None
-            job.remark(long_runs.unseen_failure(failed))
+            job.say(long_runs.unseen_failure(failed))
         return (yield from long_runs.run(job, spec))
 
     def _end(self, job: Job, value: Any, error: BaseException | None) -> None:
@@ -305,9 +307,9 @@ class Scheduler:
         job, current, now = self.job, self.current, self._now()
         if job is None or current is None:
             return
-        if (keeping := self._cluster.keeping).unreported and job.followers:
-            job.remark(keeping.unreported)
-            keeping.unreported = ""
+        if (checkpoints := self._cluster.checkpoints).unreported and job.followers:
+            job.say(checkpoints.unreported)
+            checkpoints.unreported = ""
         if job.has_cancel and not (current is job or current.followers or current.cancelled):
             current.cancel("the job that it visits was asked to stop")
         if job.phase is not JobPhase.RUNNING or not job.pausable:

@@ -19,7 +19,7 @@ import zmq
 from nbdist import __version__, gc_pause, logs
 from nbdist.coordinator import events
 from nbdist.coordinator.launchers.base import Contact
-from nbdist.coordinator.launching import LauncherThread
+from nbdist.coordinator.launchers.thread import LauncherThread
 from nbdist.coordinator.machine import StateMachine
 from nbdist.coordinator.sockets import Authenticator, ClientServer, HostServer
 from nbdist.errors import StartError
@@ -28,7 +28,7 @@ from nbdist.protocol import channel, registry, requests
 
 _BUSY_TICK_MILLISECONDS, _IDLE_TICK_MILLISECONDS = 20, 250
 _FAREWELL_MILLISECONDS = 1000
-_MOST_SOURCES = 500
+_MAX_SOURCES = 500
 
 
 def main() -> None:
@@ -155,7 +155,7 @@ class Server:
             linecache.checkcache()  # It holds real files too, which may have been edited.
         linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
         self._sources.append(file)
-        if len(self._sources) > _MOST_SOURCES:
+        if len(self._sources) > _MAX_SOURCES:
             linecache.cache.pop(self._sources.popleft(), None)
 
 

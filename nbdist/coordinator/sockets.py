@@ -17,12 +17,12 @@ from nbdist.coordinator import events
 from nbdist.errors import StartError
 from nbdist.logs import log
 from nbdist.protocol import channel, requests
-from nbdist.protocol.options import LEAST_PORTS, MOST_RANKS
+from nbdist.protocol.options import LEAST_PORTS, MAX_RANKS
 from nbdist.protocol.tasks import MESSAGE_TYPE
 
-MOST_UNREAD_BYTES = 64 * 2**20  # Of output, for one client.
+MAX_UNREAD_BYTES = 64 * 2**20  # Of output, for one client.
 _BATCH = 256  # From one socket at a time, or a flood would keep the others waiting.
-CONTROL_BATCH = MOST_RANKS  # A whole round of reports, which is then diagnosed once.
+CONTROL_BATCH = MAX_RANKS  # A whole round of reports, which is then diagnosed once.
 _SKIPPED = "Output came faster than it was read, and some was skipped. See `%dist output`."
 
 
@@ -89,11 +89,11 @@ class ClientServer:
             return []
         frames = [pickle.dumps((ticket, message)), *command.frames]
         if isinstance(message, requests.Output | requests.Comm):
-            if self._sent[client] - self._read.get(client, 0) > MOST_UNREAD_BYTES:
+            if self._sent[client] - self._read.get(client, 0) > MAX_UNREAD_BYTES:
                 if not ticket or self._skipping.get(client) == ticket:
                     return []
                 self._skipping[client] = ticket
-                frames = [pickle.dumps((ticket, requests.Remark(_SKIPPED)))]
+                frames = [pickle.dumps((ticket, requests.Message(_SKIPPED)))]
             else:
                 self._sent[client] += sum(map(len, frames))
         try:

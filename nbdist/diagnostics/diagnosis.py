@@ -15,7 +15,7 @@ Reports = Mapping[int, Report]
 
 _NO_CALLS = GroupReport(())
 _NO_TRANSFERS = Tally()
-_MOST_COMPARISONS = 4
+_MAX_COMPARISONS = 4
 
 
 @dataclass(frozen=True)
@@ -240,9 +240,9 @@ def _differing_collectives(reports: Reports) -> Verdict | None:
             by_group.setdefault((name, group.ranks[0]), {})[rank] = group
     for members in by_group.values():
         # Digests are cumulative, so a few late comparisons cover all the calls before them.
-        newest = sorted({group.issued for group in members.values()})[:_MOST_COMPARISONS]
+        newest = sorted({group.issued for group in members.values()})[:_MAX_COMPARISONS]
         oldest = sorted({min(group.entries, default=0) for group in members.values()})
-        for seq in sorted({*newest, *oldest[-_MOST_COMPARISONS:], *_refused(reports, members)}):
+        for seq in sorted({*newest, *oldest[-_MAX_COMPARISONS:], *_refused(reports, members)}):
             if _digests_differ(members, seq):
                 while _digests_differ(members, seq - 1):
                     seq -= 1

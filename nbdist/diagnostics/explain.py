@@ -20,8 +20,8 @@ from nbdist.protocol.reports import Entry, Site
 from nbdist.protocol.tasks import Failure
 from nbdist.ranksets import label, named
 
-_MOST_TRACEBACKS = 8
-_MOST_LINKS = 6
+_MAX_TRACEBACKS = 8
+_MAX_LINKS = 6
 _HIDDEN_LINES = 12  # More than a few modules' calls hide.
 _SAME_CALLS = "Every rank of a group must make the same calls."
 _UNEVEN = (
@@ -101,9 +101,9 @@ class Explainer:
                 f.summary.partition(":")[0].split("\n")[0] for f in failures.values()
             )
             yield f"{named(failures)} raised {' and '.join(kinds)}."
-        for text, some in list(alike.items())[:_MOST_TRACEBACKS]:
+        for text, some in list(alike.items())[:_MAX_TRACEBACKS]:
             yield f"[{label(some)}] Traceback:\n{text}"
-        if rest := [rank for some in list(alike.values())[_MOST_TRACEBACKS:] for rank in some]:
+        if rest := [rank for some in list(alike.values())[_MAX_TRACEBACKS:] for rank in some]:
             yield f"The errors of {named(rest)} are left out."
         if any(_hides_much(failure) for failure in failures.values()):
             yield _MORE_FRAMES
@@ -119,7 +119,7 @@ class Explainer:
             lost = [rank for rank, death in deaths.items() if death.lost == why]
             yield f"{named(lost, 'was', 'were')} lost. {why}"
         deaths = {rank: death for rank, death in deaths.items() if not death.lost}
-        for rank, death in list(deaths.items())[:_MOST_TRACEBACKS]:
+        for rank, death in list(deaths.items())[:_MAX_TRACEBACKS]:
             yield f"rank {rank} {wording.death(death.code)}."
             if death.stack is not None:
                 yield from stacks.of_crash(death.stack)
@@ -224,8 +224,8 @@ def _model_advice(verdict: Verdict, outcome: Outcome, healing: Healing) -> str:
 
 
 def _ring(ranks: Sequence[int]) -> str:
-    chain = " waits for ".join(f"rank {rank}" for rank in ranks[:_MOST_LINKS])
-    if len(ranks) > _MOST_LINKS:
+    chain = " waits for ".join(f"rank {rank}" for rank in ranks[:_MAX_LINKS])
+    if len(ranks) > _MAX_LINKS:
         return f"{chain}, and so on round {len(ranks):,} ranks"
     return f"{chain} waits for rank {ranks[0]}"
 

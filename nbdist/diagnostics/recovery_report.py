@@ -8,7 +8,7 @@ from nbdist.diagnostics.replicas import first, name_of
 from nbdist.protocol.models import Damage, DeepSpeedEngine, Inventory, Model
 from nbdist.ranksets import label, named
 
-_MOST_CALLS = 6
+_MAX_CALLS = 6
 
 
 def describe(outcome: Outcome, healing: Healing, managed: bool, way_back: str) -> Iterator[str]:
@@ -234,10 +234,10 @@ def _cancelled(inventories: Mapping[int, Inventory]) -> Iterator[str]:
         for thread in own.cut_threads:
             line = f"The group of thread {thread!r} was re-formed", "Its next call will raise."
             lines.setdefault(line, {})[rank] = None
-    for (what, then), ranks in list(lines.items())[:_MOST_CALLS]:
+    for (what, then), ranks in list(lines.items())[:_MAX_CALLS]:
         yield f"{what} on {named(ranks)}. {then}"
-    if len(lines) > _MOST_CALLS:
-        yield f"So were {len(lines) - _MOST_CALLS} more."
+    if len(lines) > _MAX_CALLS:
+        yield f"So were {len(lines) - _MAX_CALLS} more."
 
 
 def _in_flight(outcome: Outcome, reformed: bool) -> Iterator[str]:

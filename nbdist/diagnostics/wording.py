@@ -8,11 +8,11 @@ from pathlib import PurePath
 from nbdist import ranksets
 from nbdist.protocol.control import Exited
 from nbdist.protocol.reports import WORLD, Entry, Signature, Site, cell_number, group_name
-from nbdist.protocol.snapshot import RankStatus
+from nbdist.protocol.status import RankStatus
 
-_MOST_ROWS = 12
-_MOST_SHAPES = 4
-_MOST_SOURCE = 60
+_MAX_ROWS = 12
+_MAX_SHAPES = 4
+_MAX_SOURCE = 60
 
 
 def name_of(signature: Signature) -> str:
@@ -22,8 +22,8 @@ def name_of(signature: Signature) -> str:
 def arguments(signature: Signature) -> str:
     """`float32[4], op max, root 1`"""
     shapes = [f"[{', '.join(map(str, shape))}]" for shape in signature.shapes]
-    if len(shapes) > _MOST_SHAPES:
-        shapes[_MOST_SHAPES:] = [f" and {len(shapes) - _MOST_SHAPES} more"]
+    if len(shapes) > _MAX_SHAPES:
+        shapes[_MAX_SHAPES:] = [f" and {len(shapes) - _MAX_SHAPES} more"]
     dtypes = ",".join(dict.fromkeys(signature.dtype.split(",")))
     parts = [dtypes + "".join(shapes) + (" on the GPU" if signature.on_gpu else "")]
     if signature.label:  # Its tensors are the library's own, and would mean nothing to the user.
@@ -75,7 +75,7 @@ def place(site: Site | None, cell: int | None = None) -> str:
 
 def source(site: Site | None) -> str:
     text = site.source if site else ""
-    return text if len(text) <= _MOST_SOURCE else text[: _MOST_SOURCE - 1] + "…"
+    return text if len(text) <= _MAX_SOURCE else text[: _MAX_SOURCE - 1] + "…"
 
 
 def table(rows: Iterable[tuple[int, Sequence[str]]]) -> list[str]:
@@ -83,7 +83,7 @@ def table(rows: Iterable[tuple[int, Sequence[str]]]) -> list[str]:
     alike: dict[tuple[str, ...], list[int]] = {}
     for rank, cells in sorted(rows):
         alike.setdefault(tuple(filter(None, cells)), []).append(rank)
-    lines = [(ranksets.named(ranks), *cells) for cells, ranks in islice(alike.items(), _MOST_ROWS)]
+    lines = [(ranksets.named(ranks), *cells) for cells, ranks in islice(alike.items(), _MAX_ROWS)]
     widths: dict[int, int] = {}
     for line in lines:
         for column, cell in enumerate(line[:-1]):

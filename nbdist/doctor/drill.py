@@ -18,7 +18,7 @@ from nbdist.doctor.findings import Finding
 
 _POLL_SECONDS = 0.02
 _REPEAT_SECONDS = 5.0  # Recovery from an interrupt can hang too, and take another.
-_MOST_OUTPUT_LINES = 30
+_MAX_OUTPUT_LINES = 30
 
 _DEFINITIONS = """
 import os, signal, time
@@ -180,7 +180,7 @@ class _Drill:
             problems.append(_describe(error))
         if not problems:
             return Finding(name, f"{time.monotonic() - began:4.1f} s  {text}")
-        if printed := output.getvalue().splitlines()[-_MOST_OUTPUT_LINES:]:
+        if printed := output.getvalue().splitlines()[-_MAX_OUTPUT_LINES:]:
             problems += ["The last output:", *(f"  {line}" for line in printed)]
         return Finding(name, "\n".join(problems), fatal=True)
 

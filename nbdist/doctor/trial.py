@@ -61,22 +61,22 @@ def with_running_ranks(session: Session, seconds: float) -> Iterator[Section]:
 
 
 def _unwell(session: Session) -> Iterator[Finding]:
-    snapshot = session.snapshot()
-    if failure := snapshot.failure:
+    status = session.cluster_status()
+    if failure := status.failure:
         yield Finding("State", failure, "Run `%dist restart`.", fatal=True)
         return
     by_state: dict[str, list[int]] = {}
-    for status in snapshot.ranks:
-        by_state.setdefault(status.state, []).append(status.rank)
+    for rank in status.ranks:
+        by_state.setdefault(rank.state, []).append(rank.rank)
     for state, ranks in by_state.items():
         if state != "idle":
-            some = f" --ranks {ranksets.label(ranks)}" * snapshot.can_replace
+            some = f" --ranks {ranksets.label(ranks)}" * status.can_replace
             remedy = f"Look with `%dist stacks`, or run `%dist restart{some}`."
             yield Finding("State", f"{ranksets.named(ranks, 'is', 'are')} {state}", remedy, True)
 
 
 def _hosts(session: Session, seconds: float) -> Iterator[Section]:
-    by_host = session.snapshot().hosts
+    by_host = session.cluster_status().hosts
     try:
         checkups = _call(session, [ranks[0] for ranks in by_host], seconds, _checkup)
     except (DistributedError, TimeoutError) as error:

@@ -16,14 +16,14 @@ from nbdist.collectives.env import init_distributed_env
 from nbdist.collectives.group_view import GroupView
 from nbdist.collectives.lockstep import Lockstep
 from nbdist.collectives.objects import broadcast_object, gather_object
-from nbdist.engine.evaluation import evaluate
 from nbdist.group.world import join
+from nbdist.rank.evaluation import evaluate
 from nbdist.serialization import payload
 
 Environ = dict[str, str | None]  # None removes a variable.
 
 
-class _Surroundings(NamedTuple):
+class _Environment(NamedTuple):
     environ: dict[str, str]
     directory: str
     path: list[str]
@@ -51,7 +51,7 @@ class Notebook:
         self._other_globals = dict(script_globals)
         self._other_random = _random_state()
         self._inside = self._started = self._moved = False
-        self._entered = self._surroundings = _Surroundings.now()
+        self._entered = self._surroundings = _Environment.now()
         self._ranks_environ = dict(os.environ)
         self._own_environ: Environ = {}  # What the notebook has changed, and the ranks do not see.
         _reseed()
@@ -60,18 +60,18 @@ class Notebook:
         self._swap()
         self._ranks_environ = dict(os.environ)
         _update_environ(self._own_environ)
-        self._entered = _Surroundings.now()
+        self._entered = _Environment.now()
 
     def __exit__(self, *exception: object) -> None:
         self._swap()
-        self._moved = self._moved or _Surroundings.now().directory != self._entered.directory
+        self._moved = self._moved or _Environment.now().directory != self._entered.directory
         if self._started:
             self._own_environ = _changes(self._ranks_environ, os.environ)
             _update_environ(_changes(os.environ, self._ranks_environ))
 
     def sync(self) -> None:
         """Give the ranks the notebook's directory and `sys.path`, and at first its environment."""
-        before, now = self._surroundings, _Surroundings.now()
+        before, now = self._surroundings, _Environment.now()
         news = _changes(before.environ, now.environ), self._moved and now.directory, now.path
         environ, directory, path = broadcast_object(news)
         if not self._started:

@@ -15,7 +15,7 @@ from nbdist.export.ipython import Magic, Translator, magic_in, to_python
 from nbdist.export.reading import LEAVE_OUT_TAG, Cell
 from nbdist.notebook.arguments import parse_cell, parse_dist
 from nbdist.notebook.auto import goes_to_ranks
-from nbdist.protocol.options import MOST_RANKS, read
+from nbdist.protocol.options import MAX_RANKS, read
 
 _CHECKPOINT = "Use torch.distributed.checkpoint, which also loads a folder that --dir wrote."
 
@@ -253,7 +253,7 @@ class _Writer:
         return "" if synced else f"{self._handle}.sync()\n"
 
     def _ranks(self, text: str) -> list[int]:
-        return ranksets.parse(text, self._size or MOST_RANKS, "--ranks")
+        return ranksets.parse(text, self._size or MAX_RANKS, "--ranks")
 
     def _call(self, method: str, names: list[str], *more: str) -> str:
         arguments = [*(json.dumps(name, ensure_ascii=False) for name in names), *more]

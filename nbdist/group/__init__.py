@@ -1,1 +1,1 @@
-"""The lasting process group, its ledger and its transports. Runs on a rank."""
+"""The reconfigurable process group, its ledger and its transports. Runs on a rank."""

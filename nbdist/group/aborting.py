@@ -3,15 +3,15 @@
 from collections.abc import Callable, Sequence
 from itertools import dropwhile
 
-from nbdist.group.lasting import LastingGroup
 from nbdist.group.ledger import Ledger
+from nbdist.group.reconfigurable import ReconfigurableGroup
 from nbdist.group.transports.base import Transport
 from nbdist.group.transports.nccl import NcclTransport
 
 
 def with_followers(
-    groups: Sequence[LastingGroup], ledger: Ledger, wanted: Callable[[str], bool]
-) -> tuple[list[LastingGroup], bool]:
+    groups: Sequence[ReconfigurableGroup], ledger: Ledger, wanted: Callable[[str], bool]
+) -> tuple[list[ReconfigurableGroup], bool]:
     """The wanted groups, with those that have a call behind one of theirs, and whether any has.
 
     An aborted stream runs on, so whatever follows would pass its garbage to other ranks.
@@ -23,15 +23,15 @@ def with_followers(
     return [group for group in groups if group.dispatcher.log in logs], bool(spoiled)
 
 
-def transports(groups: Sequence[LastingGroup]) -> list[Transport]:
+def transports(groups: Sequence[ReconfigurableGroup]) -> list[Transport]:
     return list(dict.fromkeys(t for group in groups for t in group.dispatcher.transports))
 
 
-def on_nccl(groups: Sequence[LastingGroup]) -> list[NcclTransport]:
+def on_nccl(groups: Sequence[ReconfigurableGroup]) -> list[NcclTransport]:
     return [each for each in transports(groups) if isinstance(each, NcclTransport)]
 
 
-def abort(groups: Sequence[LastingGroup]) -> None:
+def abort(groups: Sequence[ReconfigurableGroup]) -> None:
     for group in groups:
         group.dispatcher.log.aborted = group.dispatcher.log.down = True
     for nccl in on_nccl(groups):  # Which then need not ask for what is under way.

@@ -1,4 +1,4 @@
-"""The general road from a call to its transport: check, record, run, and explain a failure."""
+"""The slow path from a call to its transport: check, record, run, and explain a failure."""
 
 from collections.abc import Callable, Sequence
 from time import perf_counter

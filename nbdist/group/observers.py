@@ -1,4 +1,4 @@
-"""Shows a lasting group's calls to torch's profiler and to dispatch modes, while either is on.
+"""Shows a reconfigurable group's calls to torch's profiler and dispatch modes, while one is on.
 
 torch's own groups make each call through an operator, such as `c10d::allreduce_`, and their
 backend adds an event, such as `gloo:all_reduce`. A group written in Python does neither. So an

@@ -1,4 +1,4 @@
-"""Every patch by which torch.distributed's own functions make and end lasting groups.
+"""Every patch by which torch.distributed's own functions make and end reconfigurable groups.
 
 torch 2.14's subclassable Backend can replace most of this once older versions are dropped.
 """
@@ -53,7 +53,7 @@ _kernels: Any = None
 
 
 def adopt(world: Owner) -> None:
-    """From now on, every group made under this world's default group is a lasting one."""
+    """From now on, every group made under this world's default group is a reconfigurable one."""
     global _world
     if _world is None:
         _wrap("_new_process_group_helper", _new_group)

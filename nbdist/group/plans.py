@@ -31,7 +31,7 @@ def _run(dispatcher: Dispatcher, blocking: bool, *fields: Any) -> Work:
 
 
 def _make(dispatcher: Dispatcher, blocking: bool, *fields: Any) -> "tuple[Plan, Any, Any] | None":
-    """Check a call as the general road would. None if it must always take that road."""
+    """Check a call as the slow path would. None if it must always take that path."""
     call = _call(*fields)
     dispatcher.describe(call)
     if dispatcher.log.down or call.on_gpu >= len(dispatcher.transports):
@@ -88,7 +88,7 @@ class Plan:
         return FinishedWork(self._dispatcher, record, self._call, outputs or inputs)
 
     def fail(self, record: Record, error: BaseException, outputs: Tensors) -> Work:
-        """As on the general road, an asynchronous call's failure is raised by its wait."""
+        """As on the slow path, an asynchronous call's failure is raised by its wait."""
         if self.blocking or not isinstance(error, Exception):
             raise self._dispatcher.failure(record, error) from None
         failed = Completion()

@@ -1,4 +1,4 @@
-"""Every private name of torch.distributed's that the lasting group touches, bar its patches."""
+"""Every private name of torch.distributed's that our groups touch, apart from the patches."""
 
 import functools
 import inspect

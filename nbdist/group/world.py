@@ -17,8 +17,8 @@ from nbdist.group import aborting, graphs, patches, shortcuts, torch_internals
 from nbdist.group.calls import Call, digest_of
 from nbdist.group.dispatch import Dispatcher, Released
 from nbdist.group.futures import Futures
-from nbdist.group.lasting import LastingGroup
 from nbdist.group.ledger import Ledger, label
+from nbdist.group.reconfigurable import ReconfigurableGroup
 from nbdist.group.records import Record
 from nbdist.group.transports import choice
 from nbdist.group.transports.base import Aborted, Transport, TransportContext
@@ -50,7 +50,7 @@ class World:
         self.device = device
         self.supervised = supervised  # A coordinator watches, and the default group lasts.
         self.ledger = Ledger()
-        self.groups: dict[str, LastingGroup] = {}
+        self.groups: dict[str, ReconfigurableGroup] = {}
         self.generation = 0
         self.scripts_ended = 0  # How often a cell has destroyed the default group.
         self.disrupted = False  # A call has failed here through no fault of this rank's.
@@ -68,7 +68,7 @@ class World:
         self._before_script: tuple[WeakSet[Any], int] = WeakSet(), 1
         self._in_script = False
         patches.adopt(self)
-        shortcuts.start(self, LastingGroup)
+        shortcuts.start(self, ReconfigurableGroup)
         if device.type == "cuda":
             probes.NCCL.require()
             graphs.watch()
@@ -128,7 +128,7 @@ class World:
 
     def create(
         self, spec: GroupSpec, options: Any, everyone: bool, device_id: bool
-    ) -> LastingGroup | None:
+    ) -> ReconfigurableGroup | None:
         """torch's `new_group`. `everyone` is whether all ranks must call it, or only members."""
         world = self.groups[WORLD]
         name = f"new_group({list(spec.ranks)})"
@@ -143,7 +143,7 @@ class World:
         self._join(group, name)
         return group
 
-    def forget(self, group: LastingGroup) -> None:
+    def forget(self, group: ReconfigurableGroup) -> None:
         """torch's `destroy_process_group`: let its calls complete, then free its transports."""
         if self.groups.get(group.spec.name) is not group:
             return
@@ -187,7 +187,7 @@ class World:
         for group in reversed(
             [group for group in self.every_group().values() if group not in earlier]
         ):
-            if abort and isinstance(group, LastingGroup):
+            if abort and isinstance(group, ReconfigurableGroup):
                 group.abort()
             torch.distributed.destroy_process_group(group)
         self.groups[WORLD].set_timeout(None)
@@ -198,7 +198,7 @@ class World:
         self._in_script = False
         self.scripts_ended += 1
 
-    def set_device_id(self, group: LastingGroup, given: bool) -> None:
+    def set_device_id(self, group: ReconfigurableGroup, given: bool) -> None:
         """Kept in the store, where this rank's replacement finds it too."""
         if self.device.type == "cuda":
             self.store.set(self._device_id_key(group), "given" if given else "")
@@ -286,7 +286,7 @@ class World:
     def close(self) -> None:
         self._close(list(self.groups.values()), for_good=True)
 
-    def _close(self, groups: Sequence[LastingGroup], for_good: bool = False) -> None:
+    def _close(self, groups: Sequence[ReconfigurableGroup], for_good: bool = False) -> None:
         if for_good:
             for transport in aborting.transports([g for g in groups if not g.dispatcher.log.down]):
                 transport.finish()
@@ -312,7 +312,7 @@ class World:
             self.disrupted = True
             raise Released(f"{record.signature.name} was abandoned: a call before it has failed.")
 
-    def _join(self, group: LastingGroup, name: str) -> None:
+    def _join(self, group: ReconfigurableGroup, name: str) -> None:
         """Recorded as the group's first call, so that an absent member is diagnosed."""
         call, log = Call("barrier", [], []), group.dispatcher.log
         call.signature, call.nbytes = Signature("barrier", label=name), 0
@@ -324,20 +324,20 @@ class World:
             raise group.dispatcher.failure(record, Aborted() if log.aborted else error) from None
         self.ledger.end(record)
 
-    def _retire(self, group: LastingGroup) -> None:
+    def _retire(self, group: ReconfigurableGroup) -> None:
         self._close([group], for_good=True)
         with self._aborting:
             self._destroyed[group.spec.name, group.spec.ranks] += 1
             self.ledger.retire(group.dispatcher.log)
 
-    def _device_id_key(self, group: LastingGroup) -> str:
+    def _device_id_key(self, group: ReconfigurableGroup) -> str:
         return f"device_id/{group.spec.name}/{self.rank}"
 
-    def _register(self, spec: GroupSpec) -> LastingGroup:
+    def _register(self, spec: GroupSpec) -> ReconfigurableGroup:
         group = self.groups.get(spec.name)
         if group is None:
             store = PrefixStore(f"user/{spec.name}/", self.store)
-            group = LastingGroup(spec, self.rank, store, self.device)
+            group = ReconfigurableGroup(spec, self.rank, store, self.device)
             torch_internals.register(group, spec, store)
         with self._aborting:
             # Under a name of its own, or the old group's calls would count as this one's.
@@ -349,7 +349,7 @@ class World:
         shortcuts.forget()
         return group
 
-    def _connect(self, group: LastingGroup, prefix: str) -> None:
+    def _connect(self, group: ReconfigurableGroup, prefix: str) -> None:
         spec, dispatcher = group.spec, group.dispatcher
         store = PrefixStore(f"group/{spec.name}/{self.generation}/{prefix}", self.store)
         tell, name = self.tell_coordinator, dispatcher.log.name
@@ -387,7 +387,7 @@ def join(
     device: torch.device | None = None,
     timeout: timedelta | None = None,
 ) -> World:
-    """Make torch's default group a lasting one, in a process that no coordinator watches."""
+    """Make torch's default group a reconfigurable one, in a process that no coordinator watches."""
     device = device or torch.device("cpu")
     visit = (store.add("nbdist/visits", 1) - 1) // size  # A script may join more than once.
     world = World(PrefixStore(f"nbdist/{visit}", store), rank, size, backend, device)

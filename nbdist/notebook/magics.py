@@ -13,7 +13,7 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
 from nbdist import ranksets
-from nbdist.client import api, jobs, looking, overview, push_pull
+from nbdist.client import api, inspection, jobs, overview, push_pull
 from nbdist.client.observer import Observer
 from nbdist.client.session import Session
 from nbdist.notebook import arguments, assistance, expressions, long_runs, slips, widget_relay
@@ -136,7 +136,7 @@ class DistributedMagics(Magics):
         self._attached(api.make_current(api.named(given.name)))
 
     def _attached(self, session: Session, how: str = "") -> None:
-        snapshot = session.snapshot()
+        snapshot = session.cluster_status()
         failed = snapshot.background if snapshot.background and snapshot.background.error else None
         news = overview.unfinished_business(snapshot.job or failed or snapshot.last_cell)
         print(f"Attached to {session.name!r}. {how}{news}".strip())
@@ -150,7 +150,7 @@ class DistributedMagics(Magics):
 
     def _list(self, given: Namespace) -> None:
         session = api.session()
-        print(overview.clusters(session.snapshot().name if session else None))
+        print(overview.clusters(session.cluster_status().name if session else None))
 
     def _output(self, given: Namespace) -> None:
         session = _running()
@@ -191,7 +191,7 @@ class DistributedMagics(Magics):
 
     def _cancel(self, given: Namespace) -> None:
         with self._observer() as observer:
-            observer.remark(jobs.cancel(_running(), None, observer))
+            observer.say(jobs.cancel(_running(), None, observer))
 
     def _snapshot(self, given: Namespace) -> None:
         with self._observer() as observer:
@@ -245,25 +245,25 @@ class DistributedMagics(Magics):
 
         session, ranks = _chosen(given)
         with self._observer() as observer:
-            found = looking.show(session, given.expression, ranks, observer, self.shell.user_ns)
+            found = inspection.show(session, given.expression, ranks, observer, self.shell.user_ns)
         value.document(found).show(cell.slots_after(observer))
 
     def _memory(self, given: Namespace) -> None:
         from nbdist.notebook.display.show import memory
 
         with self._observer() as observer:
-            found = looking.memory(*_chosen(given), observer)
+            found = inspection.memory(*_chosen(given), observer)
         memory.document(found).show(cell.slots_after(observer))
 
     def _free(self, given: Namespace) -> None:
         from nbdist.notebook.display.show import memory
 
         with self._observer() as observer:
-            observer.remark(memory.freed(looking.free(*_chosen(given), observer)))
+            observer.say(memory.freed(inspection.free(*_chosen(given), observer)))
 
     def _debug(self, given: Namespace) -> None:
         with self._observer() as observer:
-            looking.debug(_running(), given.rank, observer)
+            inspection.debug(_running(), given.rank, observer)
 
     def _auto(self, given: Namespace) -> None:
         self.auto.on = given.mode == "on"
@@ -288,7 +288,7 @@ class DistributedMagics(Magics):
             session = api.ensure(options, observer)
             if earlier is not None:
                 again = self.order.same_ranks_again()
-                observer.remark(overview.instead_of(earlier, session) + again)
+                observer.say(overview.instead_of(earlier, session) + again)
         return session
 
     def _observer(
@@ -332,7 +332,7 @@ def _on_ranks(session: Session, name: str) -> str:
 
 
 def _last_cell(session: Session) -> int | None:
-    last = session.snapshot().last_cell
+    last = session.cluster_status().last_cell
     return last.cell if last else None
 
 

@@ -26,7 +26,7 @@ _MAY_NOT_RUN = (
     *(ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.GeneratorExp),
 )
 _MISSING = re.compile(r"NameError: name '(\w+)' is not defined|^`(\w+)` is not defined on", re.M)
-_MOST_NAMES = 3
+_MAX_NAMES = 3
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,9 @@ class RunOrder:
         """Raises if the cell is sure to read a variable that ended with the last ranks."""
         lost = [name for name in needs(code) if self._makers(name)]
         if lost and _stopped():
-            more = ", among others" * (len(lost) > _MOST_NAMES)
+            more = ", among others" * (len(lost) > _MAX_NAMES)
             raise UsageError(
-                f"This cell needs {wording.quoted(lost[:_MOST_NAMES])}{more}, but the ranks were "
+                f"This cell needs {wording.quoted(lost[:_MAX_NAMES])}{more}, but the ranks were "
                 f"stopped, and their variables went with them.\n{self._from_the_start()}"
             )
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-MOST_KEYS = 256
-MOST_POINTS = 2_000_000
-# One point, as a NumPy record. An era begins with each cell and each restore.
+MAX_KEYS = 256
+MAX_POINTS = 2_000_000
+# One point, as a NumPy record. A run begins with each cell and each restore.
 POINT = [
-    ("step", "<i8"), ("time", "<f8"), ("value", "<f8"), ("era", "<u4"), ("key", "<u2"),
+    ("step", "<i8"), ("time", "<f8"), ("value", "<f8"), ("run_id", "<u4"), ("key", "<u2"),
     ("rank", "<u2"),
 ]  # fmt: skip
 
@@ -22,7 +22,7 @@ class Mark(NamedTuple):
     kind: str  # visit, snapshot or restore.
     text: str
     step: int  # The last that had been logged.
-    era: int
+    run_id: int
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from nbdist.ranksets import BadOption
 DEVICES = ("auto", "cuda", "cpu")
 BACKENDS = ("auto", "nccl", "gloo", "native", "none")
 LAUNCHERS = ("local", "mpi", "ssh", "slurm")
-MOST_RANKS = 1024
-MOST_RANKS_PER_HOST = 64
-MOST_ORPHAN_SECONDS = 86400
+MAX_RANKS = 1024
+MAX_RANKS_PER_HOST = 64
+MAX_ORPHAN_SECONDS = 86400
 LEAST_PORTS = 3  # For the control channel, tasks and output.
 
 
@@ -35,7 +35,7 @@ class Options:
         for name, allowed in (("device", DEVICES), ("backend", BACKENDS), ("launcher", LAUNCHERS)):
             if getattr(self, name) not in allowed:
                 raise BadOption(f"--{name} {getattr(self, name)}: use {', '.join(allowed)}.")
-        most = MOST_RANKS_PER_HOST if self.launcher == "local" else MOST_RANKS
+        most = MAX_RANKS_PER_HOST if self.launcher == "local" else MAX_RANKS
         if self.n is not None and (type(self.n) is not int or not 1 <= self.n <= most):
             where = " on one host" if self.launcher == "local" else ""
             raise BadOption(f"-n {self.n}: give a whole number of ranks from 1 to {most}{where}.")
@@ -94,10 +94,9 @@ class Options:
     def orphan_seconds(self) -> int | None:
         if (text := self.setting("ORPHAN_SECONDS")) is None:
             return None
-        if not (re.fullmatch(r"[0-9]{1,5}", text) and 5 <= int(text) <= MOST_ORPHAN_SECONDS):
+        if not (re.fullmatch(r"[0-9]{1,5}", text) and 5 <= int(text) <= MAX_ORPHAN_SECONDS):
             raise BadOption(
-                f"NBDIST_ORPHAN_SECONDS={text}: give a whole number from 5 to "
-                f"{MOST_ORPHAN_SECONDS}."
+                f"NBDIST_ORPHAN_SECONDS={text}: give a whole number from 5 to {MAX_ORPHAN_SECONDS}."
             )
         return int(text)
 
@@ -106,15 +105,15 @@ class Options:
         for host, count in self.hosts:
             if names.count(host) > 1:
                 raise BadOption(f"--hosts names {host} twice. Name it once, with all its ranks.")
-            if (count or 0) > MOST_RANKS_PER_HOST:
+            if (count or 0) > MAX_RANKS_PER_HOST:
                 raise BadOption(
-                    f"--hosts {host}:{count}: a host takes at most {MOST_RANKS_PER_HOST} ranks."
+                    f"--hosts {host}:{count}: a host takes at most {MAX_RANKS_PER_HOST} ranks."
                 )
         counted = sum(count or 0 for _, count in self.hosts)
         free = sum(count is None for _, count in self.hosts)
-        least, most = counted + free, counted + free * MOST_RANKS_PER_HOST
-        if least > MOST_RANKS:
-            raise BadOption(f"--hosts asks for {least} ranks. The most is {MOST_RANKS}.")
+        least, most = counted + free, counted + free * MAX_RANKS_PER_HOST
+        if least > MAX_RANKS:
+            raise BadOption(f"--hosts asks for {least} ranks. The most is {MAX_RANKS}.")
         if self.n is not None and not least <= self.n <= most:
             allowed = f"{least} to {most}" if free else least
             raise BadOption(f"-n {self.n}: these --hosts take {allowed} ranks. Leave -n out.")
@@ -196,8 +195,8 @@ def _expanded(host: str) -> list[str]:
     if not found or min(sizes) < 1:
         raise BadOption(f"--hosts {host!r}: write a range from low to high, as in gpu[01-04,7].")
     tails = _expanded(found[3])
-    if sum(sizes) * len(tails) > MOST_RANKS:
-        raise BadOption(f"--hosts {host!r} is more than {MOST_RANKS} hosts, which is the most.")
+    if sum(sizes) * len(tails) > MAX_RANKS:
+        raise BadOption(f"--hosts {host!r} is more than {MAX_RANKS} hosts, which is the most.")
     return [
         f"{found[1]}{number:0{len(each[0])}}{tail}"
         for each in ends

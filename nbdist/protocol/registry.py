@@ -21,7 +21,7 @@ from nbdist import __version__
 from nbdist.ranksets import BadOption
 
 VERSION = 1  # Of the record, and of the messages that its coordinator speaks.
-MOST_NAME = 64
+MAX_NAME = 64
 _ENDED_KEPT = 20  # Folders of clusters that have ended, for their logs.
 _LOCK, _RECORD, _KEY = "lock", "record.json", "key"
 
@@ -55,9 +55,9 @@ class Record:
 def checked(name: object) -> str:
     """Any short line of text is a name. It never becomes part of a path."""
     text = unicodedata.normalize("NFC", name).strip() if isinstance(name, str) else ""
-    if not (text and text.isprintable() and len(text) <= MOST_NAME) or text.startswith("-"):
+    if not (text and text.isprintable() and len(text) <= MAX_NAME) or text.startswith("-"):
         raise BadOption(
-            f"{name!r} cannot name a cluster. Give 1 to {MOST_NAME} printable characters, of which "
+            f"{name!r} cannot name a cluster. Give 1 to {MAX_NAME} printable characters, of which "
             "the first is not a dash."
         )
     return text

@@ -41,7 +41,7 @@ class CoordinatorConfig:
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class Environment:
     """What new ranks take from the client that starts them."""
 
     environ: Mapping[str, str] = field(default_factory=dict, repr=False)
@@ -58,7 +58,7 @@ class Start:
     """Start the ranks, or check that those which run have these options. Gives which it did."""
 
     options: Options
-    surroundings: Surroundings
+    environment: Environment
     idle_timeout: float | None = None
 
 
@@ -72,7 +72,7 @@ class Restore:
 @dataclass(frozen=True)
 class Restart:
     options: Options
-    surroundings: Surroundings
+    environment: Environment
     restore: Restore | None = None
 
 
@@ -153,11 +153,11 @@ class Input:
 
 @dataclass(frozen=True)
 class Attach:
-    """Count as a client until the connection closes, and get a Snapshot at each (re)start."""
+    """Count as a client until the connection closes, and get a ClusterStatus at each (re)start."""
 
 
 @dataclass(frozen=True)
-class GetSnapshot:
+class GetStatus:
     pass
 
 
@@ -191,7 +191,7 @@ class Wait:
 
 
 @dataclass(frozen=True)
-class GetKept:
+class GetSnapshots:
     """Answered with a few lines on the last snapshot and the set-up cells."""
 
 
@@ -200,7 +200,7 @@ class GetMetrics:
     """Answered with Points: those since an earlier answer's `cursor`, or all."""
 
     cursor: tuple[int, int] = (0, 0)
-    era: int = 0  # The first that is wanted.
+    run_id: int = 0  # The first that is wanted.
 
 
 @dataclass(frozen=True)
@@ -229,7 +229,7 @@ class Accepted:
 class Charted:
     """The job has logged its first number."""
 
-    era: int
+    run_id: int
 
 
 @dataclass(frozen=True)
@@ -240,7 +240,7 @@ class Notice:
 
 
 @dataclass(frozen=True)
-class Remark:
+class Message:
     """Something to keep."""
 
     text: str

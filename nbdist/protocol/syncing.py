@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-MOST_BYTES = 20 * 2**20
-MOST_FILES = 5000
+MAX_BYTES = 20 * 2**20
+MAX_FILES = 5000
 FOLDER = "synced"  # In an agent's own.
 PREFIX = "<synced>/"  # Of an import path's entry that lies in there.
 

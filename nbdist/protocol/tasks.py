@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbdist.protocol.models import ModelKey, Repair
-from nbdist.protocol.moments import Moment
 from nbdist.protocol.reports import Entry, GroupSpec, Report, Site
+from nbdist.protocol.timestamps import Timestamp
 
 MESSAGE_TYPE = "nbdist"
 DIGEST = "nbdist_digest"  # In a display's metadata: of the whole value, which its text may shorten.
@@ -244,7 +244,7 @@ class Printed:
 
     task: int
     pieces: Sequence[str]
-    moments: Sequence[Moment] = ()  # One for each piece.
+    timestamps: Sequence[Timestamp] = ()  # One for each piece.
     digests: Mapping[int, str] = field(default_factory=dict)  # Of the tensors that a piece cuts.
 
 
@@ -255,7 +255,7 @@ class Displayed:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     display_id: str | None = None
     update: bool = False
-    moment: Moment | None = None
+    timestamp: Timestamp | None = None
 
 
 @dataclass(frozen=True)

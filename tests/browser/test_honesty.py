@@ -16,9 +16,9 @@ pytest.importorskip("jupyterlab")
 from playwright.sync_api import expect
 
 from nbdist.client.comparison import Comparison
-from nbdist.engine.looking import parts
 from nbdist.notebook.display.show import memory, value
 from nbdist.protocol.summaries import Held, Holdings, Part, Sharding, Summary
+from nbdist.rank.inspect import parts
 from tests.browser.lab import CHROMIUM, Lab
 from tests.leaks import wait_until
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from nbdist import ranksets
 from nbdist.client.output import merge
 from nbdist.notebook.display.page import Page
-from nbdist.protocol.moments import Moment
 from nbdist.protocol.tasks import Cleared, Displayed, Printed
+from nbdist.protocol.timestamps import Timestamp
 
 
 def shown(*by_rank, **options):
@@ -65,7 +65,7 @@ def test_a_bar_whose_notes_differ_is_not_spoken_for(percent):
 
 
 def at(time, text, collectives=0, clock=0):
-    return Printed(0, [f"{text}\n"], [Moment(collectives, clock + time, time, collectives)])
+    return Printed(0, [f"{text}\n"], [Timestamp(collectives, clock + time, time, collectives)])
 
 
 def test_output_is_in_the_order_in_which_it_happened():

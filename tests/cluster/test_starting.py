@@ -1,4 +1,4 @@
-"""Starting on one host, in awkward surroundings."""
+"""Starting on one host, in awkward environment."""
 
 import ipaddress
 import os
@@ -65,14 +65,14 @@ def test_everything_listens_on_loopback_and_files_are_private(ranks, backend):
     assert len(listeners) >= 4
     assert all(ipaddress.ip_address(address).is_loopback for address in listeners)
     folder = Path(os.readlink(f"/proc/{cluster.status()[0].pid}/fd/1")).parent
-    own = registry.folder_of(cluster._session.snapshot().name)
+    own = registry.folder_of(cluster._session.cluster_status().name)
     files = list(own.iterdir())
     assert {"key", "record.json", "coordinator.log", "rank1.log"} <= {file.name for file in files}
     assert not any(stat.S_IMODE(path.stat().st_mode) & 0o077 for path in (folder, own, *files))
 
 
 @pytest.mark.slow
-def test_awkward_surroundings(ranks, monkeypatch, tmp_path):
+def test_awkward_environment(ranks, monkeypatch, tmp_path):
     """Another notebook's ranks, torchrun's port, stale variables, threads, and no name service."""
     import torch
 

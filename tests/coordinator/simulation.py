@@ -113,7 +113,7 @@ class Simulation:
         return self.send(client, requests.Submit(spec, *transaction))
 
     def start(self, client, options=None, idle_timeout=None):
-        spec = requests.Start(options or self.options, requests.Surroundings(), idle_timeout)
+        spec = requests.Start(options or self.options, requests.Environment(), idle_timeout)
         return self.submit(client, spec)
 
     def cell(self, client, code, **rest):

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from nbdist.coordinator.aborts import AbortRounds
+from nbdist.coordinator.cluster.aborts import AbortRounds
 from nbdist.protocol.control import Abort, Frozen, Release
 
 

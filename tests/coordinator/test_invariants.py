@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nbdist.coordinator import events
-from nbdist.coordinator.phases import CLUSTER_TRANSITIONS, JOB_TRANSITIONS, RANK_TRANSITIONS
+from nbdist.coordinator.cluster.phases import CLUSTER_TRANSITIONS, JOB_TRANSITIONS, RANK_TRANSITIONS
 from nbdist.protocol import requests, tasks
 from tests.coordinator.simulation import Simulation
 
@@ -45,7 +45,7 @@ class RandomUse:
         elif roll == 10:
             request = sim.send(client, requests.GetOutput(follow=True))
         elif roll == 11:
-            specs = [requests.Restart(sim.options, requests.Surroundings()), requests.Replace([1])]
+            specs = [requests.Restart(sim.options, requests.Environment()), requests.Replace([1])]
             request = sim.submit(client, dice.choice(specs))
         elif roll == 12:
             look = {1: tasks.Look([])}

@@ -69,10 +69,10 @@ def test_a_cell_goes_on_and_is_healed_after_kill_9(watcher, tmp_path):
         "keep = 41; print('before'); until('gate'); print('after', rank)\nif rank: dist.barrier()"
     )
     kill_during(tmp_path, code, lambda cell: "before" in cell.text)
-    leaks.wait_until(lambda: watcher.snapshot().clients == 1)
-    number = watcher.snapshot().job.cell
+    leaks.wait_until(lambda: watcher.cluster_status().clients == 1)
+    number = watcher.cluster_status().job.cell
     (tmp_path / "gate").touch()
-    leaks.wait_until(lambda: watcher.snapshot().job is None)
+    leaks.wait_until(lambda: watcher.cluster_status().job is None)
     with Kernel(tmp_path) as kernel:
         assert f"Cell {number} ended with MismatchError" in kernel.ok("%dist attach lab").text
         assert kernel.ok("%%distributed\ndist.barrier(); keep").text == "[0-1] 41"
@@ -90,8 +90,8 @@ def test_a_cell_goes_on_and_is_healed_after_kill_9(watcher, tmp_path):
 
 def test_a_prompt_waits_for_the_next_kernel(watcher, tmp_path):
     code = "word = input('Word? ') if rank else None\nnbdist.broadcast_object(word, 1)"
-    kill_during(tmp_path, code, lambda cell: (job := watcher.snapshot().job) and job.prompts)
-    leaks.wait_until(lambda: watcher.snapshot().clients == 1)
+    kill_during(tmp_path, code, lambda cell: (job := watcher.cluster_status().job) and job.prompts)
+    leaks.wait_until(lambda: watcher.cluster_status().clients == 1)
     with Kernel(tmp_path) as kernel:
         attached = kernel.ok("%dist attach lab").text
         assert "waits for input on rank 1: 'Word? '" in attached

@@ -4,7 +4,9 @@ import pickle
 
 import pytest
 
-from nbdist.coordinator import cells, events, history, outputs
+from nbdist.coordinator import events
+from nbdist.coordinator.cluster import history
+from nbdist.coordinator.jobs import cells, outputs
 from nbdist.coordinator.scheduler import LEASE_SECONDS
 from nbdist.protocol import requests, tasks
 from nbdist.protocol.options import Options
@@ -17,7 +19,7 @@ def sim():
 
 
 def states(sim):
-    return [rank.state for rank in sim.machine.snapshot().ranks]
+    return [rank.state for rank in sim.machine.status().ranks]
 
 
 def changes(sim, subject):
@@ -145,7 +147,7 @@ def test_stop_withdraws_a_queued_job_and_leaves_the_running_one(sim):
 
 
 def test_a_job_for_the_ranks_before_a_restart_is_not_run_on_some_of_the_new(sim):
-    sim.submit("a", requests.Restart(Options(3), requests.Surroundings()))
+    sim.submit("a", requests.Restart(Options(3), requests.Environment()))
     assert "3 ranks instead of 2" in sim.finish(sim.cell("a", "ok ok")).error.text
 
 
@@ -179,7 +181,7 @@ def test_a_prompt_waits_for_a_follower_and_is_put_again(sim):
 
 def test_a_restart_stops_a_cell_only_if_nobody_follows_it(sim):
     sim.attach("b")
-    restart = requests.Restart(sim.options, requests.Surroundings())
+    restart = requests.Restart(sim.options, requests.Environment())
     running(sim, "sleep sleep")
     waiting = sim.submit("b", restart)
     sim.wait(20)
@@ -203,7 +205,7 @@ def test_it_ends_only_with_no_client_and_no_job(idle_timeout):
     sim.let_go()
     sim.wait(0.1)
     pass_time(limit - 1)
-    assert sim.finish(sim.send("onlooker", requests.GetSnapshot())).value.state == "ready"
+    assert sim.finish(sim.send("onlooker", requests.GetStatus())).value.state == "ready"
     pass_time(1)
     assert sim.exited and not sim.processes
 
@@ -259,7 +261,7 @@ def test_a_host_is_lost_by_its_own_silence_and_not_by_the_coordinators():
     sim.wait(9)
     assert states(sim) == ["idle", "unresponsive"]
     sim.wait(2)
-    assert sim.machine.snapshot().ranks[1].note == "The host host1 has not answered for 10 s."
+    assert sim.machine.status().ranks[1].note == "The host host1 has not answered for 10 s."
     sim.cut.clear()
     sim.wait(1)
     assert changes(sim, "rank 1")[-2:] == ["idle → lost", "lost → idle"]
@@ -314,14 +316,14 @@ def test_kept_output_has_its_start_its_end_and_a_bound(sim):
     ]
     for _ in range(5):
         flood(100)
-    assert sum(kept.nbytes for kept in sim.machine.scheduler.outputs.kept) <= outputs.MOST_BYTES
+    assert sum(kept.nbytes for kept in sim.machine.scheduler.outputs.kept) <= outputs.MAX_BYTES
     refusal = sim.finish(sim.send("a", requests.GetOutput(1))).error
     assert refusal.text == "No output of cell 1 is kept. These are: 3-6."
 
 
 def test_routine_events_do_not_push_a_fault_out_of_the_history(sim):
     sim.finish(sim.cell("a", "ok raise"))
-    for _ in range(history.MOST_EVENTS // 3):
+    for _ in range(history.MAX_EVENTS // 3):
         sim.finish(sim.submit("a", requests.Query({0: tasks.Look([])}, 1)))
     assert "recovering → failed" in changes(sim, "cell 1")
-    assert len(sim.cluster.history.events(routine=True)) < history.MOST_EVENTS + 50
+    assert len(sim.cluster.history.events(routine=True)) < history.MAX_EVENTS + 50

@@ -195,9 +195,7 @@ def test_a_log_is_bounded(tmp_path):
     for _ in range(500):
         logger.info("x" * 10_000)
     logs.stop(logger)
-    assert (
-        logs.MOST_BYTES < sum(f.stat().st_size for f in tmp_path.iterdir()) <= 2 * logs.MOST_BYTES
-    )
+    assert logs.MAX_BYTES < sum(f.stat().st_size for f in tmp_path.iterdir()) <= 2 * logs.MAX_BYTES
 
 
 def test_clients_transfers_do_not_mix(cluster):
@@ -234,13 +232,13 @@ def test_a_client_that_reads_nothing_costs_bounded_memory(cluster):
     leaks.wait_until(lambda: states(cluster)[0] == "running")
     cluster.run("dist.barrier()")
     grown = psutil.Process(record.pid).memory_info().rss - before
-    assert grown < 4 * sockets.MOST_UNREAD_BYTES
+    assert grown < 4 * sockets.MAX_UNREAD_BYTES
     heard = []
     while not heard or not isinstance(heard[-1], requests.Done):
         heard.append(pickle.loads(socket.recv())[1])
     socket.context.destroy(0)
-    (remark,) = [message for message in heard if isinstance(message, requests.Remark)]
-    assert "some was skipped" in remark.text and heard[-1].error is None
+    (message,) = [message for message in heard if isinstance(message, requests.Message)]
+    assert "some was skipped" in message.text and heard[-1].error is None
 
 
 @pytest.mark.slow

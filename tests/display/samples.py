@@ -1,10 +1,10 @@
 """Statuses and traces of ranks that do not exist, for sizes and devices that a test cannot run."""
 
-from nbdist.coordinator import status
-from nbdist.coordinator.phases import RankPhase
+from nbdist.coordinator.cluster import status
+from nbdist.coordinator.cluster.phases import RankPhase
+from nbdist.coordinator.cluster.records import RankState
+from nbdist.coordinator.cluster.state import ClusterState
 from nbdist.coordinator.placement import Place
-from nbdist.coordinator.records import RankState
-from nbdist.coordinator.state import ClusterState
 from nbdist.protocol.reports import (
     WORLD,
     Entry,

@@ -152,7 +152,7 @@ def test_clocks_are_aligned_to_the_notebooks(ranks):
     """Another host's clocks have another origin."""
     cluster = ranks(2, fresh=True)
     cluster.run(
-        "import time, nbdist.engine.tracing as t, nbdist.group.ledger as l, types\n"
+        "import time, nbdist.rank.inspect.tracing as t, nbdist.group.ledger as l, types\n"
         "l.perf_counter = lambda: time.perf_counter() + 5000\n"
         "t.time = types.SimpleNamespace(perf_counter=l.perf_counter)\n"
         "dist.group.WORLD.dispatcher.ledger.guards.append(id)  # Plans read the real clock.",

@@ -106,11 +106,13 @@ class FirstTick(Observer):
 
 
 def run_for_a_killed_client(cluster, code, delay, when_followed):
-    before = cluster._session.snapshot()
+    before = cluster._session.cluster_status()
     client = f"import nbdist; nbdist.attach({before.name!r}).run({code!r}); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen([sys.executable, "-c", client], **pipes) as doomed:
-        wait_until(lambda: cluster._session.snapshot().last_cell.cell != before.last_cell.cell)
+        wait_until(
+            lambda: cluster._session.cluster_status().last_cell.cell != before.last_cell.cell
+        )
         time.sleep(delay)
         doomed.kill()
     heir = Session(None, Observer(), before.name)

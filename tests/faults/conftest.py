@@ -25,7 +25,7 @@ def transport(request):
 def healing(ranks, transport, request):
     """`healing(n)` gives ranks that must still hold `keep`, and sum rightly, after the test."""
     used = []
-    general = transport.endswith("-general") or request.config.getoption("general_road")
+    general = transport.endswith("-general") or request.config.getoption("slow_path")
 
     def get(n=2):
         cluster = ranks(n, **options(transport, n))

@@ -29,7 +29,7 @@ import gc, hashlib, os, time
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.optim import SGD, AdamW
-from nbdist.engine.recovery import Recovery
+from nbdist.rank.recovery.healing import Recovery
 from nbdist.protocol.control import Abort
 
 def obey_late(recovery, order, obey=vars(Recovery.obey).get("original", Recovery.obey)):

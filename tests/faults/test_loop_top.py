@@ -7,7 +7,7 @@ import textwrap
 import pytest
 import torch
 
-from nbdist.engine.loop_top import LoopTop
+from nbdist.rank.loop_top import LoopTop
 
 LOOPS = {
     "range": "for step in range(99):\n    update()\n    for _ in range(3): pass\n    done += 1",

@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 import nbdist
 from nbdist import RankError
-from nbdist.engine import threads
 from nbdist.frames import of_all_threads
 from nbdist.group.ledger import Ledger
+from nbdist.rank.recovery import threads
 from tests.leaks import wait_until
 
 

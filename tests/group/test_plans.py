@@ -1,4 +1,4 @@
-"""The fast path: which calls take it, and that they do and record what the general road would."""
+"""The fast path: which calls take it, and that they do and record what the slow path would."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from nbdist import MismatchError, RankError, _native
 from tests.faults.conftest import NCCL, options
 from tests.faults.healthy import fails
 from tests.transports import table
-from tests.transports.groups import general_road
+from tests.transports.groups import slow_path
 
 BOTH = ["native", NCCL]
 
@@ -67,7 +67,7 @@ def test_both_roads_write_the_same_ledger(ranks, transport):
             return entries, tallies, report.issued, report.awaited, log.digest, moved
 
         fast = written()
-        with general_road():
+        with slow_path():
             general = []
             assert planned(lambda: general.extend(written())) == 0
         assert len(fast[0]) > 100

@@ -52,7 +52,7 @@ def test_every_private_name_on_a_rank_has_a_probe():
             elif isinstance(node, ast.ImportFrom) and not node.module.startswith("nbdist"):
                 for word in [*node.module.split("."), *(alias.name for alias in node.names)]:
                     used.setdefault(word, set()).add(file.name)
-            elif isinstance(node, ast.FunctionDef) and file.name != "lasting.py":
+            elif isinstance(node, ast.FunctionDef) and file.name != "reconfigurable.py":
                 own.add(node.name)
     private = {name for name in used if re.fullmatch(r"_[a-zA-Z]\w*", name)} - NAMED_TUPLES
     unprobed = {name: used[name] - UNGUARDED for name in private - declared - own}

@@ -75,15 +75,16 @@ def be_a_rank(probe, name):
     if probe.kind == "essential":
         if not probe.only_on_gpu:
             with expect(UnsupportedVersion):
-                importlib.import_module("nbdist.engine.bootstrap").preload()
+                importlib.import_module("nbdist.rank.bootstrap").preload()
         return
     assert (probe.notice() in probes.unguarded()) == (probe.kind == "safeguard")
 
     from nbdist import DistributedError
-    from nbdist.engine import inventory, optimizers
-    from nbdist.engine.marks import Marks
-    from nbdist.engine.recovery import Recovery
     from nbdist.group import world
+    from nbdist.rank.integrations import optimizers
+    from nbdist.rank.integrations.marks import Marks
+    from nbdist.rank.recovery import inventory
+    from nbdist.rank.recovery.healing import Recovery
 
     store = dist.HashStore()
     Recovery(world.join(store, 0, 1), store, None)

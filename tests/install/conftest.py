@@ -10,5 +10,5 @@ def repository(tmp_path_factory):
     author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     run("git", "init", cwd=folder)
     run("git", "add", ".", cwd=folder)
-    run("git", *author, "commit", "--no-gpg-sign", "-m", "Snapshot", cwd=folder)
+    run("git", *author, "commit", "--no-gpg-sign", "-m", "ClusterStatus", cwd=folder)
     return folder

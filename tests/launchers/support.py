@@ -79,7 +79,7 @@ def assert_keys_are_hidden(cluster, lab, *folders):
     def ranks_key():
         return sys.modules["IPython"].get_ipython().kernel.session.key.decode()
 
-    clients = registry.key_in(registry.folder_of(cluster._session.snapshot().name))
+    clients = registry.key_in(registry.folder_of(cluster._session.cluster_status().name))
     keys = [clients, *cluster.call(ranks_key, ranks=0)]
     assert all(len(key) >= 32 for key in keys)
     texts = []

@@ -44,7 +44,7 @@ def exercise(cluster):
     assert cluster.call(os.getenv, "WORD") == [AWKWARD] * 2
     assert cluster.call(os.sched_getaffinity, 0) == [os.sched_getaffinity(0)] * 2
     assert cluster.status()[0].transport == "native"
-    coordinator = processes_of(cluster._session.snapshot().name)[0]
+    coordinator = processes_of(cluster._session.cluster_status().name)[0]
     assert listeners(os.getpid(), coordinator.pid) == {"127.0.0.1"}
     healthy(cluster)
     fails(RankError, cluster, "assert rank == 0\ndist.barrier()", [1])
@@ -61,7 +61,9 @@ def test_mpich(lab):
         message = exercise(cluster)
         assert "rank 1 was killed by SIGKILL" in message
         assert "cannot replace a single rank" in message and "%dist restart" in message
-        everything = processes_of(cluster._session.snapshot().name)[1:]  # But the coordinator.
+        everything = processes_of(cluster._session.cluster_status().name)[
+            1:
+        ]  # But the coordinator.
         mapped = psutil.Process(cluster.status()[0].pid).memory_maps()
         segments = [region.path for region in mapped if region.path.startswith("/dev/shm/")]
         cluster.restart(n=2)

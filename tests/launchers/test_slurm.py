@@ -141,7 +141,7 @@ def test_a_named_job_stays_queued_without_its_kernel_until_it_is_stopped(lab):
         kernel.until(lambda: any("pending" in text for text in cell.history))
         os.kill(kernel.pid, signal.SIGKILL)
     cluster = nbdist.attach("held")
-    wait_until(lambda: cluster._session.snapshot().clients == 1)
+    wait_until(lambda: cluster._session.cluster_status().clients == 1)
     assert queue("%T") == ["PENDING"]
     cluster.stop()
     assert not queue()

@@ -11,7 +11,7 @@ import nbdist
 from nbdist import DistributedError, RankError
 from nbdist.agent.syncing import write
 from nbdist.client import syncing
-from nbdist.protocol.syncing import MOST_BYTES, MOST_FILES, PREFIX, File, Write
+from nbdist.protocol.syncing import MAX_BYTES, MAX_FILES, PREFIX, File, Write
 from nbdist.ranksets import BadOption
 from tests.faults.healthy import fails
 from tests.kernel import Kernel
@@ -66,10 +66,10 @@ def test_only_changes_are_read(tmp_path):
 
 def test_a_folder_past_a_limit_is_refused_by_what_fills_it(tmp_path):
     folder = make(tmp_path / "src", {"a.py": "", "runs/last.pt": ""})
-    os.truncate(folder / "runs/last.pt", MOST_BYTES + 1)
+    os.truncate(folder / "runs/last.pt", MAX_BYTES + 1)
     with pytest.raises(BadOption, match=r"more than 20 MiB, with 'runs'.*\.gitignore"):
         names(folder)
-    make(folder, {".gitignore": "runs"} | {f"images/{n}": "" for n in range(MOST_FILES)})
+    make(folder, {".gitignore": "runs"} | {f"images/{n}": "" for n in range(MAX_FILES)})
     with pytest.raises(BadOption, match="more than 5,000 files, with 'images'"):
         names(folder)
 

@@ -42,7 +42,7 @@ def two(ranks, options):
     driver = Driver(ranks(2, **options(2)))
     driver.run("%reset -f")
     yield driver
-    if driver.session.snapshot().job is not None:
+    if driver.session.cluster_status().job is not None:
         jobs.cancel(driver.session, None, Observer())
     if not driver.snapshot([]).startswith("No snapshot"):
         driver.snapshot([], off=True)

@@ -21,7 +21,7 @@ from tests.long_runs.support import TRAIN, set_up
 
 SAMPLE_SECONDS = 5
 SAMPLES_PER_KILL = 40
-MOST_GROWTH = 4 * 2**20
+MAX_GROWTH = 4 * 2**20
 # So that memory which is free, and only kept by the allocator, does not count.
 TRIM = "import ctypes; ctypes.CDLL(None).malloc_trim(0);"
 VISITS = (
@@ -72,7 +72,7 @@ def soak(folder, minutes):
                 slots = Path("/dev/shm", memory_name(folder)).glob("*.data")
                 samples["shared memory"].append(sum(file.stat().st_size for file in slots))
                 assert len([*(folder / "run").glob("snapshot-*")]) <= 3
-            job = cluster._session.snapshot().background
+            job = cluster._session.cluster_status().background
             kernel.ok("%%distributed\nlimit = 0")
             kernel.ok("%dist wait")
             points = len(cluster.metrics())
@@ -98,7 +98,7 @@ def main(minutes=30.0):
         middle, end = np.median(sizes[half - tenth : half]), np.median(sizes[-tenth:])
         metrics = points // 2 * np.dtype(POINT).itemsize * (name in ("kernel", "coordinator"))
         print(f"{name:14} {middle / 2**20:7.1f} MiB halfway, {end / 2**20:7.1f} at the end")
-        if end - middle > MOST_GROWTH + metrics:
+        if end - middle > MAX_GROWTH + metrics:
             grown.append(name)
     if grown:
         sys.exit(f"Memory grew in: {', '.join(grown)}.")

@@ -69,10 +69,10 @@ for seed in (torch.manual_seed, random.seed, np.random.seed):
 
 class Heard(Observer):
     def __init__(self):
-        self.remarks, self.printed = [], []
+        self.messages, self.printed = [], []
 
-    def remark(self, text):
-        self.remarks.append(text)
+    def say(self, text):
+        self.messages.append(text)
 
     def output(self, rank, message):
         if isinstance(message, tasks.Printed):
@@ -80,7 +80,7 @@ class Heard(Observer):
 
     @property
     def text(self):
-        return "\n".join(self.remarks)
+        return "\n".join(self.messages)
 
 
 class Driver:
@@ -134,7 +134,9 @@ class Driver:
         wait_until(noticed, what="the death to be noticed")
 
     def until_step(self, steps):
-        wait_until(lambda: self.session.snapshot().background.steps >= steps, 100, f"step {steps}")
+        wait_until(
+            lambda: self.session.cluster_status().background.steps >= steps, 100, f"step {steps}"
+        )
 
     def until_written(self):
         wait_until(lambda: "being written" not in self.snapshot([]), 60, "the folder")

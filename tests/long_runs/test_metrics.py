@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nbdist
-from nbdist.coordinator.metrics import Metrics
+from nbdist.coordinator.cluster.metrics import Metrics
 from nbdist.notebook.display.chart import panels, picture
 from nbdist.protocol.metrics import POINT, Logged
 from nbdist.protocol.thinning import extremes
@@ -161,7 +161,7 @@ def test_memory_is_bounded_and_no_spike_is_lost():
 def test_steps_that_were_run_again_are_set_apart_and_names_stay_text():
     metrics, key = Metrics(), "<img src=x onerror=alert(1)>"
     metrics.add(0, Logged([(key, step, 0.0, 100.0 if step > 4 else 1.0) for step in range(10)]))
-    metrics.begin_era()
+    metrics.begin_run()
     metrics.add(0, Logged([(key, step, 0.0, 2.0) for step in range(5, 8)]))
     (panel,) = panels.of(mirror_of(metrics))
     assert list(panel.curve.mean) == [1] * 5 + [2] * 3

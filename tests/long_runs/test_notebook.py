@@ -47,7 +47,7 @@ def test_a_run_that_is_visited_killed_and_left_ends_with_the_same_bits(tmp_path,
             def run_on(restarts):
                 wait_until(lambda: watcher.happened("snapshot", "restored") == restarts, 100)
                 watcher.until_step(
-                    watcher.session.snapshot().background.steps + dice.randint(3, 30)
+                    watcher.session.cluster_status().background.steps + dice.randint(3, 30)
                 )
 
             run_on(0)

@@ -264,13 +264,13 @@ def test_snapshots_come_by_themselves_but_never_of_nan(two):
     job = two.background(TRAIN)
     wait_until(lambda: "after step" in two.snapshot([]) and "step 0" not in two.snapshot([]))
     two.run("model[0].weight.data.to_local().fill_(torch.nan)")
-    wait_until(lambda: two.heard.remarks)
+    wait_until(lambda: two.heard.messages)
     assert "was not taken. `model.0.weight` holds NaN. The last snapshot stands" in two.heard.text
     assert "The job goes on from these values" in two.restore()
     two.run("limit = step + 2")
     job.wait(60)
     assert two.value("bool(loss.isfinite())") == [True, True]
-    assert len(two.heard.remarks) == 1
+    assert len(two.heard.messages) == 1
 
 
 def test_a_cell_in_the_foreground_is_snapshotted_too_and_keeps_its_bits(two):

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 import nbdist
-from nbdist.client import jobs, looking
+from nbdist.client import inspection, jobs
 from nbdist.client.observer import Observer
 from nbdist.ranksets import BadOption
 from tests.leaks import wait_until
@@ -41,7 +41,7 @@ def test_visits_that_read_or_fail_leave_the_bits_alone(two, kind):
     assert "back in the train or eval mode" in "".join(heard.printed)
     two.cluster.push({"gift": torch_range()})
     assert two.value("nbdist.all_gather_object(int(gift.sum()))") == [[6, 6]] * 2
-    assert looking.show(two.session, "model", range(2), Observer())
+    assert inspection.show(two.session, "model", range(2), Observer())
     with pytest.raises(nbdist.RankError, match="NameError"):
         two.run("modle")
     with pytest.raises(nbdist.MismatchError, match="rank 1"):
@@ -169,7 +169,7 @@ def test_a_job_that_cannot_be_paused_says_why_and_goes_on(two, loop, why):
     job = two.background(f"while True:\n    {loop}")
     with pytest.raises(nbdist.DistributedError, match=why):
         two.run("pass")
-    steps = two.session.snapshot().background.steps
+    steps = two.session.cluster_status().background.steps
     two.until_step(steps + 10)
     assert not job.done()
 

@@ -1,6 +1,6 @@
 import pytest
 
-from nbdist.client import looking
+from nbdist.client import inspection
 from nbdist.client.observer import Observer
 from nbdist.notebook.display.show import value
 from tests.gpu.support import needs_gpu, on_nccl
@@ -26,13 +26,15 @@ class Ranks:
         self.run(PRELUDE)
 
     def show(self, expression):
-        return value.document(looking.show(self.session, expression, range(4), Observer())).text()
+        return value.document(
+            inspection.show(self.session, expression, range(4), Observer())
+        ).text()
 
     def memory(self, rank=0):
-        return looking.memory(self.session, [rank], Observer())[rank]
+        return inspection.memory(self.session, [rank], Observer())[rank]
 
     def free(self):
-        return looking.free(self.session, range(4), Observer())
+        return inspection.free(self.session, range(4), Observer())
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("gpu", marks=needs_gpu)])

@@ -213,7 +213,7 @@ def test_nothing_shown_is_kept_alive(four):
 
 def test_a_tensor_that_changes_between_the_rounds_gets_no_false_detail(four):
     four.run("x = torch.full((3,), float(rank == 3), device=device)")
-    four.run("import nbdist.engine.looking.scanning as s; fetch = s.Scanner.fetch")
+    four.run("import nbdist.rank.inspect.scanning as s; fetch = s.Scanner.fetch")
     four.run("s.Scanner.fetch = lambda self, tensor, wanted: fetch(self, tensor.zero_(), wanted)")
     text = four.show("x")
     four.run("s.Scanner.fetch = fetch")

@@ -11,7 +11,7 @@ from nbdist.group.transports.gloo import GlooTransport
 from tests.gpu.support import ON_ONE_GPU, needs_gpu, on_nccl
 from tests.transports.threads import OPENERS
 
-MOST_RANKS = 5
+MAX_RANKS = 5
 ON_CPU = ["native", "native-general", "small-buffers", "emulated-gpu", "staged", "gloo"]
 ON_GPU = ["cuda-ipc", "cuda-staged", "cuda-gloo", "cuda-nccl", "cuda-nccl-general"]
 EVERY_KIND = [
@@ -36,7 +36,7 @@ def open_fast_path():
 
 
 @contextmanager
-def general_road():
+def slow_path():
     close_fast_path()
     try:
         yield
@@ -51,20 +51,20 @@ def start_on_gpus(ranks, size, backend):
 def run_over(ranks, kind, size, function, *args):
     """Gives what `function(group, device, *args)` returns on each member of a new group."""
     if kind in ON_CPU:
-        cluster = ranks(MOST_RANKS)
+        cluster = ranks(MAX_RANKS)
     else:
-        cluster = start_on_gpus(ranks, MOST_RANKS, "nccl" if "nccl" in kind else "native")
+        cluster = start_on_gpus(ranks, MAX_RANKS, "nccl" if "nccl" in kind else "native")
     return cluster.call(_on_rank, kind, size, function, args)[-size:]
 
 
 def _on_rank(kind, size, function, args):
     # The last ranks, so that a rank in the group is not the same number as in the world.
-    group = dist.new_group(range(MOST_RANKS - size, MOST_RANKS))
+    group = dist.new_group(range(MAX_RANKS - size, MAX_RANKS))
     if group is dist.GroupMember.NON_GROUP_MEMBER:
         return None
     on_gpu = kind.startswith("cuda-")
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-    road = general_road if kind.endswith("-general") else nullcontext
+    road = slow_path if kind.endswith("-general") else nullcontext
     kind = kind.removesuffix("-general")
     if kind != "cuda-nccl":
         store = dist.PrefixStore("table", group.get_group_store())

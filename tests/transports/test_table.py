@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from tests.transports import table
-from tests.transports.groups import EVERY_KIND, MOST_RANKS, needs_gpu, run_over
+from tests.transports.groups import EVERY_KIND, MAX_RANKS, needs_gpu, run_over
 from tests.transports.threads import SMALL_SLOT
 
 EVERYTHING = table.REDUCTIONS + table.MOVES
@@ -30,7 +30,7 @@ def boundaries(kind, size):
     return {slot, part, part * size, slot // size // 128 * 64, *others}
 
 
-@pytest.mark.parametrize("size", range(1, MOST_RANKS + 1))
+@pytest.mark.parametrize("size", range(1, MAX_RANKS + 1))
 def test_every_collective_from_every_root(ranks, kind, size):
     def body(group, device):
         return table.run(group, device, EVERYTHING, (0, 1, 37), async_ops=(False, True))
@@ -40,7 +40,7 @@ def test_every_collective_from_every_root(ranks, kind, size):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", range(1, MOST_RANKS + 1))
+@pytest.mark.parametrize("size", range(1, MAX_RANKS + 1))
 def test_sizes_around_the_buffer_boundaries(ranks, kind, size):
     run_around_boundaries(ranks, "cuda-small-ipc" if kind == "cuda-ipc" else kind, size)
 

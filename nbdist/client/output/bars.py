@@ -11,7 +11,7 @@ _BAR = re.compile(r"(.*?) *(\d+)%\|.*?\| *(\S+)/(\S+) \[[^,\]]*,[^,\]]*(.*)\] *$
 _COUNTER = re.compile(r"(.*?)(\d[\d.]*\w*) \[\d[\d:]*, [^,\]]*(.*?)\] *$")
 _NOT_FINITE = re.compile(r"\b(nan|inf)\b", re.IGNORECASE)
 _LONGEST = 500
-_MOST_OTHERS = 3
+_MAX_OTHERS = 3
 
 
 class _State(NamedTuple):
@@ -49,9 +49,9 @@ def slowest(bars: Mapping[int, str]) -> tuple[list[int], str]:
     words = [
         f"{ranksets.named(alike[state])} at {state.done}/{state.total}"
         + state.postfix * (state.postfix != first.postfix)
-        for state in others[:_MOST_OTHERS]
+        for state in others[:_MAX_OTHERS]
     ]
-    if rest := sorted(others[_MOST_OTHERS:]):
+    if rest := sorted(others[_MAX_OTHERS:]):
         counts = " to ".join(dict.fromkeys([rest[0].done, rest[-1].done]))
         words.append(f"{sum(len(alike[state]) for state in rest)} more at {counts}")
     text = bars[alike[first][0]]

@@ -48,7 +48,7 @@ class Console(Observer):
             self._print(everything=False)
             print(text, file=sys.stderr, flush=True)
 
-    def remark(self, text: str) -> None:
+    def say(self, text: str) -> None:
         print(text, flush=True)
 
     def ask(self, prompt: str, password: bool) -> str | None:

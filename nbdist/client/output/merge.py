@@ -7,7 +7,7 @@ from typing import NamedTuple
 from nbdist import ranksets
 from nbdist.client.output import bars, order
 from nbdist.client.output.transcript import Item
-from nbdist.protocol.moments import UNKNOWN, Moment
+from nbdist.protocol.timestamps import UNKNOWN, Timestamp
 
 
 class Row(NamedTuple):
@@ -80,8 +80,8 @@ def _key(item: Item) -> Hashable:
     return item.key if text is None else bars.key(text)  # type: ignore[union-attr]
 
 
-def _timed(alike: Mapping[int, Item]) -> tuple[Moment, list[Row]]:
-    return getattr(next(iter(alike.values())), "moment", UNKNOWN), _rows(alike)
+def _timed(alike: Mapping[int, Item]) -> tuple[Timestamp, list[Row]]:
+    return getattr(next(iter(alike.values())), "timestamp", UNKNOWN), _rows(alike)
 
 
 def _rows(alike: Mapping[int, Item]) -> list[Row]:

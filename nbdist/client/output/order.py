@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from nbdist.protocol.moments import UNKNOWN, Moment
+from nbdist.protocol.timestamps import UNKNOWN, Timestamp
 
 T = TypeVar("T")
 
@@ -20,40 +20,42 @@ _AT_ONCE_SHARE = 0.25  # Of the work before it: ranks drift apart in a long comp
 class _Burst(NamedTuple, Generic[T]):
     """What one rank printed with no pause or call between."""
 
-    moment: Moment
+    timestamp: Timestamp
     slack: float
     items: list[T]
 
 
-def interleave(runs: Sequence[Sequence[tuple[Moment, T]]]) -> Iterator[T]:
+def interleave(runs: Sequence[Sequence[tuple[Timestamp, T]]]) -> Iterator[T]:
     """Each run is one rank's, and keeps its own order. They are given in rank order."""
     queues = [_bursts(run) for run in runs]
     while queues := [queue for queue in queues if queue]:
-        first = min(queues, key=lambda queue: (queue[0].moment.collectives, queue[0].moment.time))
-        moment, slack, _ = first[0]
-        until = moment.time + slack
-        if len(first) > 1 and first[1].moment.calls == moment.calls:
-            until = min(until, first[1].moment.time)
+        first = min(
+            queues, key=lambda queue: (queue[0].timestamp.collectives, queue[0].timestamp.time)
+        )
+        timestamp, slack, _ = first[0]
+        until = timestamp.time + slack
+        if len(first) > 1 and first[1].timestamp.calls == timestamp.calls:
+            until = min(until, first[1].timestamp.time)
         for queue in queues:
-            other = queue[0].moment
-            alike = (other.collectives, other.calls) == (moment.collectives, moment.calls)
-            if queue is first or (alike and other.time <= until and not moment.relayed):
+            other = queue[0].timestamp
+            alike = (other.collectives, other.calls) == (timestamp.collectives, timestamp.calls)
+            if queue is first or (alike and other.time <= until and not timestamp.relayed):
                 yield from queue.popleft().items
 
 
-def _bursts(run: Sequence[tuple[Moment, T]]) -> deque[_Burst[T]]:
+def _bursts(run: Sequence[tuple[Timestamp, T]]) -> deque[_Burst[T]]:
     bursts: deque[_Burst[T]] = deque()
     last = UNKNOWN
-    for moment, item in run:
-        moment = last if moment is UNKNOWN else moment
-        pause = moment.elapsed - last.elapsed
+    for timestamp, item in run:
+        timestamp = last if timestamp is UNKNOWN else timestamp
+        pause = timestamp.elapsed - last.elapsed
         if (
             not bursts
-            or moment.calls != last.calls
+            or timestamp.calls != last.calls
             or pause > _PAUSE_SECONDS
-            or moment.time - bursts[-1].moment.time > _AT_ONCE_SECONDS
+            or timestamp.time - bursts[-1].timestamp.time > _AT_ONCE_SECONDS
         ):
-            bursts.append(_Burst(moment, max(_AT_ONCE_SECONDS, _AT_ONCE_SHARE * pause), []))
+            bursts.append(_Burst(timestamp, max(_AT_ONCE_SECONDS, _AT_ONCE_SHARE * pause), []))
         bursts[-1].items.append(item)
-        last = moment
+        last = timestamp
     return bursts

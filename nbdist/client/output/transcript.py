@@ -8,23 +8,23 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from nbdist.protocol.moments import UNKNOWN, Moment
 from nbdist.protocol.tasks import DIGEST, Displayed, Printed
+from nbdist.protocol.timestamps import UNKNOWN, Timestamp
 
 _CURSOR_UP = "\x1b[A"
 _CONTROLS = re.compile(r"(\r|\n|\x1b\[A)")
-_MOST_RICH_KEPT = 200
+_MAX_RICH_KEPT = 200
 # Ids that a library draws at random for each rendering: a pandas Styler's, or a UUID.
 _RANDOM_ID = re.compile(
     r"""\bid=["'][\w-]*?(T_[0-9a-f]{5}|[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12})"""
 )
-_MOST_RANDOM_IDS = 100
+_MAX_RANDOM_IDS = 100
 
 
 class Line(str):
     """A print that knows when it was made."""
 
-    moment = UNKNOWN
+    timestamp = UNKNOWN
     digest = ""  # Of the tensors that it shortens.
 
 
@@ -36,7 +36,7 @@ class Rich:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     key: str = ""
     digest: str = ""  # Of the value that it stands for.
-    moment: Moment = UNKNOWN
+    timestamp: Timestamp = UNKNOWN
 
     def show(self, message: Displayed) -> None:
         self.data, self.metadata = message.data, dict(message.metadata)
@@ -44,7 +44,7 @@ class Rich:
         # A picture's text form may hold its address, which differs from rank to rank.
         shown = {kind: value for kind, value in self.data.items() if kind != "text/plain"}
         if isinstance(page := shown.get("text/html"), str):
-            for name in list(dict.fromkeys(_RANDOM_ID.findall(page)))[:_MOST_RANDOM_IDS]:
+            for name in list(dict.fromkeys(_RANDOM_ID.findall(page)))[:_MAX_RANDOM_IDS]:
                 shown["text/html"] = page = page.replace(name, "")
         self.key = hashlib.sha256(repr(shown).encode(errors="replace")).hexdigest()
 
@@ -74,7 +74,7 @@ class Transcript:
         self._returned = False
         self._clear_next = False
         self._named: dict[str, Rich] = {}
-        self._moment = UNKNOWN
+        self._timestamp = UNKNOWN
         self._digest = ""  # The unfinished print's.
 
     @property
@@ -84,13 +84,13 @@ class Transcript:
     def print(self, message: Printed) -> list[str]:
         """Gives the prints that this has finished."""
         finished = []
-        moments = message.moments or [self._moment] * len(message.pieces)
+        timestamps = message.timestamps or [self._timestamp] * len(message.pieces)
         # A piece with a digest is written alone, as is one that finishes such a print.
         alone = {*message.digests, *[0] * bool(self._digest)}
-        keys = ((moment, at if at in alone else None) for at, moment in enumerate(moments))
-        for (moment, at), some in groupby(zip(keys, message.pieces, strict=True), itemgetter(0)):
+        keys = ((timestamp, at if at in alone else None) for at, timestamp in enumerate(timestamps))
+        for (timestamp, at), some in groupby(zip(keys, message.pieces, strict=True), itemgetter(0)):
             self._clear_if_due()
-            self._moment = moment
+            self._timestamp = timestamp
             self._digest += "" if at is None else message.digests.get(at, "")
             if prints := self.write([piece for _, piece in some]):
                 finished += prints
@@ -123,7 +123,7 @@ class Transcript:
         if self.unfinished:
             self._lines_up = 0
             self._type("\n")
-        rich = Rich({}, moment=message.moment or self._moment)
+        rich = Rich({}, timestamp=message.timestamp or self._timestamp)
         rich.show(message)
         self.items.append(rich)
         self.characters += len(rich.text) if rich.is_text else 0
@@ -145,7 +145,7 @@ class Transcript:
         for item in middle:
             if isinstance(item, str):
                 self.omitted += item.count("\n") + 1
-            elif not item.is_text and len(self.head) < keep + _MOST_RICH_KEPT:
+            elif not item.is_text and len(self.head) < keep + _MAX_RICH_KEPT:
                 self.head.append(item)
             else:
                 self.omitted += item.text.count("\n") + 1
@@ -163,7 +163,7 @@ class Transcript:
 
     def _stamped(self, text: str) -> Line:
         line = Line(text)
-        line.moment = self._moment
+        line.timestamp = self._timestamp
         if self._digest:
             line.digest = self._digest
         return line

@@ -14,7 +14,7 @@ from nbdist.coordinator.launchers.base import Contact, tasks
 from nbdist.coordinator.launchers.process import Process
 from nbdist.coordinator.placement import Offer
 from nbdist.protocol.control import CONFIG_VARIABLE, LOCAL_AGENT, HostReady
-from nbdist.protocol.options import MOST_RANKS_PER_HOST, Options
+from nbdist.protocol.options import MAX_RANKS_PER_HOST, Options
 from nbdist.ranksets import BadOption
 
 _NAMES_HOSTS = re.compile(
@@ -52,9 +52,9 @@ class MpiLauncher(remote.RemoteLauncher):
             or any(map(_NAMES_HOSTS.fullmatch, options.launcher_args))
             or any(name in os.environ or name in options.env for name in _ALLOCATIONS)
         )
-        if self._one_host and (options.n or 0) > MOST_RANKS_PER_HOST:
+        if self._one_host and (options.n or 0) > MAX_RANKS_PER_HOST:
             raise BadOption(
-                f"-n {options.n}: one host takes at most {MOST_RANKS_PER_HOST} ranks. "
+                f"-n {options.n}: one host takes at most {MAX_RANKS_PER_HOST} ranks. "
                 "Name more with --hosts."
             )
         super().__init__(options, self._one_host)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import IO, Self
 
-_MOST_LOG_BYTES = 8000
+_MAX_LOG_BYTES = 8000
 _TERMINATE_SECONDS = 10
 
 
@@ -57,8 +57,8 @@ class Process:
 
 def abridged(fd: int) -> str:
     """A log's start and end, which hold the first cause and the last word."""
-    size, half = os.fstat(fd).st_size, _MOST_LOG_BYTES // 2
-    if size <= _MOST_LOG_BYTES:
+    size, half = os.fstat(fd).st_size, _MAX_LOG_BYTES // 2
+    if size <= _MAX_LOG_BYTES:
         text = os.pread(fd, size, 0)
     else:
         text = os.pread(fd, half, 0) + b"\n...\n" + os.pread(fd, half, size - half)

@@ -22,7 +22,7 @@ from nbdist.protocol.options import Options
 _REQUIRED = ("-T", "-oBatchMode=yes", "-oRemoteCommand=none")
 # A port that the configuration forwards is often taken, by the user's own login.
 _DEFAULTS = ("-oConnectTimeout=20", "-oExitOnForwardFailure=no")
-_MOST_LOGINS = 8  # A jump host's sshd drops connections once ten have yet to log in.
+_MAX_LOGINS = 8  # A jump host's sshd drops connections once ten have yet to log in.
 _OURS_OR_PYTHON3 = 'if [ -x "$0" ]; then exec "$0" "$@"; else exec python3 "$@"; fi'
 
 
@@ -52,7 +52,7 @@ class SshLauncher(remote.RemoteLauncher):
 
     def offers(self, hosts: Mapping[str, HostReady]) -> list[Offer] | None:
         self._awaited = [agent for agent in self.host_names if agent not in hosts]
-        for agent in self._awaited[:_MOST_LOGINS]:
+        for agent in self._awaited[:_MAX_LOGINS]:
             if agent not in self._sessions:
                 self._sessions[agent] = self._log_in(agent)
         if self._awaited:

@@ -1,4 +1,4 @@
-"""What a lasting group asks of a transport."""
+"""What a reconfigurable group asks of a transport."""
 
 import threading
 import time

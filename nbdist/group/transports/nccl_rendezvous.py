@@ -13,7 +13,7 @@ from nbdist.group.transports.base import Aborted, TransportContext
 
 Link = tuple[int, int]  # A sender and a receiver.
 
-_LEAST_POLL_SECONDS, _MOST_POLL_SECONDS = 0.001, 0.1
+_LEAST_POLL_SECONDS, _MAX_POLL_SECONDS = 0.001, 0.1
 
 
 class Rendezvous:
@@ -60,7 +60,7 @@ class Rendezvous:
             waited = time.monotonic() - began
             if self._seat.timeout is not None and waited > self._seat.timeout:
                 raise TimeoutError
-            if self._aborted.wait(min(max(waited / 10, _LEAST_POLL_SECONDS), _MOST_POLL_SECONDS)):
+            if self._aborted.wait(min(max(waited / 10, _LEAST_POLL_SECONDS), _MAX_POLL_SECONDS)):
                 raise Aborted
 
 

@@ -58,7 +58,7 @@ class CellView(Observer):
         self._chart_block: Block | None = None
         self._footer = ""
         self._lock = threading.RLock()
-        self._remarks: list[str] = []
+        self._messages: list[str] = []
         self._notice = ""
         self._due: float | None = None
         self._began = time.monotonic()
@@ -78,16 +78,16 @@ class CellView(Observer):
                 self._notice = text
                 self._changed(self._began + _NOTICE_SECONDS - time.monotonic())
 
-    def remark(self, text: str) -> None:
+    def say(self, text: str) -> None:
         with self._lock:
-            self._remarks.append(text)
+            self._messages.append(text)
             self._changed(0)
 
-    def charted(self, era: int) -> None:
+    def charted(self, run_id: int) -> None:
         from nbdist.notebook.display.chart import Chart
 
         if self._session is not None:
-            self._chart = Chart(self._session, era)
+            self._chart = Chart(self._session, run_id)
 
     def footer(self, text: str) -> None:
         """The last line, which says how a background job stands."""
@@ -100,7 +100,7 @@ class CellView(Observer):
         with self._lock:
             self._notice, self._strip_block, self._chart_block = "", None, None
             self._draw(final=True)
-            self._page, self._slots, self._remarks = self._new_page(), Slots(self._shell), []
+            self._page, self._slots, self._messages = self._new_page(), Slots(self._shell), []
         return ask_user(prompt, password)
 
     def tick(self) -> None:
@@ -135,7 +135,7 @@ class CellView(Observer):
     def _draw(self, final: bool = False) -> None:
         began = time.monotonic()
         blocks = list(_blocks(self._page.rows(final)))
-        blocks += [slots.text(text) for text in (*self._remarks, self._notice) if text]
+        blocks += [slots.text(text) for text in (*self._messages, self._notice) if text]
         footer = slots.text(self._footer)._replace(live=not self._closed) if self._footer else None
         self._slots.show([*blocks, *filter(None, [self._chart_block, self._strip_block, footer])])
         now = time.monotonic()

@@ -11,8 +11,8 @@ from nbdist.client.output.transcript import Item, Transcript
 from nbdist.protocol.tasks import Cleared, Displayed, Output, Printed
 
 LOGS = "nbdist-logs"
-_MOST_ITEMS = 2000
-_MOST_CHARACTERS = 50_000  # Up to four bytes each, and sent more than once.
+_MAX_ITEMS = 2000
+_MAX_CHARACTERS = 50_000  # Up to four bytes each, and sent more than once.
 _KEPT_ITEMS = 200
 _KEPT_CHARACTERS = 40_000
 
@@ -42,7 +42,7 @@ class Page:
         if self._flooded:
             self._log(rank, new)
             transcript.cut(self._keep())
-        elif len(transcript.items) > _MOST_ITEMS or transcript.characters > _MOST_CHARACTERS:
+        elif len(transcript.items) > _MAX_ITEMS or transcript.characters > _MAX_CHARACTERS:
             self._flood()
         return None
 
@@ -52,7 +52,7 @@ class Page:
                 if transcript.unfinished.strip():
                     self.add(rank, Printed(0, ["\n"]))
         rows = self._merged()
-        if not self._flooded and sum(len(_text(row.item)) for row in rows) > _MOST_CHARACTERS:
+        if not self._flooded and sum(len(_text(row.item)) for row in rows) > _MAX_CHARACTERS:
             self._flood()
             rows = self._merged()
         return rows

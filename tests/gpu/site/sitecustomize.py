@@ -5,7 +5,7 @@ import sys
 
 
 def in_each_rank():
-    if "nbdist.engine.rank" in sys.modules:  # NCCL takes such ranks for separate hosts.
+    if "nbdist.rank.runtime" in sys.modules:  # NCCL takes such ranks for separate hosts.
         os.environ["NCCL_HOSTID"] = str(os.getpid())
 
 

@@ -9,7 +9,7 @@ import psutil
 
 from tests.gpu.visit import ROOT, stacks
 
-_MOST_OUTPUT_BYTES = 12_000
+_MAX_OUTPUT_BYTES = 12_000
 _TIDYING_SECONDS = 4
 
 
@@ -35,7 +35,7 @@ class Child:
 
     def output(self, start=0, end=None):
         end = os.fstat(self._log.fileno()).st_size if end is None else end
-        start = max(start, end - _MOST_OUTPUT_BYTES)
+        start = max(start, end - _MAX_OUTPUT_BYTES)
         return os.pread(self._log.fileno(), end - start, start).decode(errors="replace")
 
     def stacks(self):

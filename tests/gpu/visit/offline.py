@@ -19,7 +19,7 @@ from tests.gpu.visit import ROOT
 WHEELS = ROOT / ".wheels"
 BUILD = ROOT / "build" / f"gpu-{sys.implementation.cache_tag}"
 _VENV = BUILD / "venv"
-_MOST_MEGABYTES = 50
+_MAX_MEGABYTES = 50
 _LEFT_TO_THE_MACHINE = ("torch", "numpy")
 _FOR_TESTS = ["hypothesis", "nanobind>=2.4", "nbclient", "pytest>=8", "pytest-timeout>=2.2"]
 
@@ -47,8 +47,8 @@ def gather(python, architecture):
     WHEELS.chmod(0o755)
     sizes = [wheel.stat().st_size / 1e6 for wheel in WHEELS.iterdir()]
     print(f"{WHEELS}: {len(sizes)} wheels, {sum(sizes):.1f} MB, for Python {python}.")
-    if sum(sizes) > _MOST_MEGABYTES:
-        sys.exit(f"They should come to under {_MOST_MEGABYTES} MB.")
+    if sum(sizes) > _MAX_MEGABYTES:
+        sys.exit(f"They should come to under {_MAX_MEGABYTES} MB.")
 
 
 def entered():

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from tests.gpu.visit import stacks
 
 _PACKAGES = ("ipykernel", "ipyparallel", "ipython", "numpy", "pytest", "pyzmq")
-_MOST_RANKS = 5  # That any test asks for.
+_MAX_RANKS = 5  # That any test asks for.
 
 
 def versions():
@@ -49,7 +49,7 @@ def nccl():
     from tests.gpu.support import AS_SEPARATE_HOSTS
 
     gpus = torch.cuda.device_count()
-    size = min(gpus + 1, _MOST_RANKS)
+    size = min(gpus + 1, _MAX_RANKS)
     os.environ.update(NCCL_DEBUG="WARN", NCCL_SOCKET_IFNAME="lo")
     if size > gpus:
         os.environ.update(AS_SEPARATE_HOSTS)

@@ -17,7 +17,7 @@ from nbdist.agent import dumps
 
 FOLDER = "NBDIST_TEST_STACKS"
 _DUMP_SECONDS = 0.2  # A dump has no closing mark.
-_MOST_SECONDS = 5
+_MAX_SECONDS = 5
 
 
 def enable(name):
@@ -27,7 +27,7 @@ def enable(name):
 
 def of(processes):
     """One at a time, since forks share a file."""
-    found, deadline = [], time.monotonic() + _MOST_SECONDS
+    found, deadline = [], time.monotonic() + _MAX_SECONDS
     for process in processes:
         with suppress(psutil.Error, OSError):
             # A process has that file open for as long as it will answer the signal.

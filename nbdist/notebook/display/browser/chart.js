@@ -3,8 +3,8 @@
 import { Curves } from "./curves.js";
 
 const BUCKETS = 400;
-const MOST_PANELS = 24;
-const MOST_IN_LEGEND = 8;
+const MAX_PANELS = 24;
+const MAX_IN_LEGEND = 8;
 const [LINE, GREY, BAD] = ["#3d8bd9", "#888888", "#e5484d"];
 const RANK_COLOURS = [LINE, "#d98a0b", "#2f9e6b", "#a26bd6", "#d6609f", "#1fa5b5", "#9a8a2e", BAD];
 const DASHES = ["solid", "dash", "dot", "dashdot"];
@@ -78,12 +78,12 @@ export class Chart {
     if (!Plotly || !this.element.isConnected) return;
     const began = performance.now();
     const shown = new Set();
-    for (const [key, series] of [...this.curves.series].slice(0, MOST_PANELS)) this.drawPanel(key, series, shown);
+    for (const [key, series] of [...this.curves.series].slice(0, MAX_PANELS)) this.drawPanel(key, series, shown);
     const words = this.byRank.checked ? [] : ["line: mean", "band: least to greatest"];
     if (shown.has("undone")) words.push("grey: run again later");
     for (const [kind, [sign]] of Object.entries(SIGNS)) if (shown.has(kind)) words.push(`${sign} ${kind}`);
     if (this.log.checked && shown.has("not positive")) words.push("A log scale leaves out values of 0 and below.");
-    if (this.curves.series.size > MOST_PANELS) words.push(`${this.curves.series.size - MOST_PANELS} more are not drawn`);
+    if (this.curves.series.size > MAX_PANELS) words.push(`${this.curves.series.size - MAX_PANELS} more are not drawn`);
     this.legend.replaceChildren(...[...words, this.about.note].filter(Boolean).map((text) => make("span", "", text)));
     this.restUntil = performance.now() + 5 * (performance.now() - began);
   }
@@ -112,7 +112,7 @@ export class Chart {
     if (lines.has("undone")) traces.push(...band(lines.get("undone"), GREY, "run again")), shown.add("undone");
     if (lines.has("all")) traces.push(...band(lines.get("all"), LINE, "mean"));
     const ranks = [...lines.keys()].filter(Number.isInteger).sort((a, b) => a - b);
-    traces.push(...ranks.map((rank) => rankLine(lines.get(rank), rank, ranks.length <= MOST_IN_LEGEND)));
+    traces.push(...ranks.map((rank) => rankLine(lines.get(rank), rank, ranks.length <= MAX_IN_LEGEND)));
     if (traces.some((trace) => trace.y.some((y) => y <= 0))) shown.add("not positive");
     const marks = this.about.marks.map(([kind, text, step]) => ({ kind, text, step }));
     marks.push(...bad.map((each) => ({ ...each, kind: "not finite" })));
@@ -194,9 +194,9 @@ function layout(plot, range, scale, rankLines) {
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
     margin: { l: 44, r: 8, t: 2, b: 34 },
-    hovermode: rankLines > MOST_IN_LEGEND ? "closest" : "x unified",
+    hovermode: rankLines > MAX_IN_LEGEND ? "closest" : "x unified",
     hoverlabel: { bgcolor: isDark ? "#222" : "#fff", font: { color } },
-    showlegend: rankLines > 0 && rankLines <= MOST_IN_LEGEND,
+    showlegend: rankLines > 0 && rankLines <= MAX_IN_LEGEND,
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal" },
     xaxis: { ...axis, range, title: { text: "step", standoff: 4 }, hoverformat: ",.0f", showspikes: false },
     yaxis: { ...axis, domain: [0, 0.84], fixedrange: true, ...scale, tickformat: ".4~g", nticks: 5 },

@@ -7,14 +7,14 @@ export class Series {
   steps = [];
   values = [];
   ranks = [];
-  eras = []; // Each with its number, its first place in the arrays, and its least step.
+  runs = []; // Each with its number, its first place in the arrays, and its least step.
   bad = 0;
   last = { step: -Infinity, sum: 0, count: 0 };
 
-  add(step, value, rank, era) {
-    let current = this.eras.at(-1);
-    if (current?.era !== era) {
-      this.eras.push((current = { era, start: this.steps.length, least: step }));
+  add(step, value, rank, run) {
+    let current = this.runs.at(-1);
+    if (current?.run !== run) {
+      this.runs.push((current = { run, start: this.steps.length, least: step }));
       this.last.step = -Infinity;
     }
     current.least = Math.min(current.least, step);
@@ -26,7 +26,7 @@ export class Series {
     this.ranks.push(rank);
   }
 
-  /** Lines by rank, or one under "all". Steps that a later era ran again are under "undone". */
+  /** Lines by rank, or one under "all". Steps that a later run ran again are under "undone". */
   thin(from, to, count, byRank) {
     const lines = new Map();
     const bad = new Map();
@@ -41,7 +41,7 @@ export class Series {
     }
     let cut = Infinity;
     let end = steps.length;
-    for (const { start, least } of this.eras.toReversed()) {
+    for (const { start, least } of this.runs.toReversed()) {
       for (let i = start; i < end; i++) {
         const step = steps[i];
         if (step < before || step > after) continue;

@@ -1,6 +1,6 @@
 // Puts live views in place of the static pictures that outputs hold. See live.py.
 
-const MOST_VIEWS = 32;
+const MAX_VIEWS = 32;
 
 /** A widget's script is one blob, so its modules' relative imports are pointed at other blobs. */
 async function load(modules) {
@@ -51,7 +51,7 @@ async function initialize({ model }) {
       views.set(id, view);
       view.update(message, buffers);
     }
-    for (const id of [...views.keys()].slice(0, -MOST_VIEWS)) views.delete(id);
+    for (const id of [...views.keys()].slice(0, -MAX_VIEWS)) views.delete(id);
     attach();
   });
 

@@ -2,7 +2,7 @@
 
 import { duration, size } from "./units.js";
 
-const MOST_VALUES = 8;
+const MAX_VALUES = 8;
 
 export function element(tag, className, ...children) {
   const node = Object.assign(document.createElement(tag), { className });
@@ -29,7 +29,7 @@ export function describe({ kinds, tick }, { lane, i }, members) {
   const values = members
     .map(({ lane, i }) => ({ rank: lane.rank, ...kinds[lane.kind[i]] }))
     .filter(({ before, after }) => before || after)
-    .filter(({ rank }, index) => index < MOST_VALUES || rank === lane.rank)
+    .filter(({ rank }, index) => index < MAX_VALUES || rank === lane.rank)
     .map(({ rank, before, after }) => `rank ${rank}  ${before ?? ""} → ${after ?? ""}`);
   return [
     element("div", "", element("b", "", kind.name), " ", kind.arguments),

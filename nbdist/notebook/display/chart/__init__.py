@@ -15,7 +15,7 @@ from nbdist.ranksets import BadOption
 
 _LOOK_SECONDS = 0.5
 _PICTURE_SECONDS, _PICTURE_SECONDS_UNDER_LIVE_VIEW = 2.0, 15.0
-_MOST_OF_A_CORE = 0.02
+_MAX_OF_A_CORE = 0.02
 _MESSAGE_BYTES = 4 * 2**20  # A whole number of points.
 
 
@@ -25,8 +25,8 @@ class Chart:
     The page gets every point, so that it can zoom while the kernel is busy, or gone.
     """
 
-    def __init__(self, session: Session, era: int) -> None:
-        self.mirror = Mirror(session, era)
+    def __init__(self, session: Session, run_id: int) -> None:
+        self.mirror = Mirror(session, run_id)
         self._name = uuid.uuid4().hex
         self._lock = threading.Lock()
         self._block: Block | None = None
@@ -45,7 +45,7 @@ class Chart:
             began, mounted = time.thread_time(), live.bridge().mounted
             self._draw(live=True)
             period = _PICTURE_SECONDS_UNDER_LIVE_VIEW if mounted else _PICTURE_SECONDS
-            rest = (time.thread_time() - began) / _MOST_OF_A_CORE
+            rest = (time.thread_time() - began) / _MAX_OF_A_CORE
             self._next_picture = time.monotonic() + max(period, rest)
         return self._block
 
@@ -109,7 +109,7 @@ def show(session: Session, slots: Slots | None) -> None:
         raise BadOption("Nothing has been logged. In a cell, call `nbdist.log(loss=loss)`.")
     if slots is None:
         print(panels.text(panels.of(chart.mirror)))
-    elif session.snapshot().job is None:
+    elif session.cluster_status().job is None:
         slots.show([*filter(None, [chart.last_block()])])
     else:
         chart._look(tell=True)
@@ -120,7 +120,7 @@ def show(session: Session, slots: Slots | None) -> None:
 
 
 def _follow(session: Session, chart: Chart, slots: Slots) -> None:
-    while session.snapshot().job is not None:
+    while session.cluster_status().job is not None:
         slots.show([*filter(None, [chart.block()])])
         time.sleep(_LOOK_SECONDS)
     slots.show([*filter(None, [chart.last_block()])])

@@ -40,12 +40,12 @@ def of(mirror: Mirror) -> list[Panel]:
         return []
     span = int(points["step"].min()), int(points["step"].max())
     firsts: dict[int, dict[int, int]] = {}
-    for key, era, own in _series(points):
+    for key, run_id, own in _series(points):
         known = firsts.setdefault(key, {})
-        known[era] = min(known.get(era, _NEVER), own["step"].min())
+        known[run_id] = min(known.get(run_id, _NEVER), own["step"].min())
     tallies = {key: _Tally(span, _cuts(firsts[key])) for key in sorted(firsts)}
-    for key, era, own in _series(points):
-        tallies[key].add(era, own)
+    for key, run_id, own in _series(points):
+        tallies[key].add(run_id, own)
     return [tally.panel(mirror.keys[key]) for key, tally in tallies.items()]
 
 
@@ -54,19 +54,19 @@ def text(panels: Sequence[Panel]) -> str:
 
 
 def _series(points: np.ndarray) -> Iterator[tuple[int, int, np.ndarray]]:
-    """A few points at a time, of one key and one era."""
+    """A few points at a time, of one key and one run."""
     for start in range(0, len(points), _CHUNK):
         chunk = points[start : start + _CHUNK]
-        names = chunk["era"].astype(np.int64) << 16 | chunk["key"]
+        names = chunk["run_id"].astype(np.int64) << 16 | chunk["key"]
         for name in np.unique(names).tolist():
             yield name & 0xFFFF, name >> 16, chunk[names == name]
 
 
 def _cuts(firsts: Mapping[int, int]) -> dict[int, int]:
-    """For each era, the step from which a later one has run its steps again."""
+    """For each run, the step from which a later one has run its steps again."""
     cuts, least = {}, _NEVER
-    for era in sorted(firsts, reverse=True):
-        cuts[era], least = least, min(least, firsts[era])
+    for run_id in sorted(firsts, reverse=True):
+        cuts[run_id], least = least, min(least, firsts[run_id])
     return cuts
 
 
@@ -99,10 +99,10 @@ class _Tally:
         self._last_step = -_NEVER
         self._last: dict[int, float] = {}  # By rank.
 
-    def add(self, era: int, points: np.ndarray) -> None:
+    def add(self, run_id: int, points: np.ndarray) -> None:
         steps, (first, last) = points["step"], self._span
         bucket = ((steps - first) * (BUCKETS / (last - first + 1))).astype(int).clip(0, BUCKETS - 1)
-        undone, finite = steps >= self._cuts[era], np.isfinite(points["value"])
+        undone, finite = steps >= self._cuts[run_id], np.isfinite(points["value"])
         for buckets, chosen in (self._standing, finite & ~undone), (self._undone, finite & undone):
             buckets.add(bucket[chosen], points[chosen])
         self._bad_steps |= zip(bucket[~finite].tolist(), steps[~finite].tolist(), strict=True)

@@ -14,7 +14,7 @@ _WIDTH, _HEIGHT = 360, 170
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 352, 26, 150
 _LINE, _GREY, _BAD = "#3d8bd9", "#888", "#e5484d"
 _SIGNS = {"visit": ("▼", "#d98a0b"), "snapshot": ("■", "#2f9e6b"), "restore": ("◀", "#a26bd6")}
-_MOST_PANELS = 24
+_MAX_PANELS = 24
 _HUGE = 1e300  # A difference of two must not overflow.
 
 
@@ -26,9 +26,9 @@ def html(panels: Sequence[Panel], marks: Sequence[Mark], when: str, thinned: boo
     ]
     keys += ["✕ not finite"] * any(len(panel.bad_steps) for panel in panels)
     keys += [THINNED] * thinned
-    keys += [f"{len(panels) - _MOST_PANELS} more are not pictured"] * (len(panels) > _MOST_PANELS)
+    keys += [f"{len(panels) - _MAX_PANELS} more are not pictured"] * (len(panels) > _MAX_PANELS)
     legend = "".join(f"<span>{key}</span>" for key in keys)
-    grid = "".join(_panel(panel, marks) for panel in panels[:_MOST_PANELS])
+    grid = "".join(_panel(panel, marks) for panel in panels[:_MAX_PANELS])
     return (
         f'<div class="nbdist-chart"><div class="nbdist-panels">{grid}</div>'
         f'<div class="nbdist-legend">{legend}{markup.stamp(when)}</div></div>'

@@ -15,8 +15,8 @@ _feeds: dict[Session, Feed] = {}
 def show(session: Session, slots: Slots | None) -> None:
     """Without `slots` there is no notebook, so it prints."""
     if slots is None:
-        snapshot = session.snapshot()
-        print(text.table(Watch().look(snapshot.ranks, title(snapshot))))
+        status = session.cluster_status()
+        print(text.table(Watch().look(status.ranks, title(status))))
     elif session not in _feeds or not _feeds[session].add(slots):
         for ended in [other for other in _feeds if other.ended]:
             del _feeds[ended]

@@ -12,27 +12,27 @@ from nbdist.notebook.display import markup
 from nbdist.notebook.display.dashboard import page, text
 from nbdist.notebook.display.dashboard.scene import BUSY, Scene, Watch
 from nbdist.notebook.display.slots import Block, Slots
-from nbdist.protocol.snapshot import Snapshot
+from nbdist.protocol.status import ClusterStatus
 from nbdist.ranksets import BadOption
 
 _LOOK_SECONDS = 0.25
 _STACK_SECONDS = 1.0
 _PICTURE_SECONDS = 1.0
 _PICTURE_SECONDS_UNDER_LIVE_VIEW = 15.0
-_MOST_DASHBOARDS = 4
-_MOST_OF_A_CORE = 0.02
+_MAX_DASHBOARDS = 4
+_MAX_OF_A_CORE = 0.02
 _STOPPED = "The ranks have stopped. This is how they last stood."
 _DETACHED = "Detached. This is how the ranks last stood."
 
 
-def title(snapshot: Snapshot) -> str:
-    if not snapshot.ranks:
-        return "Starting the ranks…" if snapshot.state == "starting" else "Stopping the ranks…"
-    name = "" if snapshot.idle_timeout is None else f"{snapshot.name}: "
-    job = snapshot.job if snapshot.job and snapshot.job.background else None
+def title(status: ClusterStatus) -> str:
+    if not status.ranks:
+        return "Starting the ranks…" if status.state == "starting" else "Stopping the ranks…"
+    name = "" if status.idle_timeout is None else f"{status.name}: "
+    job = status.job if status.job and status.job.background else None
     restarts = f", after {wording.counted(job.restarts, 'restart')}" if job and job.restarts else ""
     running = f". {job.label.capitalize()} runs in the background{restarts}" if job else ""
-    return name + wording.summary(snapshot.ranks) + running
+    return name + wording.summary(status.ranks) + running
 
 
 class Feed:
@@ -65,7 +65,7 @@ class Feed:
         with self._lock:
             if self._over:
                 return False
-            newest = list(self._outputs.items())[1 - _MOST_DASHBOARDS :]
+            newest = list(self._outputs.items())[1 - _MAX_DASHBOARDS :]
             self._outputs = dict(newest) | {uuid.uuid4().hex: slots}
             self._sent = self._pictured = []
             self._show(self._look(), with_picture=True)
@@ -81,13 +81,13 @@ class Feed:
             with self._lock:
                 self._over = self.session.ended
                 self._show(self._last_look() if self._over else self._look())
-            pause = max(_LOOK_SECONDS, (time.thread_time() - began) / _MOST_OF_A_CORE)
+            pause = max(_LOOK_SECONDS, (time.thread_time() - began) / _MAX_OF_A_CORE)
 
     def _look(self) -> Scene:
-        snapshot = self.session.snapshot()
-        scene = self._watch.look(snapshot.ranks, title(snapshot))
-        self._last = scene if snapshot.ranks and snapshot.state != "dead" else self._last
-        if not snapshot.ranks and snapshot.state != "starting":  # The kernel may end before them.
+        status = self.session.cluster_status()
+        scene = self._watch.look(status.ranks, title(status))
+        self._last = scene if status.ranks and status.state != "dead" else self._last
+        if not status.ranks and status.state != "starting":  # The kernel may end before them.
             return replace(self._last, title=scene.title)
         return replace(scene, stacks=self._stacks)
 

@@ -6,7 +6,7 @@ from nbdist.diagnostics import wording
 from nbdist.diagnostics.wording import counted, duration
 from nbdist.notebook.display.dashboard.scene import BUSY, HISTORY, SYMBOLS, Scene, wait_of
 from nbdist.notebook.display.markup import escape, stamp
-from nbdist.protocol.snapshot import RankStatus
+from nbdist.protocol.status import RankStatus
 
 _TILES_ABOVE = 8
 _SPARK_HEIGHT = 14

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from nbdist import ranksets
 from nbdist.diagnostics import wording
 from nbdist.notebook.display.dashboard import straggler
-from nbdist.protocol.snapshot import RankStatus
+from nbdist.protocol.status import RankStatus
 
 # Each state has a shape as well as a word, so that nothing depends on colour.
 SYMBOLS = {
@@ -24,8 +24,8 @@ BUSY = ("running", "waiting", "unresponsive")
 TROUBLED = ("failed", "unresponsive", "dead")
 HISTORY = 30
 _HISTORY_SECONDS = 1.0
-_MOST_ROWS = 64
-_MOST_LABEL = 40
+_MAX_ROWS = 64
+_MAX_LABEL = 40
 
 Levels = tuple[int, int]  # CPU memory, GPU memory.
 
@@ -54,7 +54,7 @@ class Scene:
         def ordinary(rank: RankStatus) -> tuple[bool, bool]:
             return rank.state not in TROUBLED, rank.rank not in self.stragglers
 
-        return sorted(sorted(self.ranks, key=ordinary)[:_MOST_ROWS], key=lambda rank: rank.rank)
+        return sorted(sorted(self.ranks, key=ordinary)[:_MAX_ROWS], key=lambda rank: rank.rank)
 
     def alert(self) -> str:
         """`rank 3 is the straggler: ranks 0-2 have waited 4.2 s for it`"""
@@ -86,7 +86,7 @@ class Scene:
 
 def named(ranks: Sequence[int] | frozenset[int]) -> str:
     name = ranksets.named(ranks)
-    return name if len(name) <= _MOST_LABEL else f"{len(ranks)} ranks"
+    return name if len(name) <= _MAX_LABEL else f"{len(ranks)} ranks"
 
 
 def wait_of(rank: RankStatus) -> str:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from nbdist.protocol.snapshot import RankStatus
+from nbdist.protocol.status import RankStatus
 
 LOOKS = 12
 _FEWEST_LOOKS = 4

@@ -2,7 +2,7 @@
 
 from nbdist.diagnostics import wording
 from nbdist.notebook.display.dashboard.scene import Scene, wait_of
-from nbdist.protocol.snapshot import RankStatus
+from nbdist.protocol.status import RankStatus
 
 
 def table(scene: Scene) -> str:

@@ -10,8 +10,8 @@ from nbdist.notebook.display.show.document import Document, Table, Text
 from nbdist.notebook.display.show.phrases import label, named
 from nbdist.protocol.summaries import Freed, Held, Holdings
 
-_MOST_RANKS = 8
-_MOST_ROWS = 10
+_MAX_RANKS = 8
+_MAX_ROWS = 10
 
 
 def document(found: Mapping[int, Holdings]) -> Document:
@@ -54,8 +54,8 @@ def _totals(found: Mapping[int, Holdings]) -> Iterator[Table | Text]:
         return [label(ranks), *(_sizes([n for n in each if n is not None]) for each in columns)]
 
     fullest = sorted(found, key=lambda rank: -sum(found[rank].by_device.values()))
-    rows = [row([rank]) for rank in sorted(fullest[:_MOST_RANKS])]
-    rows += [row(rest) for rest in [fullest[_MOST_RANKS:]] if rest]
+    rows = [row([rank]) for rank in sorted(fullest[:_MAX_RANKS])]
+    rows += [row(rest) for rest in [fullest[_MAX_RANKS:]] if rest]
     columns = ["GPU tensors", "Allocated", "Reserved", "CPU tensors", "Process"]
     yield Table(["Rank", *columns], rows)
 
@@ -68,7 +68,7 @@ def _rows(found: Mapping[int, Sequence[Held]]) -> list[list[Text | str]]:
             row = next((row for row in rows if rank not in row and _alike(row, held)), None)
             rows.append({rank: held}) if row is None else row.update({rank: held})
     largest = [(max(row.values(), key=lambda held: held.nbytes), row) for row in rows]
-    top = sorted(largest, key=lambda pair: -pair[0].nbytes)[:_MOST_ROWS]
+    top = sorted(largest, key=lambda pair: -pair[0].nbytes)[:_MAX_ROWS]
     return [
         [
             Text(held.path, code=True),

@@ -7,24 +7,24 @@ import numpy as np
 
 from nbdist import ranksets
 from nbdist.client.comparison import Compared, Copy
-from nbdist.client.looking import MOST_COPIES
+from nbdist.client.inspection import MAX_COPIES
 from nbdist.diagnostics.wording import counted
 from nbdist.protocol.summaries import Plain, Runs, Statistics, TensorSummary
 
-_MOST_LABEL = 32
-_MOST_RUNS = 3
+_MAX_LABEL = 32
+_MAX_RUNS = 3
 
 
 def named(ranks: Iterable[int], one: str = "", many: str = "") -> str:
     ranks = list(ranks)
-    if len(ranksets.label(ranks)) <= _MOST_LABEL:
+    if len(ranksets.label(ranks)) <= _MAX_LABEL:
         return ranksets.named(ranks, one, many)
     return f"{len(ranks)} ranks ({label(ranks)}) {many or one}".strip()
 
 
 def label(ranks: Iterable[int]) -> str:
     text = ranksets.label(ranks)
-    return text if len(text) <= _MOST_LABEL else text[: text.rindex(",", 0, _MOST_LABEL)] + ",…"
+    return text if len(text) <= _MAX_LABEL else text[: text.rindex(",", 0, _MAX_LABEL)] + ",…"
 
 
 def ranks_of(copies: Iterable[Copy]) -> list[int]:
@@ -80,7 +80,7 @@ def piece(value: TensorSummary) -> str:
 
 
 def _runs(runs: Runs, length: int) -> str:
-    words = [f"{start}:{stop}" for start, stop in runs[:_MOST_RUNS]] + ["…"] * bool(runs[3:])
+    words = [f"{start}:{stop}" for start, stop in runs[:_MAX_RUNS]] + ["…"] * bool(runs[3:])
     return ":" if runs == ((0, length),) else " + ".join(words)
 
 
@@ -107,9 +107,9 @@ def not_finite(part: Compared) -> Iterator[str]:
     alike: dict[str, list[int]] = {}
     for copy in part.not_finite:
         alike.setdefault(_flaws_and_places(copy.value), []).extend(copy.ranks)
-    for words, ranks in list(alike.items())[:MOST_COPIES]:
+    for words, ranks in list(alike.items())[:MAX_COPIES]:
         yield f"{named(ranks, 'has', 'have')} {words}"
-    if rest := [rank for ranks in list(alike.values())[MOST_COPIES:] for rank in ranks]:
+    if rest := [rank for ranks in list(alike.values())[MAX_COPIES:] for rank in ranks]:
         yield f"{named(rest, 'has', 'have')} values that are not finite too"
 
 
@@ -127,7 +127,7 @@ def _flaws_and_places(value: TensorSummary | Plain) -> str:
     return ", and ".join(words)
 
 
-def differences(part: Compared, most: int = MOST_COPIES) -> Iterator[str]:
+def differences(part: Compared, most: int = MAX_COPIES) -> Iterator[str]:
     """`rank 2 differs from ranks 0-1,3 by 0.5, only at [1, 5]: 2 against 1.5`"""
     for copy in part.odd[:most]:
         assert copy.unlike is not None

@@ -17,7 +17,7 @@ _STYLE = "<style>text{font:12px sans-serif;fill:#808080}.i{fill:#111}</style>"
 _HEAT_SIDE = 72
 _WIDTH, _HEIGHT, _LEFT, _TOP, _RIGHT = 380, 200, 56, 18, 96
 _LINE, _LETTER = 14, 7
-_MOST_BOXES = 512
+_MAX_BOXES = 512
 _LEVELS = " ▁▂▃▄▅▆▇█"
 
 
@@ -93,7 +93,7 @@ def layout(part: Compared) -> tuple[str, Sequence[int]] | None:
         for down in runs[drawn[0]] if len(drawn) == 2 else [(0, 1)]:
             for across in runs[drawn[-1]] if all(copy.value.shape) else ():
                 boxes.setdefault((down, across), []).append(copy)
-    if len(boxes) > _MOST_BOXES:
+    if len(boxes) > _MAX_BOXES:
         return None
     rows, columns = shape[drawn[0]] if len(drawn) == 2 else 1, shape[drawn[-1]]
     colours: dict[int, int] = {}

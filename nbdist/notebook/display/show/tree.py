@@ -14,16 +14,16 @@ from nbdist.notebook.display.show.phrases import label, named, ranks_of
 from nbdist.protocol.summaries import Path, Plain, Statistics, TensorSummary
 
 _FOLDED_ABOVE = 24
-_MOST_ROWS = 120
-_MOST_COLUMNS = _MOST_GROUPS = 4
-_MOST_NAME = 100
+_MAX_ROWS = 120
+_MAX_COLUMNS = _MAX_GROUPS = 4
+_MAX_NAME = 100
 _NUMBER = re.compile(r"(?<=[\[.])\d+(?=[\].])")
 _ROLES = {"parameter": "parameters", "gradient": "gradients", "buffer": "buffers", "state": "state"}
 
 
 def name(path: Path) -> str:
     text = "".join(path).lstrip(". ")
-    return text if len(text) <= _MOST_NAME else f"…{text[1 - _MOST_NAME :]}"
+    return text if len(text) <= _MAX_NAME else f"…{text[1 - _MAX_NAME :]}"
 
 
 def brief(value: TensorSummary | Plain) -> str:
@@ -91,7 +91,7 @@ def _tree(found: Comparison) -> Iterator[Table | Text]:
         key = pattern, phrases.form(part.first), _across(part, len(found.summaries))
         alike.setdefault(key, []).append(part)
     keys: list[Any] = list(alike)
-    kept = set(sorted(keys, key=lambda key: not key[2].tone)[:_MOST_ROWS])
+    kept = set(sorted(keys, key=lambda key: not key[2].tone)[:_MAX_ROWS])
     root: dict[Any, Any] = {}
     for key in filter(kept.__contains__, keys):
         for path, parts in _folded(alike[key]):
@@ -100,17 +100,17 @@ def _tree(found: Comparison) -> Iterator[Table | Text]:
                 node = node.setdefault(step, {})
             node.setdefault(None, []).append((parts, key[2]))
     rows = list(_rows(root, 0))
-    yield Table(["Name", "Tensor", "A rank holds", "Range", "Across ranks"], rows[: 2 * _MOST_ROWS])
-    if len(keys) > len(kept) or rows[2 * _MOST_ROWS :]:
+    yield Table(["Name", "Tensor", "A rank holds", "Range", "Across ranks"], rows[: 2 * _MAX_ROWS])
+    if len(keys) > len(kept) or rows[2 * _MAX_ROWS :]:
         yield Text("The tree is cut short, though all of it was compared. Show a part.", "minor")
     groups: dict[Path, list[str]] = {}
     for part in settled:
         setting = f"{part.path[-1][2:-2]}={brief(part.first)}"
         groups.setdefault(part.path[:-1], []).append(setting)
-    for path, settings in list(groups.items())[:_MOST_GROUPS]:
+    for path, settings in list(groups.items())[:_MAX_GROUPS]:
         yield Text(f"{name(path)}, on every rank: {', '.join(settings)}", "minor")
-    if len(groups) > _MOST_GROUPS:
-        yield Text(f"{len(groups) - _MOST_GROUPS:,} more groups are alike on every rank.", "minor")
+    if len(groups) > _MAX_GROUPS:
+        yield Text(f"{len(groups) - _MAX_GROUPS:,} more groups are alike on every rank.", "minor")
 
 
 def _is_settled(part: Compared, everyone: int) -> bool:
@@ -181,7 +181,7 @@ def _side_by_side(found: Comparison) -> Iterator[Table | Text]:
         return all(own[ranks[0]].finite for own in copies if ranks[0] in own)
 
     first, *others = alike.values()
-    shown = sorted([first, *sorted(others, key=flawless)[: _MOST_COLUMNS - 1]])
+    shown = sorted([first, *sorted(others, key=flawless)[: _MAX_COLUMNS - 1]])
     rows = []
     for part, own in zip(found.parts, copies, strict=True):
         row: list[Text | str] = [Text(name(part.path) or "(itself)", code=True)]

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from nbdist.client.comparison import Compared, Comparison, Copy
-from nbdist.client.looking import MOST_COPIES, MOST_PARTS
+from nbdist.client.inspection import MAX_COPIES, MAX_PARTS
 from nbdist.diagnostics import wording
 from nbdist.notebook.display.show import phrases, pictures, tree
 from nbdist.notebook.display.show.document import Document, Table, Text
 from nbdist.notebook.display.show.phrases import label, named, ranks_of
 from nbdist.protocol.summaries import Plain, Statistics, TensorSummary
 
-_MOST_ERRORS = 4
-_MOST_ERROR = 400
-_MOST_SHARDS = 8
-_MOST_ROWS, _MOST_COLUMNS, _SHORT = 16, 4, 16
+_MAX_ERRORS = 4
+_MAX_ERROR = 400
+_MAX_SHARDS = 8
+_MAX_ROWS, _MAX_COLUMNS, _SHORT = 16, 4, 16
 
 
 def document(found: Comparison) -> Document:
@@ -37,10 +37,10 @@ def document(found: Comparison) -> Document:
 def _errors(found: Comparison) -> Iterator[Text]:
     alike: dict[str, list[int]] = {}
     for rank, error in found.errors.items():
-        alike.setdefault(error[:_MOST_ERROR] + "…" * (len(error) > _MOST_ERROR), []).append(rank)
-    for error, ranks in list(alike.items())[:_MOST_ERRORS]:
+        alike.setdefault(error[:_MAX_ERROR] + "…" * (len(error) > _MAX_ERROR), []).append(rank)
+    for error, ranks in list(alike.items())[:_MAX_ERRORS]:
         yield Text(f"{named(ranks)} raised {error}", "broken")
-    if rest := [rank for ranks in list(alike.values())[_MOST_ERRORS:] for rank in ranks]:
+    if rest := [rank for ranks in list(alike.values())[_MAX_ERRORS:] for rank in ranks]:
         yield Text(f"{named(rest)} raised other errors", "broken")
 
 
@@ -53,16 +53,16 @@ def _agreement(part: Compared) -> Iterator[Text]:
 
 def _findings_by_name(found: Comparison) -> Iterator[Text]:
     flawed, differing = [part for part in found.parts if part.not_finite], found.differing()
-    for part in flawed[:MOST_PARTS]:
+    for part in flawed[:MAX_PARTS]:
         first, *rest = phrases.not_finite(part)
         if rest:
             first += f"; not finite on {named(ranks_of(part.not_finite))} in all"
         yield Text(f"{tree.name(part.path)}: {first}", "broken")
-    if more := flawed[MOST_PARTS:]:
+    if more := flawed[MAX_PARTS:]:
         yield Text(f"{_several(more)} not finite on {_where(more, 'not_finite')}.", "broken")
-    for part in differing[:MOST_PARTS]:
+    for part in differing[:MAX_PARTS]:
         yield Text(f"{tree.name(part.path)}: {'; '.join(phrases.differences(part, 1))}", "odd")
-    if more := differing[MOST_PARTS:]:
+    if more := differing[MAX_PARTS:]:
         yield Text(f"{_several(more)} different on {_where(more, 'odd')}.", "odd")
     if partial := [part for part in found.parts if len(part.values) < len(found.summaries)]:
         only = f"{tree.name(partial[0].path)} is only on {named(partial[0].values)}"
@@ -109,7 +109,7 @@ def _tensor(page: Document, part: Compared) -> None:
     if part.uniform and not first.shape and not (sharding or first.unread):
         page.blocks += _values(part)
     else:
-        page.blocks += _copies(part, _MOST_SHARDS if sharding else MOST_COPIES + 1)
+        page.blocks += _copies(part, _MAX_SHARDS if sharding else MAX_COPIES + 1)
 
 
 def _layout(expression: str, part: Compared) -> Iterator[Text]:
@@ -137,7 +137,7 @@ def _copies(part: Compared, most: int) -> Iterator[Table | Text]:
     sharded = part.uniform and part.first.sharding is not None
     order = [*part.not_finite, *part.odd, *part.copies] if sharded else [*part.norms, *part.odd]
     shown = sorted(list(dict.fromkeys(order))[:most], key=lambda copy: copy.ranks)
-    drawn = not sharded or len(shown) <= MOST_COPIES
+    drawn = not sharded or len(shown) <= MAX_COPIES
     maps = [c.value.sketch.means for c in shown if drawn and c.value.sketch.means is not None]
     means = np.concatenate([np.zeros(0), *(each[~np.isnan(each)] for each in maps)])
     low, high = (float(means.min()), float(means.max())) if means.size else (0.0, 0.0)
@@ -197,8 +197,8 @@ def _values(part: Compared) -> Iterator[Table | Text]:
         [label(copy.ranks), Text(text, "" if copy.finite else "broken", code=True)]
         for copy, text in zip(part.copies, texts, strict=True)
     ]
-    most = _MOST_ROWS * (_MOST_COLUMNS if max(map(len, texts)) <= _SHORT else 1)
-    count = -(-min(len(cells), most) // _MOST_ROWS)
+    most = _MAX_ROWS * (_MAX_COLUMNS if max(map(len, texts)) <= _SHORT else 1)
+    count = -(-min(len(cells), most) // _MAX_ROWS)
     height = -(-min(len(cells), most) // count)
     rows = [[cell for pair in cells[:most][at::height] for cell in pair] for at in range(height)]
     yield Table(["Ranks", "Value"] * count, rows)

@@ -18,10 +18,10 @@ from nbdist.notebook.display.timeline.steps import Steps
 _WIDTH, _LEFT, _RIGHT, _AXIS = 580, 56, 84, 22  # It fits a window of 800 px.
 _MARK, _LETTER = 15, 7
 _SPAN = _WIDTH - _LEFT - _RIGHT
-_MOST_DRAWN = 800  # With more parts than this, columns show shares of time.
-_MOST_COLUMNS, _MOST_CELLS = 190, 2000
-_MOST_DIAGRAM_ROWS = 8
-_MOST_MARKS = 50
+_MAX_DRAWN = 800  # With more parts than this, columns show shares of time.
+_MAX_COLUMNS, _MAX_CELLS = 190, 2000
+_MAX_DIAGRAM_ROWS = 8
+_MAX_MARKS = 50
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\ufffe\uffff]")  # XML refuses them.
 _STYLE = (
     "<style>text{font:12px sans-serif;fill:#7a7a7a}.i{fill:#111}.c{fill:#888;opacity:.25}"
@@ -61,7 +61,7 @@ def svg(timeline: Timeline) -> str:
     for lane in timeline.lanes:
         tops[lane.rank] = bottom + _MARK * rows.get(lane.rank, 0)
         bottom = tops[lane.rank] + pitch
-    exact = sum(len(lane.parts) for lane in timeline.lanes) <= _MOST_DRAWN
+    exact = sum(len(lane.parts) for lane in timeline.lanes) <= _MAX_DRAWN
     shapes = []
     for step, anchor in enumerate(("start", "middle", "middle", "middle", "end")):
         label = duration(timeline.seconds * step / 4) if step else "0"
@@ -97,7 +97,7 @@ def _marks(timeline: Timeline, lane: Lane, top: float, rows: int) -> Iterator[st
     """Above the lane. Those too narrow to see are left out, which bounds the picture's size."""
     for mark in lane.marks if rows else ():
         left, right = _x(timeline, mark.start), _x(timeline, mark.end)
-        if mark.depth < rows and right - left >= (1 if len(lane.marks) <= _MOST_MARKS else 8):
+        if mark.depth < rows and right - left >= (1 if len(lane.marks) <= _MAX_MARKS else 8):
             y = top - _MARK * (rows - mark.depth)
             yield _box("m o" if mark.own else "m", left, right, y, _MARK - 1)
             fits = int(right - left - 1) // _LETTER
@@ -107,7 +107,7 @@ def _marks(timeline: Timeline, lane: Lane, top: float, rows: int) -> Iterator[st
 
 
 def _columns(timeline: Timeline, lane: Lane, top: float, height: float) -> Iterator[str]:
-    count = max(8, min(_MOST_COLUMNS, _MOST_CELLS // len(timeline.lanes)))
+    count = max(8, min(_MAX_COLUMNS, _MAX_CELLS // len(timeline.lanes)))
     shares, step = summary.shares(timeline, lane, count), _SPAN / count
     for kind, levels in (("w", map(sum, shares)), ("t", (moving for _, moving in shares))):
         outline = "".join(f"V{top + height * (1 - level):.1f}h{step:.2f}" for level in levels)
@@ -136,9 +136,9 @@ def _diagram(parts: Sequence[Part], cell: int | None) -> str:
     rows = [
         f"<tr><th>rank {part.rank}</th><td>{boxed(part.span.before)}</td><td>→</td>"
         f"<td>{boxed(part.span.after)}</td></tr>"
-        for part in parts[:_MOST_DIAGRAM_ROWS]
+        for part in parts[:_MAX_DIAGRAM_ROWS]
     ]
-    if rest := [part.rank for part in parts[_MOST_DIAGRAM_ROWS:]]:
+    if rest := [part.rank for part in parts[_MAX_DIAGRAM_ROWS:]]:
         rows.append(f'<tr><td colspan="4">… and {ranksets.named(rest)}</td></tr>')
     caption = escape(summary.heading(parts[0].span, cell))
     return f"<table><caption>{caption}</caption>{''.join(rows)}</table>"

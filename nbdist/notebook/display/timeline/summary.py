@@ -11,11 +11,11 @@ from nbdist.notebook.display.timeline.steps import Row, Steps
 from nbdist.protocol.reports import Span
 
 _NOTABLE_SHARE = 0.1
-_MOST_OF_THE_WAITING = 0.7
+_MAX_OF_THE_WAITING = 0.7
 _COLUMNS = 48
-_MOST_DIAGRAMS = 6
-_MOST_OWN_RANGES = 8
-_MOST_MARKED_LANES = 8
+_MAX_DIAGRAMS = 6
+_MAX_OWN_RANGES = 8
+_MAX_MARKED_LANES = 8
 _NEARLY = 0.9
 
 
@@ -31,7 +31,7 @@ def sentence(timeline: Timeline) -> str:
         for late, seconds in lane.waited_for.items():
             blame[late] += seconds
     waiting = sum(lane.waiting for lane in lanes)
-    if blame and max(blame.values()) > _MOST_OF_THE_WAITING * waiting:
+    if blame and max(blame.values()) > _MAX_OF_THE_WAITING * waiting:
         late = max(blame, key=lambda ranks: blame[ranks])
         waits = {lane.rank: lane.waited_for.get(late, 0.0) for lane in lanes}
         longest = max(waits.values())
@@ -59,7 +59,7 @@ def step_sentences(steps: Steps) -> str:
     if not blame or waiting == "0%":
         return f"{words}."
     late = max(blame, key=blame.__getitem__)
-    if blame[late] <= _MOST_OF_THE_WAITING * sum(blame.values()):
+    if blame[late] <= _MAX_OF_THE_WAITING * sum(blame.values()):
         return f"{words}, for no one rank in particular."
     words += f", mostly for {ranksets.named(late)}."
     slow = [(row, row.slowest[1]) for row in steps.rows if row.slowest and row.slowest[0] in late]
@@ -75,7 +75,7 @@ def step_sentences(steps: Steps) -> str:
 def step_table(steps: Steps) -> list[list[str]]:
     """With its head. A range's time includes that of the ranges inside it."""
     own = sorted((row for row in steps.rows if row.own), key=lambda row: -sum(row.time))
-    left_out, whole = own[_MOST_OWN_RANGES:], max(sum(steps.time), 1e-9)
+    left_out, whole = own[_MAX_OWN_RANGES:], max(sum(steps.time), 1e-9)
     hidden = {row.name for row in left_out}
     table = [["In a step", "Time", "Share", "Compute", "Communication", "Waiting", "Slowest"]]
     for row in (row for row in steps.rows if not (row.own and row.name in hidden)):
@@ -94,7 +94,7 @@ def _name(row: Row) -> str:
 def mark_rows(timeline: Timeline) -> dict[int, int]:
     """How many rows of marks each lane gets. Of many ranks, the first and the most awaited do."""
     lanes = [lane for lane in timeline.lanes if lane.marks]
-    if len(lanes) > _MOST_MARKED_LANES:
+    if len(lanes) > _MAX_MARKED_LANES:
         lanes = [lanes[0], min(lanes, key=lambda lane: lane.waiting)]
     return {lane.rank: min(3, 1 + max(mark.depth for mark in lane.marks)) for lane in lanes}
 
@@ -124,8 +124,8 @@ def diagrams(timeline: Timeline) -> list[Sequence[Part]]:
     ]
     for parts in sorted(recorded, key=lambda parts: parts[0].ready):
         key = parts[0].span.site, parts[0].span.signature, tuple(part.rank for part in parts)
-        found.setdefault(key if len(recorded) > _MOST_DIAGRAMS else parts[0], parts)
-    return list(found.values())[:_MOST_DIAGRAMS]
+        found.setdefault(key if len(recorded) > _MAX_DIAGRAMS else parts[0], parts)
+    return list(found.values())[:_MAX_DIAGRAMS]
 
 
 def shares(timeline: Timeline, lane: Lane, columns: int) -> list[list[float]]:

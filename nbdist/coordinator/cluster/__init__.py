@@ -1,0 +1,1 @@
+"""What the coordinator knows of its cluster. Nothing here waits."""

@@ -1,0 +1,167 @@
+"""Runs the user's work once: recovery before it, pauses during it, and recovery after."""
+
+from dataclasses import replace
+from typing import Any
+
+from nbdist import ranksets
+from nbdist.coordinator import events
+from nbdist.coordinator.cluster.phases import JobPhase, RankPhase
+from nbdist.coordinator.cluster.state import Steps
+from nbdist.coordinator.jobs import recovery, syncing
+from nbdist.coordinator.jobs.job import Job
+from nbdist.coordinator.jobs.supervision import CellSupervisor
+from nbdist.diagnostics import recovery_report, wording
+from nbdist.diagnostics.explain import Explainer
+from nbdist.diagnostics.outcome import Outcome
+from nbdist.errors import DistributedError
+from nbdist.protocol import requests, tasks
+from nbdist.protocol.reports import cell_file
+
+_STUCK_SECONDS = 1.0
+
+
+def run(job: Job, spec: requests.Run) -> Steps[dict[int, Any]]:
+    """A fault is recovered from, and then raised."""
+    cluster, work = job.cluster, next(iter(spec.work.values()))
+    users_code = isinstance(work, tasks.RunCell | tasks.CallFunction)
+    cell = work.number if isinstance(work, tasks.RunCell) else None
+    if isinstance(work, tasks.RunCell):
+        source = "\n" * (work.first_line - 1) + work.code
+        cluster.commands.append(events.RememberSource(cell_file(work.number), source))
+    explainer = Explainer(
+        cell if cell == job.cell else None,
+        spec.notebook_names,
+        cluster.options.backend != "none",
+        lambda: cluster.checkpoints.advice(cluster.clock.time()),
+    )
+    yield from syncing.bring_up_to_date(job)
+    yield from _prepare(job, list(spec.work), explainer)
+    job.members = [rank for rank in cluster.ranks if rank.exit is None]
+    job.pausable = cell is not None and not work.setup and not job.visiting
+    try:
+        outcome = yield from _through_pauses(job, spec, explainer)
+    finally:
+        job.pausable = False
+    if users_code and spec.debuggable:
+        cluster.raised = outcome.ended("raised")
+    damaged = cluster.aborted or any(report.damaged for report in outcome.reports.values())
+    if outcome.failed or (damaged and not any(rank.death_reported for rank in cluster.ranks)):
+        job.move(JobPhase.RECOVERING, _trouble(outcome))
+        healing = yield from recovery.heal(job, outcome.task, outcome.broken, outcome)
+        healing.replaced = outcome.deaths | healing.replaced  # A visit may have replaced them.
+        if outcome.failed or healing.replaced:
+            raise explainer.error(outcome, healing)
+        if messages := list(recovery_report.losses(healing)):
+            job.say("\n".join(messages))
+    elif users_code:
+        yield from recovery.compare_again(job)
+    job.results = outcome.frames
+    return {rank: done.value for rank, done in sorted(outcome.finished.items())}
+
+
+def on_all(job: Job, work: Any, **rest: Any) -> Steps[dict[int, Any]]:
+    size = len(job.cluster.ranks)
+    return run(job, requests.Run(dict.fromkeys(range(size), work), size, **rest))
+
+
+def _through_pauses(job: Job, spec: requests.Run, explainer: Explainer) -> Steps[Outcome]:
+    cluster, members = job.cluster, job.members
+    began = cluster.clock.monotonic()
+    job.move(JobPhase.RUNNING, f"on {ranksets.named(spec.work)}")
+    if job.pausable:
+        job.begin_cell()
+    outcome = yield from CellSupervisor(job, began, explainer.notice).supervise(spec)
+    while _is_paused(outcome):
+        if not outcome.failed:
+            yield from _stand(job)
+            outcome.deaths = {rank.rank: rank.exit for rank in members if rank.exit}
+            outcome.broken = cluster.failure
+            if cluster.failed_task is not None or any(rank.busy for rank in members):
+                outcome.interrupted = job.take_cancel()
+        paused = [r for r in members if r.paused and r.exit is None and r.rank in outcome.asked]
+        resume = tasks.Resume(abandon=outcome.failed or cluster.failed_task is not None)
+        rest = replace(spec, work={rank.rank: resume for rank in paused}, directory=None, path=None)
+        outcome = _joined(
+            outcome, (yield from CellSupervisor(job, began, explainer.notice).supervise(rest))
+        )
+    return outcome
+
+
+def _is_paused(outcome: Outcome) -> bool:
+    return any(isinstance(done.value, tasks.Paused) for done in outcome.finished.values())
+
+
+def _stand(job: Job) -> Steps[None]:
+    """The scheduler resumes this only between visits."""
+    cluster, members = job.cluster, job.members
+    job.move(JobPhase.PAUSED, f"after {job.steps} steps")
+    since = cluster.clock.monotonic()
+    yield
+    while not (job.has_cancel or cluster.failure or any(rank.exit for rank in members)):
+        busy = [rank.rank for rank in members if rank.busy]
+        if not (job.pause_wanted or busy):
+            break
+        if not busy:
+            since = cluster.clock.monotonic()
+        elif cluster.clock.monotonic() - since > _STUCK_SECONDS:
+            job.notice(f"The job waits for a visit to end. {recovery_report.still_busy(busy)}")
+        yield
+    job.notice("")
+    job.move(JobPhase.RUNNING, "its visits are over")
+    if cluster.failed_task is not None and not any(rank.busy or rank.exit for rank in members):
+        yield from recovery.heal(job, cluster.failed_task, cluster.failure)
+
+
+def _joined(earlier: Outcome, later: Outcome) -> Outcome:
+    ended = {r: f for r, f in earlier.finished.items() if not isinstance(f.value, tasks.Paused)}
+    return replace(
+        later,
+        asked=earlier.asked,
+        finished=ended | later.finished,
+        verdict=earlier.verdict or later.verdict,
+        deaths=earlier.deaths | later.deaths,
+        busy=[*earlier.busy, *later.busy],
+        interrupted=earlier.interrupted or later.interrupted,
+        timeout=earlier.timeout or later.timeout,
+    )
+
+
+def _prepare(job: Job, asked: list[int], explainer: Explainer) -> Steps[None]:
+    """Deal with what happened between jobs. A new, empty rank must not pass unnoticed."""
+    cluster = job.cluster
+    while cluster.awaits_launcher:
+        yield
+    broken, dead = cluster.failure, [rank for rank in cluster.ranks if rank.exit]
+    if not (broken or dead or cluster.failed_task is not None):
+        return
+    free = all(cluster.ranks[rank].phase is RankPhase.IDLE for rank in asked)
+    if dead and free and not broken and all(rank.death_reported for rank in dead):
+        return  # The survivors can still work alone.
+    job.move(JobPhase.PREPARING, f"the cluster is {cluster.phase}")
+    healing = yield from recovery.heal(job, cluster.failed_task or 0, broken)
+    reports = {rank.rank: rank.report for rank in cluster.ranks}
+    absent = any(not cluster.ranks[rank].connected for rank in asked)
+    broken = broken or (healing.problem if absent else None)
+    if broken or healing.replaced or healing.interrupted:
+        between = Outcome(0, (), {}, {}, reports, broken=broken, interrupted=healing.interrupted)
+        error = explainer.error(between, healing)
+        error.args = (f"{error}\nThis cell was not run.",)
+        raise error
+    # The others can still work alone, which lets the user save what they hold.
+    if stuck := [rank for rank in healing.busy if rank in asked]:
+        sites = {rank: reports[rank].site for rank in stuck}
+        rows = [(r, [wording.place(s), wording.source(s)]) for r, s in sites.items() if s]
+        lines = ["This cell was not run: an earlier one is still running.", *wording.table(rows)]
+        raise DistributedError("\n".join([*lines, recovery_report.still_busy(stuck)]), stuck)
+    if messages := list(recovery_report.losses(healing)):
+        job.say("\n".join(messages))
+
+
+def _trouble(outcome: Outcome) -> str:
+    if outcome.deaths:
+        return f"{ranksets.named(outcome.deaths)} died"
+    if outcome.interrupted or outcome.timeout:
+        return "it was interrupted"
+    if raised := outcome.ended("raised"):
+        return f"{ranksets.named(raised)} raised"
+    return "the verdict" if outcome.verdict else "a process or a transport has failed"

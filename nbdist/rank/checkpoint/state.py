@@ -1,0 +1,202 @@
+"""A variable's state, as a pickled skeleton and its tensors, each under the key that torch's
+distributed checkpoints give it."""
+
+import io
+import pickle
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from nbdist.rank.checkpoint.index import Path, Refused
+from nbdist.serialization import blame
+
+_ATOMS = (bool, int, float, str, bytes, type(None))
+
+
+def tensor(key: str) -> Tensor:
+    """Stands for a tensor in a skeleton. Stored ones name it, in whichever module it was then."""
+    raise TypeError("A skeleton is opened with `rebuild`.")
+
+
+def kind_of(value: Any) -> str:
+    if isinstance(value, Module):
+        return "module"
+    if isinstance(value, Optimizer):
+        return "optimizer"
+    methods = (getattr(type(value), name, None) for name in ("state_dict", "load_state_dict"))
+    return "stateful" if all(map(callable, methods)) else "value"
+
+
+def unwrapped(value: Any) -> Any:
+    """What holds the state: the same keys then serve with or without DDP and torch.compile."""
+    while True:
+        if isinstance(value, DistributedDataParallel):
+            value = value.module
+        elif isinstance(value, Module) and "_orig_mod" in value._modules:
+            value = value._orig_mod
+        elif type(value).__name__ == "ZeroRedundancyOptimizer":
+            value = value.optim  # The wrapper has a state only once it is gathered on one rank.
+        else:
+            return value
+
+
+def of_variables(variables: Mapping[str, Any]) -> dict[str, Any]:
+    """Modules' tensors are their own, so that they can be written in place."""
+    for name, value in variables.items():
+        if _is_deepspeeds(value):
+            raise Refused(
+                f"`{name}` cannot be kept: DeepSpeed holds its own shards of the weights and of "
+                "the optimiser's state. Use the engine's save_checkpoint()."
+            )
+    modules = {
+        name: unwrapped(value).state_dict(keep_vars=True)
+        for name, value in variables.items()
+        if kind_of(value) == "module"
+    }
+    names = [{id(t): key for key, t in reversed(each.items())} for each in modules.values()]
+    states = dict(modules)
+    for name, value in variables.items():
+        match kind_of(value):
+            case "optimizer":
+                states[name] = _by_name(value, names)
+            case "stateful":
+                states[name] = value.state_dict()
+            case "value":
+                states[name] = value
+    return {name: states[name] for name in variables}
+
+
+def _is_deepspeeds(value: Any) -> bool:
+    """An engine, or a model that ZeRO has marked. Its next step would undo a restore."""
+    if (engines := sys.modules.get("deepspeed.runtime.engine")) is None:
+        return False
+    return isinstance(value, engines.DeepSpeedEngine) or (
+        isinstance(value, Module)
+        and any(hasattr(p, "ds_id") or hasattr(p, "_hp_mapping") for p in value.parameters())
+    )
+
+
+def parameters_of(optimizer: Optimizer, state: Mapping[str, Any]) -> dict[Any, Tensor]:
+    """By what `state` calls them."""
+    pairs = zip(state["param_groups"], unwrapped(optimizer).param_groups, strict=True)
+    return {k: p for own, live in pairs for k, p in zip(own["params"], live["params"], strict=True)}
+
+
+def _by_name(optimizer: Optimizer, modules: list[dict[int, str]]) -> dict[str, Any]:
+    """As torch's `get_state_dict` has it, if one of the modules holds all its parameters."""
+    state = unwrapped(optimizer).state_dict()
+    if unwrapped(optimizer) is not optimizer:  # It hands its settings down only at its next step.
+        for own, outer in zip(state["param_groups"], optimizer.param_groups, strict=True):
+            own |= {key: value for key, value in outer.items() if key != "params"}
+    parameters = parameters_of(optimizer, state)
+    names = next((m for m in modules if all(id(p) in m for p in parameters.values())), None)
+    if names is None:
+        return state
+    name = {number: names[id(parameter)] for number, parameter in parameters.items()}
+    return state | {
+        "state": {name.get(number, number): own for number, own in state["state"].items()},
+        "param_groups": [
+            group | {"params": [name[number] for number in group["params"]]}
+            for group in state["param_groups"]
+        ],
+    }
+
+
+def leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    if isinstance(value, Mapping):
+        for key, part in value.items():
+            yield from leaves(part, (*path, str(key)))
+    elif type(value) is list and _holds_tensors(value):
+        for number, part in enumerate(value):
+            yield from leaves(part, (*path, number))
+    else:
+        yield path, value
+
+
+def _holds_tensors(values: list[Any]) -> bool:
+    kinds = set(map(type, values))  # A long list of numbers costs little.
+    if any(issubclass(kind, Tensor | Mapping) for kind in kinds):
+        return True
+    return list in kinds and any(type(v) is list and _holds_tensors(v) for v in values)
+
+
+def key_of(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return set(map(type, value)).issubset(_ATOMS) or all(map(is_plain, value))
+    return type(value) in _ATOMS
+
+
+def is_dtensor(value: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def take_apart(name: str, state: Any) -> tuple[bytes, dict[str, tuple[Path, Tensor]]]:
+    file = io.BytesIO()
+    pickler = _Pickler(file, name)
+    try:
+        pickler.paths = {id(v): p for p, v in reversed([*leaves(state, (name,))])}
+        pickler.dump(state)
+    except Refused as refusal:
+        where = blame.path_to(pickler.last, state, name)
+        raise Refused(f"`{where}` cannot be kept: {refusal}") from None
+    except Exception as error:
+        where = blame.path_to(pickler.last, state, name)
+        raise Refused(
+            f"`{where}` cannot be kept ({type(error).__name__}: {error}). Leave it out and make it "
+            "in a set-up cell, or give it `state_dict` and `load_state_dict` methods."
+        ) from None
+    return file.getvalue(), pickler.tensors
+
+
+def rebuild(skeleton: bytes, tensor_for: Callable[[str], Any]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if module.startswith("nbdist.") and name == tensor.__name__:
+                return tensor_for
+            return super().find_class(module, name)
+
+    return Unpickler(io.BytesIO(skeleton)).load()
+
+
+class _Pickler(pickle.Pickler):
+    """Classes go by name, so that a restored object is of the class that a replay has made."""
+
+    def __init__(self, file: io.BytesIO, name: str) -> None:
+        super().__init__(file, protocol=5)
+        self.paths: dict[int, Path] = {}
+        self.tensors: dict[str, tuple[Path, Tensor]] = {}
+        self.last: Any = None
+        self._name = name
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is not tensor and value is not OrderedDict:
+            self.last = value
+        if isinstance(value, Module | Optimizer):
+            raise Refused("a model or optimiser inside another value could not be put back in "
+                          "place. Give it a variable of its own, and name that.")  # fmt: skip
+        if isinstance(value, DataLoader):
+            raise Refused("a DataLoader has no state. Use torchdata's StatefulDataLoader, or draw "
+                          "each batch by its step.")  # fmt: skip
+        if isinstance(value, torch.Generator):  # It takes its state as it is unpickled.
+            return pickle.loads, (pickle.dumps(value),)
+        ordinary = type(value) in (Tensor, Parameter) and value.layout is torch.strided
+        if not (is_dtensor(value) or (ordinary and not (value.is_meta or value.is_quantized))):
+            return NotImplemented
+        path = self.paths.get(id(value))
+        if path is None or key_of(path) in self.tensors:
+            path = (f"{self._name}#{len(self.tensors)}",)
+        self.tensors[key_of(path)] = path, value
+        return tensor, (key_of(path),)

@@ -1,0 +1,1 @@
+"""What a rank knows of other libraries: DDP, FSDP2, optimisers, DeepSpeed and accelerate."""

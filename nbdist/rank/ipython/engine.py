@@ -1,0 +1,158 @@
+"""The engine: every private name of ipyparallel's and ipykernel's that a rank touches."""
+
+import asyncio
+import importlib
+import json
+import pickle
+import sys
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import ipyparallel.engine.app
+from ipyparallel.engine.app import IPEngine
+from ipyparallel.engine.kernel import IPythonParallelKernel
+from traitlets.config import Config
+
+from nbdist.protocol import channel
+from nbdist.protocol.control import Spawn
+from nbdist.protocol.tasks import MESSAGE_TYPE, Output
+from nbdist.rank.ipython.shell import RankShell
+
+_DISPLAYS = ("display_data", "update_display_data", "execute_result", "clear_output")
+_COMMS = ("comm_open", "comm_msg", "comm_close")
+
+
+def preload() -> None:
+    # A kernel imports debugpy if it can, which is slow, and no front end could reach it here.
+    sys.modules["debugpy"] = None  # type: ignore[assignment]
+    try:
+        importlib.import_module("ipykernel.debugger")
+    finally:
+        del sys.modules["debugpy"]
+    for name in (
+        "IPython.core.completerlib",
+        "IPython.extensions.storemagic",
+        "IPython.lib.pretty",
+    ):
+        importlib.import_module(name)
+
+
+def run_engine(order: Spawn, url: str, key: str, folder: Path, rank: Any) -> None:
+    """Serve tasks until this process is killed."""
+
+    class Kernel(IPythonParallelKernel):
+        def __init__(self, **traits: Any) -> None:
+            super().__init__(shell_class=RankShell, **traits)
+            self.shell_handlers[MESSAGE_TYPE] = self._perform
+            self.shell_handlers["comm_msg"] = self._handle_widget_event
+            self._send = self.session.send
+            self.session.send = self._divert
+
+        def start(self) -> Any:
+            rank.attach(self.shell, self._publish)
+            return super().start()
+
+        async def _perform(self, stream: Any, ident: Any, request: dict[str, Any]) -> None:
+            message, *frames = request.pop("buffers")  # The kernel keeps its last request.
+            self.shell.set_parent(request)
+            await rank.perform(pickle.loads(message), frames)
+
+        def _handle_widget_event(self, stream: Any, ident: Any, request: dict[str, Any]) -> None:
+            with rank.output.in_cell_of(request["content"]["comm_id"]):
+                self.comm_manager.comm_msg(stream, ident, request)
+
+        def _publish(self, message: Any, frames: Any = ()) -> None:
+            buffers = [pickle.dumps(message), *frames]
+            content = {"output_of": message.task} if isinstance(message, Output) else {}
+            self._send(self.iopub_socket, MESSAGE_TYPE, content, ident=b"nbdist", buffers=buffers)
+
+        def _divert(self, stream: Any, message: Any, content: Any = None, **rest: Any) -> Any:
+            """Displays join the prints, so that they keep their order and their cell."""
+            whole = isinstance(message, dict)
+            kind = message["header"]["msg_type"] if whole else message
+            if kind in _DISPLAYS:
+                return rank.output.display(kind, message["content"] if whole else content)
+            if kind in _COMMS and rank.output.widgets.hides(kind, content["comm_id"]):
+                return None
+            if kind == "comm_open":
+                rank.output.own(content["comm_id"])
+            if kind == "comm_msg" and rank.output.widgets.intercept(content):
+                return None
+            return self._send(stream, message, content, **rest)
+
+        def _publish_status(self, *args: Any, **kwargs: Any) -> None:
+            """Finished says the same, and these would double the messages of an empty cell."""
+
+        def pre_handler_hook(self) -> None:
+            """Leaves SIGINT to our own handler."""
+
+        def post_handler_hook(self) -> None:
+            pass
+
+    class Engine(IPEngine):
+        out_stream_factory = display_hook_factory = None  # The rank's own Output does their job.
+
+        def register(self) -> "asyncio.Future[None]":
+            """A future, since only some versions of ipyparallel await this."""
+            return asyncio.ensure_future(self._register())
+
+        async def _register(self) -> None:
+            """The coordinator knows its ranks, so this is the reply that a hub would have sent."""
+            content = {"status": "ok", "id": order.rank, "hb_period": 0}
+            reply = self.session.serialize(self.session.msg("registration_reply", content))
+            connect = self.init_connector()[0]
+
+            def connect_if_served(socket: Any, address: str, **keys: Any) -> None:
+                if urlsplit(address).port:
+                    connect(socket, address, **keys)
+
+            if (pending := self.complete_registration(reply, connect_if_served, str)) is not None:
+                await pending
+
+        def start_heartbeat(self, *args: Any) -> None:
+            """The rank's reports are its heartbeat."""
+
+        def init_signal(self) -> None:
+            pass
+
+        def redirect_output(self, iopub_socket: Any) -> None:
+            pass
+
+        def init_crash_handler(self) -> None:
+            pass
+
+    ipyparallel.engine.app.Kernel = Kernel
+    config = Config()
+    config.HistoryManager.enabled = False
+    config.Session.session = order.engine
+    engine = Engine.instance(
+        config=config,
+        connection_info_env=json.dumps(_connection(order, url, key)),
+        curve_secretkey=key.encode(),
+        curve_publickey=channel.public_half(key),
+        enable_nanny=False,
+    )
+    # A profile of its own, so that the user's start-up files do not run on every rank.
+    profile = folder / f"profile{order.rank}"
+    profile.mkdir(exist_ok=True)
+    engine.initialize([f"--profile-dir={profile}", f"--ipython-dir={folder}", "--log-level=ERROR"])
+    engine.start()
+
+
+def _connection(order: Spawn, url: str, key: str) -> dict[str, Any]:
+    """As in a controller's file for engines. Port 0 stands for a socket that nobody serves."""
+    host, (tasks, output) = urlsplit(url).hostname, order.ports
+    unserved = dict.fromkeys(("registration", "task", "control", "hb_ping", "hb_pong"), 0)
+    return unserved | {
+        "interface": f"tcp://{host}",
+        "location": host,
+        "mux": tasks,
+        "iopub": output,
+        "broadcast": [0],
+        "curve_serverkey": channel.public_half(key).decode(),
+        "key": key,
+        "signature_scheme": "hmac-sha256",
+        "pack": "json",
+        "unpack": "json",
+    }

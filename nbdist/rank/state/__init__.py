@@ -1,0 +1,1 @@
+"""Reading a value's state: the walk, digests, shards and random generators."""

@@ -1,0 +1,72 @@
+"""A rank's side of push, pull and call."""
+
+from typing import Any
+
+import torch
+
+from nbdist.protocol import tasks
+from nbdist.rank import tracebacks
+from nbdist.rank.evaluation import evaluate
+from nbdist.serialization import payload
+
+
+class Variables:
+    """The main thread's. A push changes no variable until it is committed."""
+
+    def __init__(self, namespace: dict[str, Any], device: torch.device, nearby: bool) -> None:
+        self._namespace = namespace
+        self._device = device
+        self._nearby = nearby
+        self._held: dict[str, Any] = {}
+        self._lent: payload.Packed | None = None
+        self._incoming: list[Any] = []
+        self._outgoing: list[Any] = []
+
+    def do(self, work: Any, frames: list[Any]) -> Any:
+        if isinstance(work, tasks.Continue) and self._lent is not None:
+            self._outgoing = self._lent.take_chunk()
+            return None
+        self._reclaim()
+        held, self._held = self._held, {}
+        delivered, self._incoming = self._incoming, []
+        frames = frames or delivered
+        names = self._namespace
+        match work:
+            case tasks.Deliver(first):
+                self._incoming = frames if first else delivered + frames
+            case tasks.Push():
+                self._held = payload.unpack(
+                    work.payload, frames, device=self._device, namespace=names
+                )
+            case tasks.Commit(keep=True):
+                names.update(held)
+            case tasks.CallFunction():
+                function, args, kwargs = payload.unpack(work.payload, frames, device=self._device)
+                return self._lend(function(*args, **kwargs), "the result")
+            case tasks.Look():
+                return [payload.is_sharded(names[n]) if n in names else None for n in work.names]
+            case tasks.Evaluate(expression):
+                try:
+                    self._held = {"": evaluate(expression, names, self._device)}
+                except Exception as error:
+                    return tracebacks.failure(error)
+                return payload.is_sharded(self._held[""])
+            case tasks.Pull(name, send, evaluated):
+                value = held[""] if evaluated else names[name]
+                return self._lend(value, name) if send else payload.gather_only(value)
+        return None
+
+    def take_frames(self) -> list[Any]:
+        frames, self._outgoing = self._outgoing, []
+        return frames
+
+    def _lend(self, value: Any, name: str) -> Any:
+        """The data must stay until the notebook has read it."""
+        self._lent = payload.pack(value, nearby=int(self._nearby), whole=True, name=name)
+        self._outgoing = self._lent.take_chunk()
+        return self._lent.payload
+
+    def _reclaim(self) -> None:
+        if self._lent is not None:
+            self._lent.close()
+            self._lent = None
