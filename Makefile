@@ -9,7 +9,7 @@ BASE_PYTHON ?= python3
 PYTHON ?= $(VENV)/bin/python
 PYTEST = $(PYTHON) -m pytest
 BENCHMARKS = notebook faults stopping long_runs collectives training \
-	objects display looking scale coordinator
+	objects display inspection scale coordinator
 
 # Packages are installed uncompiled. Without their bytecode, every process would compile them again.
 unexport PYTHONDONTWRITEBYTECODE

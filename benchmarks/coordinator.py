@@ -18,7 +18,7 @@ import nbdist
 from benchmarks import notebook, spmd
 from benchmarks.notebook import Ours, timed
 from nbdist.protocol import registry
-from tests.kernel import Kernel
+from tests.support.kernel import Kernel
 
 SLACK = 1.1
 CELLS, WARM_UP_CELLS = 10_000, 2000

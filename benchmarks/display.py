@@ -22,7 +22,7 @@ from nbdist.coordinator.cluster import status
 from nbdist.notebook.display.dashboard import page, text
 from nbdist.notebook.display.dashboard.scene import Watch
 from tests.display import samples
-from tests.kernel import Kernel
+from tests.support.kernel import Kernel
 
 Rows = Iterator[list[str]]
 TRACING_ROUNDS = 100
@@ -141,7 +141,7 @@ def tracing(folder: Path) -> Rows:
 
 
 def timeline(folder: Path) -> Rows:
-    from tests.browser.lab import Lab
+    from tests.display.lab import Lab
 
     found = []
     with Lab(folder) as lab:

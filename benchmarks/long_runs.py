@@ -132,7 +132,7 @@ def logging() -> None:
 def chart() -> None:
     from playwright.sync_api import expect
 
-    from tests.browser.lab import Lab
+    from tests.display.lab import Lab
 
     toggle = """box => { const began = performance.now(); box.click();
         return new Promise(go => requestAnimationFrame(() => go(performance.now() - began))) }"""

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import spmd
-from tests.kernel import Kernel
+from tests.support.kernel import Kernel
 
 ALL_REDUCE = "dist.all_reduce(torch.ones(1))"
 FLOOD = "for n in range(200_000): print(n, {rank})"

@@ -16,8 +16,8 @@ from nbdist.client.cluster import Cluster
 from nbdist.client.observer import Observer
 from nbdist.client.session import Session
 from nbdist.protocol.options import Options, read
-from tests import leaks
-from tests.kernel import Kernel
+from tests.support import leaks
+from tests.support.kernel import Kernel
 
 settings.register_profile(
     "seeded",
@@ -30,7 +30,7 @@ settings.load_profile("seeded")
 
 DEADLINE = pytest.StashKey()
 ON_NEWEST_TORCH = re.compile(
-    r"(?!.*(gloo|general))tests/(faults/|group/|long_runs/|frameworks/|test_released"
+    r"(?!.*(gloo|general))tests/(faults/|group/|long_runs/|frameworks/|compatibility/test_released"
     r"|.*test_quick_start_with_a_fault_in_its_training)"
 )
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from PIL import Image
 from playwright.sync_api import Locator, expect
 
-from tests.browser.lab import Lab
+from tests.display.lab import Lab
 
 HERE = Path(__file__).parent
 

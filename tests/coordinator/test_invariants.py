@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from nbdist.coordinator import events
 from nbdist.coordinator.cluster.phases import CLUSTER_TRANSITIONS, JOB_TRANSITIONS, RANK_TRANSITIONS
 from nbdist.protocol import requests, tasks
-from tests.coordinator.simulation import Simulation
+from tests.coordinator.fake_cluster import FakeCluster
 
 WORDS = ["ok", "print", "barrier", "barrier", "raise", "sleep", "deaf", "input", "die"]
 WORDS += ["train", "stall", "save"]
@@ -20,52 +20,52 @@ class RandomUse:
 
     def __init__(self, seed):
         self.dice = dice = random.Random(seed)
-        self.sim = Simulation(3, dice.choice([1, 3]), dice=dice)
+        self.fake = FakeCluster(3, dice.choice([1, 3]), dice=dice)
         self.clients, self.requests = ["a"], []
 
     def act(self):
-        sim, dice = self.sim, self.dice
+        fake, dice = self.fake, self.dice
         client, roll = dice.choice(self.clients), dice.randrange(16)
         request = None
         if roll < 5:
-            request = sim.cell(
+            request = fake.cell(
                 client, " ".join(dice.choices(WORDS, k=3)), timeout=dice.choice([None, 1])
             )
         elif roll < 7 and self.requests:
-            sim.cancel(dice.choice(self.requests[-3:]))
-        elif roll == 7 and sim.processes:
-            sim.kill(dice.choice(sorted(sim.processes)))
+            fake.cancel(dice.choice(self.requests[-3:]))
+        elif roll == 7 and fake.processes:
+            fake.kill(dice.choice(sorted(fake.processes)))
         elif roll == 8:
-            sim.leave(client)
+            fake.leave(client)
             self.clients[self.clients.index(client)] = client = f"{client}'"
-            request = sim.send(client, requests.Attach())
+            request = fake.send(client, requests.Attach())
         elif roll == 9:
             self.clients.append(f"c{len(self.clients)}")
-            request = sim.send(self.clients[-1], requests.Attach())
+            request = fake.send(self.clients[-1], requests.Attach())
         elif roll == 10:
-            request = sim.send(client, requests.GetOutput(follow=True))
+            request = fake.send(client, requests.GetOutput(follow=True))
         elif roll == 11:
-            specs = [requests.Restart(sim.options, requests.Environment()), requests.Replace([1])]
-            request = sim.submit(client, dice.choice(specs))
+            specs = [requests.Restart(fake.options, requests.Environment()), requests.Replace([1])]
+            request = fake.submit(client, dice.choice(specs))
         elif roll == 12:
             look = {1: tasks.Look([])}
             spec = dice.choice([requests.Query(look, 1), requests.Run(look, 3)])
-            request = sim.submit(client, spec, 1, dice.random() < 0.5)
+            request = fake.submit(client, spec, 1, dice.random() < 0.5)
         elif roll == 13:
-            request = sim.send(client, requests.GetStacks([0, 1]))
-        elif roll == 14 and len(sim.agents) > 1:
-            sim.cut ^= {"host2"}
+            request = fake.send(client, requests.GetStacks([0, 1]))
+        elif roll == 14 and len(fake.agents) > 1:
+            fake.cut ^= {"host2"}
         else:
-            sim.let_go()
+            fake.let_go()
         self.requests += [request] * bool(request)
-        for _ in range(dice.choice([1, 3, 10, 60, 60, 600 if sim.cut else 5])):
+        for _ in range(dice.choice([1, 3, 10, 60, 60, 600 if fake.cut else 5])):
             self.step()
 
     def step(self):
-        sim = self.sim
-        sim.step()
-        cluster, machine = sim.cluster, sim.machine
-        for command in sim.commands:
+        fake = self.fake
+        fake.step()
+        cluster, machine = fake.cluster, fake.machine
+        for command in fake.commands:
             if isinstance(command, events.Log):
                 assert "SECRET" not in str(command) and command.event.change != "internal error"
                 old, arrow, new = command.event.change.partition(" → ")
@@ -77,46 +77,48 @@ class RandomUse:
         assert machine.scheduler.job is not None or cluster.task is None
         if machine.scheduler.job is None and cluster.phase == "ready":
             assert all(rank.configured and not rank.exit for rank in cluster.ranks)
-        for process in sim.processes.values():  # In order, and never twice.
+        for process in fake.processes.values():  # In order, and never twice.
             assert process.cells == sorted(set(process.cells))
 
     def settle(self):
         """With the stop button, whatever is going on comes to an end."""
-        sim = self.sim
-        sim.cut.clear()
-        sim.send("last", requests.Attach())
+        fake = self.fake
+        fake.cut.clear()
+        fake.send("last", requests.Attach())
         for _ in range(len(self.requests) + 3):
-            sim.wait(1)
-            if sim.exited or not sim.machine.busy:
+            fake.wait(1)
+            if fake.exited or not fake.machine.busy:
                 break
-            sim.cancel(sim.send("last", requests.GetOutput(follow=True)))
+            fake.cancel(fake.send("last", requests.GetOutput(follow=True)))
             for _ in range(300):
-                sim.let_go()
+                fake.let_go()
                 self.step()
-        assert sim.exited or not sim.machine.busy
+        assert fake.exited or not fake.machine.busy
 
 
 @settings(max_examples=40)
 @given(st.integers(0, 2**32))
 def test_random_sequences_keep_the_invariants(seed):
     use = RandomUse(seed)
-    sim = use.sim
+    fake = use.fake
     for _ in range(25):
         use.act()
     use.settle()
     for request in use.requests:
-        ends = len(sim.heard(request, requests.Done))
-        assert ends == 1 or (ends == 0 and (sim.exited or request[0] not in use.clients))
-        assert not ends or isinstance(sim.inbox[request][-1], requests.Done | requests.Output)
-        assert len({text for _, text in sim.printed(request)}) <= 1  # Only its own cell's.
-    if sim.exited:  # A restart was stopped or failed half way.
-        assert not sim.processes
+        ends = len(fake.heard(request, requests.Done))
+        assert ends == 1 or (ends == 0 and (fake.exited or request[0] not in use.clients))
+        assert not ends or isinstance(fake.inbox[request][-1], requests.Done | requests.Output)
+        assert len({text for _, text in fake.printed(request)}) <= 1  # Only its own cell's.
+    if fake.exited:  # A restart was stopped or failed half way.
+        assert not fake.processes
         return
-    sim.let_go(WORDS)  # A cell that lost a host has left the other ranks running.
-    sim.wait(1)
-    first = sim.finish(sim.cell("last", "ok ok ok")).error  # It may tell of a death between cells.
+    fake.let_go(WORDS)  # A cell that lost a host has left the other ranks running.
+    fake.wait(1)
+    first = fake.finish(
+        fake.cell("last", "ok ok ok")
+    ).error  # It may tell of a death between cells.
     assert first is None or "This cell was not run" in first.text
-    assert sim.finish(sim.cell("last", "barrier barrier barrier")).error is None
-    sim.send("last", requests.Stop())
-    sim.until(lambda: sim.exited)
-    assert not sim.processes
+    assert fake.finish(fake.cell("last", "barrier barrier barrier")).error is None
+    fake.send("last", requests.Stop())
+    fake.until(lambda: fake.exited)
+    assert not fake.processes

@@ -18,7 +18,7 @@ from nbdist.protocol.reports import (
     cell_file,
 )
 from nbdist.protocol.tasks import Configured
-from tests.coordinator.simulation import Clock
+from tests.coordinator.fake_cluster import Clock
 
 ALL_REDUCE = Signature("all_reduce", "float32", ((1024,),), "sum")
 SITE = Site(cell_file(2), 7, "<module>", "dist.all_reduce(x)")

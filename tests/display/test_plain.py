@@ -7,8 +7,8 @@ import nbformat
 import pexpect
 import pytest
 
-from tests import leaks
-from tests.kernel import Kernel
+from tests.support import leaks
+from tests.support.kernel import Kernel
 
 pytestmark = pytest.mark.slow
 

@@ -20,8 +20,8 @@ import nbdist
 from nbdist import MismatchError, RankDiedError, RankError
 from nbdist.client.observer import Observer
 from nbdist.client.session import Session
-from tests.leaks import wait_until
-from tests.supporting import coordinator_of
+from tests.support.leaks import wait_until
+from tests.support.processes import coordinator_of
 
 SIZE = 4
 EXPECTED = {

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.leaks import wait_until
+from tests.support.leaks import wait_until
 
 
 def assert_healthy(cluster):

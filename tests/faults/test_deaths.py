@@ -7,7 +7,7 @@ import pytest
 
 from nbdist import RankDiedError
 from tests.faults.healthy import fails, remedy, states
-from tests.leaks import wait_until
+from tests.support.leaks import wait_until
 
 
 def assert_replaced(cluster, victims):

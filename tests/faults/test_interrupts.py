@@ -8,7 +8,7 @@ import pytest
 
 from nbdist import DistributedError
 from tests.faults.healthy import fails, press_stop, states, when
-from tests.leaks import wait_until
+from tests.support.leaks import wait_until
 
 
 def on_line(cluster, *lines):

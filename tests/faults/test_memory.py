@@ -5,7 +5,7 @@ import pytest
 from nbdist import RankError
 from tests.faults.conftest import NCCL
 from tests.faults.healthy import fails, when
-from tests.leaks import wait_until
+from tests.support.leaks import wait_until
 
 TOO_MUCH = "torch.empty(2**50, dtype=torch.uint8, device=device)"
 FUNCTIONS = f"""import weakref

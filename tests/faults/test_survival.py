@@ -8,7 +8,7 @@ import pytest
 
 from nbdist import RankDiedError, RankError
 from tests.faults.healthy import fails, remedy
-from tests.leaks import wait_until
+from tests.support.leaks import wait_until
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,8 @@ import pytest
 
 from nbdist import cli, doctor
 from nbdist.doctor import machine
-from tests import leaks
 from tests.gpu.support import ON_ONE_GPU, needs_gpu, on_nccl
+from tests.support import leaks
 
 COMMAND = [sys.executable, "-m", "nbdist", "doctor", "--drill"]
 STEPS = ["Start", "DDP step", "Raise", "Skip a call", "Lone send", "Interrupt", "Die"]

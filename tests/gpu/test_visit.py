@@ -9,10 +9,10 @@ import psutil
 import pytest
 import torch
 
-from tests import leaks
 from tests.gpu.support import on_nccl
 from tests.gpu.visit import ROOT, runner, stages
 from tests.gpu.visit.report import Report, Result
+from tests.support import leaks
 
 HEADER = "import ctypes, os, time, pytest, nbdist\npytestmark = pytest.mark.gpu\n"
 

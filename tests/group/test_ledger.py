@@ -12,7 +12,7 @@ from nbdist import RankError
 from nbdist.frames import of_all_threads
 from nbdist.group.ledger import Ledger
 from nbdist.rank.recovery import threads
-from tests.leaks import wait_until
+from tests.support.leaks import wait_until
 
 
 def ledger_sizes():

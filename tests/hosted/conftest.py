@@ -9,7 +9,7 @@ import pytest
 
 from nbdist import _native
 from tests.install.support import CHECKOUT, run
-from tests.kernel import Kernel
+from tests.support.kernel import Kernel
 
 ENVIRONMENT = CHECKOUT / ".venv-hosted"
 PYTHON = str(ENVIRONMENT / "bin/python")

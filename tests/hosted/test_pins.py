@@ -6,9 +6,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import nbdist
-from tests.browser.lab import CHROMIUM, QUIET
+from tests.display.lab import CHROMIUM, QUIET
 from tests.hosted.conftest import openmp_file, packages
-from tests.leaks import wait_until
+from tests.support.leaks import wait_until
 
 pytestmark = [pytest.mark.hosted, pytest.mark.timeout(300)]
 

@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.browser.lab import CHROMIUM, QUIET
+from tests.display.lab import CHROMIUM, QUIET
 from tests.install.support import assert_quick_start_passed, copy_checkout, run
-from tests.leaks import wait_until
+from tests.support.leaks import wait_until
 
 MICROMAMBA = shutil.which("micromamba")
 pytestmark = [

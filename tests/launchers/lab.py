@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.leaks import assert_all_end, descendants, wait_until
+from tests.support.leaks import assert_all_end, descendants, wait_until
 
 NOTEBOOK = "10.77.0.1"
 HOSTS = {"alpha": "10.77.0.2", "beta": "10.77.0.3"}

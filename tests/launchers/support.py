@@ -13,9 +13,9 @@ from nbdist.cli import main
 from nbdist.client.observer import Observer
 from nbdist.protocol import registry
 from tests.faults.healthy import assert_healthy, states
-from tests.kernel import Kernel
-from tests.leaks import assert_all_end, descendants
-from tests.supporting import processes_of, stop_named_clusters
+from tests.support.kernel import Kernel
+from tests.support.leaks import assert_all_end, descendants
+from tests.support.processes import processes_of, stop_named_clusters
 
 AWKWARD = """it's "$(echo so)" `echo very` {odd} 100% \\ ; END\nEND\né"""
 SCRIPT = [sys.executable, str(Path(__file__).parent.parent / "library" / "launched.py")]

@@ -4,7 +4,7 @@ from nbdist.agent.lifeline import Lifeline
 from nbdist.coordinator import events
 from nbdist.coordinator.sockets import Authenticator, HostServer
 from nbdist.protocol import channel, control
-from tests.leaks import wait_until
+from tests.support.leaks import wait_until
 
 
 def test_a_remote_agent_connects_once_and_is_heard(monkeypatch):

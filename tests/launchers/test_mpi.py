@@ -11,9 +11,7 @@ import pytest
 import nbdist
 from nbdist import RankDiedError, RankError, StartError
 from nbdist.ranksets import BadOption
-from tests import leaks
 from tests.faults.healthy import assert_healthy, fails
-from tests.kernel import Kernel
 from tests.launchers.lab import HOSTS, run
 from tests.launchers.support import (
     AWKWARD,
@@ -25,7 +23,9 @@ from tests.launchers.support import (
     outliving_its_kernel,
     seen_by_script,
 )
-from tests.supporting import processes_of
+from tests.support import leaks
+from tests.support.kernel import Kernel
+from tests.support.processes import processes_of
 
 pytestmark = pytest.mark.cluster
 

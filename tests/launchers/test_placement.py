@@ -216,7 +216,7 @@ def test_only_the_folders_of_killed_agents_are_swept(tmp_path, monkeypatch):
 def test_too_few_descriptors_are_raised_or_refused():
     code = """
 import resource, psutil, nbdist
-from tests.supporting import coordinator_of
+from tests.support.processes import coordinator_of
 resource.setrlimit(resource.RLIMIT_NOFILE, (100, 300))
 with nbdist.start(2, device="cpu") as cluster:
     assert coordinator_of(cluster).rlimit(psutil.RLIMIT_NOFILE) == (140, 300)

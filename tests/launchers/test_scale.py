@@ -6,7 +6,7 @@ import nbdist
 from nbdist import MismatchError
 from tests.faults.healthy import assert_healthy, fails
 from tests.launchers.support import healthy
-from tests.supporting import agent_of
+from tests.support.processes import agent_of
 
 
 @pytest.mark.slow

@@ -16,7 +16,6 @@ from nbdist.client.session import Session
 from nbdist.protocol import registry
 from nbdist.protocol.options import Options
 from tests.faults.healthy import assert_healthy, fails, press_stop, when
-from tests.kernel import Kernel
 from tests.launchers.lab import run
 from tests.launchers.support import (
     AWKWARD,
@@ -30,7 +29,8 @@ from tests.launchers.support import (
     outliving_its_kernel,
     seen_by_script,
 )
-from tests.leaks import wait_until
+from tests.support.kernel import Kernel
+from tests.support.leaks import wait_until
 
 pytestmark = pytest.mark.cluster
 SLEEP = "import time; time.sleep(999)"

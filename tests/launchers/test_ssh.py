@@ -23,7 +23,6 @@ from nbdist.doctor import examine
 from nbdist.protocol.options import Options, read
 from nbdist.ranksets import BadOption
 from tests.faults.healthy import assert_healthy, fails, press_stop, states, when
-from tests.kernel import Kernel
 from tests.launchers.lab import HOSTS, NOTEBOOK
 from tests.launchers.support import (
     AWKWARD,
@@ -33,8 +32,9 @@ from tests.launchers.support import (
     healthy,
     outliving_its_kernel,
 )
-from tests.leaks import assert_all_end, wait_until
-from tests.supporting import processes_of
+from tests.support.kernel import Kernel
+from tests.support.leaks import assert_all_end, wait_until
+from tests.support.processes import processes_of
 
 pytestmark = pytest.mark.cluster
 

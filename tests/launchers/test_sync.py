@@ -14,7 +14,7 @@ from nbdist.client import syncing
 from nbdist.protocol.syncing import MAX_BYTES, MAX_FILES, PREFIX, File, Write
 from nbdist.ranksets import BadOption
 from tests.faults.healthy import fails
-from tests.kernel import Kernel
+from tests.support.kernel import Kernel
 
 
 def make(folder, files):

@@ -9,8 +9,8 @@ from contextlib import suppress
 
 import psutil
 
-from tests.leaks import descendants
 from tests.lessons.course import LESSONS
+from tests.support.leaks import descendants
 
 SECONDS, BYTES = 60, 2e9
 HEAVY = 10

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernel import Kernel
 from tests.lessons.course import code_cells
+from tests.support.kernel import Kernel
 
 # The real wheel takes minutes to build. tests/install has that.
 STAND_IN = {

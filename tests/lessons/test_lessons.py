@@ -6,10 +6,10 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests import leaks
 from tests.gpu.support import in_small_container, needs_gpu, on_nccl
-from tests.kernel import Kernel
 from tests.lessons.course import code_cells, take
+from tests.support import leaks
+from tests.support.kernel import Kernel
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 

@@ -7,7 +7,7 @@ from nbdist.client.session import Session
 from nbdist.protocol.options import Options, read
 from tests.gpu.support import needs_gpu, on_nccl
 from tests.long_runs.support import Driver
-from tests.supporting import stop_named_clusters
+from tests.support.processes import stop_named_clusters
 
 CPU_AND_GPU = pytest.mark.parametrize(
     "options", ["cpu", pytest.param("gpu", marks=needs_gpu)], indirect=True

@@ -16,8 +16,8 @@ import psutil
 
 import nbdist
 from nbdist.protocol.metrics import POINT
-from tests.kernel import Kernel
 from tests.long_runs.support import TRAIN, set_up
+from tests.support.kernel import Kernel
 
 SAMPLE_SECONDS = 5
 SAMPLES_PER_KILL = 40

@@ -6,7 +6,7 @@ import signal
 from nbdist.client import jobs
 from nbdist.client.observer import Observer
 from nbdist.protocol import tasks
-from tests.leaks import wait_until
+from tests.support.leaks import wait_until
 
 IMPORTS = """\
 import hashlib, os, random, time

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from nbdist.ranksets import BadOption
-from tests.leaks import wait_until
 from tests.long_runs.conftest import CPU_AND_GPU
 from tests.long_runs.support import NAMES, TRAIN, set_up
+from tests.support.leaks import wait_until
 
 SAMPLE = Path(__file__).parents[1] / "released" / "snapshot-1"
 PLAIN_TORCH = """

@@ -9,9 +9,9 @@ import pytest
 
 import nbdist
 from tests.gpu.support import needs_gpu
-from tests.kernel import Kernel
-from tests.leaks import wait_until
 from tests.long_runs.support import TRAIN, Driver, set_up
+from tests.support.kernel import Kernel
+from tests.support.leaks import wait_until
 
 # Its `state_dict` runs in the middle of each snapshot, when a peer may have committed already.
 TRIPWIRE = """

@@ -7,9 +7,9 @@ import pytest
 
 import nbdist
 from nbdist.ranksets import BadOption
-from tests.leaks import wait_until
 from tests.long_runs.conftest import CPU_AND_GPU
 from tests.long_runs.support import NAMES, TRAIN, set_up
+from tests.support.leaks import wait_until
 
 
 def memory_of(driver):

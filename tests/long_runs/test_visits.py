@@ -8,9 +8,9 @@ import nbdist
 from nbdist.client import inspection, jobs
 from nbdist.client.observer import Observer
 from nbdist.ranksets import BadOption
-from tests.leaks import wait_until
 from tests.long_runs.conftest import CPU_AND_GPU
 from tests.long_runs.support import STEP, TRAIN, Heard, set_up
+from tests.support.leaks import wait_until
 
 COUNT = "n, going = 0, True\nwhile going:\n    n += 1\n    nbdist.safe_point()\n"
 

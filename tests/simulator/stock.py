@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from tests.leaks import wait_until
+from tests.support.leaks import wait_until
 
 IS_NEW_BACKEND = hasattr(dist, "ProcessGroupNCCL2") and torch.__version__ >= "2.16"
 

@@ -1,4 +1,4 @@
-"""Brings the ranks back into step after a fault, checkpoints their variables."""
+"""Brings the ranks back into step after a fault, keeping their variables."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any

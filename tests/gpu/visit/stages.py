@@ -5,7 +5,13 @@ from dataclasses import dataclass
 LONGEST_MINUTES = 7.75
 MARKERS = "gpu and not (simulator or exhaustive)"
 # They hold no GPU test, and import packages that are too large to bring.
-_NEVER = ("tests/browser", "tests/hosted", "tests/install")
+_NEVER = (
+    "tests/display/test_lab.py",
+    "tests/display/test_lab_chart.py",
+    "tests/display/test_lab_reload.py",
+    "tests/hosted",
+    "tests/install",
+)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.supporting import stop_named_clusters
+from tests.support.processes import stop_named_clusters
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -9,7 +9,7 @@ import nbdist
 from nbdist import RankDiedError
 from tests.faults.healthy import fails
 from tests.gpu.support import needs_gpu
-from tests.leaks import wait_until
+from tests.support.leaks import wait_until
 
 # In the fork server, holds the import half way until the test lets it go on.
 HOLD = """

@@ -19,8 +19,8 @@ from nbdist.client.comparison import Comparison
 from nbdist.notebook.display.show import memory, value
 from nbdist.protocol.summaries import Held, Holdings, Part, Sharding, Summary
 from nbdist.rank.inspect import parts
-from tests.browser.lab import CHROMIUM, Lab
-from tests.leaks import wait_until
+from tests.display.lab import CHROMIUM, Lab
+from tests.support.leaks import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH")]
 

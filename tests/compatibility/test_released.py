@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-SAMPLES = Path(__file__).with_name("released")
+SAMPLES = Path(__file__).parents[1] / "released"
 
 
 def test_an_exported_script_runs(tmp_path):

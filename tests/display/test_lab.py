@@ -9,8 +9,8 @@ pytest.importorskip("jupyterlab")
 
 from playwright.sync_api import expect
 
-from tests.browser.lab import CHROMIUM, Lab
-from tests.leaks import wait_until
+from tests.display.lab import CHROMIUM, Lab
+from tests.support.leaks import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH")]
 

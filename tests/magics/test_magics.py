@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from tests import leaks
-from tests.kernel import Kernel
+from tests.support import leaks
+from tests.support.kernel import Kernel
 
 
 @pytest.fixture(scope="module")

@@ -11,10 +11,10 @@ from nbdist.client.cluster import Cluster
 from nbdist.client.observer import Observer
 from nbdist.client.session import Session
 from nbdist.protocol.options import Options
-from tests import leaks
 from tests.faults.healthy import states
-from tests.kernel import Kernel
-from tests.supporting import processes_of
+from tests.support import leaks
+from tests.support.kernel import Kernel
+from tests.support.processes import processes_of
 
 START = "%dist start --name lab -n 2 --device cpu"
 pytestmark = pytest.mark.slow

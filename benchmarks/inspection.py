@@ -1,6 +1,6 @@
 """What `%dist show` and `%dist memory` cost, from the request to the finished picture.
 
-Run `python -m benchmarks.looking`, or name parts: show, memory, and growth, which needs 11 GiB.
+Run `python -m benchmarks.inspection`, or name parts: show, memory, and growth, which needs 11 GiB.
 """
 
 import json

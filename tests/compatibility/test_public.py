@@ -40,4 +40,4 @@ def surface():
 
 
 def test_the_public_surface_changes_only_on_purpose():
-    assert list(surface()) == Path(__file__).with_name("public.txt").read_text().splitlines()
+    assert list(surface()) == (Path(__file__).parents[1] / "public.txt").read_text().splitlines()

@@ -73,7 +73,7 @@ class Process:
         )
 
 
-class Simulation:
+class FakeCluster:
     """Each route keeps its own order. With `dice`, routes overtake each other at random."""
 
     def __init__(self, size=2, hosts=1, named=True, dice=None, start=True, idle_timeout=None):

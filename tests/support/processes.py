@@ -5,7 +5,7 @@ import psutil
 from nbdist.client.observer import Observer
 from nbdist.client.session import Session
 from nbdist.protocol import registry
-from tests import leaks
+from tests.support import leaks
 
 
 def fork_server_of(cluster):

@@ -22,9 +22,9 @@ from nbdist.client.observer import Observer
 from nbdist.client.session import Session
 from nbdist.coordinator import sockets
 from nbdist.protocol import channel, registry, requests, tasks
-from tests import leaks
 from tests.faults.healthy import fails, press_stop, states, when
-from tests.supporting import processes_of
+from tests.support import leaks
+from tests.support.processes import processes_of
 
 NAME = "../it's a/name $(x) é"
 

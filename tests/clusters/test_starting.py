@@ -1,4 +1,4 @@
-"""Starting on one host, in awkward environment."""
+"""Starting on one host, in awkward environments."""
 
 import ipaddress
 import os
@@ -15,9 +15,9 @@ import pytest
 import nbdist
 from nbdist import DistributedError, StartError
 from nbdist.protocol import registry
-from tests import leaks
 from tests.faults.healthy import assert_healthy, fails, press_stop, when
-from tests.supporting import agent_of, coordinator_of, fork_server_of
+from tests.support import leaks
+from tests.support.processes import agent_of, coordinator_of, fork_server_of
 
 
 def hook(folder, code):

@@ -1,4 +1,4 @@
-"""The diagnosis against a simulator, on random programs both right and wrong."""
+"""The diagnosis against a model, on random programs both right and wrong."""
 
 import random
 
@@ -9,7 +9,7 @@ from nbdist.diagnostics.damage import broken_groups
 from nbdist.diagnostics.diagnosis import diagnose
 from nbdist.protocol.reports import Entry, GroupReport, Report, Signature, Tally
 from nbdist.protocol.tasks import StateReply
-from tests.cluster.simulator import Op, Simulator
+from tests.faults.ledger_model import LedgerModel, Op
 
 
 def right_programs(dice, any_source):
@@ -70,11 +70,11 @@ def broken(reports):
 @given(st.integers())
 def test_a_right_program_never_gets_a_verdict(seed):
     dice = random.Random(seed)
-    simulator = Simulator(*right_programs(dice, any_source=True))
-    while simulator.step(dice):
-        assert diagnose(simulator.reports()) is None
-    assert not simulator.waiting()
-    assert not broken(simulator.reports())
+    model = LedgerModel(*right_programs(dice, any_source=True))
+    while model.step(dice):
+        assert diagnose(model.reports()) is None
+    assert not model.waiting()
+    assert not broken(model.reports())
 
 
 @settings(max_examples=600)
@@ -84,20 +84,20 @@ def test_no_false_alarm_and_no_missed_deadlock(seed, faults):
     groups, programs = right_programs(dice, any_source=True)
     for _ in range(faults):
         spoil(dice, programs)
-    simulator, alarmed = Simulator(groups, programs), False
-    while simulator.step(dice):
-        verdict = diagnose(simulator.reports())
+    model, alarmed = LedgerModel(groups, programs), False
+    while model.step(dice):
+        verdict = diagnose(model.reports())
         if verdict is not None and verdict.kind == "differ":
-            assert simulator.calls_differ()
+            assert model.calls_differ()
         elif verdict is not None and not alarmed:
-            alarmed, future = True, simulator.outcome(dice)
+            alarmed, future = True, model.outcome(dice)
             for rank in verdict.calls:
-                assert future.ranks[rank].waits_for == simulator.ranks[rank].waits_for
-    verdict = diagnose(simulator.reports())
+                assert future.ranks[rank].waits_for == model.ranks[rank].waits_for
+    verdict = diagnose(model.reports())
     event(verdict.kind if verdict else "harmless")
-    assert (verdict is not None) == bool(simulator.waiting() or simulator.calls_differ())
+    assert (verdict is not None) == bool(model.waiting() or model.calls_differ())
     if verdict is not None and verdict.kind == "missing":
-        assert all(simulator.ranks[rank].ending for rank in verdict.ranks)
+        assert all(model.ranks[rank].ending for rank in verdict.ranks)
     if verdict is not None and verdict.kind == "cycle":
         ring = list(verdict.ranks)
         assert all(b in verdict.needs[a] for a, b in zip(ring, ring[1:] + ring[:1], strict=True))

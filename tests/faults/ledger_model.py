@@ -30,7 +30,7 @@ class Rank:
     ending: str | None = None
 
 
-class Simulator:
+class LedgerModel:
     def __init__(self, groups, programs):
         self.groups = groups
         self.ranks = [Rank(list(program)) for program in programs]
@@ -57,7 +57,7 @@ class Simulator:
         return bool(moves)
 
     def outcome(self, dice):
-        """The simulator as it stands once nothing more can happen."""
+        """The model as it stands once nothing more can happen."""
         future = copy.deepcopy(self)
         while future.step(dice):
             continue

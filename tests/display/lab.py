@@ -13,7 +13,7 @@ import nbformat
 import psutil
 from playwright.sync_api import expect, sync_playwright
 
-from tests import leaks
+from tests.support import leaks
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "chrome"])), None)
 QUIET = [

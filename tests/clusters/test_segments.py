@@ -8,7 +8,7 @@ import pytest
 import nbdist
 from nbdist import RankDiedError
 from tests.faults.healthy import fails
-from tests.leaks import wait_until
+from tests.support.leaks import wait_until
 
 
 def segments_of(rank):
