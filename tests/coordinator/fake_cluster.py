@@ -1,25 +1,17 @@
-"""The state machine among make-believe hosts and clients: no process, socket or real time.
-
-A cell's code is a word for each rank: ok, raise, barrier (waits for all), sleep (until it is
-interrupted), deaf (ignores that too), save (catches the first press), train (has safe points),
-stall (trains, but reaches none), input, print or die.
-"""
+"""The state machine among make-believe hosts and clients: no process, socket or real time."""
 
 import itertools
 import pickle
 from collections import defaultdict, deque
-from dataclasses import dataclass, field, replace
 
 from nbdist.coordinator import events
 from nbdist.coordinator.machine import StateMachine
 from nbdist.coordinator.placement import Offer, counts
 from nbdist.protocol import control, requests, tasks
-from nbdist.protocol.models import Inventory
 from nbdist.protocol.options import Options
-from nbdist.protocol.reports import WORLD, Entry, GroupReport, Report, SafePoint, Signature
+from tests.coordinator.fake_rank import FakeRank
 
 TICK = 0.02
-INTERRUPTIBLE = ("sleep", "input", "train", "stall", "save")
 
 
 class Clock:
@@ -30,47 +22,6 @@ class Clock:
 
     def time(self):
         return 1e9 + self.now
-
-
-@dataclass
-class Process:
-    order: control.Spawn
-    agent: str
-    backlog: deque = field(default_factory=deque)
-    doing: str | None = None
-    task: int = 0
-    ending: str | None = "ok"
-    serial: int = 0
-    probe: int = 0
-    generation: int = 0
-    aborted_through: int = -1
-    interrupted: int = 0
-    press: int = 0
-    issued: int = 0
-    called_in: int = 0
-    left_in_call: bool = False
-    last_report: Report | None = None
-    cells: list = field(default_factory=list)
-
-    def report(self):
-        self.serial += 1
-        entry = Entry(WORLD, self.issued, self.issued, Signature("barrier"))
-        entries = {self.issued: entry} if self.issued else {}
-        group = GroupReport(range(self.order.size), self.issued, self.issued, 0, entries)
-        saving = self.doing == "save" and self.interrupted == self.task
-        return Report(
-            self.order.rank,
-            self.serial,
-            self.task,
-            self.ending,
-            self.probe,
-            progress=2 * self.issued - (self.doing == "barrier"),
-            groups={WORLD: group},
-            wait=entry if self.doing == "barrier" or self.left_in_call else None,
-            damaged=self.aborted_through >= self.generation,
-            presses=self.press * saving,
-            handling=saving,
-        )
 
 
 class FakeCluster:
@@ -88,6 +39,9 @@ class FakeCluster:
         self.cut = set()  # Agents whose network is down.
         self.frozen = set()  # Clients that send no heartbeats.
         self.inbox = defaultdict(list)  # What clients have heard, by (client, ticket).
+        self.memory, self.folders = {}, {}  # The snapshots that the ranks hold.
+        self.meetings = defaultdict(set)  # The steps at which the ranks stood, for each halt.
+        self.restored = defaultdict(set)  # The snapshots that the ranks read, for each restore.
         self.commands = []
         self._routes = defaultdict(deque)
         self._tickets = itertools.count(1)
@@ -153,7 +107,7 @@ class FakeCluster:
         before, self.clock.now = self.clock.now, self.clock.now + TICK
         if before // 0.1 != self.clock.now // 0.1:
             for process in self.processes.values():
-                self._report(process)
+                process.send_report()
         if before // 0.5 != self.clock.now // 0.5:
             for agent in set(self.agents if self.launched else ()) - self.cut:
                 self._from_agent(agent, control.Heartbeat())
@@ -161,7 +115,7 @@ class FakeCluster:
                 if not self._routes["client", client]:
                     self.send(client, requests.Heartbeat())
         for process in list(self.processes.values()):
-            self._work(process)
+            process.work()
         batch = []
         for (_, place, *_), route in sorted(self._routes.items()):
             while route and place not in self.cut and (not self.dice or self.dice.random() < 0.7):
@@ -189,17 +143,12 @@ class FakeCluster:
     def _from_agent(self, agent, message):
         self._routes["agent", agent].append(events.FromHost(agent, message))
 
-    def _say(self, process, route, message):
-        engine = process.order.engine
-        self._routes[route, process.agent, engine].append(events.FromHost(engine, message))
+    def post(self, process, route, event):
+        self._routes[route, process.agent, process.order.engine].append(event)
 
-    def _report(self, process, briefly=False):
-        report, last = process.report(), process.last_report
-        if briefly and last and report.diagnosed_alike(last):
-            self._say(process, "control", control.Unchanged(report.probe, last.serial))
-        else:
-            process.last_report = report
-            self._say(process, "control", report)
+    def pace(self):
+        """How long a step takes, against the usual."""
+        return self.dice.uniform(0.5, 1.5) if self.dice else 1
 
     def _obey(self, command):
         launcher = self._routes["launcher", ""]
@@ -234,9 +183,7 @@ class FakeCluster:
             case events.ToHost(name, message) if name in self.agents:
                 self._routes["to", name].append(lambda: self._to_agent(name, message))
             case events.ToHost(name, message) if process := self.processes.get(name):
-                self._routes["to", process.agent, name].append(
-                    lambda: self._to_reporter(process, message)
-                )
+                self._routes["to", process.agent, name].append(lambda: process.hear(message))
             case events.ToEngine(name, message) if process := self.processes.get(name):
                 self._routes["tasks", process.agent, name].append(
                     lambda: process.backlog.append(message)
@@ -245,96 +192,13 @@ class FakeCluster:
     def _to_agent(self, agent, message):
         match message:
             case control.Spawn(engine) if self.launched:
-                self.processes[engine] = Process(message, agent)
-                self._say(self.processes[engine], "control", control.Hello(1000 + message.rank))
+                self.processes[engine] = FakeRank(self, message, agent)
+                self.processes[engine].say("control", control.Hello(1000 + message.rank))
             case control.Kill(engine):
                 self.kill(engine)
-
-    def _to_reporter(self, process, message):
-        match message:
-            case control.Probe(number):
-                process.probe = number
-                self._report(process, briefly=True)
-            case control.Abort(generation, groups):
-                if groups is None or generation == process.generation:
-                    process.aborted_through = max(process.aborted_through, generation)
-            case control.Hold(task):
-                training = (process.task, process.doing) in ((task, "train"), (task, "stall"))
-                self._say(process, "control", control.Position(task, 7, training, {}))
-            case control.StopAt(task) if (process.task, process.doing) == (task, "train"):
-                self._end(process, "interrupted", safe_point=SafePoint(message.steps))
-            case control.Interrupt(task, press):
-                process.interrupted, process.press = task, press
-            case control.Answer(task, text) if (process.task, process.doing) == (task, "input"):
-                self._print(process, f"read {text}")
-                self._end(process, "ok")
-
-    def _work(self, process):
-        if process.doing is None and process.backlog:
-            self._begin(process, process.backlog.popleft())
-        peers = [p for p in self.processes.values() if p.generation == process.generation]
-        size = process.order.size
-        if process.doing in ("barrier", "form") and process.aborted_through >= process.generation:
-            process.left_in_call = process.doing == "barrier"
-            self._end(process, "released")
-        elif process.doing == "barrier" and sum(p.issued >= process.issued for p in peers) == size:
-            self._end(process, "ok")
-        elif process.doing == "form" and len(peers) == size:
-            self._end(process, "ok", tasks.Configured("native"))
-        elif process.doing in INTERRUPTIBLE and process.interrupted == process.task:
-            caught = process.doing == "save" and process.press == 1
-            if not caught:
-                self._end(process, "interrupted")
-
-    def _begin(self, process, task):
-        if isinstance(task, tasks.Ping):
-            return self._say(process, "output", tasks.Pong())
-        process.task, process.ending = task.id, None
-        match task.work:
-            case tasks.RunCell(code, number):
-                process.cells.append(number)
-                self._run(process, code.split()[process.order.rank])
-            case tasks.QueryState(failed):
-                own = process.report().groups[WORLD].entries.values()
-                reply = tasks.StateReply([], 1, [*own] * (process.called_in == failed))
-                self._end(process, "ok", reply)
-            case tasks.Inspect():
-                self._end(process, "ok", Inventory())
-            case tasks.Reconfigure(generation):
-                process.generation, process.doing = generation, "form"
-                process.issued, process.left_in_call = 0, False
-            case tasks.Push():
-                process.doing = "sleep"  # As if reading from a client that sends nothing.
-            case _:
-                self._end(process, "ok", [])
-
-    def _run(self, process, word):
-        process.doing = word
-        if word == "barrier":
-            process.issued, process.called_in = process.issued + 1, process.task
-        elif word == "input":
-            self._say(process, "output", tasks.Prompt(process.task, "Name? "))
-        elif word == "die":
-            self.kill(process.order.engine, 3)
-        elif word == "print":
-            self._print(process, f"cell {process.cells[-1]}")
-        if word in ("ok", "print", "raise"):
-            self._end(process, "raised" if word == "raise" else "ok")
-
-    def _print(self, process, text):
-        engine, data = process.order.engine, pickle.dumps(tasks.Printed(process.task, [text]))
-        self._routes["output", process.agent, engine].append(
-            events.RankOutput(engine, process.task, data)
-        )
-
-    def _end(self, process, ending, value=None, safe_point=None):
-        process.doing, process.ending = None, ending
-        failure = None if ending == "ok" else tasks.Failure("ValueError: SECRET", "SECRET")
-        report = replace(process.report(), safe_point=safe_point)
-        self._say(process, "output", tasks.Finished(report, value, failure))
 
     def let_go(self, doing=("deaf",)):
         """Those ranks finish by themselves."""
         for process in self.processes.values():
             if process.doing in doing:
-                self._end(process, "ok")
+                process.end("ok")

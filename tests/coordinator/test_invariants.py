@@ -11,7 +11,7 @@ from nbdist.protocol import requests, tasks
 from tests.coordinator.fake_cluster import FakeCluster
 
 WORDS = ["ok", "print", "barrier", "barrier", "raise", "sleep", "deaf", "input", "die"]
-WORDS += ["train", "stall", "save"]
+WORDS += ["train", "plod", "stall", "save"]
 ALLOWED = RANK_TRANSITIONS | JOB_TRANSITIONS | CLUSTER_TRANSITIONS
 
 
@@ -25,8 +25,8 @@ class RandomUse:
 
     def act(self):
         fake, dice = self.fake, self.dice
-        client, roll = dice.choice(self.clients), dice.randrange(16)
-        request = None
+        client, roll = dice.choice(self.clients), dice.randrange(24)
+        request, training = None, " ".join([dice.choice(["train", "plod"])] * 3)
         if roll < 5:
             request = fake.cell(
                 client, " ".join(dice.choices(WORDS, k=3)), timeout=dice.choice([None, 1])
@@ -55,6 +55,18 @@ class RandomUse:
             request = fake.send(client, requests.GetStacks([0, 1]))
         elif roll == 14 and len(fake.agents) > 1:
             fake.cut ^= {"host2"}
+        elif roll in (15, 16, 17):
+            flags = {"background": roll < 17, "restarts": dice.choice([0, 0, 2])}
+            request = fake.cell(client, training, **flags)
+        elif roll == 18:
+            request = fake.send(client, requests.Wait(cancels=True))
+        elif roll == 19:
+            request = fake.cell(client, "ok ok ok", timeout=0.3)  # It may not wait for a step.
+        elif roll == 20:
+            every, folder = dice.choice([None, 0.5]), dice.choice([None, "folder"])
+            request = fake.submit(client, requests.TakeSnapshot(["weights"], every, folder))
+        elif roll == 21:
+            request = fake.submit(client, requests.Restore())
         else:
             fake.let_go()
         self.requests += [request] * bool(request)
@@ -77,8 +89,10 @@ class RandomUse:
         assert machine.scheduler.job is not None or cluster.task is None
         if machine.scheduler.job is None and cluster.phase == "ready":
             assert all(rank.configured and not rank.exit for rank in cluster.ranks)
-        for process in fake.processes.values():  # In order, and never twice.
-            assert process.cells == sorted(set(process.cells))
+        for process in fake.processes.values():  # In order, and again only after a death.
+            assert process.cells == sorted(set(process.cells)) or cluster.newcomers
+        assert all(len(steps) == 1 for steps in fake.meetings.values()), "The ranks did not meet."
+        assert all(len(serials) == 1 for serials in fake.restored.values())
 
     def settle(self):
         """With the stop button, whatever is going on comes to an end."""

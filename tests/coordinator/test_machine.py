@@ -11,6 +11,7 @@ from nbdist.coordinator.scheduler import LEASE_SECONDS
 from nbdist.protocol import requests, tasks
 from nbdist.protocol.options import Options
 from tests.coordinator.fake_cluster import FakeCluster
+from tests.coordinator.fake_rank import FakeRank
 
 
 @pytest.fixture
@@ -97,7 +98,8 @@ def test_a_rank_that_ignores_the_stop_button_is_never_killed(fake):
 
 def test_training_stops_at_a_safe_point_with_no_abort(fake):
     fake.cancel(cell := running(fake, "train train"))
-    assert fake.finish(cell, 0.3).error.text.startswith("Stopped at a safe point, after step 8 ")
+    text = fake.finish(cell, 0.3).error.text
+    assert text.startswith(f"Stopped at a safe point, after step {fake.process(0).weights} ")
     assert fake.cluster.generation == 1
 
 
@@ -283,7 +285,7 @@ def test_the_launcher_has_its_say_before_a_death_is_reported():
 def test_ranks_that_are_slow_to_answer_are_not_flooded(monkeypatch):
     """Each ping gets an answer, so a steady stream of them would bury the ones that matter."""
     fake, pings = FakeCluster(1, start=False), 0
-    monkeypatch.setattr(fake, "_work", lambda process: None)
+    monkeypatch.setattr(FakeRank, "work", lambda process: None)
     fake.start("a")
     while fake.clock.now < 10:
         fake.step()

@@ -44,7 +44,7 @@ def form(
     cluster.next_generation(f"for {job.label}", intact)
     order = tasks.Reconfigure(cluster.generation, groups, group_count, intact, matched or {})
     outcome = yield from _on_all(job, order)
-    if not outcome.failed and not outcome.busy:
+    if len(outcome.ended("ok")) == len(cluster.ranks):  # Even if it was asked to stop meanwhile.
         for rank, finished in outcome.finished.items():
             cluster.ranks[rank].configured = finished.value
     return outcome

@@ -68,7 +68,7 @@ class Stop:
         return False
 
     def _choose(self, busy: Sequence[int], waited: float) -> None:
-        positions = self._task.positions
+        positions = {r: p for r, p in self._task.positions.items() if not p.pause}
         self.was_training = any(position.training for position in positions.values())
         patience = SAFE_POINT_SECONDS if self.was_training else _POSITION_SECONDS
         if self._task.prompts:

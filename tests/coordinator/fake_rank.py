@@ -1,0 +1,242 @@
+"""A make-believe rank: it answers the coordinator as a real one does, and runs no code.
+
+A cell's code is a word for each rank: ok, raise, barrier (waits for all), sleep (until it is
+interrupted), deaf (ignores that too), save (catches the first press), train (has safe points),
+plod (has one every 1.5 s), stall (trains, but reaches none), input, print or die.
+"""
+
+import pickle
+from collections import deque
+from dataclasses import dataclass, replace
+
+from nbdist.coordinator import events
+from nbdist.protocol import checkpoints, control, tasks
+from nbdist.protocol.models import Inventory
+from nbdist.protocol.reports import WORLD, Entry, GroupReport, Report, SafePoint, Signature
+
+STEP_SECONDS = {"train": 0.05, "plod": 1.5}
+TRAINING = ("train", "plod", "stall")
+INTERRUPTIBLE = ("sleep", "input", "save", *TRAINING)
+
+
+@dataclass
+class Loop:
+    """A cell's training loop."""
+
+    word: str
+    cell: int
+    steps: int = 0
+    next_at: float = 0.0
+    at_safe_point: bool = False
+
+
+class FakeRank:
+    """`world` is the FakeCluster that it runs in."""
+
+    def __init__(self, world, order, agent):
+        self.world, self.order, self.agent = world, order, agent
+        self.backlog, self.visits = deque(), deque()
+        self.doing, self.task, self.ending = None, 0, "ok"
+        self.serial = self.probe = self.generation = self.issued = self.called_in = 0
+        self.interrupted = self.press = self.resuming = 0
+        self.aborted_through = -1
+        self.left_in_call = self.frozen = False
+        self.last_report = None
+        self.cells = []
+        self.loop = self.halted = None  # The task's own, and that of the cell which it visits.
+        self.hold = self.target = self.decision = self.arrived = None
+        self.weights = 0  # Its one variable, which each step changes.
+        self.located = None
+
+    def report(self):
+        self.serial += 1
+        entry = Entry(WORLD, self.issued, self.issued, Signature("barrier"))
+        entries = {self.issued: entry} if self.issued else {}
+        group = GroupReport(range(self.order.size), self.issued, self.issued, 0, entries)
+        saving = self.doing == "save" and self.interrupted == self.task
+        return Report(
+            self.order.rank,
+            self.serial,
+            self.task,
+            self.ending,
+            self.probe,
+            progress=2 * self.issued - (self.doing == "barrier"),
+            groups={WORLD: group},
+            wait=entry if self.doing == "barrier" or self.left_in_call else None,
+            damaged=self.aborted_through >= self.generation,
+            presses=self.press if saving else 0,
+            handling=saving,
+            steps=self.loop.steps if self.loop else 0,
+        )
+
+    def send_report(self, briefly=False):
+        report, last = self.report(), self.last_report
+        if briefly and last and report.diagnosed_alike(last):
+            self.say("control", control.Unchanged(report.probe, last.serial))
+        else:
+            self.last_report = report
+            self.say("control", report)
+
+    def say(self, route, message):
+        self.world.post(self, route, events.FromHost(self.order.engine, message))
+
+    def hear(self, message):
+        """Obey a message from the control channel."""
+        match message:
+            case control.Probe(number):
+                self.probe = number
+                self.send_report(briefly=True)
+            case control.Abort(generation, groups):
+                if groups is None or generation == self.generation:
+                    self.aborted_through = max(self.aborted_through, generation)
+            case control.Hold(task, pause):
+                self.hold, self.target, self.decision = message, None, None
+                loop = {self.task: self.loop, self.resuming: self.halted or self.loop}.get(task)
+                steps = loop.steps if loop else 0
+                self.say("control", control.Position(task, steps, loop is not None, {}, pause))
+            case control.StopAt() | control.PauseAt():
+                self.target = message
+            case control.Decision(_, pause):
+                self.decision = pause
+                self.hold = self.hold if pause else None
+            case control.Visit(task):
+                self.resuming = task.id if isinstance(task.work, tasks.Resume) else self.resuming
+                self.visits.append(task)
+            case control.Ask(ticket, "disk", (stage,)):
+                self.say("control", control.Reply(ticket, self._write(stage)))
+            case control.Interrupt(task, press):
+                self.interrupted, self.press = task, press
+            case control.Answer(task, text) if (self.task, self.doing) == (task, "input"):
+                self._print(f"read {text}")
+                self.end("ok")
+
+    def work(self):
+        inbox = self.visits if self.halted else self.backlog
+        if self.doing is None and inbox:
+            self._begin(inbox.popleft())
+        peers = [p for p in self.world.processes.values() if p.generation == self.generation]
+        size = self.order.size
+        if self.doing in ("barrier", "form") and self.aborted_through >= self.generation:
+            self.left_in_call = self.doing == "barrier"
+            self.end("released")
+        elif self.doing == "barrier" and sum(p.issued >= self.issued for p in peers) == size:
+            self.end("ok")
+        elif self.doing == "form" and len(peers) == size:
+            self.end("ok", tasks.Configured("native"))
+        elif self.doing in INTERRUPTIBLE and self.interrupted == self.task:
+            if not (self.doing == "save" and self.press == 1):
+                self.end("interrupted")
+        elif self.doing in STEP_SECONDS:
+            self._train(self.loop, peers)
+
+    def end(self, ending, value=None, safe_point=None):
+        self.doing, self.ending = None, ending
+        failure = None if ending == "ok" else tasks.Failure("ValueError: SECRET", "SECRET")
+        report = replace(self.report(), safe_point=safe_point)
+        self.say("output", tasks.Finished(report, value, failure))
+        self.loop = None
+
+    def _train(self, loop, peers):
+        """No rank gets two steps ahead of another, as if each step had a collective."""
+        if loop.at_safe_point and not self._may_pass(loop):
+            return
+        now = self.world.clock.now
+        others = [p.loop.steps for p in peers if p.task == self.task and p.doing in STEP_SECONDS]
+        loop.at_safe_point = now >= loop.next_at and loop.steps <= min(others)
+        if loop.at_safe_point:
+            loop.steps, self.weights = loop.steps + 1, self.weights + 1
+            loop.next_at = now + STEP_SECONDS[loop.word] * self.world.pace()
+            loop.at_safe_point = self.hold is not None and self.hold.task == self.task
+
+    def _may_pass(self, loop):
+        if self.hold is None or self.hold.task != self.task:
+            return True
+        if self.target is None or loop.steps < self.target.steps:
+            return self.target is not None
+        if isinstance(self.target, control.StopAt):
+            self.world.meetings[loop.cell, "stop"].add(loop.steps)
+            self.end("interrupted", safe_point=SafePoint(loop.steps))
+        elif self.decision:
+            self.world.meetings[loop.cell, self.hold.pause].add(loop.steps)
+            self.halted, loop.at_safe_point = loop, False
+            self.end("ok", tasks.Paused())
+        elif self.arrived is not self.hold:
+            self.arrived = self.hold
+            self.say("control", control.Arrived(self.hold.pause, self.report()))
+        return False
+
+    def _begin(self, task):
+        if isinstance(task, tasks.Ping):
+            return self.say("output", tasks.Pong())
+        self.task, self.ending = task.id, None
+        match task.work:
+            case tasks.RunCell(setup=True):
+                self.end("ok", checkpoints.Flow({"weights"}))
+            case tasks.RunCell(code, number):
+                self.cells.append(number)
+                self._run(code.split()[self.order.rank])
+            case tasks.Resume(abandon):
+                self.loop, self.halted = self.halted, None
+                self.doing = self.loop.word
+                if abandon:
+                    self.end("released")
+            case tasks.QueryState(failed):
+                own = self.report().groups[WORLD].entries.values()
+                self.end("ok", tasks.StateReply([], 1, [*own] if self.called_in == failed else []))
+            case tasks.Inspect():
+                self.end("ok", Inventory())
+            case tasks.Reconfigure(generation):
+                self.generation, self.doing = generation, "form"
+                self.issued, self.left_in_call = 0, False
+            case tasks.Push():
+                self.doing = "sleep"  # As if reading from a client that sends nothing.
+            case work:
+                self.end("ok", self._checkpoint(work))
+
+    def _checkpoint(self, work):
+        memory, rank = self.world.memory, self.order.rank
+        match work:
+            case checkpoints.Save(_, place):
+                memory[rank, place.number] = place.serial, self.weights
+                return checkpoints.Saved(8, (), ())
+            case checkpoints.Locate(source):
+                wanted = self.world.folders.get(source) if isinstance(source, str) else source
+                serial, self.located = memory.get((rank, wanted and wanted.number), (None, None))
+                if wanted is None or serial != wanted.serial:
+                    return checkpoints.Refusal("It is gone.")
+                self.world.restored[self.task].add(serial)
+                return checkpoints.Found(["weights"], (), self.order.size, self.world.clock.time())
+            case checkpoints.Apply():
+                self.weights = self.located
+            case checkpoints.Examine():
+                return checkpoints.Flow()
+        return []
+
+    def _write(self, stage):
+        match stage:
+            case checkpoints.WritePieces(place, folder):
+                assert self.world.memory[self.order.rank, place.number][0] == place.serial
+                self.world.folders[folder] = place
+                return b""
+            case checkpoints.Publish():
+                return True
+        return {}
+
+    def _run(self, word):
+        self.doing = word
+        if word in TRAINING:
+            self.loop = Loop(word, self.cells[-1])
+        elif word == "barrier":
+            self.issued, self.called_in = self.issued + 1, self.task
+        elif word == "input":
+            self.say("output", tasks.Prompt(self.task, "Name? "))
+        elif word == "die":
+            self.world.kill(self.order.engine, 3)
+        elif word == "print":
+            self._print(f"cell {self.cells[-1]}")
+        if word in ("ok", "print", "raise"):
+            self.end("raised" if word == "raise" else "ok")
+
+    def _print(self, text):
+        data = pickle.dumps(tasks.Printed(self.task, [text]))
+        self.world.post(self, "output", events.RankOutput(self.order.engine, self.task, data))
