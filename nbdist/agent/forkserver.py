@@ -20,6 +20,7 @@ from nbdist.protocol.control import (
     AgentConfig,
     Ask,
     Exited,
+    GetStack,
     Kill,
     LaunchedTask,
     Reply,
@@ -72,7 +73,7 @@ def serve(pipe: Connection, config: AgentConfig, task: LaunchedTask | None, fold
             case Kill(engine) if engine in ranks:
                 processes.kill_descendants(ranks[engine])
                 os.kill(ranks[engine], signal.SIGKILL)
-            case Ask(ticket, "stack", engines):
+            case Ask(ticket, GetStack(engines)):
                 known = {engine: ranks[engine] for engine in engines if engine in ranks}
                 pipe.send(Reply(ticket, _stacks(known, folder)))
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from nbdist.coordinator.placement import Offer
+from nbdist.protocol import control, requests
 from nbdist.protocol.control import ORPHAN_SECONDS, HostReady
+from nbdist.protocol.metrics import Logged
 from nbdist.protocol.options import Options
 from nbdist.protocol.requests import Environment, JobError
 from nbdist.protocol.status import HistoryEvent
+from nbdist.protocol.work import Frames
 
 # Events: what has happened.
 
@@ -18,8 +20,8 @@ class FromHost:
     """A message from a rank or an agent."""
 
     sender: str
-    message: Any
-    frames: Sequence[Any] = ()
+    message: control.FromRank | control.FromAgent | Logged | requests.Comm
+    frames: Frames = ()
 
 
 @dataclass(slots=True)
@@ -33,8 +35,8 @@ class RankOutput:
 class FromClient:
     client: str
     ticket: int
-    message: Any
-    frames: Sequence[Any] = ()
+    message: requests.FromClient
+    frames: Frames = ()
 
 
 @dataclass(frozen=True)
@@ -94,27 +96,27 @@ Event = (
 
 @dataclass(slots=True)
 class ToHost:
-    """Over the control channel, to a rank's reporter or an agent."""
+    """Send this over the control channel, to a rank or an agent."""
 
     name: str
-    message: Any
+    message: control.ToRank | control.ToAgent
+    frames: Frames = ()
 
 
 @dataclass(slots=True)
-class ToEngine:
-    """To a rank's main thread, behind whatever it is doing."""
+class ToWidget:
+    """Send this to a rank's kernel, which hears it between tasks."""
 
-    engine: str
-    message: Any
-    frames: Sequence[Any] = ()
+    comm: requests.Comm
+    frames: Frames = ()
 
 
 @dataclass(slots=True)
 class ToClient:
     client: str
     ticket: int
-    message: Any
-    frames: Sequence[Any] = ()
+    message: requests.ToClient
+    frames: Frames = ()
 
 
 @dataclass(frozen=True)
@@ -169,4 +171,4 @@ class Exit:
 
 
 LauncherCommand = PrepareLauncher | HostsReady | Inquire | StopLauncher
-Command = ToHost | ToEngine | ToClient | Launch | LauncherCommand | RememberSource | Log | Exit
+Command = ToHost | ToWidget | ToClient | Launch | LauncherCommand | RememberSource | Log | Exit

@@ -1,15 +1,17 @@
 """The coordinator's state machine: events in, commands out, and the clients' jobs between."""
 
-from collections.abc import Sequence
-from typing import Any
+import traceback
+from collections.abc import Callable
+from typing import TypeVarTuple
 
 from nbdist.coordinator import events
 from nbdist.coordinator.checkpoints import snapshots, writing
 from nbdist.coordinator.cluster import status
+from nbdist.coordinator.cluster.listener import Listener
 from nbdist.coordinator.cluster.phases import ClusterPhase
 from nbdist.coordinator.cluster.state import Clock, ClusterState, Steps
-from nbdist.coordinator.jobs import lifecycle, syncing
-from nbdist.coordinator.jobs.job import Follower
+from nbdist.coordinator.jobs import lifecycle, procedures, syncing
+from nbdist.coordinator.jobs.audience import Follower
 from nbdist.coordinator.scheduler import ENDING, Ending, Scheduler
 from nbdist.diagnostics import wording
 from nbdist.errors import DistributedError
@@ -17,9 +19,12 @@ from nbdist.protocol import requests
 from nbdist.protocol.metrics import Logged
 from nbdist.protocol.status import ClusterStatus
 from nbdist.protocol.syncing import GetStamps, Update
+from nbdist.protocol.work import Frames
 from nbdist.ranksets import BadOption
 
 _UNUSED_SECONDS = 30.0  # For the client that started this process to start the ranks.
+
+Arguments = TypeVarTuple("Arguments")
 
 
 class StateMachine:
@@ -30,9 +35,10 @@ class StateMachine:
     """
 
     def __init__(self, name: str, named: bool, clock: Clock) -> None:
-        """One that is not `named` has no idle timeout, since it ends with its owner."""
+        """Begin with no ranks. One that is not `named` ends with its owner, and never idles out."""
         self.name = name
         self.cluster = ClusterState(clock)
+        self._listener = Listener(self.cluster)
         self.clients: dict[str, float] = {}  # When each attached one was last heard from.
         self.scheduler = Scheduler(
             self.cluster, name if named else None, self.clients, self._announce, self._stop
@@ -48,20 +54,47 @@ class StateMachine:
         return self.scheduler.busy or bool(cluster.side_steps) or cluster.abort_rounds.is_open
 
     def handle(self, *happened: events.Event) -> list[events.Command]:
-        """With no events, only time has passed. A batch costs little more than one event."""
+        """Apply what has happened, and give what to do. With no events, only time has passed."""
         cluster = self.cluster
-        cluster.check_hosts()
+        self._guarded(self._listener.check_hosts)
         for event in happened:
-            self._apply(event)
-        cluster.check_health()
-        self.scheduler.run()
-        cluster.check_aborts()
-        self._end_if_unwanted()
+            self._guarded(self._apply, event)
+        self._guarded(self._advance)
         for steps in list(cluster.side_steps):
-            if next(steps, True) is not None:
-                cluster.side_steps.remove(steps)
+            self._resume(steps)
         commands, cluster.commands = cluster.commands, []
         return commands
+
+    def _advance(self) -> None:
+        self.cluster.check_health()
+        self.scheduler.run()
+        self.cluster.check_aborts()
+        self._end_if_unwanted()
+
+    def _resume(self, steps: Steps[None]) -> None:
+        """Resume steps that run beside the jobs. A bug in them ends only them."""
+        try:
+            if next(steps, True) is not None:
+                self.cluster.side_steps.remove(steps)
+        except Exception as error:
+            self._as_bug(error)
+
+    def _guarded(self, action: Callable[[*Arguments], None], *arguments: *Arguments) -> None:
+        """Call `action`. A bug in it costs one job, and not the ranks' variables."""
+        try:
+            action(*arguments)
+        except Exception as error:
+            self.scheduler.contain(self._as_bug(error))
+
+    def _as_bug(self, error: Exception) -> DistributedError:
+        """Record an error of our own, and give what to tell the user."""
+        if self.cluster.phase in ENDING:  # No variable is left to save, and the process must end.
+            raise error
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        cause = f"{type(error).__name__} in {place.filename}, line {place.lineno}"
+        self.cluster.record("coordinator", "internal error", cause)
+        text = "".join(traceback.format_exception(error))
+        return DistributedError(f"nbdist's coordinator has a bug. Please report it.\n{text}")
 
     def status(self) -> ClusterStatus:
         cluster, jobs, now = self.cluster, self.scheduler, self._now()
@@ -80,7 +113,7 @@ class StateMachine:
             idle_timeout=self.cluster.idle_timeout,
             clients=len(self.clients),
             job=jobs.job.status() if jobs.job else None,
-            queued=len(jobs.queue),
+            queued=jobs.queue.submitted,
             last_cell=jobs.last_cell.status() if jobs.last_cell else None,
             cell_ranks=cluster.cell_ranks,
             raised=cluster.raised,
@@ -103,13 +136,13 @@ class StateMachine:
             case events.FromHost(engine, Logged() as logged) if rank := cluster.rank_of(engine):
                 cluster.metrics.add(rank.rank, logged)
                 if self.scheduler.job is not None:
-                    self.scheduler.job.has_logged()
+                    self.scheduler.job.audience.chart(cluster.metrics.run_id)
             case events.FromHost(sender, message, frames):
-                cluster.receive(sender, message, frames)
+                self._listener.receive(sender, message, frames)
             case events.RankOutput(engine, task, data) if rank := cluster.rank_of(engine):
                 job = self.scheduler.outputs.add(task, rank.rank, data) or self.scheduler.current
-                if job is not None and task in job.tasks:
-                    job.tell(requests.Output([(rank.rank, data)]))
+                if job is not None and task in job.progress.tasks:
+                    job.audience.tell(requests.Output([(rank.rank, data)]))
             case events.FromClient(client, ticket, message, frames):
                 if client in self.clients:
                     self.clients[client] = self._now()
@@ -121,100 +154,120 @@ class StateMachine:
             case events.Listening(ports):
                 cluster.deployment.ports = ports
             case events.LauncherStatus():
-                cluster.launcher_says(event)
+                self._listener.launcher_says(event)
             case events.LauncherStopped():
                 cluster.deployment.launched = False
             case events.Terminate(cause):
                 self._stop(cause)
 
-    def _from_client(self, whom: Follower, message: Any, frames: Sequence[Any]) -> None:
+    def _from_client(self, whom: Follower, message: requests.FromClient, frames: Frames) -> None:
         client, jobs = whom[0], self.scheduler
         match message:
-            case requests.Submit():
-                jobs.submit(whom, message, frames)
             case requests.Cancel():
                 jobs.cancel(whom)
             case requests.Input():
                 for job in jobs.running:
-                    if job.asked and job.asked[0] == whom:
-                        job.answer = message
+                    job.audience.hear(whom, message)
             case requests.Renew():
-                jobs.renew(client)
+                jobs.queue.renew(client)
             case requests.Release(number):
-                jobs.release(client, number)
-            case requests.Comm(engine) if self.cluster.rank_of(engine):
-                self.cluster.commands.append(events.ToEngine(engine, message, frames))
-            case requests.Attach():
-                self.clients[client] = self._now()
-                self.cluster.record("client", "attached", f"{len(self.clients)} now")
-                self._send(whom, requests.Done(self.status()))
-            case requests.GetStatus():
-                self._send(whom, requests.Done(self.status()))
-            case requests.GetEvents(routine):
-                self._send(whom, requests.Done(self.cluster.history.events(routine)))
-            case requests.GetStacks():
-                self.cluster.side_steps.append(self._send_stacks(whom, message))
-            case requests.GetOutput() | requests.Wait():
-                try:
-                    self._send_output(whom, message)
-                except BadOption as error:
-                    self._send(whom, requests.Done(error=requests.JobError.of(error)))
-            case requests.GetSnapshots():
-                self._send(whom, requests.Done(snapshots.describe(self.cluster)))
-            case requests.GetMetrics(cursor, run_id):
-                self._send(whom, requests.Done(self.cluster.metrics.since(cursor, run_id)))
-            case GetStamps(folder):
-                self._send(whom, requests.Done(syncing.stamps(self.cluster, folder)))
-            case Update(folder, changes):
-                syncing.update(self.cluster, folder, changes)
-                self._send(whom, requests.Done())
+                jobs.queue.release(client, number)
+            case requests.Comm(engine):
+                if self.cluster.rank_of(engine):
+                    self.cluster.post(events.ToWidget(message, frames))
             case requests.Stop():
                 self._stop("it was asked to stop")
+            case requests.Heartbeat():
+                pass
+            case _:
+                steps = self._reply(whom, self._answer(whom, message, frames))
+                if next(steps, True) is None:
+                    self.cluster.side_steps.append(steps)
+
+    def _reply(self, whom: Follower, steps: Steps[requests.Done | None]) -> Steps[None]:
+        """Send what a request's steps give. An error in them costs only that request."""
+        try:
+            done = yield from steps
+        except BadOption as error:
+            done = requests.Done(error=requests.JobError.of(error))
+        except Exception as error:
+            done = requests.Done(error=requests.JobError.of(self._as_bug(error)))
+        if done is not None:
+            self._send(whom, done)
+
+    def _answer(
+        self, whom: Follower, request: requests.FromClient, frames: Frames
+    ) -> Steps[requests.Done | None]:
+        """Give the answer to a request, or None if a job is to give it."""
+        cluster = self.cluster
+        match request:
+            case requests.Submit(requests.Query() as query) if _is_concurrent(query):
+                return requests.Done((yield from procedures.query_beside(cluster, query)))
+            case requests.Submit():
+                return self.scheduler.submit(whom, request, frames)
+            case requests.Attach():
+                self.clients[whom[0]] = self._now()
+                cluster.record("client", "attached", f"{len(self.clients)} now")
+                return requests.Done(self.status())
+            case requests.GetStatus():
+                return requests.Done(self.status())
+            case requests.GetEvents(routine):
+                return requests.Done(cluster.history.events(routine))
+            case requests.GetStacks():
+                return requests.Done((yield from status.fetch_stacks(cluster, request)))
+            case requests.GetOutput() | requests.Wait():
+                return self._send_output(whom, request)
+            case requests.GetSnapshots():
+                return requests.Done(snapshots.describe(cluster))
+            case requests.GetMetrics(cursor, run_id):
+                return requests.Done(cluster.metrics.since(cursor, run_id))
+            case GetStamps(folder):
+                return requests.Done(syncing.stamps(cluster, folder))
+            case Update(folder, changes):
+                syncing.update(cluster, folder, changes)
+        return requests.Done()
 
     def _forget(self, client: str) -> None:
-        """Its running job goes on. Those that had yet to begin are dropped."""
         if self.clients.pop(client, None) is not None:
             self._attended_at = self._now()
             self.cluster.record("client", "left", f"{len(self.clients)} now")
         self.scheduler.forget(client)
 
     def _announce(self) -> None:
-        snapshot = self.status()
+        known = self.status()
         for client in self.clients:
-            self._send((client, 0), snapshot)
+            self._send((client, 0), known)
 
     # Answers that need no turn.
 
-    def _send(self, whom: Follower, message: Any, frames: Sequence[Any] = ()) -> None:
-        self.cluster.commands.append(events.ToClient(*whom, message, frames))
+    def _send(self, whom: Follower, message: requests.ToClient, frames: Frames = ()) -> None:
+        self.cluster.post(events.ToClient(*whom, message, frames))
 
-    def _send_stacks(self, whom: Follower, request: requests.GetStacks) -> Steps[None]:
-        stacks = yield from status.fetch_stacks(self.cluster, request)
-        self._send(whom, requests.Done(stacks))
-
-    def _send_output(self, whom: Follower, request: requests.GetOutput | requests.Wait) -> None:
+    def _send_output(
+        self, whom: Follower, request: requests.GetOutput | requests.Wait
+    ) -> requests.Done | None:
+        """Send a job's kept output. Give its status, unless the client goes on to follow it."""
         outputs, cell = self.scheduler.outputs, request.cell
         waits = isinstance(request, requests.Wait)
+        cancels = isinstance(request, requests.Wait) and request.cancels
+        follows = isinstance(request, requests.Wait) or request.follow
         if waits and cell is None:
             if outputs.background is None:
                 raise BadOption("There is no background job. `%%distributed --background` is one.")
             cell = outputs.background.cell
         kept = outputs.find(cell)
         job = kept.job
-        cancels = getattr(request, "cancels", False)
         if not cancels:
             self._send(whom, requests.Output(kept.pieces()))
-            for message in job.messages:
+            for message in job.audience.messages:
                 self._send(whom, requests.Message(message))
-        if job.ended or not getattr(request, "follow", True):
+        if job.ended or not follows:
             self.scheduler.has_seen(job)
-            self._send(whom, requests.Done(job.status(), job.error))
-            return
-        job.follow(whom)
+            return requests.Done(job.status(), job.error)
         if cancels:
             job.cancel("it was cancelled")
-        elif waits:
-            job.waiters.add(whom)
+        job.audience.add(whom, only_waits=waits and not cancels)
+        return None
 
     # The end.
 
@@ -239,11 +292,17 @@ class StateMachine:
 
     def _shut_down(self, cause: str, jobs: list[Ending]) -> Steps[None]:
         cluster = self.cluster
-        yield from writing.finish(cluster)
+        began = self._now()
+        while not writing.is_over_or_stuck(cluster, began):
+            yield
         yield from lifecycle.shut_down(cluster, "the cluster stops")
         cluster.move(ClusterPhase.STOPPED, "its processes have ended")
-        cluster.commands.append(events.Exit(cluster.checkpoints.memory))
+        cluster.post(events.Exit(cluster.checkpoints.memory))
         for job, error in jobs:
             job.end(None, error, last=True)
         for client in self.clients:
             self._send((client, 0), requests.Ended(cause))
+
+
+def _is_concurrent(query: requests.Query) -> bool:
+    return any(work.traits.concurrent for work in query.work.values())

@@ -1,29 +1,24 @@
-"""Whose turn it is: the queue of jobs, transactions, and visits to a job at its safe points."""
+"""Runs the queue's jobs one at a time, and visitors while one is halted."""
 
-import itertools
-import traceback
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
 
-from nbdist.coordinator import events, long_runs
+from nbdist.coordinator import user_jobs
 from nbdist.coordinator.checkpoints import restoring, snapshots
 from nbdist.coordinator.cluster.phases import ClusterPhase, JobPhase
 from nbdist.coordinator.cluster.state import ClusterState, Steps
 from nbdist.coordinator.jobs import procedures
-from nbdist.coordinator.jobs.job import Follower, Job
+from nbdist.coordinator.jobs.audience import Follower
+from nbdist.coordinator.jobs.job import Job
 from nbdist.coordinator.jobs.outputs import OutputArchive
+from nbdist.coordinator.queue import LEASE_SECONDS, RESTARTS, JobQueue, refusal
 from nbdist.errors import DistributedError
-from nbdist.protocol import requests, tasks
+from nbdist.protocol import control, requests, tasks
+from nbdist.protocol.work import Frames
 from nbdist.ranksets import BadOption
 
-LEASE_SECONDS = 5.0  # For how long a transaction that makes no progress may keep others waiting,
-_PAUSED_LEASE_SECONDS = 60.0  # or only a job that it has paused.
 _QUEUE_NOTICE_SECONDS = 1.0
-_TIDY_SECONDS = 5.0
 ENDING = (ClusterPhase.STOPPING, ClusterPhase.STOPPED)
 _UNSTARTED = (ClusterPhase.NEW, ClusterPhase.STARTING)
-_RESTARTS = requests.Restart | requests.Replace
 _OVERTAKEN = (
     f"This transfer stood still for {LEASE_SECONDS:g} s while another client waited, so it was "
     "given up. No variable was changed. Run it again."
@@ -33,10 +28,9 @@ Ending = tuple[Job, BaseException | None]
 
 
 class Scheduler:
-    """Jobs run one at a time, in the order of their arrival. The coordinator's thread owns it.
+    """Gives each job its turn. A job is a generator, which this resumes after every event.
 
-    A job in the background is paused for those that come after it, and any cell for a snapshot
-    that is due. Such a `visitor` has the ranks to itself, like any job.
+    While a job is halted, a visitor has the ranks to itself, like any job.
     """
 
     def __init__(
@@ -47,93 +41,85 @@ class Scheduler:
         on_new_ranks: Callable[[], None],
         stop: Callable[[str, Ending], None],
     ) -> None:
-        self.queue: deque[Job] = deque()
-        self.job: Job | None = None
-        self.visitor: Job | None = None
+        self.queue = JobQueue(cluster)
         self.outputs = OutputArchive()
         self.last_cell: Job | None = None
         self.widget_client: str | None = None
         self._cluster, self._name, self._clients = cluster, name, clients
         self._on_new_ranks, self._stop = on_new_ranks, stop
         self._now = cluster.clock.monotonic
-        self._steps: dict[Job, Steps[Any]] = {}
-        self._numbers = itertools.count(1)
-        self._transaction: tuple[str, int] | None = None
-        self._periodic: Job | None = None  # A snapshot that waits for a safe point.
+        self._steps: dict[Job, Steps[object]] = {}  # The job that runs, and then any visitor.
         self._unseen_failure: Job | None = None
-        self.worked_at = self._renewed_at = self._free_at = self._now()
-
-    @property
-    def busy(self) -> bool:
-        return bool(self.job or self.queue)
-
-    @property
-    def current(self) -> Job | None:
-        return self.visitor or self.job
+        self.worked_at = self._now()
 
     @property
     def running(self) -> list[Job]:
         return list(self._steps)
 
+    @property
+    def job(self) -> Job | None:
+        return next(iter(self._steps), None)
+
+    @property
+    def current(self) -> Job | None:
+        """The job that has the ranks: the visitor, if there is one."""
+        return next(reversed(self._steps), None)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._steps or self.queue)
+
     # What clients ask.
 
-    def submit(self, whom: Follower, submit: requests.Submit, frames: Sequence[Any]) -> None:
-        spec, phase, job = submit.spec, self._cluster.phase, self.job
-        own_turn = self._transaction == (whom[0], submit.transaction)
-        taken = self.visitor or (job and not job.background)
-        others_first = taken or (not own_turn and (self.queue or self._transaction))
-        done: requests.Done
+    def submit(
+        self, whom: Follower, submit: requests.Submit, frames: Frames
+    ) -> requests.Done | None:
+        """Queue a job, or else give the answer that it needs no turn for."""
+        spec, phase, queue = submit.spec, self._cluster.phase, self.queue
+        own_turn = queue.transaction == (whom[0], submit.transaction)
+        taken = self.current is not None and not self.current.background
+        others_first = taken or (not own_turn and (queue.submitted or queue.transaction))
         if phase in ENDING:
             error = requests.JobError.of(DistributedError("The ranks were stopped."))
-            done = requests.Done(error=error, last=True)
-        elif isinstance(spec, requests.Query) and others_first:
-            done = requests.Done({})
-        elif submit.continues and not own_turn:
-            done = requests.Done(error=requests.JobError("DistributedError", _OVERTAKEN))
-        elif isinstance(spec, requests.Start) and phase not in _UNSTARTED:
-            refusal = procedures.refusal(self._cluster, spec, self._name)
-            done = requests.Done(False, requests.JobError.of(refusal) if refusal else None)
-        else:
-            self.queue.append(Job(self._cluster, next(self._numbers), submit, whom, frames))
-            return
-        self._cluster.commands.append(events.ToClient(*whom, done))
+            return requests.Done(error=error, last=True)
+        if isinstance(spec, requests.Query) and others_first:
+            return requests.Done({})
+        if submit.continues and not own_turn:
+            return requests.Done(error=requests.JobError("DistributedError", _OVERTAKEN))
+        if isinstance(spec, requests.Start) and phase not in _UNSTARTED:
+            different = procedures.refusal(self._cluster, spec, self._name)
+            return requests.Done(False, requests.JobError.of(different) if different else None)
+        queue.add(submit, whom, frames)
+        return None
 
     def cancel(self, whom: Follower) -> None:
         for job in self.running:
-            if whom in job.waiters:
-                job.dismiss(whom)
-            elif whom in job.followers:
+            if job.audience.only_waits(whom):
+                job.audience.dismiss(whom, requests.Done(job.status()))
+            elif whom in job.audience.followers:
                 job.cancel("the stop button")
-        for queued in [queued for queued in self.queue if whom in queued.followers]:
-            self._withdraw(queued, KeyboardInterrupt("Stopped while queued. Nothing was run."))
-
-    def renew(self, client: str) -> None:
-        if self._transaction and self._transaction[0] == client:
-            self._renewed_at = self._now()
-
-    def release(self, client: str, transaction: int) -> None:
-        if self._transaction == (client, transaction):
-            self._transaction = None
+        for job in self.queue:
+            if whom in job.audience.followers:
+                error = KeyboardInterrupt("Stopped while queued. Nothing was run.")
+                self.queue.withdraw(job, error)
 
     def has_seen(self, job: Job) -> None:
         if job is self._unseen_failure:
             self._unseen_failure = None
 
     def forget(self, client: str) -> None:
-        """Its running job goes on. Those that had yet to begin are dropped."""
-        for job in (*self.queue, *(kept.job for kept in self.outputs.kept), *self.running):
-            job.forget(client)
-        for queued in [job for job in self.queue if job.submitter and not job.followers]:
-            self._withdraw(queued, KeyboardInterrupt("Its client has left."))
-        if (last := self.current) and last.work is tasks.PostMortem and not last.followers:
-            last.cancel("its client has left")
-        if self._transaction is not None and self._transaction[0] == client:
-            self._abandon_transaction()
+        """Drop a client that has left. Its running job goes on, and its queued ones do not."""
+        for job in self.running:
+            job.audience.forget(client)
+            if isinstance(job.work, tasks.PostMortem) and not job.audience.followers:
+                job.cancel("its client has left")
+        if self._cluster.phase not in ENDING:
+            self.queue.forget(client)
 
     def clear(self) -> list[Job]:
-        """Gives the jobs that have yet to end."""
+        """Drop every job that has yet to end, and give them."""
         jobs = [*self.running, *self.queue]
-        self.job = self.visitor = self._periodic = self._transaction = self._cluster.task = None
+        self._cluster.task = None
         self._steps.clear()
         self.queue.clear()
         return jobs
@@ -141,98 +127,59 @@ class Scheduler:
     # Turns.
 
     def run(self) -> None:
-        """Until every job has to wait."""
-        while job := self.visitor or self._begin_visit() or self.job or self._begin_next():
+        """Resume jobs until each has to wait."""
+        while job := self._next():
             was = job.phase
-            if job is self.job:
-                job.pause_wanted = self._wants_pause(job)
             try:
                 next(self._steps[job])
             except StopIteration as stop:
                 self._end(job, stop.value, None)
             except (DistributedError, BadOption, KeyboardInterrupt, TimeoutError) as error:
                 self._end(job, None, error)
-            except Exception as error:
-                self._end(job, None, self._contain(error))
             else:
-                if job.phase is was or job.phase is not JobPhase.PAUSED:
+                if job.phase is was or job.phase is not JobPhase.HALTED:
                     break
         self._attend_queue()
 
-    def _begin_next(self) -> Job | None:
-        self.job = self._begin(self._next(list(self.queue)))
-        return self.job
+    def contain(self, bug: DistributedError) -> None:
+        """Let a bug of ours cost the job at hand, and neither the ranks nor the other jobs."""
+        cluster = self._cluster
+        job = self.current or next(iter(self.queue), None)
+        if job is None:
+            return
+        self._steps.pop(job, None)
+        self.queue.remove(job)
+        cluster.task = None
+        if cluster.phase in _UNSTARTED:
+            self._stop("its ranks could not be started", (job, bug))
+            return
+        job.break_off(bug)
+        cluster.failed_task = cluster.failed_task or cluster.last_task
+        for rank in cluster.ranks:  # Nobody would stop them, or end a halt that has begun.
+            if rank.busy:
+                cluster.tell(control.Interrupt(rank.submitted), [rank.rank])
+        cluster.abort("an internal error")
 
-    def _begin_visit(self) -> Job | None:
-        job = self.job
-        if job is None or job.phase is not JobPhase.PAUSED or job.has_cancel:
-            return None
-        if any(rank.exit for rank in job.members):
-            return None
-        if self._periodic is not None and self._transaction is None:
-            self.visitor, self._periodic = self._periodic, None
-            self._steps[self.visitor] = snapshots.take_periodic(self.visitor)
-        else:
-            self.visitor = self._begin(self._next(self._visitors(job)))
-        if self.visitor is not None:
-            self.visitor.visiting = job
-        return self.visitor
+    def _next(self) -> Job | None:
+        """Give the job to resume, after beginning one if it is time to."""
+        job = self.current
+        self._cluster.abandon_halted(self.job.resumable if self.job else None)
+        if job is None:
+            self.queue.withdraw_due_snapshot()
+        elif job.phase is not JobPhase.HALTED or job.has_cancel or job.progress.lost_a_member:
+            return job
+        if (new := self.queue.take(job)) is None:
+            return job
+        self._steps[new] = self._perform(new, job)
+        return new
 
-    def _next(self, jobs: list[Job]) -> Job | None:
-        job = next((each for each in jobs if self._transaction in (None, each.transaction)), None)
-        lease = LEASE_SECONDS if jobs else _PAUSED_LEASE_SECONDS
-        waiting = jobs or self.job
-        if job is None and waiting and self._transaction and self._now() - self._renewed_at > lease:
-            self._abandon_transaction()
-            job = self.queue[0]
-        return job
-
-    def _begin(self, job: Job | None) -> Job | None:
-        if job is not None:
-            self.queue.remove(job)
-            self._transaction, self._steps[job] = job.transaction, self._perform(job)
-        return job
-
-    def _visitors(self, host: Job) -> list[Job]:
-        """Those in the queue that it would pause for."""
-        if not host.background:
-            return []
-        return list(itertools.takewhile(lambda j: not isinstance(j.spec, _RESTARTS), self.queue))
-
-    def _wants_pause(self, job: Job) -> bool:
-        if not job.pausable:
-            return False
-        if self._periodic is None and snapshots.is_due(job):
-            spec = requests.Submit(requests.TakeSnapshot(()))
-            self._periodic = Job(self._cluster, next(self._numbers), spec, None)
-        self._turn_away(job)
-        mid_visit = job.background and self._transaction is not None
-        return bool(self._periodic or mid_visit or self._visitors(job))
-
-    def _turn_away(self, host: Job) -> None:
-        """Those that cannot visit it, or have waited too long for its safe point."""
-        obstacle, host.cannot_pause = host.cannot_pause, None
-        for visitor in [*self._visitors(host), *filter(None, [self._periodic])]:
-            waited = self._now() - max(visitor.queued_at, self._free_at)
-            refusal = long_runs.refusal(host, visitor, waited, obstacle)
-            if refusal is None:
-                continue
-            if visitor is self._periodic:
-                self._periodic = None
-                snapshots.missed(host, str(refusal))
-                visitor.end(None, refusal)
-            elif isinstance(visitor.spec, requests.Query):
-                self.queue.remove(visitor)
-                visitor.move(JobPhase.RUNNING, "no safe point came")
-                visitor.end({})
-            else:
-                self._withdraw(visitor, refusal)
-
-    def _perform(self, job: Job) -> Steps[Any]:
+    def _perform(self, job: Job, halted: Job | None) -> Steps[object]:
         spec, cluster = job.spec, self._cluster
-        job.notice("")
-        if job.visiting is not None and (unwelcome := long_runs.refusal(job.visiting, job)):
-            raise unwelcome
+        job.audience.notice("")
+        if halted is not None:
+            job.visit(halted)
+            if unwelcome := refusal(halted, job):
+                raise unwelcome
         match spec:
             case requests.Start() if cluster.phase is ClusterPhase.NEW:
                 if self._name is not None and spec.idle_timeout is not None:
@@ -241,114 +188,89 @@ class Scheduler:
                 return True
             case requests.Start():
                 job.move(JobPhase.RUNNING, "the ranks run already")
-                if refusal := procedures.refusal(cluster, spec, self._name):
-                    raise refusal
+                if different := procedures.refusal(cluster, spec, self._name):
+                    raise different
                 return False
             case requests.Restart():
-                return (yield from restoring.restart(job, spec))
+                yield from restoring.restart(job, spec)
             case requests.Replace():
-                return (yield from procedures.replace_ranks(job, spec))
+                yield from procedures.replace_ranks(job, spec)
             case requests.Query():
                 return (yield from procedures.query(job, spec))
             case requests.TakeSnapshot():
-                return (yield from snapshots.take_for_user(job, spec))
+                yield from snapshots.take_for_user(job, spec)
+            case requests.DueSnapshot():
+                yield from snapshots.take_due(job)
             case requests.Restore():
-                return (yield from restoring.restore_for_user(job, spec))
-        if job.work is tasks.RunCell:
-            job.cell = cluster.number_cell(next(iter(spec.work.values())).number)
-            job.label, self.last_cell = f"cell {job.cell}", job
-            self.widget_client = job.submitter and job.submitter[0]
-        if job.runs_users_code:
-            self.outputs.open(job)
-        if (failed := self._unseen_failure) is not None and job.submitter is not None:
-            self._unseen_failure = None
-            job.say(long_runs.unseen_failure(failed))
-        return (yield from long_runs.run(job, spec))
+                yield from restoring.restore_for_user(job, spec)
+            case requests.Run():
+                return (yield from self._run(job, spec))
+        return None
 
-    def _end(self, job: Job, value: Any, error: BaseException | None) -> None:
-        cluster = self._cluster
-        del self._steps[job]
+    def _run(self, job: Job, spec: requests.Run) -> Steps[object]:
+        if isinstance(job.work, tasks.RunCell):
+            job.name_cell(self._cluster.number_cell(job.work.number))
+            self.last_cell, self.widget_client = job, job.submitter and job.submitter[0]
+        if job.is_program:
+            self.outputs.open(job)
+        if (failed := self._unseen_failure) is not None and failed.error is not None:
+            self._unseen_failure = None
+            job.audience.say(
+                f"The background job, {failed.label}, has ended with {failed.error.kind}. "
+                "`%dist wait` shows it."
+            )
+        return (yield from user_jobs.run(job, spec))
+
+    def _end(self, job: Job, value: object, error: BaseException | None) -> None:
+        cluster, spec = self._cluster, job.spec
         cluster.task = None
-        self._renewed_at = self._free_at = self._now()
-        if job is self.visitor:
-            self.visitor = None
-        else:
-            self.job = None
-            cluster.abandon(cluster.ranks)
-            if (periodic := self._periodic) is not None:
-                self._periodic = None
-                periodic.end(None, KeyboardInterrupt("Its cell has ended."))
-        if not isinstance(job.spec, requests.Query):
+        self.queue.renew()
+        if not isinstance(spec, requests.Query):
             self.worked_at = self._now()
         if cluster.phase in _UNSTARTED:  # Its error waits until nothing is left behind.
+            del self._steps[job]
             self._stop("its ranks could not be started", (job, error))
             return
         cluster.check_health()
-        if isinstance(job.spec, requests.Restart) or (
-            isinstance(job.spec, requests.Start) and not error
-        ):
+        if isinstance(spec, requests.Restart) or (isinstance(spec, requests.Start) and not error):
             self._on_new_ranks()
-        if job.background and job.accepted and error and not (job.cancelled or job.prompted):
+        unseen = job.background and not (job.cancelled or job.audience.present)
+        if error and unseen and job.progress.began_at is not None:
             self._unseen_failure = job
         job.end(value, error)
-
-    def _contain(self, error: Exception) -> DistributedError:
-        """A bug of ours should cost one job, and not the ranks' variables."""
-        cluster = self._cluster
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        cause = f"{type(error).__name__} in {place.filename}, line {place.lineno}"
-        cluster.record("coordinator", "internal error", cause)
-        cluster.failed_task = cluster.failed_task or cluster.last_task
-        cluster.abort("an internal error")
-        text = "".join(traceback.format_exception(error))
-        return DistributedError(f"nbdist's coordinator has a bug. Please report it.\n{text}")
+        del self._steps[job]  # Last, so that a bug above is laid to this job.
 
     def _attend_queue(self) -> None:
         job, current, now = self.job, self.current, self._now()
         if job is None or current is None:
             return
-        if (checkpoints := self._cluster.checkpoints).unreported and job.followers:
-            job.say(checkpoints.unreported)
-            checkpoints.unreported = ""
-        if job.has_cancel and not (current is job or current.followers or current.cancelled):
+        if job.audience.followers and (failure := self._cluster.checkpoints.take_unreported()):
+            job.audience.say(failure)
+        attended = current is job or current.audience.followers
+        if job.has_cancel and not (attended or current.cancelled):
             current.cancel("the job that it visits was asked to stop")
-        if job.phase is not JobPhase.RUNNING or not job.pausable:
-            self._free_at = now  # No safe point could have come.
-        if not self.queue:
+        if not self.queue.submitted:
             return
-        restarts = any(isinstance(queued.spec, _RESTARTS) for queued in self.queue)
-        for each in self.running if restarts else ():
-            if (
-                each.runs_users_code
-                and not each.cancelled
-                and (each.background or not each.followers)
-            ):
-                each.cancel("a restart waits")
+        if any(isinstance(queued.spec, RESTARTS) for queued in self.queue):
+            for each in self.running:
+                unattended = each.background or not each.audience.followers
+                if each.is_program and unattended and not each.cancelled:
+                    each.cancel("a restart waits")
         # A rank reads a push from the client's own memory, so a frozen client would stall it.
         heard_at = self._clients.get(current.submitter[0], now) if current.submitter else now
-        if current.work is tasks.Push and not current.cancelled and now - heard_at > LEASE_SECONDS:
+        stalled = isinstance(current.work, tasks.Push) and now - heard_at > LEASE_SECONDS
+        if stalled and not current.cancelled:
             current.cancel("its client is silent, and another waits")
         for queued in self.queue:
             if now - queued.queued_at > _QUEUE_NOTICE_SECONDS:
-                queued.notice(_waiting_for(current))
-
-    def _withdraw(self, queued: Job, error: BaseException) -> None:
-        self.queue.remove(queued)
-        queued.end(None, error)
-
-    def _abandon_transaction(self) -> None:
-        """The ranks may be holding half of a push, or lending the values of a pull."""
-        self._transaction = None
-        work = dict.fromkeys(range(len(self._cluster.ranks)), tasks.Commit(keep=False))
-        if self._cluster.phase not in ENDING:
-            tidy = requests.Submit(requests.Query(work, _TIDY_SECONDS))
-            self.queue.appendleft(Job(self._cluster, next(self._numbers), tidy, None))
+                queued.audience.notice(_waiting_for(current))
 
 
 def _waiting_for(job: Job) -> str:
     withdraw = "Press stop to withdraw this one."
     if job.background and not job.cancelled:
-        what = "reach a safe point" if job.pausable else "go on"
+        what = "reach a safe point" if job.phase is JobPhase.RUNNING else "go on"
         return f"Waiting for {job.label} to {what}. {withdraw}"
-    how = " `%dist output --follow` shows that one, and can stop it."
-    return f"Waiting for {job.label} to end.\n{withdraw}{how * job.runs_users_code}"
+    if job.is_program:
+        withdraw += " `%dist output --follow` shows that one, and can stop it."
+    return f"Waiting for {job.label} to end.\n{withdraw}"

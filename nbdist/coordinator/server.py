@@ -105,10 +105,10 @@ class Server:
 
     def _obey(self, command: events.Command) -> None:
         match command:
-            case events.ToEngine() | events.ToHost() if self._hosts is None:
+            case events.ToWidget() | events.ToHost() if self._hosts is None:
                 pass
-            case events.ToEngine() if self._hosts:
-                self._hosts.send_to_engine(command)
+            case events.ToWidget() if self._hosts:
+                self._hosts.send_to_widget(command)
             case events.ToHost() if self._hosts:
                 self._hosts.send_control(command)
             case events.ToClient():

@@ -22,6 +22,8 @@ from nbdist.protocol.tasks import MESSAGE_TYPE
 
 MAX_UNREAD_BYTES = 64 * 2**20  # Of output, for one client.
 _BATCH = 256  # From one socket at a time, or a flood would keep the others waiting.
+_BATCH_BYTES = 2**22
+_MAX_WAITING = 16  # Of a rank's output. The rest of a flood waits on the rank, which drops none.
 CONTROL_BATCH = MAX_RANKS  # A whole round of reports, which is then diagnosed once.
 _SKIPPED = "Output came faster than it was read, and some was skipped. See `%dist output`."
 
@@ -80,7 +82,7 @@ class ClientServer:
             ticket, message = pickle.loads(head)
             if isinstance(message, requests.Heartbeat):
                 self._read[client] = message.received
-            yield events.FromClient(client, ticket, message, frames)
+            yield events.FromClient(client, ticket, message, [frame.buffer for frame in frames])
 
     def send(self, command: events.ToClient) -> list[events.Event]:
         """Gives the event of the client's leaving, if this finds that it has."""
@@ -125,6 +127,7 @@ class HostServer:
             for kind in (zmq.ROUTER, zmq.ROUTER, zmq.SUB)
         ]
         self.control.router_handover = self._shell.router_handover = True
+        self.iopub.rcvhwm = _MAX_WAITING
         self.iopub.subscribe(b"")
         try:
             self.port, tasks, output = (_bind(s, traits.listen_on, traits.ports) for s in sockets)
@@ -139,7 +142,7 @@ class HostServer:
             yield events.FromHost(name.decode(), pickle.loads(frame))
 
     def receive_output(self) -> Iterator[events.Event]:
-        session = self._session
+        session, room = self._session, _BATCH_BYTES
         for parts in itertools.islice(channel.arrivals(self.iopub, False), _BATCH):
             message = session.deserialize(session.feed_identities(parts, copy=False)[1], copy=False)
             session.digest_history.clear()  # CurveZMQ rules replays out already.
@@ -152,19 +155,17 @@ class HostServer:
             elif kind.startswith("comm_"):
                 comm = requests.Comm(engine, kind, content, message["metadata"])
                 yield events.FromHost(engine, comm, frames)
+            if (room := room - sum(map(len, frames))) < 0:
+                return
 
     def send_control(self, command: events.ToHost) -> None:
-        self.control.send_multipart([command.name.encode(), pickle.dumps(command.message)])
+        parts = [command.name.encode(), pickle.dumps(command.message), *command.frames]
+        self.control.send_multipart(parts, copy=False)
 
-    def send_to_engine(self, command: events.ToEngine) -> None:
-        message, buffers = command.message, list(command.frames)
-        if isinstance(message, requests.Comm):
-            kind, content, metadata = message.kind, message.content, message.metadata
-        else:
-            kind, content, metadata = MESSAGE_TYPE, {}, {}
-            buffers.insert(0, pickle.dumps(message))
-        route = {"ident": command.engine.encode(), "buffers": buffers, "metadata": metadata}
-        self._session.send(self._shell, kind, content, **route)
+    def send_to_widget(self, command: events.ToWidget) -> None:
+        comm = command.comm
+        route = {"ident": comm.engine.encode(), "buffers": command.frames}
+        self._session.send(self._shell, comm.kind, comm.content, metadata=comm.metadata, **route)
 
     def close(self) -> None:
         for socket in (self.control, self._shell, self.iopub):

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
-from typing import Any
 
 from nbdist.diagnostics.diagnosis import Verdict
 from nbdist.protocol import control, tasks
 from nbdist.protocol.models import Inventory, ModelKey, Repair
 from nbdist.protocol.reports import Report
+from nbdist.protocol.work import Frames
 
 
 @dataclass
@@ -17,7 +17,7 @@ class Outcome:
     task: int
     asked: Sequence[int]
     finished: dict[int, tasks.Finished]
-    frames: dict[int, list[Any]]
+    frames: dict[int, Frames]
     reports: dict[int, Report] = field(default_factory=dict)
     verdict: Verdict | None = None
     deaths: dict[int, control.Exited] = field(default_factory=dict)

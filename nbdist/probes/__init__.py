@@ -50,12 +50,12 @@ ENGINE = Probe(
     "nbdist cannot run cells on an engine",
     {
         "ipyparallel.engine.app": """Kernel IPEngine.init_signal IPEngine.redirect_output?
-            IPEngine.register IPEngine.complete_registration
+            IPEngine.complete_registration
             IPEngine.init_connector IPEngine.start_heartbeat""",
         "ipykernel.kernelbase": """Kernel._publish_status Kernel.pre_handler_hook
             Kernel.post_handler_hook""",
         "IPython.core.application": "BaseIPythonApplication.init_crash_handler",
-        "asyncio": "_enter_task _leave_task _set_running_loop",
+        "asyncio": "_enter_task _leave_task _get_running_loop _set_running_loop",
         "multiprocessing.context": "_default_context._default_context",
         "multiprocessing.process": "BaseProcess._config",
         "sys": "_getframe _current_frames _current_exceptions",
@@ -172,6 +172,17 @@ SHARDS = Probe(
             clear_redistribute_planner_cache""",
         "torch.distributed.tensor.debug": """_clear_python_sharding_prop_cache
             _clear_fast_path_sharding_prop_cache""",
+    },
+)
+ISOLATION = Probe(
+    "safeguard",
+    "A visit that runs a DDP model or reads a loader may disturb the job",
+    {
+        "torch.nn.parallel.distributed": """DistributedDataParallel._pre_forward
+            DistributedDataParallel._post_forward""",
+        "torch.distributed": """Reducer._rebuild_buckets Reducer.prepare_for_forward
+            Reducer.prepare_for_backward""",
+        "torch.utils.data.dataloader": """DataLoader._iterator _BaseDataLoaderIter._num_yielded""",
     },
 )
 SHORTENED_REPRS = Probe(

@@ -3,8 +3,8 @@
 A key is a secret. Both ends prove that they hold it, so its public half lets nobody in. Ranks and
 agents have one key for the control channel and the engines' sockets, and clients have another.
 
-The control channel carries what must get through while a rank is busy, since an engine's own
-sockets queue behind its cell.
+The control channel carries tasks, and all that must get through while a rank is busy. An engine's
+own sockets carry its output and its widgets' messages.
 """
 
 import os

@@ -1,12 +1,13 @@
-"""A rank's tasks for snapshots and set-up cells, and its answers."""
+"""A rank's tasks for snapshots and set-up cells, and its answers.
+
+Bad input is answered with a Refusal, and changes nothing.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-
-class Work:
-    """Any of the tasks here. Bad input is answered with a Refusal, and changes nothing."""
+from nbdist.protocol.work import Kind, Work
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,8 @@ class StoredCell(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Save(Work):
-    """Answered with Saved."""
+class Save(Work["Saved | Refusal"], kind=Kind.ON_VARIABLES):
+    """Copy these variables into memory that outlives the rank."""
 
     names: Sequence[str]
     slot: Slot
@@ -49,13 +50,13 @@ class Saved:
 
 
 @dataclass(frozen=True)
-class Discard(Work):
+class Discard(Work[None], kind=Kind.ON_VARIABLES):
     """Free both slots."""
 
 
 @dataclass(frozen=True)
-class Locate(Work):
-    """Open a snapshot, and check that it is whole. Answered with Found."""
+class Locate(Work["Found | Refusal"], kind=Kind.ON_VARIABLES):
+    """Open a snapshot, and check that it is whole."""
 
     source: Slot | str
 
@@ -71,7 +72,7 @@ class Found:
 
 
 @dataclass(frozen=True)
-class MakeWay(Work):
+class MakeWay(Work[None], kind=Kind.ON_VARIABLES):
     """Before set-up cells are replayed: free what they made, and bind what they may need."""
 
     names: Collection[str]
@@ -79,18 +80,18 @@ class MakeWay(Work):
 
 
 @dataclass(frozen=True)
-class Check(Work):
+class Check(Work[Refusal | None], kind=Kind.ON_VARIABLES):
     """Whether the snapshot that was located fits the variables."""
 
 
 @dataclass(frozen=True)
-class Apply(Work):
-    """Answered with what could not be carried over."""
+class Apply(Work[list[str]], kind=Kind.ON_VARIABLES):
+    """Put that snapshot back, and give what could not be carried over."""
 
 
 @dataclass(frozen=True)
-class Examine(Work):
-    """Answered with a Flow."""
+class Examine(Work["Flow"], kind=Kind.ON_VARIABLES):
+    """Say what a cell does with names, without running it."""
 
     code: str
 
@@ -104,22 +105,21 @@ class Flow:
     groups: set[str] = field(default_factory=set)  # Process groups that it made, if it has run.
 
 
-# The stages of writing a slot to a folder, on a thread of each rank's.
-
-
-@dataclass(frozen=True)
-class ListPieces:
-    """Answered with a digest and a size, by each piece's key and offsets."""
-
-    slot: Slot
-
+# The stages of writing a snapshot to a folder.
 
 PieceKey = tuple[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
-class WritePieces:
-    """Answered with a pickled account of what was written."""
+class ListPieces(Work[Mapping[PieceKey, tuple[bytes, int]]], kind=Kind.CONCURRENT):
+    """Give a digest and a size, by each piece's key and offsets."""
+
+    slot: Slot
+
+
+@dataclass(frozen=True)
+class WritePieces(Work[bytes], kind=Kind.CONCURRENT):
+    """Write this rank's share, and give a pickled account of it."""
 
     slot: Slot
     folder: str
@@ -129,8 +129,10 @@ class WritePieces:
 
 
 @dataclass(frozen=True)
-class Publish:
+class Publish(Work[bool], kind=Kind.CONCURRENT):
+    """Put a written snapshot in the place of the folder's last."""
+
     folder: str
     part: str
     accounts: Sequence[bytes]
-    manifest: Mapping[str, Any]
+    manifest: Mapping[str, object]

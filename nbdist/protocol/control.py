@@ -1,18 +1,19 @@
-"""What must get through while a rank is busy. These travel over the control channel."""
+"""What travels over the control channel, which a rank hears even while it is busy."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from nbdist.protocol.reports import Report, Site
-from nbdist.protocol.tasks import Task
+from nbdist.protocol.syncing import Write
+from nbdist.protocol.tasks import Finished, Pong, Prompt, Task
 
 ORPHAN_SECONDS = 60  # Remote ranks end once the coordinator is out of reach this long.
 DEAF_SECONDS = 2.0  # An abort goes ahead without a rank that has been silent for this long.
 CONFIG_VARIABLE = "NBDIST_AGENT"
 LOCAL_AGENT = "local"  # The name of one that is the coordinator's own child.
 
-# Between the coordinator and a rank's reporter.
+# Between the coordinator and a rank's link.
 
 
 @dataclass(frozen=True)
@@ -73,57 +74,48 @@ class AskMembers:
 
 @dataclass(frozen=True)
 class Hold:
-    """Answer with a Position, and go no further until an order comes."""
+    """Begin a halt: answer with a Position, and go no further until an order comes.
 
-    task: int
-    pause: int = 0  # Numbers a hold that is for a pause. 0 is for a stop.
+    It takes the place of any earlier halt of that cell.
+    """
+
+    halt: int  # Its number, which every later message of this halt bears.
+    cell: int  # The task in which the cell began. It keeps that name through its Resumes.
+    then: Literal["stop", "serve"]
 
 
 @dataclass(frozen=True)
 class Position:
-    task: int
-    steps: int  # Optimiser steps and calls of `safe_point` so far in the task.
-    training: bool  # Whether another can be expected soon.
+    """How far a rank had got when it heard a Hold."""
+
+    halt: int
+    reachable: int  # The first safe point at which it can still halt, counted in steps.
+    training: bool  # Whether that can be expected soon.
     issued: Mapping[str, int]  # Each group's collectives.
-    pause: int = 0
 
 
 @dataclass(frozen=True)
-class StopAt:
-    """Interrupt the task at the safe point that follows this many steps."""
+class HaltAt:
+    """Run on to the safe point that follows this many steps. Stop there, or else say Arrived."""
 
-    task: int
-    steps: int
-
-
-@dataclass(frozen=True)
-class PauseAt:
-    """At the safe point that follows this many steps, say Arrived, and wait for a Decision."""
-
-    task: int
+    halt: int
     steps: int
 
 
 @dataclass(frozen=True)
 class Arrived:
-    pause: int
+    """The rank stands at the safe point, and waits for a Decision."""
+
+    halt: int
     report: Report
 
 
 @dataclass(frozen=True)
 class Decision:
-    """Pause the task there, or else carry on. It also withdraws a Hold or a PauseAt."""
+    """Serve other tasks at the safe point, or else forget the halt, however far it has got."""
 
-    task: int
-    pause: bool
-
-
-@dataclass(frozen=True)
-class Visit:
-    """A task for a paused rank, whose engine still has the paused task in hand."""
-
-    task: Task
-    frames: Sequence[bytes] = ()
+    halt: int
+    serve: bool
 
 
 @dataclass(frozen=True)
@@ -140,22 +132,45 @@ class Answer:
     text: str | None  # None: the client cannot take input.
 
 
+class StoreCall(NamedTuple):
+    """Asks the coordinator for an operation of torch's key-value store."""
+
+    operation: str
+    arguments: tuple[object, ...]
+
+
+class Meet(NamedTuple):
+    """Asks the coordinator to reply when so many ranks have come with this key."""
+
+    key: Hashable
+    size: int
+
+
+@dataclass(frozen=True)
+class GetTime:
+    """Asks for the coordinator's clock."""
+
+
+class GetStack(NamedTuple):
+    """Asks a rank for its Stack, or an agent for those of these engines, which are silent."""
+
+    engines: Sequence[str] = ()
+
+
 @dataclass(frozen=True)
 class Ask:
-    """Wants a Reply with its ticket. `what` is a store operation, "clock", "stack" or "disk".
-
-    It can also be "meet", with a key and a number: the Reply comes when so many ranks have asked.
-    """
+    """A question that wants a Reply with its ticket."""
 
     ticket: int
-    what: str
-    args: tuple[Any, ...] = ()
+    question: StoreCall | Meet | GetTime | GetStack
 
 
 @dataclass(frozen=True)
 class Reply:
+    """The answer to an Ask, or to a concurrent Task, whose id is then the ticket."""
+
     ticket: int
-    value: Any
+    value: object
 
 
 @dataclass(frozen=True)
@@ -165,6 +180,13 @@ class Stack:
     threads: Mapping[str, Sequence[Site]]
     current: str | None = None  # In a crash, the thread that had it, if that runs Python.
 
+
+HaltOrder = Hold | HaltAt | Decision | Interrupt
+ToRank = Task | HaltOrder | Probe | Abort | Release | AskMembers | Answer | Ask | Reply
+FromRank = (
+    Hello | Report | Unchanged | Frozen | AskMembers | Position | Arrived | Ask | Reply
+    | Pong | Finished | Prompt
+)  # fmt: skip
 
 # Between the coordinator and a host's agent.
 
@@ -261,6 +283,9 @@ class Exited:
 class Shutdown:
     keep_snapshots: bool = False  # The next agent, or else the coordinator, frees them.
 
+
+ToAgent = Heartbeat | Spawn | Kill | Shutdown | Ask | Write
+FromAgent = Heartbeat | HostReady | HostFailed | Leaving | Exited | Reply
 
 # For `doctor`.
 

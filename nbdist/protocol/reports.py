@@ -158,6 +158,7 @@ class Report:
     handling: bool = False  # and whether that code is in an `except` or `finally` for it.
     safe_point: SafePoint | None = None
     steps: int = 0  # Those of the cell's training loop so far.
+    halted: int = 0  # The task in which a cell began that stands at a safe point.
     site: Site | None = None
     in_distributed: bool = False  # Its innermost frame is torch.distributed's.
     elapsed: float = 0.0

@@ -10,6 +10,9 @@ from typing import Any, Self
 
 from nbdist import errors
 from nbdist.protocol.options import Options
+from nbdist.protocol.status import ClusterStatus
+from nbdist.protocol.syncing import GetStamps, Update
+from nbdist.protocol.work import Work
 from nbdist.ranksets import BadOption
 
 HEARTBEAT_SECONDS = 0.5
@@ -49,7 +52,7 @@ class Environment:
     packages: Sequence[int] = ()  # Changes when a package is installed or removed.
 
 
-# Jobs. They run one at a time, in the order of their arrival. One in the background is paused at a
+# Jobs. They run one at a time, in the order of their arrival. One in the background is halted at a
 # safe point for each that comes after it.
 
 
@@ -78,11 +81,16 @@ class Restart:
 
 @dataclass(frozen=True)
 class TakeSnapshot:
-    """With no names, stop taking them, and free their memory."""
+    """Take a snapshot of these variables. With none, stop taking them and free their memory."""
 
     names: Sequence[str]
     every: float | None = None
     folder: str | None = None
+
+
+@dataclass(frozen=True)
+class DueSnapshot:
+    """The coordinator's own job, for a snapshot that `every` calls for."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +102,7 @@ class Replace:
 class Run:
     """The user's work, by rank. A fault is recovered from, and then given as the job's error."""
 
-    work: Mapping[int, Any]
+    work: Mapping[int, Work[object]]
     size: int  # How many ranks the client believes there are.
     directory: str | None = None
     path: Sequence[str] | None = None
@@ -110,13 +118,13 @@ class Run:
 class Query:
     """Answers from those ranks that are free and quick. It waits only for a safe point."""
 
-    work: Mapping[int, Any]
+    work: Mapping[int, Work[object]]
     seconds: float
     directory: str | None = None
     path: Sequence[str] | None = None
 
 
-JobSpec = Start | Restart | Replace | Run | Query | TakeSnapshot | Restore
+JobSpec = Start | Restart | Replace | Run | Query | TakeSnapshot | DueSnapshot | Restore
 
 
 @dataclass(frozen=True)
@@ -207,6 +215,8 @@ class GetMetrics:
 class Stop:
     pass
 
+
+Question = GetStatus | GetEvents | GetStacks | GetOutput | Wait | GetSnapshots | GetMetrics
 
 # From the coordinator.
 
@@ -308,3 +318,13 @@ class Comm:
 @dataclass(frozen=True)
 class Heartbeat:
     received: int = 0  # From a client: the bytes of output that it has dealt with.
+
+
+FromClient = (
+    Submit | Renew | Release | Cancel | Input | Attach | Stop | Question | Comm | Heartbeat
+    | GetStamps | Update
+)  # fmt: skip
+ToClient = (
+    Output | Accepted | Charted | Notice | Message | InputWanted | Done | Ended | Comm | Heartbeat
+    | ClusterStatus
+)  # fmt: skip

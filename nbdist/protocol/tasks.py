@@ -1,12 +1,21 @@
-"""Work for a rank's main thread, and what comes of it. These travel through ipyparallel."""
+"""Work for a rank, and what comes of it.
+
+A `Task` goes to the rank's inbox over the control channel. Its `Finished` comes back on the
+engine's output socket, behind all that the task printed.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from nbdist.protocol.models import ModelKey, Repair
+from nbdist.protocol.checkpoints import Flow
+from nbdist.protocol.models import Inventory, ModelKey, Repair
 from nbdist.protocol.reports import Entry, GroupSpec, Report, Site
 from nbdist.protocol.timestamps import Timestamp
+from nbdist.protocol.work import Kind, Work
+
+if TYPE_CHECKING:
+    from nbdist.protocol.summaries import Freed, Holdings  # noqa: F401
 
 MESSAGE_TYPE = "nbdist"
 DIGEST = "nbdist_digest"  # In a display's metadata: of the whole value, which its text may shorten.
@@ -38,8 +47,23 @@ class Payload:
 
 
 @dataclass(frozen=True)
-class Ping:
-    """Answered with Pong, which shows that both of ipyparallel's routes are connected."""
+class Failure:
+    summary: str
+    traceback: str
+    missing_name: str | None = None
+    fatal: bool = False  # Only a new process helps.
+    whole_traceback: str = ""  # With the libraries' frames.
+    quit: bool = False  # The user left a debugger with `q`.
+
+
+@dataclass(frozen=True)
+class Halted:
+    """The value of a task whose cell stands at a safe point. The cell goes on in a Resume."""
+
+
+@dataclass(frozen=True)
+class Ping(Work[None]):
+    """Asks for a Pong, which shows that the engine's output socket is connected."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +72,7 @@ class Pong:
 
 
 @dataclass(frozen=True)
-class RunCell:
+class RunCell(Work[Flow | Halted | None], kind=Kind.PROGRAM):
     code: str
     number: int
     first_line: int = 1
@@ -58,23 +82,20 @@ class RunCell:
 
 
 @dataclass(frozen=True)
-class Paused:
-    """The value of a task that stands at a safe point. Its cell goes on in a Resume."""
+class Resume(Work[Halted | None], kind=Kind.PROGRAM):
+    """Go on with the halted cell."""
+
+    abandon: bool = False  # End it there instead, as if it had been released.
 
 
 @dataclass(frozen=True)
-class Resume:
-    abandon: bool = False  # End the cell there instead, as if it had been released.
-
-
-@dataclass(frozen=True)
-class CallFunction:
+class CallFunction(Work[Payload], kind=Kind.PROGRAM):
     payload: Payload  # (function, args, kwargs)
     autoreload: Autoreload = ()
 
 
 @dataclass(frozen=True)
-class Push:
+class Push(Work[None], kind=Kind.RECEIVING):
     """Unpack variables and hold them back, so that all ranks get them or none does."""
 
     payload: Payload
@@ -82,72 +103,72 @@ class Push:
 
 
 @dataclass(frozen=True)
-class Deliver:
+class Deliver(Work[None]):
     """Keep these frames for a Push or CallFunction that will come with none of its own."""
 
     first: bool  # Drop any that an abandoned transfer has left.
 
 
 @dataclass(frozen=True)
-class Continue:
+class Continue(Work[None]):
     """Send the next frames of the last Pull's or CallFunction's payload."""
 
 
 @dataclass(frozen=True)
-class Commit:
+class Commit(Work[None]):
     """Bind what Push holds, or drop it. Also frees what a pull lent to the notebook."""
 
     keep: bool
 
 
 @dataclass(frozen=True)
-class Look:
+class Look(Work[list[bool | None]]):
     """For each name: None if it is missing, else whether it is sharded."""
 
     names: Sequence[str]
 
 
 @dataclass(frozen=True)
-class Pull:
+class Pull(Work[Payload | None], kind=Kind.ON_VARIABLES):
     name: str
     send: bool  # Otherwise the rank only takes part in gathering shards.
     evaluated: bool = False  # Take what Evaluate holds, and not a variable.
 
 
 @dataclass(frozen=True)
-class Evaluate:
-    """Hold its value for a Pull. Answered with whether it is sharded, or with a Failure."""
+class Evaluate(Work[bool | Failure], kind=Kind.EXPRESSION):
+    """Hold an expression's value for a Pull, and say whether it is sharded."""
 
     expression: str
 
 
 @dataclass(frozen=True)
-class Show:
-    """Answered with a pickled Summary. The value is held for FetchChunks."""
+class Show(Work[bytes], kind=Kind.EXPRESSION):
+    """Give a pickled Summary, and hold the value for FetchChunks."""
 
     expression: str
 
 
 @dataclass(frozen=True)
-class FetchChunks:
-    """Answered with a pickled dict: a Chunk for each of these that the rank still has."""
+class FetchChunks(Work[bytes], kind=Kind.ON_VARIABLES):
+    """Give a pickled dict: a Chunk for each of these that the rank still has."""
 
     chunks: Sequence[tuple[tuple[str, ...], int]]  # A part's path, and the chunk's number.
     last: bool  # Let go of the value.
 
 
 @dataclass(frozen=True)
-class ListMemory:
-    """Answered with Holdings."""
+class ListMemory(Work["Holdings"], kind=Kind.ON_VARIABLES):
+    """List the tensors that the rank holds."""
 
 
 @dataclass(frozen=True)
-class FreeMemory:
-    """Answered with Freed."""
+class FreeMemory(Work["Freed"], kind=Kind.ON_VARIABLES):
+    """Drop past results and the last error."""
 
 
 @dataclass(frozen=True)
-class Assist:
+class Assist(Work[object]):
     """Tab completion, or help for the name at the cursor."""
 
     code: str
@@ -156,18 +177,18 @@ class Assist:
 
 
 @dataclass(frozen=True)
-class PostMortem:
-    """Answered with whether the rank had anything to debug."""
+class PostMortem(Work[bool], kind=Kind.ON_VARIABLES):
+    """Debug the last error, and say whether there was one."""
 
 
 @dataclass(frozen=True)
-class FetchTrace:
-    """Answered with a pickled Trace, which is too large for the coordinator to open."""
+class FetchTrace(Work[bytes], kind=Kind.CONCURRENT):
+    """Give a pickled Trace, which is too large for the coordinator to open."""
 
 
 @dataclass(frozen=True)
-class QueryState:
-    """Answered with StateReply."""
+class QueryState(Work["StateReply"]):
+    """Say which groups the rank has, and which calls a failed task left open."""
 
     failed_task: int
 
@@ -181,8 +202,8 @@ class StateReply:
 
 
 @dataclass(frozen=True)
-class Reconfigure:
-    """Join, or rejoin, exactly these groups. Answered with Configured."""
+class Reconfigure(Work["Configured"]):
+    """Join, or rejoin, exactly these groups."""
 
     generation: int
     groups: Sequence[GroupSpec]
@@ -199,16 +220,16 @@ class Configured:
 
 
 @dataclass(frozen=True)
-class Inspect:
-    """Answered with an Inventory."""
+class Inspect(Work[Inventory]):
+    """Describe the rank's models and optimisers."""
 
     names: Collection[str] = ()  # Variables that some rank lacks.
     checksums: bool = True  # These read every weight.
 
 
 @dataclass(frozen=True)
-class RepairModels:
-    """Answered with what went wrong, by model."""
+class RepairModels(Work[dict[ModelKey, str]]):
+    """Reset these models, and give what went wrong with each."""
 
     repairs: Mapping[ModelKey, Repair]
 
@@ -216,26 +237,18 @@ class RepairModels:
 @dataclass(frozen=True)
 class Task:
     id: int
-    work: Any
+    work: Work[object]
     directory: str | None = None  # The notebook's, when it has changed.
     path: Sequence[str] | None = None
 
 
 @dataclass(frozen=True)
-class Failure:
-    summary: str
-    traceback: str
-    missing_name: str | None = None
-    fatal: bool = False  # Only a new process helps.
-    whole_traceback: str = ""  # With the libraries' frames.
-
-
-@dataclass(frozen=True)
 class Finished:
     report: Report
-    value: Any = None
+    value: Any = None  # The work's answer.
     failure: Failure | None = None
     where: Site | None = None  # The user's line at which it was cut short.
+    rebound: Sequence[str] = ()  # The variables of the halted cell's that it assigned to.
 
 
 @dataclass(frozen=True)

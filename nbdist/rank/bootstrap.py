@@ -20,7 +20,7 @@ from nbdist.logs import log
 from nbdist.protocol.control import Spawn
 from nbdist.rank import settings
 from nbdist.rank.ipython import engine
-from nbdist.rank.runtime import Rank
+from nbdist.rank.runtime import Runtime
 from nbdist.serialization import definitions
 
 _PR_SET_PDEATHSIG = 1
@@ -74,8 +74,7 @@ def run(order: Spawn, url: str, key: str, folder: Path) -> None:
         device = settings.choose_gpu(device, order.gpus)
         torch.cuda.set_device(device)
     log.info("Process %d is %s of %d, on %s.", os.getpid(), order.engine, order.size, device)
-    rank = Rank(order, device, url, key, folder / f"{order.engine}.out")
-    engine.run_engine(order, url, key, folder, rank)
+    Runtime(order, device, url, key, folder).run()
 
 
 def _fork_workers_by_default() -> None:

@@ -1,9 +1,9 @@
-"""A rank's part in stopping or pausing every rank at the same place.
+"""A rank's part in halting every rank at the same place, to stop there or to serve other tasks.
 
-Told to hold, a rank says how far it has got, and takes no further step and makes no further
-collective until it hears where to stop. That is one step past the furthest rank. Where there is
-no training loop, it is after the last collective that any rank has made, which spares an abort.
-A pause comes only at a safe point, and only once every rank has arrived there.
+Told to hold, a rank says how far it has got, and takes no further step until it hears where to
+halt. That is the first safe point that every rank can reach. For a stop it makes no further
+collective either: where there is no training loop, it stops after the last collective that any
+rank has made, which spares an abort.
 """
 
 import sys
@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import NamedTuple
+from typing import Protocol
 
 from nbdist import training
 from nbdist.group.ledger import Ledger
@@ -21,71 +21,88 @@ from nbdist.group.torch_internals import not_compiled, opaque
 from nbdist.protocol import control
 from nbdist.protocol.reports import SafePoint
 from nbdist.rank.integrations import optimizers, passes
-from nbdist.rank.interrupts import TASK_BOUNDARY, Interrupts
+from nbdist.rank.interrupts import Interrupts, is_task_boundary
 from nbdist.rank.loop_top import LoopTop
 
 _CATCH_UP_SECONDS = 0.2
 _POLL_SECONDS = 0.02
 
-Order = control.StopAt | control.PauseAt | control.Decision | control.Interrupt
+
+class Server(Protocol):
+    """What a rank does at a safe point, when it is halted for other tasks."""
+
+    def arrive(self, halt: int) -> None:
+        """Tell the coordinator that it stands there."""
+
+    def serve_halted(self, cell: int, frames: list[FrameType]) -> None:
+        """Perform tasks until the cell is resumed. `frames` are the cell's, innermost first."""
 
 
 @dataclass
-class _Hold:
-    task: int
-    pause: int
+class _Halt:
+    """One numbered halt. The link's thread writes all but `standing`."""
+
+    hold: control.Hold
+    standing: bool  # The cell is at a safe point, and will not leave it without an order.
     position: control.Position | None = None
-    order: Order | None = None
+    order: control.HaltAt | control.Interrupt | None = None
+    serve: bool = False
     ordered: threading.Event = field(default_factory=threading.Event)
     decided: threading.Event = field(default_factory=threading.Event)
 
+    def release(self) -> None:
+        """Wake the main thread, if it waits for this halt."""
+        self.ordered.set()
+        self.decided.set()
 
-class _Counts(NamedTuple):
-    steps: int = 0
+
+@dataclass
+class _Cell:
+    """How far one task has got, with any Resumes of it."""
+
+    number: int
+    steps: int = 0  # Optimisers' steps, and marks.
     marks: int = 0
     last_turn: int = 0
+    statement_began: float = float("inf")
+    stepped_at: float = float("-inf")
+    halt: _Halt | None = None
 
 
 @not_compiled
 class SafePoints:
-    """The reporter's thread passes on the coordinator's orders, and the main thread obeys them.
+    """Counts a cell's steps, and halts it where the coordinator says.
 
-    Each side writes before it reads, so no lock is needed: a step or a call is either counted in
-    the position, or finds the hold.
+    The link's thread passes on the orders, and the main thread obeys them. Each side writes
+    before it reads, so no lock is needed: a step or a call is either counted in the position, or
+    finds the halt.
     """
 
-    on_arrival: Callable[[int], None]
-    on_pause: Callable[[], None]
-
-    def __init__(self, interrupts: Interrupts, ledger: Ledger | None) -> None:
+    def __init__(self, interrupts: Interrupts, ledger: Ledger | None, server: Server) -> None:
         self.reached: SafePoint | None = None
-        self.resuming = 0  # The task in which the paused cell is about to go on.
-        self._paused = _Counts()
-        self._interrupts = interrupts
-        self._ledger = ledger
+        self._interrupts, self._ledger, self._server = interrupts, ledger, server
         self._loop_top = LoopTop()
         self._main = threading.get_ident()
-        self._hold: _Hold | None = None
-        self._task = self._steps = self._marks = self._last_turn = 0
-        self._statement_began = 0.0
-        self._stepped_at = float("-inf")
+        self._cell = _Cell(0)
+        self._cells: dict[int, _Cell] = {}  # That one, any that it visits, and any yet to begin.
+        self._last_halt: _Halt | None = None
         optimizers.watch(self._after_step)
         training.on_safe_point = opaque(lambda: self._at_mark(sys._getframe(2)))
 
     @property
     def steps(self) -> int:
-        """As the user counts them: a step with two optimisers is one."""
-        return self._marks or self._last_turn
+        """The cell's steps as the user counts them: a step with two optimisers is one."""
+        return self._cell.marks or self._cell.last_turn
 
     # On the main thread.
 
-    def begin(self, task: int) -> None:
-        resumes = task == self.resuming
-        self._steps, self._marks, self._last_turn = self._paused if resumes else _Counts()
-        if resumes:
-            self._stepped_at = time.monotonic()  # The statement that trains is the one that runs.
-        self.reached, self._task = None, task
-        if not resumes:
+    def begin(self, cell: int, halted: int) -> None:
+        """Begin a task, or go on with the one that `cell` names. A `halted` one is kept."""
+        for number in list(self._cells):
+            if number < cell and number != halted:
+                del self._cells[number]
+        self.reached, self._cell = None, self._cell_of(cell)
+        if cell != halted:
             self.before_statement()
 
     def end(self) -> None:
@@ -93,98 +110,124 @@ class SafePoints:
         self._ungate()
 
     def before_statement(self) -> None:
-        """Between a cell's statements no loop is running, and one may have just ended early."""
+        """Note that no loop runs, and stop here if one has just ended short of its safe point."""
         self._loop_top.disarm()
-        self._statement_began = time.monotonic()
-        if self._steps and isinstance(self._order(self._hold), control.StopAt):
+        cell = self._cell
+        cell.statement_began = time.monotonic()
+        halt = self._ordered_halt() if cell.steps else None
+        if halt and halt.hold.then == "stop" and isinstance(halt.order, control.HaltAt):
             self._stop(sys._getframe(1))
 
     def _after_step(self, turn: int) -> None:
-        if self._marks or not self._count():
+        cell = self._cell
+        if cell.marks or not self._count():
             return
-        self._last_turn = turn
-        if self._hold is not None and self._is_target(self._hold):
+        cell.last_turn = turn
+        if cell.halt is not None and self._due_halt():
             self._loop_top.arm(_frames_around_step(), self._at_safe_point)
 
     def _at_mark(self, frame: FrameType) -> None:
         if self._count():
-            self._marks += 1
-            self._at_safe_point(frame)
+            self._cell.marks += 1
+            if self._cell.halt is not None:
+                self._at_safe_point(frame)
 
     def _at_safe_point(self, frame: FrameType, loop_is_over: bool = False) -> None:
-        if (hold := self._hold) is None or not self._is_target(hold):
-            return
-        if not hold.pause:
-            self._stop(frame)
-        elif not loop_is_over:  # Its counter would still name the step that has just been taken.
-            self._pause(hold)
-
-    def _pause(self, hold: _Hold) -> None:
-        self.on_arrival(hold.pause)
-        while not hold.decided.wait(_POLL_SECONDS):
-            continue
-        if hold.order == control.Decision(hold.task, pause=True):
-            self._paused = _Counts(self._steps, self._marks, self._last_turn)
-            self.on_pause()
+        cell = self._cell
+        while halt := self._due_halt():  # Another may take its place while the cell stands here.
+            if halt.hold.then == "stop":
+                return self._stop(frame)
+            if loop_is_over:
+                return None  # Its counter would still name the step that has just been taken.
+            halt.standing = True
+            self._server.arrive(halt.hold.halt)
+            _wait(halt.decided)
+            if halt.serve:
+                self._server.serve_halted(cell.number, _frames_from(frame))
+        return None
 
     def _count(self) -> bool:
         if threading.get_ident() != self._main:
             return False
-        self._steps += 1
-        self._stepped_at = time.monotonic()
+        self._cell.steps += 1
+        self._cell.stepped_at = time.monotonic()
         return True
 
-    def _is_target(self, hold: _Hold | None) -> bool:
-        order = self._order(hold)
-        return isinstance(order, control.StopAt | control.PauseAt) and self._steps >= order.steps
+    def _due_halt(self) -> _Halt | None:
+        """Give the cell's halt, if the next safe point is the one for it."""
+        halt = self._ordered_halt()
+        if halt and isinstance(halt.order, control.HaltAt) and self._cell.steps >= halt.order.steps:
+            return halt
+        return None
 
-    def _order(self, hold: _Hold | None) -> Order | None:
-        if hold is None or hold.task != self._task or self._interrupts.delivered:
-            return None
-        while not hold.ordered.wait(_POLL_SECONDS):
-            continue
-        return hold.order
+    def _ordered_halt(self) -> _Halt | None:
+        """Give the cell's halt, if it has one, after waiting for its order."""
+        while (halt := self._cell.halt) is not None and not self._interrupts.delivered:
+            _wait(halt.ordered)
+            if halt is self._cell.halt:
+                return halt
+        return None
 
     def _stop(self, frame: FrameType) -> None:
-        if not self._interrupts.delivered:
-            self.reached = SafePoint(self.steps, self._marks > 0)
-            self._interrupts.deliver(1, frame)
+        self.reached = SafePoint(self.steps, self._cell.marks > 0)
+        self._interrupts.deliver(1, frame)
 
     def _gate(self, record: Record) -> None:
-        if not record.seq or threading.get_ident() != self._main or (hold := self._hold) is None:
+        """Hold back a collective that the position did not count, until the order comes."""
+        halt, name = self._cell.halt, record.log.name
+        if not record.seq or threading.get_ident() != self._main or halt is None:
             return
-        name = record.log.name
-        if hold.position is not None and record.seq <= hold.position.issued.get(name, 0):
+        if halt.position is not None and record.seq <= halt.position.issued.get(name, 0):
             return
-        order = self._order(hold)
+        order = halt.order if self._ordered_halt() else None
         if isinstance(order, control.Interrupt) and record.seq > order.issued.get(name, 0):
             self._interrupts.deliver(order.press, None)
 
-    # On the reporter's thread.
+    # On the link's thread.
 
-    def hold(self, task: int, pause: int) -> control.Position:
-        hold = self._hold = _Hold(task, pause)
-        if not pause and self._ledger is not None and self._gate not in self._ledger.guards:
+    def hold(self, hold: control.Hold) -> control.Position:
+        cell = self._cell_of(hold.cell)
+        earlier = cell.halt
+        halt = cell.halt = self._last_halt = _Halt(
+            hold, standing=bool(earlier and earlier.standing)
+        )
+        if earlier is not None:
+            earlier.release()
+        if hold.then == "stop" and self._ledger and self._gate not in self._ledger.guards:
             self._ledger.guards.append(self._gate)
-        steps, active = 0, False
-        if self._task == task:
-            steps = self._steps
-            active = max(self._stepped_at, passes.trained_at) >= self._statement_began
-        elif self.resuming == task:
-            steps, active = self._paused.steps, True
-        hold.position = control.Position(task, steps, active, self._issued(), pause)
-        return hold.position
+        training = max(cell.stepped_at, passes.trained_at) >= cell.statement_began
+        reachable = cell.steps if halt.standing else cell.steps + 1
+        halt.position = control.Position(hold.halt, reachable, training, self._issued())
+        return halt.position
 
-    def obey(self, order: Order) -> None:
+    def obey(self, order: control.HaltAt | control.Decision | control.Interrupt) -> None:
+        halt = self._last_halt
         if isinstance(order, control.Interrupt):
             self._interrupts.request(order.task, order.press, self._caught_up(order))
-        else:
-            self._ungate()
-        if (hold := self._hold) is not None and hold.task == order.task:
-            hold.order = order
-            hold.ordered.set()
-            if not isinstance(order, control.PauseAt):
-                hold.decided.set()
+        if halt is None or getattr(order, "halt", halt.hold.halt) != halt.hold.halt:
+            return
+        match order:
+            case control.HaltAt():
+                self._ungate()
+                halt.order = order
+                halt.ordered.set()
+            case control.Interrupt():
+                halt.order = order
+                halt.release()
+            case control.Decision(_, serve):
+                halt.serve = serve
+                if not serve:
+                    self._cell_of(halt.hold.cell).halt = None
+                halt.release()
+
+    def resume(self) -> None:
+        """Forget the halt at which a cell has served, as its Resume arrives."""
+        for cell in list(self._cells.values()):
+            if cell.halt is not None and cell.halt.serve:
+                cell.halt = None
+
+    def _cell_of(self, number: int) -> _Cell:
+        return self._cells.setdefault(number, _Cell(number))
 
     def _caught_up(self, order: control.Interrupt) -> Callable[[], bool]:
         deadline = time.monotonic() + _CATCH_UP_SECONDS
@@ -202,13 +245,24 @@ class SafePoints:
             self._ledger.remove_guard(self._gate)
 
 
-def _frames_around_step() -> list[FrameType]:
-    """The task's, outside the outermost optimiser's step: one may loop over others."""
-    frames: list[FrameType] = []
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not TASK_BOUNDARY:
-        frames = [] if optimizers.is_step(frame.f_code) else [*frames, frame]
+def _wait(event: threading.Event) -> None:
+    while not event.wait(_POLL_SECONDS):
+        continue
+
+
+def _frames_from(frame: FrameType | None) -> list[FrameType]:
+    """Give the task's frames, from this one outwards."""
+    frames = []
+    while frame is not None and not is_task_boundary(frame.f_code):
         if frame.f_code.co_name == "run_code" and "IPython" in frame.f_code.co_filename:
-            return frames[:-1]  # Above this, IPython loops over the cell's statements.
+            break  # Above this, IPython loops over the cell's statements.
+        frames.append(frame)
         frame = frame.f_back
     return frames
+
+
+def _frames_around_step() -> list[FrameType]:
+    """Give the task's frames outside the outermost optimiser's step: one may loop over others."""
+    frames = _frames_from(sys._getframe(1))
+    steps = [at for at, frame in enumerate(frames) if optimizers.is_step(frame.f_code)]
+    return frames[steps[-1] + 1 :] if steps else frames

@@ -4,40 +4,43 @@ import asyncio
 import signal
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from types import FrameType, ModuleType
-from typing import Any
+from types import CodeType, FrameType, ModuleType
+from typing import Any, TypeVar
 
 from nbdist.group.torch_internals import not_compiled
 
 # Not SIGINT, whose handler is the user's to set. This one is harmless when it is not handled.
 _NUDGE = signal.SIGURG
 
+T = TypeVar("T")
+
 
 @not_compiled
 class Interrupts:
-    """Any thread may `request` one. Each press is delivered once, on the main thread.
+    """Delivers each press of the stop button once, on the main thread. Any thread may `request`.
 
     While a `protected` module or package is on the stack it is held back, for that code to `take`.
     """
 
-    def __init__(self, protected: Iterable[ModuleType]) -> None:
+    def __init__(self, protected: Iterable[ModuleType], barriers: Sequence[CodeType]) -> None:
+        """A task's code beneath one of the `barriers` is suspended, and does not count."""
+        self._barriers = barriers
         self._protected = tuple(str(m.__file__).removesuffix("__init__.py") for m in protected)
         self.delivered = 0  # The task's last press that was.
         self.task: int | None = None  # While the user's code runs.
         self._due: tuple[int, int, Callable[[], bool]] | None = None
         self._awaiting: asyncio.Task[Any] | None = None
-        self._paused_in: FrameType | None = None
         self._main = threading.get_ident()
 
     def install(self) -> None:
-        """For each task again: as in a plain cell, the user's handler ends with its cell."""
+        """Set our signal handlers. As in a plain cell, the user's own ends with its cell."""
         signal.signal(_NUDGE, self._on_nudge)
         signal.signal(signal.SIGINT, self._on_sigint)
 
     def request(self, task: int, press: int, ready: Callable[[], bool] = lambda: True) -> None:
-        """The task may not have begun yet, or may have ended."""
+        """Ask for a task to be interrupted. It may not have begun yet, or may have ended."""
         self._due = task, press, ready
         self.nudge()
 
@@ -55,7 +58,7 @@ class Interrupts:
         return True
 
     def deliver(self, press: int, frame: FrameType | None) -> None:
-        """On the main thread: what SIGINT does in a script, except to end the process."""
+        """Do what SIGINT does in a script, except to end the process. Main thread only."""
         if press > self.delivered:
             self.delivered = press
             (self._users_handler() or signal.default_int_handler)(signal.SIGINT, frame)
@@ -70,7 +73,7 @@ class Interrupts:
         return isinstance(error, KeyboardInterrupt)
 
     def _press(self) -> int:
-        """The one that has yet to be delivered, or 0."""
+        """Give the press that has yet to be delivered, or 0."""
         due = self._due
         return due[1] if due and due[0] == self.task and due[1] > self.delivered else 0
 
@@ -84,9 +87,9 @@ class Interrupts:
         return handler if callable(handler) and not plain else None
 
     def _may_raise_in(self, frame: FrameType | None) -> bool | None:
-        """None if the user's code is not on this stack at all."""
-        while frame is not None and frame is not self._paused_in:
-            if frame.f_code is _interruptible.__code__:
+        """Say whether the user's code runs here, unprotected. None if it is not running at all."""
+        while frame is not None and not any(frame.f_code is each for each in self._barriers):
+            if is_task_boundary(frame.f_code):
                 return True
             if frame.f_code.co_filename.startswith(self._protected):
                 return False
@@ -115,30 +118,48 @@ class Interrupts:
                 awaiting.cancel()
 
     @contextmanager
-    def paused(self, frame: FrameType) -> Iterator[None]:
-        """The task that has called `frame` takes none meanwhile, and keeps its own handler."""
+    def halted(self) -> Iterator[None]:
+        """Spare the halted task any interrupt, and keep its handler for when it goes on."""
         awaiting, handler = self._awaiting, signal.getsignal(signal.SIGINT)
-        self.task, self._awaiting, self._paused_in = None, None, frame
+        self.task = self._awaiting = None
         self.install()
         try:
             yield
         finally:
-            self._awaiting, self._paused_in = awaiting, None
+            self._awaiting = awaiting
             signal.signal(signal.SIGINT, handler)
 
-    async def allow(self, task: int, work: Callable[[], Awaitable[Any]]) -> Any:
-        self.delivered, self.task, self._awaiting = 0, task, asyncio.current_task()
+    def allow(self, task: int, work: Callable[[], T]) -> T:
+        """Do the user's work, which this task's interrupts may end."""
+        self.delivered, self.task = 0, task
         try:
             if self.take():
                 raise KeyboardInterrupt
-            return await _interruptible(work)
+            return _interruptible(work)
         finally:
             self.task = self._awaiting = None
             self.install()
 
+    async def allow_awaiting(self, work: Callable[[], Awaitable[object]]) -> BaseException | None:
+        """Await work that `allow` has handed to an event loop, and give what it raised."""
+        self._awaiting = asyncio.current_task()
+        try:
+            await _interruptible_coroutine(work)
+        except BaseException as error:
+            return error
+        finally:
+            self._awaiting = None
+        return None
 
-async def _interruptible(work: Callable[[], Awaitable[Any]]) -> Any:
-    return await work()
+
+def _interruptible(work: Callable[[], T]) -> T:
+    return work()
 
 
-TASK_BOUNDARY = _interruptible.__code__  # The frames below this one are the user's.
+async def _interruptible_coroutine(work: Callable[[], Awaitable[object]]) -> None:
+    await work()
+
+
+def is_task_boundary(code: CodeType) -> bool:
+    """Say whether the frames that this code calls are the user's."""
+    return code is _interruptible.__code__ or code is _interruptible_coroutine.__code__

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from nbdist.protocol.metrics import MAX_KEYS, Logged
 
 _EMPTY = 0x7FF4_6E62_6469_7374  # A signalling NaN, which no arithmetic gives.
+_MAX_WAITING = 5_000
 _CELLS_AT_ONCE = 256
 _GPU_SECONDS, _GPU_POLL_SECONDS = 0.2, 0.001
 
@@ -22,9 +24,11 @@ class _Cell(NamedTuple):
 
 
 class MetricsLog:
-    """Any thread may `add`. The one that sends output `take`s, and so never calls CUDA."""
+    """Holds logged points until they are sent. Any thread may `add`; `take` never calls CUDA."""
 
-    def __init__(self) -> None:
+    def __init__(self, flush: Callable[[], None]) -> None:
+        """`flush` has the points taken at once, when too many wait."""
+        self._flush = flush
         self.step = 0  # That of a call which gives none.
         self.seen: set[str] = set()  # The keys that this step has had.
         self._keys: set[str] = set()
@@ -44,6 +48,8 @@ class MetricsLog:
         for key, value in values.items():
             number = value if type(value) is float else self._from_gpu(key, value)
             self._points.append((key, step, now, number))
+        if len(self._points) > _MAX_WAITING:
+            self._flush()
 
     def take(self) -> Logged | None:
         if not (self._points or self._on_gpu):
@@ -58,10 +64,10 @@ class MetricsLog:
             else:
                 ready.append((*point[:3], float(cell.bits.view(np.float64)[0])))
                 self._free.append(cell)
-        return Logged(ready) if ready else None
+        return Logged.of(ready) if ready else None
 
     def await_gpu(self) -> None:
-        """At a task's end, so that its last numbers come with it. A stuck kernel's come later."""
+        """Wait briefly for numbers from the GPU, so that a task's last ones come with its end."""
         deadline = time.monotonic() + _GPU_SECONDS
         for *_, cell in [*self._on_gpu, *self._points.copy()]:
             while type(cell) is _Cell and cell.bits[0] == _EMPTY and time.monotonic() < deadline:

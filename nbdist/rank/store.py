@@ -9,13 +9,18 @@ from typing import Any
 
 from torch.distributed import DistStoreError, Store
 
+from nbdist.protocol.control import StoreCall
+
 
 class CoordinatorStore(Store):
     """Each call is a question on the control channel. Any thread may make one."""
 
-    def __init__(self, ask: Callable[..., Any]) -> None:
+    def __init__(self, ask: Callable[[StoreCall, float | None], Any]) -> None:
         super().__init__()
-        self._ask = ask
+        self._ask_coordinator = ask
+
+    def _ask(self, operation: str, *arguments: object, seconds: float | None = None) -> Any:
+        return self._ask_coordinator(StoreCall(operation, arguments), seconds)
 
     def set(self, key: str, value: Any) -> None:
         self._ask("set", key, _encoded(value))

@@ -37,6 +37,7 @@ def failure(error: BaseException) -> Failure:
         missing_name=name if type(name) is str else None,
         fatal=_poisons_cuda(summary),
         whole_traceback=_shortened("\n".join(_render(error, whole_listing))),
+        quit=type(error) is bdb.BdbQuit,
     )
 
 

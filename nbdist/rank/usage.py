@@ -20,7 +20,7 @@ _REFRESH_SECONDS = 0.4
 
 
 class Gauge:
-    """The latest readings. The reporter takes them, but for the one that needs the main thread."""
+    """The latest readings. The link takes them, but for the one that needs the main thread."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

@@ -5,24 +5,25 @@ from typing import Any
 import torch
 
 from nbdist.protocol import tasks
+from nbdist.protocol.work import Frames, Work
 from nbdist.rank import tracebacks
-from nbdist.rank.evaluation import evaluate
+from nbdist.rank.scope import Scope
 from nbdist.serialization import payload
 
 
 class Variables:
-    """The main thread's. A push changes no variable until it is committed."""
+    """Sends and receives a rank's variables. A push changes none until it is committed."""
 
-    def __init__(self, namespace: dict[str, Any], device: torch.device, nearby: bool) -> None:
-        self._namespace = namespace
+    def __init__(self, scope: Scope, device: torch.device, nearby: bool) -> None:
+        self._scope = scope
         self._device = device
         self._nearby = nearby
         self._held: dict[str, Any] = {}
         self._lent: payload.Packed | None = None
-        self._incoming: list[Any] = []
-        self._outgoing: list[Any] = []
+        self._incoming: Frames = ()
+        self._outgoing: Frames = ()
 
-    def do(self, work: Any, frames: list[Any]) -> Any:
+    def do(self, work: Work[object], frames: Frames) -> object:
         if isinstance(work, tasks.Continue) and self._lent is not None:
             self._outgoing = self._lent.take_chunk()
             return None
@@ -30,13 +31,13 @@ class Variables:
         held, self._held = self._held, {}
         delivered, self._incoming = self._incoming, []
         frames = frames or delivered
-        names = self._namespace
+        names = self._scope
         match work:
             case tasks.Deliver(first):
-                self._incoming = frames if first else delivered + frames
+                self._incoming = frames if first else [*delivered, *frames]
             case tasks.Push():
                 self._held = payload.unpack(
-                    work.payload, frames, device=self._device, namespace=names
+                    work.payload, frames, device=self._device, namespace=names.globals
                 )
             case tasks.Commit(keep=True):
                 names.update(held)
@@ -47,21 +48,23 @@ class Variables:
                 return [payload.is_sharded(names[n]) if n in names else None for n in work.names]
             case tasks.Evaluate(expression):
                 try:
-                    self._held = {"": evaluate(expression, names, self._device)}
+                    self._held = {"": names.evaluate(expression)}
                 except Exception as error:
                     return tracebacks.failure(error)
                 return payload.is_sharded(self._held[""])
             case tasks.Pull(name, send, evaluated):
                 value = held[""] if evaluated else names[name]
-                return self._lend(value, name) if send else payload.gather_only(value)
+                if send:
+                    return self._lend(value, name)
+                payload.gather_only(value)
         return None
 
-    def take_frames(self) -> list[Any]:
+    def take_frames(self) -> Frames:
         frames, self._outgoing = self._outgoing, []
         return frames
 
     def _lend(self, value: Any, name: str) -> Any:
-        """The data must stay until the notebook has read it."""
+        """Pack a value, whose data must then stay until the notebook has read it."""
         self._lent = payload.pack(value, nearby=int(self._nearby), whole=True, name=name)
         self._outgoing = self._lent.take_chunk()
         return self._lent.payload

@@ -42,6 +42,7 @@ class FakeCluster:
         self.memory, self.folders = {}, {}  # The snapshots that the ranks hold.
         self.meetings = defaultdict(set)  # The steps at which the ranks stood, for each halt.
         self.restored = defaultdict(set)  # The snapshots that the ranks read, for each restore.
+        self.cells_on_top = defaultdict(set)  # Whether each cell ran as a visit, on each rank.
         self.commands = []
         self._routes = defaultdict(deque)
         self._tickets = itertools.count(1)
@@ -184,10 +185,6 @@ class FakeCluster:
                 self._routes["to", name].append(lambda: self._to_agent(name, message))
             case events.ToHost(name, message) if process := self.processes.get(name):
                 self._routes["to", process.agent, name].append(lambda: process.hear(message))
-            case events.ToEngine(name, message) if process := self.processes.get(name):
-                self._routes["tasks", process.agent, name].append(
-                    lambda: process.backlog.append(message)
-                )
 
     def _to_agent(self, agent, message):
         match message:

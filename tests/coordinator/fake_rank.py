@@ -24,10 +24,11 @@ class Loop:
     """A cell's training loop."""
 
     word: str
-    cell: int
+    task: int
     steps: int = 0
     next_at: float = 0.0
     at_safe_point: bool = False
+    standing: bool = False  # It has said so.
 
 
 class FakeRank:
@@ -35,16 +36,16 @@ class FakeRank:
 
     def __init__(self, world, order, agent):
         self.world, self.order, self.agent = world, order, agent
-        self.backlog, self.visits = deque(), deque()
+        self.inbox = deque()
         self.doing, self.task, self.ending = None, 0, "ok"
         self.serial = self.probe = self.generation = self.issued = self.called_in = 0
-        self.interrupted = self.press = self.resuming = 0
+        self.interrupted = self.press = 0
         self.aborted_through = -1
-        self.left_in_call = self.frozen = False
+        self.left_in_call = False
         self.last_report = None
         self.cells = []
         self.loop = self.halted = None  # The task's own, and that of the cell which it visits.
-        self.hold = self.target = self.decision = self.arrived = None
+        self.hold = self.target = self.decision = None
         self.weights = 0  # Its one variable, which each step changes.
         self.located = None
 
@@ -67,6 +68,7 @@ class FakeRank:
             presses=self.press if saving else 0,
             handling=saving,
             steps=self.loop.steps if self.loop else 0,
+            halted=self.halted.task if self.halted else 0,
         )
 
     def send_report(self, briefly=False):
@@ -89,21 +91,27 @@ class FakeRank:
             case control.Abort(generation, groups):
                 if groups is None or generation == self.generation:
                     self.aborted_through = max(self.aborted_through, generation)
-            case control.Hold(task, pause):
+            case control.Hold(halt, cell):
+                loop = next((x for x in (self.loop, self.halted) if x and x.task == cell), None)
+                standing = loop is not None and loop.standing
                 self.hold, self.target, self.decision = message, None, None
-                loop = {self.task: self.loop, self.resuming: self.halted or self.loop}.get(task)
-                steps = loop.steps if loop else 0
-                self.say("control", control.Position(task, steps, loop is not None, {}, pause))
-            case control.StopAt() | control.PauseAt():
-                self.target = message
-            case control.Decision(_, pause):
-                self.decision = pause
-                self.hold = self.hold if pause else None
-            case control.Visit(task):
-                self.resuming = task.id if isinstance(task.work, tasks.Resume) else self.resuming
-                self.visits.append(task)
-            case control.Ask(ticket, "disk", (stage,)):
-                self.say("control", control.Reply(ticket, self._write(stage)))
+                reachable = (loop.steps if loop else 0) + (not standing)
+                self.say("control", control.Position(halt, reachable, loop is not None, {}))
+            case control.HaltAt(halt, steps) if self.hold and self.hold.halt == halt:
+                self.target = steps
+            case control.Decision(halt, serve) if self.hold and self.hold.halt == halt:
+                self.decision = serve
+                if not serve:
+                    self._forget_halt(self.loop)
+            case tasks.Task(ticket, work) if work.traits.concurrent:
+                self.say("control", control.Reply(ticket, self._write(work)))
+            case tasks.Task(_, work):
+                held = self.hold and self.halted and self.hold.cell == self.halted.task
+                if isinstance(work, tasks.Resume) and not (held and self.hold.then == "stop"):
+                    self._forget_halt(self.halted)
+                self.inbox.append(message)
+            case control.Ask(ticket):
+                self.say("control", control.Reply(ticket, control.Stack({"main": []})))
             case control.Interrupt(task, press):
                 self.interrupted, self.press = task, press
             case control.Answer(task, text) if (self.task, self.doing) == (task, "input"):
@@ -111,9 +119,8 @@ class FakeRank:
                 self.end("ok")
 
     def work(self):
-        inbox = self.visits if self.halted else self.backlog
-        if self.doing is None and inbox:
-            self._begin(inbox.popleft())
+        if self.doing is None and self.inbox:
+            self._begin(self.inbox.popleft())
         peers = [p for p in self.world.processes.values() if p.generation == self.generation]
         size = self.order.size
         if self.doing in ("barrier", "form") and self.aborted_through >= self.generation:
@@ -146,36 +153,43 @@ class FakeRank:
         if loop.at_safe_point:
             loop.steps, self.weights = loop.steps + 1, self.weights + 1
             loop.next_at = now + STEP_SECONDS[loop.word] * self.world.pace()
-            loop.at_safe_point = self.hold is not None and self.hold.task == self.task
+            loop.at_safe_point = self.hold is not None and self.hold.cell == loop.task
 
     def _may_pass(self, loop):
-        if self.hold is None or self.hold.task != self.task:
+        hold = self.hold
+        if hold is None or hold.cell != loop.task:
             return True
-        if self.target is None or loop.steps < self.target.steps:
+        if self.target is None or loop.steps < self.target:
             return self.target is not None
-        if isinstance(self.target, control.StopAt):
-            self.world.meetings[loop.cell, "stop"].add(loop.steps)
+        if hold.then == "stop":
+            self.world.meetings[hold.halt].add(loop.steps)
             self.end("interrupted", safe_point=SafePoint(loop.steps))
         elif self.decision:
-            self.world.meetings[loop.cell, self.hold.pause].add(loop.steps)
-            self.halted, loop.at_safe_point = loop, False
-            self.end("ok", tasks.Paused())
-        elif self.arrived is not self.hold:
-            self.arrived = self.hold
-            self.say("control", control.Arrived(self.hold.pause, self.report()))
+            self.world.meetings[hold.halt].add(loop.steps)
+            self.halted = loop
+            self.end("ok", tasks.Halted())
+        elif not loop.standing:
+            loop.standing = True
+            self.say("control", control.Arrived(hold.halt, self.report()))
         return False
 
+    def _forget_halt(self, loop):
+        self.hold = None
+        if loop is not None:
+            loop.standing = False
+
     def _begin(self, task):
-        if isinstance(task, tasks.Ping):
+        if isinstance(task.work, tasks.Ping):
             return self.say("output", tasks.Pong())
         self.task, self.ending = task.id, None
         match task.work:
             case tasks.RunCell(setup=True):
                 self.end("ok", checkpoints.Flow({"weights"}))
             case tasks.RunCell(code, number):
+                self.world.cells_on_top[number].add(self.halted is not None)
                 self.cells.append(number)
                 self._run(code.split()[self.order.rank])
-            case tasks.Resume(abandon):
+            case tasks.Resume(abandon) if self.halted:
                 self.loop, self.halted = self.halted, None
                 self.doing = self.loop.word
                 if abandon:
@@ -225,7 +239,7 @@ class FakeRank:
     def _run(self, word):
         self.doing = word
         if word in TRAINING:
-            self.loop = Loop(word, self.cells[-1])
+            self.loop = Loop(word, self.task)
         elif word == "barrier":
             self.issued, self.called_in = self.issued + 1, self.task
         elif word == "input":

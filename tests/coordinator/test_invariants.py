@@ -92,6 +92,9 @@ class RandomUse:
         for process in fake.processes.values():  # In order, and again only after a death.
             assert process.cells == sorted(set(process.cells)) or cluster.newcomers
         assert all(len(steps) == 1 for steps in fake.meetings.values()), "The ranks did not meet."
+        assert all(len(each) == 1 for each in fake.cells_on_top.values())
+        if any(rank.phase == "halted" for rank in cluster.ranks):
+            assert machine.scheduler.job is not None
         assert all(len(serials) == 1 for serials in fake.restored.values())
 
     def settle(self):

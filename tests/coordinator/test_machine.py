@@ -7,7 +7,7 @@ import pytest
 from nbdist.coordinator import events
 from nbdist.coordinator.cluster import history
 from nbdist.coordinator.jobs import cells, outputs
-from nbdist.coordinator.scheduler import LEASE_SECONDS
+from nbdist.coordinator.queue import LEASE_SECONDS
 from nbdist.protocol import requests, tasks
 from nbdist.protocol.options import Options
 from tests.coordinator.fake_cluster import FakeCluster
@@ -289,7 +289,10 @@ def test_ranks_that_are_slow_to_answer_are_not_flooded(monkeypatch):
     fake.start("a")
     while fake.clock.now < 10:
         fake.step()
-        pings += sum(isinstance(command, events.ToEngine) for command in fake.commands)
+        pings += sum(
+            getattr(command, "message", None) == tasks.Task(0, tasks.Ping())
+            for command in fake.commands
+        )
     assert 5 < pings < 35
 
 

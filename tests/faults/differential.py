@@ -20,7 +20,11 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 import nbdist
+from tests.faults import differential_visits
 
+SAME_BITS = (
+    0.8  # The least share of notebooks. In the others one rank runs on, and a loss is named.
+)
 LOSSES = re.compile(
     r"w(as|ere) dropped|now differ|those of .* differ|different (numbers|steps)|was cancelled"
     r"|was ended on|was re-formed on|cut short"
@@ -310,6 +314,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--notebooks", type=int, default=2000)
     parser.add_argument("--stops", type=int, default=200)
+    parser.add_argument("--visits", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--backend", default="native")
     parser.add_argument("--device", default="cpu")
@@ -317,5 +322,10 @@ if __name__ == "__main__":
     with nbdist.start(2, device=chosen.device, backend=chosen.backend) as running:
         if chosen.stops:
             print(f"{run_stops(running, chosen.stops, chosen.seed)} stops, all with the same bits")
+        if chosen.visits:
+            differential_visits.run(running, chosen.visits, chosen.seed)
+            print(f"{chosen.visits} runs with visits and cancels, all with the same bits")
         if chosen.notebooks:
-            print(f"Notebooks: {dict(run_notebooks(running, chosen.notebooks, chosen.seed))}")
+            found = run_notebooks(running, chosen.notebooks, chosen.seed)
+            print(f"Notebooks: {dict(found)}")
+            assert found["same bits"] >= SAME_BITS * found.total()

@@ -3,7 +3,7 @@
 import os
 import signal
 
-from nbdist.client import jobs
+from nbdist.client import inspection, jobs
 from nbdist.client.observer import Observer
 from nbdist.protocol import tasks
 from tests.support.leaks import wait_until
@@ -97,6 +97,9 @@ class Driver:
     def value(self, expression):
         self.run(f"_value = {expression}")
         return self.pull("_value")
+
+    def show(self, expression):
+        return inspection.show(self.session, expression, range(self.session.size), Observer())
 
     def background(self, code, **flags):
         self.heard = Heard()

@@ -146,7 +146,7 @@ def test_memory_is_bounded_and_no_spike_is_lost():
         for rank in range(2):
             steps = range(start, start + 100)
             metrics.add(
-                rank, Logged([("loss", s, 0.0, odd.get((rank, s), math.sin(s))) for s in steps])
+                rank, Logged.of([("loss", s, 0.0, odd.get((rank, s), math.sin(s))) for s in steps])
             )
         assert len(mirror_of(metrics).points()) <= 4000
     points = mirror_of(metrics).points()
@@ -160,9 +160,9 @@ def test_memory_is_bounded_and_no_spike_is_lost():
 
 def test_steps_that_were_run_again_are_set_apart_and_names_stay_text():
     metrics, key = Metrics(), "<img src=x onerror=alert(1)>"
-    metrics.add(0, Logged([(key, step, 0.0, 100.0 if step > 4 else 1.0) for step in range(10)]))
+    metrics.add(0, Logged.of([(key, step, 0.0, 100.0 if step > 4 else 1.0) for step in range(10)]))
     metrics.begin_run()
-    metrics.add(0, Logged([(key, step, 0.0, 2.0) for step in range(5, 8)]))
+    metrics.add(0, Logged.of([(key, step, 0.0, 2.0) for step in range(5, 8)]))
     (panel,) = panels.of(mirror_of(metrics))
     assert list(panel.curve.mean) == [1] * 5 + [2] * 3
     assert list(panel.undone.steps) == [5, 6, 7, 8, 9]

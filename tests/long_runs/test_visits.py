@@ -215,3 +215,41 @@ def test_visits_from_many_threads_each_find_the_ranks_at_one_step(two):
     assert len(seen) == 40
     assert all(first == second for first, second in seen)
     assert not job.done()
+
+
+def test_a_cancel_after_a_refused_visit_lands_at_a_safe_point(two):
+    two.run(set_up("ddp"))
+    for _ in range(3):
+        job = two.background(f"while True:\n{STEP}    time.sleep(0.1 + 0.05 * rank)")
+        with pytest.raises(nbdist.DistributedError, match="no safe point"):
+            two.run("pass", timeout=0.03)
+        two.until_step(3)
+        job.cancel()
+        with pytest.raises(nbdist.DistributedError, match="at a safe point"):
+            job.wait()
+        first, second = two.state()
+        assert first == second
+
+
+def test_a_halted_job_is_cancelled_where_it_stands(two):
+    job = two.background(COUNT)
+    with two.session.transaction():
+        two.run("halted_at = n")
+        cancelling = threading.Thread(target=job.cancel)
+        cancelling.start()
+        cancelling.join()
+    assert two.value("n - halted_at") == [0, 0]
+
+
+@CPU_AND_GPU
+def test_the_timeline_during_a_job_has_its_latest_calls(two):
+    """It needs no safe point, and leaves out the calls of visits."""
+    two.run("import time; x = torch.ones(1, device=device); marked = True")
+    two.background(
+        "while True:\n    dist.all_reduce(x); time.sleep(0.01)\n    if marked: nbdist.safe_point()"
+    )
+    two.run("dist.broadcast(x, 0); marked = False", trace=False)
+    earlier = two.session.traces()
+    wait_until(lambda: len(two.session.traces()[0].spans) > len(earlier[0].spans))
+    assert [trace.rank for trace in earlier] == [0, 1]
+    assert {span.signature.op for trace in earlier for span in trace.spans} == {"all_reduce"}

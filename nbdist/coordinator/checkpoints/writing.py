@@ -1,17 +1,18 @@
 """Leads the ranks in writing a snapshot to a folder, beside whatever job runs."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 from nbdist import ranksets
-from nbdist.coordinator.cluster.checkpoint_state import CheckpointRecord
+from nbdist.coordinator.cluster.checkpoint_state import CheckpointRecord, Write
 from nbdist.coordinator.cluster.records import RankState
 from nbdist.coordinator.cluster.state import ClusterState, Steps
 from nbdist.coordinator.jobs.job import Job
 from nbdist.protocol import checkpoints
 from nbdist.protocol.checkpoints import PieceKey
+from nbdist.protocol.work import Answer, Work
 
-_STOP_SECONDS = 100.0  # Less than a client waits for a stop.
+_MAX_SECONDS = 100.0  # Less than a client waits for a stop.
+_FROZEN_SECONDS = 5.0
 _NOTICE_SECONDS = 0.5
 
 
@@ -19,70 +20,93 @@ class _Failed(Exception):
     pass
 
 
-def begin(cluster: ClusterState, kept: CheckpointRecord, folder: str) -> None:
-    cluster.checkpoints.writing = True
-    cluster.side_steps.append(_write(cluster, list(cluster.ranks), kept, folder))
+def begin(cluster: ClusterState, record: CheckpointRecord, folder: str) -> None:
+    cluster.checkpoints.begin_write(write := Write(record, folder))
+    cluster.side_steps.append(_write(cluster, list(cluster.ranks), write))
 
 
 def wait(job: Job) -> Steps[None]:
-    """Until no slot is being read."""
+    """Wait until no snapshot is being read for a write."""
+    yield from _wait(job, lambda: job.cluster.checkpoints.writing is None)
+
+
+def wait_before_restart(job: Job) -> Steps[None]:
+    """Wait for a write while it can still end, and else say which ranks have held it up."""
+    cluster, began = job.cluster, job.cluster.clock.monotonic()
+    yield from _wait(job, lambda: is_over_or_stuck(cluster, began))
+    if (write := cluster.checkpoints.writing) is not None:
+        job.audience.say(
+            f"A snapshot was not written to {write.folder}, which keeps what it had: "
+            f"{ranksets.named(_awaited(cluster), 'does', 'do')} not answer."
+        )
+
+
+def is_over_or_stuck(cluster: ClusterState, since: float) -> bool:
+    """Say whether the ranks may be ended, for someone who has waited for a write `since` then."""
+    if cluster.checkpoints.writing is None or cluster.clock.monotonic() - since > _MAX_SECONDS:
+        return True
+    return any(cluster.silence(cluster.ranks[r]) > _FROZEN_SECONDS for r in _awaited(cluster))
+
+
+def _awaited(cluster: ClusterState) -> list[int]:
+    write, ranks = cluster.checkpoints.writing, range(len(cluster.ranks))
+    tickets = write.awaited.items() if write else ()
+    return [rank for rank, ticket in tickets if cluster.replies[ticket] is None and rank in ranks]
+
+
+def _wait(job: Job, done: Callable[[], bool]) -> Steps[None]:
     cluster = job.cluster
     since = cluster.clock.monotonic()
-    while cluster.checkpoints.writing:
+    while not done():
         if job.take_cancel():
             raise KeyboardInterrupt("Stopped while a snapshot was being written. That goes on.")
-        if cluster.clock.monotonic() - since > _NOTICE_SECONDS:
-            job.notice("Waiting for a snapshot to be written…")
+        if cluster.clock.monotonic() - since > _NOTICE_SECONDS and (ranks := _awaited(cluster)):
+            job.audience.notice(f"Waiting for {ranksets.named(ranks)} to write a snapshot…")
         yield
-    job.notice("")
+    job.audience.notice("")
 
 
-def finish(cluster: ClusterState) -> Steps[None]:
-    """Before the ranks end."""
-    deadline = cluster.clock.monotonic() + _STOP_SECONDS
-    while cluster.checkpoints.writing and cluster.clock.monotonic() < deadline:
-        yield
-
-
-def _write(
-    cluster: ClusterState, ranks: list[RankState], kept: CheckpointRecord, folder: str
-) -> Steps[None]:
-    keeping, slot = cluster.checkpoints, kept.slot
-    part = f"snapshot-{keeping.run}-{slot.serial}"
-    manifest = {
-        "run": keeping.run,
-        "ranks": slot.size,
-        "time": kept.time,
-        "names": list(kept.names),
-        "setup": [
-            {"code": cell.work.code, "ranks": cell.ranks, "names": sorted(cell.names)}
-            for cell in keeping.setup
-        ],
-    }
+def _write(cluster: ClusterState, ranks: list[RankState], write: Write) -> Steps[None]:
+    record, folder, slot, run = (
+        write.record,
+        write.folder,
+        write.record.slot,
+        cluster.checkpoints.run,
+    )
+    part = f"snapshot-{run}-{slot.serial}"
+    error: str | None = f"A snapshot was not written to {folder}, which keeps what it had."
     try:
-        listed = yield from _ask(cluster, dict.fromkeys(ranks, checkpoints.ListPieces(slot)))
+        manifest = {
+            "run": run,
+            "ranks": slot.size,
+            "time": record.time,
+            "names": list(record.names),
+            "setup": [
+                {"code": cell.work.code, "ranks": cell.ranks, "names": sorted(cell.names)}
+                for cell in cluster.setup.cells
+            ],
+        }
+        listed = yield from _ask(cluster, write, dict.fromkeys(ranks, checkpoints.ListPieces(slot)))
         shares = zip(ranks, *_share_out(listed), strict=True)
         orders = {r: checkpoints.WritePieces(slot, folder, part, a, b) for r, a, b in shares}
-        accounts = yield from _ask(cluster, orders)
-        yield from _ask(cluster, {ranks[0]: checkpoints.Publish(folder, part, accounts, manifest)})
+        accounts = yield from _ask(cluster, write, orders)
+        publish = checkpoints.Publish(folder, part, accounts, manifest)
+        yield from _ask(cluster, write, {ranks[0]: publish})
     except _Failed as failure:
-        text = f"A snapshot was not written to {folder}, which keeps what it had. {failure}"
         cluster.record("snapshot", "not written", f"number {slot.serial}")
-        if not any(rank.exit for rank in ranks):  # A death is reported by itself.
-            if text != keeping.write_error:
-                keeping.unreported = text
-            keeping.write_error = text
+        # A death or a restart is reported by itself.
+        error = "" if any(_is_gone(cluster, rank) for rank in ranks) else f"{error} {failure}"
     else:
         cluster.record("snapshot", "written", f"number {slot.serial}", routine=True)
-        keeping.written, keeping.write_error = (folder, kept), ""
+        error = None
     finally:
-        keeping.writing = False
+        cluster.checkpoints.end_write(error)
 
 
 def _share_out(
     listed: list[Mapping[PieceKey, tuple[bytes, int]]],
 ) -> tuple[list[list[PieceKey]], list[list[PieceKey]]]:
-    """Replicas are written once, by the rank with the least to write."""
+    """Give each rank its pieces. Replicas are written once, by the rank with least to write."""
     plain: list[list[PieceKey]] = [[] for _ in listed]
     own: list[list[PieceKey]] = [[] for _ in listed]
     load = [0] * len(listed)
@@ -100,17 +124,21 @@ def _share_out(
     return plain, own
 
 
-def _ask(cluster: ClusterState, stages: Mapping[RankState, Any]) -> Steps[list[Any]]:
-    """It returns only when no living rank is at work, since a slot may then be reused."""
-    tickets = {rank: cluster.ask(rank.engine, "disk", (stage,)) for rank, stage in stages.items()}
-
-    def is_gone(rank: RankState) -> bool:
-        return rank.exit is not None or cluster.rank_of(rank.engine) is None
-
-    while any(cluster.replies[t] is None and not is_gone(rank) for rank, t in tickets.items()):
+def _ask(
+    cluster: ClusterState, write: Write, stages: Mapping[RankState, Work[Answer]]
+) -> Steps[list[Answer]]:
+    """Run one stage. It returns only when no living rank is at work, so a buffer can be reused."""
+    tickets = {rank: cluster.ask(rank.engine, stage) for rank, stage in stages.items()}
+    write.awaited.update({rank.rank: ticket for rank, ticket in tickets.items()})
+    while any(cluster.replies[t] is None and not _is_gone(cluster, r) for r, t in tickets.items()):
         yield
+    write.awaited.clear()
     answers = {rank.rank: cluster.replies.pop(ticket) for rank, ticket in tickets.items()}
     for rank, answer in answers.items():
         if answer is None or isinstance(answer, checkpoints.Refusal):
             raise _Failed(f"On {ranksets.named([rank])}: {answer.text if answer else 'It ended.'}")
     return list(answers.values())
+
+
+def _is_gone(cluster: ClusterState, rank: RankState) -> bool:
+    return rank.exit is not None or cluster.rank_of(rank.engine) is None

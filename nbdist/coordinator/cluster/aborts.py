@@ -6,7 +6,6 @@ the abort would take for a result.
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import Any
 
 from nbdist.coordinator.cluster.records import RankState
 from nbdist.protocol import control
@@ -19,7 +18,9 @@ _LONG_PATIENCE_SECONDS = 60.0
 class AbortRounds:
     """Numbers the orders to abort, and collects the ranks' answers to the newest."""
 
-    def __init__(self, tell_all: Callable[[Any], None], now: Callable[[], float]) -> None:
+    def __init__(
+        self, tell_all: Callable[[control.ToRank], None], now: Callable[[], float]
+    ) -> None:
         self.is_open = False  # Some order has not been followed by a release.
         self._tell_all, self._now = tell_all, now
         self._round = 0

@@ -1,24 +1,12 @@
-"""What the coordinator knows of snapshots and set-up cells. It outlives a restart."""
+"""What the coordinator knows of snapshots. It outlives a restart."""
 
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from nbdist.diagnostics import wording
-from nbdist.protocol import tasks
-from nbdist.protocol.checkpoints import Flow, Slot
+from nbdist.protocol.checkpoints import Slot
 from nbdist.protocol.requests import TakeSnapshot
-
-
-@dataclass(frozen=True)
-class SetupCell:
-    work: tasks.RunCell
-    ranks: Sequence[int] | None  # None means all, however many there are.
-    names: Collection[str]
-    cell_id: str | None = None
-
-    def ranks_among(self, size: int) -> list[int]:
-        return [rank for rank in range(size) if self.ranks is None or rank in self.ranks]
 
 
 @dataclass(frozen=True)
@@ -31,57 +19,126 @@ class CheckpointRecord:
     nbytes: int
     time: float
     step: int | None  # The last that had been logged.
-    steps: int  # How many the cell that it paused had taken.
+    steps: int  # How many the cell that it halted had taken.
+
+    def describe(self) -> str:
+        step = "" if self.step is None else f", after step {self.step:,}"
+        size = f"{wording.size(self.nbytes)} on {wording.counted(self.slot.size, 'rank')}"
+        return f"{', '.join(self.names)} and the random state{step} ({size})"
 
 
-@dataclass
+@dataclass(frozen=True)
+class Write:
+    """A snapshot's way into a folder."""
+
+    record: CheckpointRecord
+    folder: str
+    awaited: dict[int, int] = field(default_factory=dict)  # Its stage's tickets, by rank.
+
+
 class CheckpointState:
-    """The coordinator's thread owns it."""
+    """The plan for snapshots, the last one, and its write. Only its own methods change it."""
 
-    run: str = field(default_factory=lambda: secrets.token_hex(8))
-    adopted: set[str] = field(default_factory=set)  # Other runs, whose folders were restored.
-    setup: list[SetupCell] = field(default_factory=list)
-    groups: set[str] = field(default_factory=set)  # Those that set-up cells made on these ranks.
-    plan: TakeSnapshot | None = None
-    last: CheckpointRecord | None = None
-    serial: int = 0
-    tried_at: float = 0.0
-    missed: str = ""  # Why the last one that was due was not taken.
-    holders: set[str] = field(default_factory=set)  # The engines that carry on from `last`.
-    writing: bool = False
-    written: tuple[str, CheckpointRecord] | None = None
-    write_error: str = ""
-    unreported: str = ""  # That error, until a cell has shown it.
+    def __init__(self, now: Callable[[], float], time: Callable[[], float]) -> None:
+        self.run = secrets.token_hex(8)
+        self.runs = frozenset([self.run])  # With those whose folders were restored.
+        self.plan: TakeSnapshot | None = None
+        self.last: CheckpointRecord | None = None
+        self.writing: Write | None = None
+        self.written: Write | None = None
+        self._now, self._time = now, time
+        self._serial = 0
+        self._tried_at = 0.0
+        self._holders: Collection[str] = ()  # The engines that carry on from `last`.
+        self._missed = ""  # Why the last one that was due was not taken.
+        self._write_error = ""
+        self._unreported = ""  # That error, until a cell has shown it.
 
     @property
     def memory(self) -> str:
         return f"/dev/shm/nbdist-snapshots-{self.run}"
 
-    def advice(self, now: float) -> str:
+    def is_due(self, began_at: float) -> bool:
+        """Say whether a cell that began then should be halted for a snapshot."""
+        if self.plan is None or self.plan.every is None or self.writing is not None:
+            return False
+        return self._now() - max(self._tried_at, began_at) >= self.plan.every
+
+    def would_lose(self, engines: Collection[str]) -> bool:
+        """Say whether some of these processes are new since the last snapshot, and lack it."""
+        return self.last is not None and not set(engines) <= set(self._holders)
+
+    def schedule(self, plan: TakeSnapshot) -> None:
+        self.plan = plan
+
+    def discard(self) -> None:
+        self.plan = self.last = None
+
+    def begin(self, size: int) -> Slot:
+        """Give the place for a new snapshot, which is not the last one's."""
+        self._serial, self._tried_at = self._serial + 1, self._now()
+        return Slot(1 - self.last.slot.number if self.last else 0, self._serial, size)
+
+    def commit(self, record: CheckpointRecord, engines: Collection[str]) -> None:
+        self.last, self._missed = record, ""
+        self._holders, self._tried_at = engines, self._now()
+
+    def note_restore(self, run: str, engines: Collection[str]) -> None:
+        self.runs |= {run}
+        self._holders, self._tried_at = engines, self._now()
+
+    def note_miss(self, why: str) -> bool:
+        """Put off a snapshot that was due, and say whether that is news. `why` may be empty."""
+        news = bool(why) and not self._missed
+        self._tried_at, self._missed = self._now(), self._missed or why
+        return news
+
+    def begin_write(self, write: Write) -> None:
+        self.writing = write
+
+    def end_write(self, error: str | None) -> None:
+        """Note how the write ended. An empty error is one that something else reports."""
+        if error is None:
+            self.written, self._write_error = self.writing, ""
+        elif error and error != self._write_error:
+            self._write_error = self._unreported = error
+        self.writing = None
+
+    def take_unreported(self) -> str:
+        """Give a write's error, once."""
+        error, self._unreported = self._unreported, ""
+        return error
+
+    def advice(self) -> str:
         if self.last is None:
             return ""
         return (
-            f"`%dist restore` sets every rank back to the snapshot of "
-            f"{wording.duration(now - self.last.time)} ago."
+            f"`%dist restore` sets every rank back to the snapshot of {self._age(self.last)} ago."
         )
 
-    def remember(self, cell: SetupCell, flow: Flow) -> SetupCell | None:
-        """Gives the one that it replaces, in whose place it stands."""
-        self.groups |= flow.groups
-        tests = (_is_same, _is_edit)
-        old = next((o for test in tests for o in self.setup if test(o, cell, flow)), None)
-        self.setup = [cell if each is old else each for each in self.setup] + [cell] * (old is None)
-        return old
+    def describe(self) -> list[str]:
+        lines = ["No snapshot is kept. Take one with `%dist snapshot NAME…`."]
+        if self.last is not None:
+            lines = [f"Kept {self._age(self.last)} ago: {self.last.describe()}."]
+        lines += self.describe_plan()
+        if (written := self.written) is not None:
+            lines.append(f"{written.folder} holds that of {self._age(written.record)} ago.")
+        if self.writing is not None:
+            lines.append("A folder is being written.")
+        if self._missed:
+            lines.append(f"The last that was due was not taken. {self._missed}")
+        if self._write_error:
+            lines.append(self._write_error)
+        return lines
 
+    def describe_plan(self) -> list[str]:
+        lines, plan = [], self.plan
+        if plan is not None and plan.every is not None:
+            every = wording.duration(plan.every)
+            lines.append(f"Another is taken every {every} while a cell trains.")
+        if plan is not None and plan.folder is not None:
+            lines.append(f"{'Each' if plan.every else 'It'} is written to {plan.folder} as well.")
+        return lines
 
-def _is_same(old: SetupCell, new: SetupCell, flow: Flow) -> bool:
-    same_id = new.cell_id is not None and old.cell_id == new.cell_id
-    return same_id or (old.work.code.strip(), old.ranks) == (new.work.code.strip(), new.ranks)
-
-
-def _is_edit(old: SetupCell, new: SetupCell, flow: Flow) -> bool:
-    """Where the front end names no cells: it makes most of the same variables from scratch."""
-    shared = flow.binds & set(old.names)
-    named = old.cell_id is not None and new.cell_id is not None
-    alike = 2 * len(shared) > len(old.names) and old.ranks == new.ranks
-    return alike and not named and not shared & flow.needs
+    def _age(self, record: CheckpointRecord) -> str:
+        return wording.duration(self._time() - record.time)

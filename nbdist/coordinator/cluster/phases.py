@@ -7,6 +7,7 @@ class RankPhase(StrEnum):
     STARTING = "starting"  # Forked, but not yet taking tasks.
     IDLE = "idle"
     BUSY = "busy"  # From being sent a task until it reports the end.
+    HALTED = "halted"  # Its cell stands at a safe point, where it takes tasks as if idle.
     LOST = "lost"  # Its host is gone, or seems so.
     DEAD = "dead"
 
@@ -25,7 +26,7 @@ class JobPhase(StrEnum):
     QUEUED = "queued"
     PREPARING = "preparing"  # Recovering from what happened before it.
     RUNNING = "running"
-    PAUSED = "paused"  # At a safe point, while other jobs visit.
+    HALTED = "halted"  # At a safe point, while other jobs visit.
     RECOVERING = "recovering"
     SUCCEEDED = "succeeded"
     FAILED = "failed"
@@ -39,8 +40,9 @@ def _transitions(**allowed: str) -> frozenset[tuple[str, str]]:
 RANK_TRANSITIONS = _transitions(
     starting="idle lost dead",
     idle="busy lost dead",
-    busy="idle lost dead",
-    lost="starting idle busy dead",
+    busy="idle halted lost dead",
+    halted="busy lost dead",
+    lost="starting idle busy halted dead",
 )
 CLUSTER_TRANSITIONS = _transitions(
     new="starting stopping",
@@ -53,7 +55,7 @@ CLUSTER_TRANSITIONS = _transitions(
 JOB_TRANSITIONS = _transitions(
     queued="preparing running failed cancelled",
     preparing="running failed cancelled",
-    running="preparing paused recovering succeeded failed cancelled",
-    paused="running failed",
+    running="preparing halted recovering succeeded failed cancelled",
+    halted="running failed",
     recovering="preparing running succeeded failed cancelled",
 )

@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from nbdist.coordinator import events
 from nbdist.coordinator.cluster.phases import RankPhase
+from nbdist.coordinator.halt import Halt
 from nbdist.coordinator.placement import Place
 from nbdist.protocol import control, tasks
 from nbdist.protocol.reports import Report
 from nbdist.protocol.requests import Environment
 from nbdist.protocol.syncing import File
+from nbdist.protocol.work import Frames
 
 
 @dataclass(eq=False)
@@ -26,8 +27,6 @@ class RankState:
     connected: bool = False  # It has answered a ping, so tasks reach it and output comes back.
     configured: tasks.Configured | None = None
     submitted: int = 0  # The last task that it was sent.
-    paused: bool = False  # Its cell stands at a safe point, so tasks reach it as visits.
-    set_up: set[int] = field(default_factory=set)  # The set-up cells that it has run, by number.
     probe: int = 0  # The last at which `report` is known to have held.
     exit: control.Exited | None = None  # While it is lost or dead.
     death_reported: bool = False  # The user knows that it has gone and cannot be replaced.
@@ -42,17 +41,29 @@ class RankState:
     def busy(self) -> bool:
         return self.phase is RankPhase.BUSY
 
+    @property
+    def free(self) -> bool:
+        """Whether it would begin a task at once."""
+        return self.phase in (RankPhase.IDLE, RankPhase.HALTED)
+
+    def phase_at_work(self) -> RankPhase:
+        """Give the phase that its last report shows."""
+        report = self.report
+        if self.submitted and (report.task < self.submitted or not report.ending):
+            return RankPhase.BUSY
+        return RankPhase.HALTED if report.halted else RankPhase.IDLE
+
 
 @dataclass
 class TaskState:
     """What has come so far of the task that the current job waits for."""
 
     id: int
+    cell: int  # The task in which its cell began: itself, unless it is a Resume.
     finished: dict[int, tasks.Finished] = field(default_factory=dict)
-    frames: dict[int, list[Any]] = field(default_factory=dict)
+    frames: dict[int, Frames] = field(default_factory=dict)
     prompts: dict[int, list[tasks.Prompt]] = field(default_factory=dict)  # Unanswered, by rank.
-    positions: dict[int, control.Position] = field(default_factory=dict)  # Answers to Hold.
-    arrivals: dict[int, control.Arrived] = field(default_factory=dict)  # Answers to PauseAt.
+    halt: Halt | None = None  # The latest.
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""What is known of the cluster and its ranks, and how what the hosts say changes it.
+"""What is known of the cluster and its ranks, and what jobs can do to them.
 
 Nothing here touches a socket, a process or the time of day. Whatever should happen outside is
 appended to `commands`.
@@ -7,7 +7,7 @@ appended to `commands`.
 import itertools
 from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 from nbdist import ranksets
 from nbdist.coordinator import events
@@ -22,19 +22,20 @@ from nbdist.coordinator.cluster.phases import (
     RankPhase,
 )
 from nbdist.coordinator.cluster.records import Deployment, RankState, TaskState
+from nbdist.coordinator.cluster.setup_cells import SetupCells
 from nbdist.coordinator.cluster.store import Store
+from nbdist.coordinator.halt import Halt
 from nbdist.coordinator.placement import Place
-from nbdist.diagnostics import wording
 from nbdist.protocol import control, tasks
 from nbdist.protocol.options import Options
 from nbdist.protocol.reports import Report
 from nbdist.protocol.requests import JobError
 from nbdist.protocol.status import HistoryEvent
 from nbdist.protocol.syncing import File
+from nbdist.protocol.work import Frames, Work
 
 LOST_SECONDS = 10
 SILENCE_SECONDS = 2.0
-_UNKNOWN_CODE = 255
 _RUNNING = (ClusterPhase.READY, ClusterPhase.DEGRADED)
 
 T = TypeVar("T")
@@ -73,6 +74,7 @@ class ClusterState:
         self.aborted_groups: set[str] = set()
         self.abort_rounds = AbortRounds(self.tell, clock.monotonic)
         self.failed_task: int | None = None  # While recovery from it has to wait.
+        self.abandoned_task = 0  # The last that was given up while a rank was still at it.
         # While ranks' models disagree: the optimisers that a fault has put at different steps.
         self.disagreement: frozenset[str] | None = None
         self.newcomers: set[int] = set()  # Ranks that have been replaced since the start.
@@ -82,13 +84,13 @@ class ClusterState:
         self.cell_ranks: Sequence[int] = ()  # Those that ran the last cell,
         self.raised: Sequence[int] = ()  # and those that raised in it.
         self.side_steps: list[Steps[None]] = []  # Those that run beside the jobs.
-        self.checkpoints = CheckpointState()
+        self.checkpoints = CheckpointState(clock.monotonic, clock.time)
+        self.setup = SetupCells()
         self.metrics = Metrics()
         self.synced: dict[str, dict[str, File]] = {}  # Each --sync folder, as it was last read.
         self.replies: dict[int, Any] = {}  # To our questions that are still open, by ticket.
         self._by_engine: dict[str, RankState] = {}
         self._serials = itertools.count(1)
-        self._checked_at = clock.monotonic()
 
     # Questions.
 
@@ -98,6 +100,10 @@ class ClusterState:
         own, launchers = self.deployment.failure, self.deployment.status.failure
         # A remote launcher knows the cause, where we saw effects.
         return launchers or own if self.deployment.traits.remote else own or launchers
+
+    @property
+    def engines(self) -> Collection[str]:
+        return set(self._by_engine)
 
     @property
     def aborted(self) -> bool:
@@ -128,13 +134,16 @@ class ClusterState:
 
     # What jobs do.
 
+    def post(self, command: events.Command) -> None:
+        self.commands.append(command)
+
     def record(self, subject: str | int, change: str, cause: str, routine: bool = False) -> None:
-        """The cause is logged, so it must not quote the user's code or data."""
+        """Add to the history. The cause is logged, so it must not quote the user's code or data."""
         now = self.clock.time()
         self.history.add(now, subject, change, cause, routine)
         if not routine:
             whom = ranksets.named([subject]) if isinstance(subject, int) else subject
-            self.commands.append(events.Log(HistoryEvent(now, whom, change, cause)))
+            self.post(events.Log(HistoryEvent(now, whom, change, cause)))
 
     def move(self, phase: ClusterPhase, cause: str) -> None:
         if phase is not self.phase:
@@ -143,7 +152,7 @@ class ClusterState:
             self.phase = phase
 
     def add_ranks(self, places: Sequence[Place], cause: str) -> list[RankState]:
-        """New processes for these places, instead of any that held them."""
+        """Note new processes for these places, instead of any that held them."""
         now = self.clock.monotonic()
         fresh = [
             RankState(p, f"rank{p.rank}-{next(self._serials)}", Report(p.rank), now) for p in places
@@ -157,66 +166,85 @@ class ClusterState:
     def forget_ranks(self, cause: str) -> None:
         for rank in self.ranks:
             if rank.phase is not RankPhase.DEAD:
-                self._move_rank(rank, RankPhase.DEAD, cause)
+                self.move_rank(rank, RankPhase.DEAD, cause)
         self.ranks, self._by_engine, self.store = [], {}, Store()
         self.generation, self.all_aborted, self.failed_task = 0, False, None
         self.aborted_groups, self.newcomers, self.disagreement = set(), set(), None
         self.cell_ranks = self.raised = ()
-        self.checkpoints.groups.clear()
+        self.setup.forget_runs()
 
     def number_cell(self, wanted: int) -> int:
-        """Numbers must not repeat, whoever's notebook they are from."""
+        """Give a cell its number. Numbers never repeat, whoever's notebook they are from."""
         self._last_cell = max(wanted, self._last_cell + 1)
         return self._last_cell
 
-    def submit(
+    def open_task(self, cell: int | None = None) -> TaskState:
+        """Begin the task that the current job will wait for. `cell` names one that it resumes."""
+        self.last_task += 1
+        self.task = TaskState(self.last_task, cell or self.last_task)
+        return self.task
+
+    def send(
         self,
-        work: Mapping[int, Any],
-        frames: Sequence[Any] = (),
+        task: int,
+        work: Mapping[int, Work[object]],
+        frames: Frames = (),
         directory: str | None = None,
         path: Sequence[str] | None = None,
-    ) -> TaskState:
-        self.last_task += 1
-        task = self.task = TaskState(self.last_task)
+    ) -> None:
+        """Put a task in the inbox of each of these ranks."""
         for number, own in work.items():
             rank = self.ranks[number]
             # Only changes, so that a rank's own `cd` lasts until the client makes one.
             message = tasks.Task(
-                task.id,
+                task,
                 own,
                 None if directory == rank.directory else directory,
                 None if path == rank.path else path,
             )
             rank.directory, rank.path = directory or rank.directory, path or rank.path
-            rank.submitted = task.id
-            if rank.paused:
-                self.tell(control.Visit(message, [bytes(frame) for frame in frames]), [number])
-                rank.paused = not isinstance(own, tasks.Resume)
-            else:
-                self.commands.append(events.ToEngine(rank.engine, message, frames))
-            if rank.phase is RankPhase.IDLE:
-                self._move_rank(rank, RankPhase.BUSY, f"task {task.id}, {type(own).__name__}")
-        return task
+            rank.submitted = task
+            self.post(events.ToHost(rank.engine, message, frames))
+            if rank.free:
+                self.move_rank(rank, RankPhase.BUSY, f"task {task}, {type(own).__name__}")
 
-    def abandon(self, ranks: Iterable[RankState]) -> None:
-        """End any paused cell of theirs, for which no job waits any longer."""
-        for rank in (rank for rank in ranks if rank.paused and rank.exit is None):
-            rank.paused = False
-            self.tell(control.Visit(tasks.Task(rank.report.task, tasks.Resume(True))), [rank.rank])
+    def halt(self, task: TaskState, then: Literal["stop", "serve"], ranks: Sequence[int]) -> Halt:
+        """Begin to halt a task, in place of any earlier attempt."""
+        order = control.Hold(next(self._serials), task.cell, then)
+        task.halt = Halt(order, ranks, self.tell, self.clock.monotonic)
+        return task.halt
 
-    def tell(self, message: Any, ranks: Iterable[int] | None = None) -> None:
+    def abandon_halted(self, wanted: int | None) -> None:
+        """End each halted cell that did not begin in the `wanted` task: no job waits for it."""
+        halted = (rank for rank in self.ranks if rank.phase is RankPhase.HALTED)
+        if orphans := [rank.rank for rank in halted if rank.report.halted != wanted]:
+            self.last_task += 1
+            self.send(self.last_task, dict.fromkeys(orphans, tasks.Resume(abandon=True)))
+
+    def tell(self, message: control.ToRank, ranks: Iterable[int] | None = None) -> None:
         for rank in self.ranks if ranks is None else [self.ranks[number] for number in ranks]:
-            self.commands.append(events.ToHost(rank.engine, message))
+            self.post(events.ToHost(rank.engine, message))
 
     def new_ticket(self) -> int:
-        """The answer that bears it takes the place of None in `replies`."""
+        """Give a ticket, whose answer will take the place of None in `replies`."""
         self.replies[ticket := next(self._serials)] = None
         return ticket
 
-    def ask(self, name: str, what: str, args: tuple[Any, ...] = ()) -> int:
+    def ask(self, name: str, question: control.GetStack | Work[object]) -> int:
+        """Put a question, or concurrent work, to a rank or an agent, and give its ticket."""
         ticket = self.new_ticket()
-        self.commands.append(events.ToHost(name, control.Ask(ticket, what, args)))
+        if isinstance(question, Work):
+            self.post(events.ToHost(name, tasks.Task(ticket, question)))
+        else:
+            self.post(events.ToHost(name, control.Ask(ticket, question)))
         return ticket
+
+    def answers(self, tickets: Collection[int], seconds: float) -> Steps[list[Any]]:
+        """Wait for the answers to these tickets. One that does not come in time is None."""
+        deadline = self.clock.monotonic() + seconds
+        while self.clock.monotonic() < deadline and any(self.replies[t] is None for t in tickets):
+            yield
+        return [self.replies.pop(ticket) for ticket in tickets]
 
     def abort(self, cause: str, groups: Collection[str] | None = None) -> None:
         """Release every wait on these groups. With none named, on all, and tell new ranks too."""
@@ -224,14 +252,14 @@ class ClusterState:
             if not self.all_aborted:
                 self.record(f"generation {self.generation}", "aborted", cause)
             self.all_aborted = True
-            self._order_abort(control.Abort(self.generation))
+            self.order_abort(control.Abort(self.generation))
         elif new := set(groups) - self.aborted_groups:
             self.record(f"group {', '.join(sorted(new))}", "aborted", cause)
             self.aborted_groups |= new
             self.revision += 1
-            self._order_abort(control.Abort(self.generation, new))
+            self.order_abort(control.Abort(self.generation, new))
 
-    def _order_abort(self, order: control.Abort) -> None:
+    def order_abort(self, order: control.Abort) -> None:
         on_gpus = any(rank.place.device != "cpu" for rank in self.ranks)
         if on_gpus and self.options.backend != "none":
             self.abort_rounds.begin(replace(order, after_death=any(r.exit for r in self.ranks)))
@@ -243,65 +271,6 @@ class ClusterState:
         self.store.forget_before(self.generation, intact)
         self.record(f"generation {self.generation}", "forming", cause)
 
-    # What the hosts, the launcher and the passing of time do.
-
-    def receive(self, sender: str, message: Any, frames: Sequence[Any] = ()) -> None:
-        rank = self._by_engine.get(sender)
-        if rank is not None:
-            rank.heard_at = self.clock.monotonic()
-        match message:
-            case Report():
-                if rank is not None:
-                    self._reported(rank, message)
-            case control.Unchanged(probe, serial):
-                if rank is not None and rank.report.serial == serial:
-                    rank.probe = probe
-            case control.Ask(ticket, what, args):
-
-                def reply(value: Any) -> None:
-                    self.commands.append(events.ToHost(sender, control.Reply(ticket, value)))
-
-                if what == "clock":
-                    reply(self.clock.time())
-                elif what == "meet":
-                    self.store.meet(args[0], args[1], sender, reply)
-                else:
-                    self.store.serve(what, args, reply)
-            case control.Reply(ticket, value):
-                if ticket in self.replies:
-                    self.replies[ticket] = value
-            case _ if rank is not None:
-                self._from_rank(rank, message, frames)
-            case _ if self.deployment.launched and not self.deployment.stopping:
-                self._from_agent(sender, message)
-
-    def launcher_says(self, status: events.LauncherStatus) -> None:
-        deployment = self.deployment
-        news = status.failure is not None and deployment.status.failure is None
-        deployment.status = status
-        if news and deployment.traits.remote:  # For good, whatever is heard of them later.
-            deployment.silent.clear()
-            for rank in self.ranks:
-                rank.exit = control.Exited(rank.engine, _UNKNOWN_CODE, "", lost=status.failure)
-                if rank.phase is not RankPhase.DEAD:
-                    self._move_rank(rank, RankPhase.DEAD, _headline(status.failure))
-
-    def check_hosts(self) -> None:
-        """Give up on those that have long been silent."""
-        now, deployment = self.clock.monotonic(), self.deployment
-        pause, self._checked_at = now - self._checked_at, now
-        heard = deployment.heard_at
-        if pause > SILENCE_SECONDS:  # It is we who were suspended.
-            heard.update({agent: min(now, at + pause) for agent, at in heard.items()})
-            for rank in self.ranks:
-                rank.heard_at = min(now, rank.heard_at + pause)
-        if deployment.traits.nearby or deployment.stopping:
-            return
-        for agent in [agent for agent, at in heard.items() if now - at > LOST_SECONDS]:
-            if agent not in deployment.lost and agent != control.LOCAL_AGENT:
-                deployment.silent.add(agent)
-                self._lose(agent, f"has not answered for {LOST_SECONDS} s")
-
     def check_aborts(self) -> None:
         patience = control.DEAF_SECONDS if self.deployment.traits.nearby else LOST_SECONDS
         self.abort_rounds.attend(self.ranks, patience)
@@ -311,7 +280,7 @@ class ClusterState:
         if self.phase not in _RUNNING:
             return
         if failure := self.failure:
-            self.move(ClusterPhase.BROKEN, _headline(failure))
+            self.move(ClusterPhase.BROKEN, headline(failure))
         elif gone := [rank.rank for rank in self.ranks if rank.exit]:
             self.move(ClusterPhase.DEGRADED, f"{ranksets.named(gone, 'has', 'have')} gone")
         elif self.failed_task is not None:
@@ -319,112 +288,14 @@ class ClusterState:
         else:
             self.move(ClusterPhase.READY, "it has recovered")
 
-    def _move_rank(self, rank: RankState, phase: RankPhase, cause: str) -> None:
+    def move_rank(self, rank: RankState, phase: RankPhase, cause: str) -> None:
         assert (rank.phase, phase) in RANK_TRANSITIONS, (rank.phase, phase)
-        routine = {rank.phase, phase} == {RankPhase.IDLE, RankPhase.BUSY}
+        routine = {rank.phase, phase} <= {RankPhase.IDLE, RankPhase.BUSY, RankPhase.HALTED}
         self.record(rank.rank, f"{rank.phase} → {phase}", cause, routine)
         rank.phase = phase
         self.revision += 1
 
-    def _reported(self, rank: RankState, report: Report) -> None:
-        if report.serial > rank.report.serial:
-            rank.report, rank.probe = report, report.probe
-            self.revision += 1
-            if rank.busy and not _has_work(rank):
-                self._move_rank(rank, RankPhase.IDLE, f"task {report.task} ended: {report.ending}")
 
-    def _from_rank(self, rank: RankState, message: Any, frames: Sequence[Any]) -> None:
-        task = self.task
-        match message:
-            case control.Hello(pid):
-                rank.pid = pid
-            case tasks.Pong():
-                rank.connected = True
-                if rank.phase is RankPhase.STARTING:
-                    self._move_rank(rank, RankPhase.IDLE, "it takes tasks")
-            case tasks.Finished(report):
-                self._reported(rank, report)
-                rank.paused |= isinstance(message.value, tasks.Paused)
-                if task is not None and task.id == report.task:
-                    task.finished[rank.rank], task.frames[rank.rank] = message, list(frames)
-                    task.prompts.pop(rank.rank, None)
-                elif isinstance(message.value, tasks.Paused):
-                    self.abandon([rank])
-            case control.Frozen(order) if more := self.abort_rounds.hear(rank.engine, message):
-                if order.only_nccl or order.generation != self.generation:
-                    self._order_abort(control.Abort(order.generation, more, only_nccl=True))
-                elif not self.all_aborted:
-                    self.abort("its calls stood behind an aborted one", more)
-            case control.AskMembers("abort", generation, group):
-                self._order_abort(control.Abort(generation, [group], only_nccl=True))
-            case control.AskMembers("connect"):
-                self.tell(message)
-            case control.Position(number) if task is not None and task.id == number:
-                task.positions[rank.rank] = message
-            case control.Arrived(_, report) if task is not None and task.id == report.task:
-                task.arrivals[rank.rank] = message
-            case tasks.Prompt(number) if task is not None and task.id == number:
-                task.prompts.setdefault(rank.rank, []).append(message)
-
-    def _from_agent(self, agent: str, message: Any) -> None:
-        deployment = self.deployment
-        match message:
-            case control.Heartbeat():
-                deployment.heard_at[agent] = self.clock.monotonic()
-                self.commands.append(events.ToHost(agent, message))
-                if agent in deployment.silent:
-                    self._welcome_back(agent)
-            case control.Leaving():
-                self._lose(agent, "ended its ranks on a signal")
-            case control.HostReady():
-                deployment.hosts[agent] = message
-                self.commands.append(events.HostsReady(dict(deployment.hosts)))
-            case control.Exited(engine) if rank := self._by_engine.get(engine):
-                if rank.phase is not RankPhase.DEAD:
-                    rank.exit = message
-                    self._move_rank(rank, RankPhase.DEAD, f"it {wording.death(message.code)}")
-                    self._inquire()
-            case control.HostFailed(log):
-                name = deployment.traits.host_names.get(agent)
-                died = f"The process that starts ranks{f' on {name}' if name else ''} has died."
-                deployment.failure = deployment.failure or f"{died}\n{log}"
-                self._inquire()
-
-    def _inquire(self) -> None:
-        if self.deployment.traits.remote:
-            self.deployment.inquiries += 1
-            self.commands.append(events.Inquire(self.deployment.inquiries))
-
-    def _lose(self, agent: str, what: str) -> None:
-        deployment = self.deployment
-        host = deployment.hosts.get(agent)
-        name = deployment.traits.host_names.get(agent) or (host and host.hostname)
-        why = deployment.lost[agent] = f"The host {name} {what}." if name else f"A host {what}."
-        for rank in self.ranks:
-            if rank.place.agent == agent and rank.exit is None:
-                rank.exit = control.Exited(rank.engine, _UNKNOWN_CODE, "", lost=why)
-                self._move_rank(rank, RankPhase.LOST, why)
-        self._inquire()
-
-    def _welcome_back(self, agent: str) -> None:
-        """Its ranks still have their variables, and the next job re-forms their groups."""
-        self.deployment.silent.remove(agent)
-        del self.deployment.lost[agent]
-        for rank in self.ranks:
-            if rank.place.agent == agent and rank.phase is RankPhase.LOST:
-                rank.exit, rank.death_reported, rank.heard_at = None, False, self.clock.monotonic()
-                phase = RankPhase.BUSY if _has_work(rank) else RankPhase.IDLE
-                phase = phase if rank.connected else RankPhase.STARTING
-                self._move_rank(rank, phase, "its host answers again")
-                self.abandon([rank])
-
-
-def _has_work(rank: RankState) -> bool:
-    if not rank.submitted:  # A new one may not have reported yet.
-        return False
-    return rank.report.task < rank.submitted or not rank.report.ending
-
-
-def _headline(text: str | None) -> str:
-    """The rest is what some process printed, which is not for the log."""
+def headline(text: str | None) -> str:
+    """Give the first line. The rest is what some process printed, which is not for the log."""
     return (text or "").partition("\n")[0]

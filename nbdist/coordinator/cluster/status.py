@@ -1,12 +1,10 @@
 """How each rank stands and where it is, for `status`, `stacks` and the dashboard."""
 
-from collections.abc import Collection
-
 from nbdist.coordinator.cluster.records import RankState
 from nbdist.coordinator.cluster.state import SILENCE_SECONDS, ClusterState, Steps
 from nbdist.diagnostics import diagnosis, stacks, wording
 from nbdist.protocol import requests
-from nbdist.protocol.control import Stack
+from nbdist.protocol.control import GetStack, Stack
 from nbdist.protocol.status import RankStatus
 
 _ANSWER_SECONDS = 0.5
@@ -22,9 +20,9 @@ def fetch_stacks(cluster: ClusterState, request: requests.GetStacks) -> Steps[re
     """It needs no rank's main thread, so it runs beside any job."""
     wanted = set(request.ranks)
     asked = [rank for rank in cluster.ranks if rank.rank in wanted]
-    tickets = {rank: cluster.ask(rank.engine, "stack") for rank in asked if rank.exit is None}
+    tickets = {rank: cluster.ask(rank.engine, GetStack()) for rank in asked if rank.exit is None}
     seconds = _ANSWER_SECONDS if request.insist else _GLANCE_SECONDS
-    answers = yield from _answers(cluster, tickets.values(), seconds)
+    answers = yield from cluster.answers(tickets.values(), seconds)
     found: dict[int, Stack | None] = dict.fromkeys(rank.rank for rank in asked)
     found |= {rank.rank: answer for rank, answer in zip(tickets, answers, strict=True)}
     # A rank whose GIL is held cannot answer, but its agent can make it dump its stack.
@@ -32,21 +30,13 @@ def fetch_stacks(cluster: ClusterState, request: requests.GetStacks) -> Steps[re
     for rank in tickets:
         if found[rank.rank] is None and request.insist:
             silent.setdefault(rank.place.agent, []).append(rank.engine)
-    again = [cluster.ask(agent, "stack", tuple(engines)) for agent, engines in silent.items()]
-    for dumps in filter(None, (yield from _answers(cluster, again, 4 * _ANSWER_SECONDS))):
+    again = [cluster.ask(agent, GetStack(engines)) for agent, engines in silent.items()]
+    for dumps in filter(None, (yield from cluster.answers(again, 4 * _ANSWER_SECONDS))):
         found |= {rank.rank: dumps[rank.engine] for rank in tickets if rank.engine in dumps}
     return requests.Stacks(
         stacks.describe(found, {rank.rank: rank.exit for rank in asked if rank.exit}),
         {rank: stacks.frames(stack.threads["main"]) for rank, stack in found.items() if stack},
     )
-
-
-def _answers(cluster: ClusterState, tickets: Collection[int], seconds: float) -> Steps[list]:
-    """One that does not come in time is None."""
-    deadline = cluster.clock.monotonic() + seconds
-    while cluster.clock.monotonic() < deadline and any(cluster.replies[t] is None for t in tickets):
-        yield
-    return [cluster.replies.pop(ticket) for ticket in tickets]
 
 
 def _one(cluster: ClusterState, rank: RankState, wait: tuple | None) -> RankStatus:

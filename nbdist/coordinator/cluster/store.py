@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any
+
+from nbdist.protocol.control import StoreCall
 
 _GENERATION = re.compile(r"(?:generation|group/([^/]+)/)(\d+)/")
 _MAX_MEETINGS = 4096
+
+Respond = Callable[[object], None]
 
 
 class Store:
@@ -14,15 +17,16 @@ class Store:
     def __init__(self) -> None:
         self._values: dict[str, bytes] = {}
         self._waiting: dict[str, list[Callable[[], None]]] = {}
-        self._meetings: dict[Hashable, dict[str, Callable[[Any], None]]] = {}
+        self._meetings: dict[Hashable, dict[str, Respond]] = {}
 
-    def serve(self, what: str, args: Sequence[Any], reply: Callable[[Any], None]) -> None:
-        if what == "get":
-            self._get(args[0], 0, reply)
+    def serve(self, call: StoreCall, reply: Respond) -> None:
+        operation = getattr(self, f"_{call.operation}")
+        if call.operation == "get":  # It may have to wait.
+            operation(*call.arguments, 0, reply)
         else:
-            reply(getattr(self, f"_{what}")(*args))
+            reply(operation(*call.arguments))
 
-    def meet(self, key: Hashable, size: int, sender: str, reply: Callable[[Any], None]) -> None:
+    def meet(self, key: Hashable, size: int, sender: str, reply: Respond) -> None:
         """Reply to all once `size` have come. Some may never come, so old meetings are dropped."""
         present = self._meetings.setdefault(key, {})
         present[sender] = reply
@@ -40,7 +44,7 @@ class Store:
                 if match and int(match[2]) < generation and match[1] not in intact:
                     del table[key]
 
-    def _get(self, keys: Sequence[str], start: int, reply: Callable[[Any], None]) -> None:
+    def _get(self, keys: Sequence[str], start: int, reply: Respond) -> None:
         for index in range(start, len(keys)):
             if keys[index] not in self._values:
                 resume = self._waiting.setdefault(keys[index], [])

@@ -1,11 +1,11 @@
-"""Runs the user's work once: recovery before it, pauses during it, and recovery after."""
+"""Runs the user's work once: recovery before it, halts during it, and recovery after."""
 
 from dataclasses import replace
 from typing import Any
 
 from nbdist import ranksets
 from nbdist.coordinator import events
-from nbdist.coordinator.cluster.phases import JobPhase, RankPhase
+from nbdist.coordinator.cluster.phases import JobPhase
 from nbdist.coordinator.cluster.state import Steps
 from nbdist.coordinator.jobs import recovery, syncing
 from nbdist.coordinator.jobs.job import Job
@@ -16,33 +16,38 @@ from nbdist.diagnostics.outcome import Outcome
 from nbdist.errors import DistributedError
 from nbdist.protocol import requests, tasks
 from nbdist.protocol.reports import cell_file
+from nbdist.protocol.work import Answer, Work
 
 _STUCK_SECONDS = 1.0
 
 
 def run(job: Job, spec: requests.Run) -> Steps[dict[int, Any]]:
-    """A fault is recovered from, and then raised."""
+    """Run the work and give each rank's answer. A fault is recovered from, and then raised."""
     cluster, work = job.cluster, next(iter(spec.work.values()))
-    users_code = isinstance(work, tasks.RunCell | tasks.CallFunction)
-    cell = work.number if isinstance(work, tasks.RunCell) else None
+    cell, haltable = None, False
     if isinstance(work, tasks.RunCell):
+        cell, haltable = work.number, not work.setup and job.visited is None
         source = "\n" * (work.first_line - 1) + work.code
-        cluster.commands.append(events.RememberSource(cell_file(work.number), source))
+        cluster.post(events.RememberSource(cell_file(work.number), source))
     explainer = Explainer(
         cell if cell == job.cell else None,
         spec.notebook_names,
         cluster.options.backend != "none",
-        lambda: cluster.checkpoints.advice(cluster.clock.time()),
+        cluster.checkpoints.advice,
     )
     yield from syncing.bring_up_to_date(job)
     yield from _prepare(job, list(spec.work), explainer)
-    job.members = [rank for rank in cluster.ranks if rank.exit is None]
-    job.pausable = cell is not None and not work.setup and not job.visiting
-    try:
-        outcome = yield from _through_pauses(job, spec, explainer)
-    finally:
-        job.pausable = False
-    if users_code and spec.debuggable:
+    job.move(JobPhase.RUNNING, f"on {ranksets.named(spec.work)}")
+    if haltable:
+        job.begin_cell()
+    outcome = yield from CellSupervisor(job, spec, explainer.notice, haltable).supervise()
+    outcome = yield from _through_halts(job, spec, explainer, outcome)
+    if rebound := sorted({name for done in outcome.finished.values() for name in done.rebound}):
+        job.audience.say(
+            f"This visit rebound {wording.quoted(rebound)}, which the job uses. "
+            "It goes on with what was assigned."
+        )
+    if work.traits.program and spec.debuggable:
         cluster.raised = outcome.ended("raised")
     damaged = cluster.aborted or any(report.damaged for report in outcome.reports.values())
     if outcome.failed or (damaged and not any(rank.death_reported for rank in cluster.ranks)):
@@ -52,68 +57,62 @@ def run(job: Job, spec: requests.Run) -> Steps[dict[int, Any]]:
         if outcome.failed or healing.replaced:
             raise explainer.error(outcome, healing)
         if messages := list(recovery_report.losses(healing)):
-            job.say("\n".join(messages))
-    elif users_code:
+            job.audience.say("\n".join(messages))
+    elif work.traits.program:
         yield from recovery.compare_again(job)
-    job.results = outcome.frames
+    job.keep_results(outcome.frames)
     return {rank: done.value for rank, done in sorted(outcome.finished.items())}
 
 
-def on_all(job: Job, work: Any, **rest: Any) -> Steps[dict[int, Any]]:
+def on_all(job: Job, work: Work[Answer]) -> Steps[dict[int, Answer]]:
     size = len(job.cluster.ranks)
-    return run(job, requests.Run(dict.fromkeys(range(size), work), size, **rest))
+    return run(job, requests.Run(dict.fromkeys(range(size), work), size))
 
 
-def _through_pauses(job: Job, spec: requests.Run, explainer: Explainer) -> Steps[Outcome]:
-    cluster, members = job.cluster, job.members
-    began = cluster.clock.monotonic()
-    job.move(JobPhase.RUNNING, f"on {ranksets.named(spec.work)}")
-    if job.pausable:
-        job.begin_cell()
-    outcome = yield from CellSupervisor(job, began, explainer.notice).supervise(spec)
-    while _is_paused(outcome):
+def _through_halts(
+    job: Job, spec: requests.Run, explainer: Explainer, outcome: Outcome
+) -> Steps[Outcome]:
+    """Resume the cell after each halt, and give how it ended in all."""
+    cluster, members, cell = job.cluster, job.progress.members, outcome.task
+    while any(isinstance(done.value, tasks.Halted) for done in outcome.finished.values()):
         if not outcome.failed:
             yield from _stand(job)
             outcome.deaths = {rank.rank: rank.exit for rank in members if rank.exit}
             outcome.broken = cluster.failure
             if cluster.failed_task is not None or any(rank.busy for rank in members):
                 outcome.interrupted = job.take_cancel()
-        paused = [r for r in members if r.paused and r.exit is None and r.rank in outcome.asked]
+        halted = [r.rank for r in members if r.report.halted == cell and r.exit is None]
         resume = tasks.Resume(abandon=outcome.failed or cluster.failed_task is not None)
-        rest = replace(spec, work={rank.rank: resume for rank in paused}, directory=None, path=None)
-        outcome = _joined(
-            outcome, (yield from CellSupervisor(job, began, explainer.notice).supervise(rest))
-        )
+        rest = replace(spec, work=dict.fromkeys(halted, resume), directory=None, path=None)
+        supervisor = CellSupervisor(job, rest, explainer.notice, haltable=True, cell=cell)
+        outcome = _joined(outcome, (yield from supervisor.supervise()))
     return outcome
 
 
-def _is_paused(outcome: Outcome) -> bool:
-    return any(isinstance(done.value, tasks.Paused) for done in outcome.finished.values())
-
-
 def _stand(job: Job) -> Steps[None]:
-    """The scheduler resumes this only between visits."""
-    cluster, members = job.cluster, job.members
-    job.move(JobPhase.PAUSED, f"after {job.steps} steps")
-    since = cluster.clock.monotonic()
+    """Stay halted while there are visitors. The scheduler resumes this only between them."""
+    cluster, progress, now = job.cluster, job.progress, job.cluster.clock.monotonic
+    job.move(JobPhase.HALTED, f"after {progress.steps} steps")
+    since = now()
     yield
-    while not (job.has_cancel or cluster.failure or any(rank.exit for rank in members)):
-        busy = [rank.rank for rank in members if rank.busy]
-        if not (job.pause_wanted or busy):
+    while not (job.has_cancel or cluster.failure or progress.lost_a_member):
+        busy = [rank.rank for rank in progress.members if rank.busy]
+        if not (job.visitors.are_waiting(job, now()) or busy):
             break
         if not busy:
-            since = cluster.clock.monotonic()
-        elif cluster.clock.monotonic() - since > _STUCK_SECONDS:
-            job.notice(f"The job waits for a visit to end. {recovery_report.still_busy(busy)}")
+            since = now()
+        elif now() - since > _STUCK_SECONDS:
+            stuck = recovery_report.still_busy(busy)
+            job.audience.notice(f"The job waits for a visit to end. {stuck}")
         yield
-    job.notice("")
+    job.audience.notice("")
     job.move(JobPhase.RUNNING, "its visits are over")
-    if cluster.failed_task is not None and not any(rank.busy or rank.exit for rank in members):
+    if cluster.failed_task is not None and not any(r.busy or r.exit for r in progress.members):
         yield from recovery.heal(job, cluster.failed_task, cluster.failure)
 
 
 def _joined(earlier: Outcome, later: Outcome) -> Outcome:
-    ended = {r: f for r, f in earlier.finished.items() if not isinstance(f.value, tasks.Paused)}
+    ended = {r: f for r, f in earlier.finished.items() if not isinstance(f.value, tasks.Halted)}
     return replace(
         later,
         asked=earlier.asked,
@@ -134,7 +133,7 @@ def _prepare(job: Job, asked: list[int], explainer: Explainer) -> Steps[None]:
     broken, dead = cluster.failure, [rank for rank in cluster.ranks if rank.exit]
     if not (broken or dead or cluster.failed_task is not None):
         return
-    free = all(cluster.ranks[rank].phase is RankPhase.IDLE for rank in asked)
+    free = all(cluster.ranks[rank].free for rank in asked)
     if dead and free and not broken and all(rank.death_reported for rank in dead):
         return  # The survivors can still work alone.
     job.move(JobPhase.PREPARING, f"the cluster is {cluster.phase}")
@@ -154,7 +153,7 @@ def _prepare(job: Job, asked: list[int], explainer: Explainer) -> Steps[None]:
         lines = ["This cell was not run: an earlier one is still running.", *wording.table(rows)]
         raise DistributedError("\n".join([*lines, recovery_report.still_busy(stuck)]), stuck)
     if messages := list(recovery_report.losses(healing)):
-        job.say("\n".join(messages))
+        job.audience.say("\n".join(messages))
 
 
 def _trouble(outcome: Outcome) -> str:

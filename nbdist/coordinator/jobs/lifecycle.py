@@ -44,7 +44,7 @@ def prepare(
     """Raises what is wrong with these options. Nothing that runs is touched."""
     # A named cluster's coordinator may be on a laptop, which sleeps for longer than a minute.
     outlast = min(max(control.ORPHAN_SECONDS, int(cluster.idle_timeout or 0)), MAX_ORPHAN_SECONDS)
-    cluster.commands.append(events.PrepareLauncher(options, environment, outlast))
+    cluster.post(events.PrepareLauncher(options, environment, outlast))
     while not cluster.prepared:
         yield
     result = cluster.prepared.pop()
@@ -56,7 +56,7 @@ def prepare(
 def launch(job: Job, traits: events.LauncherTraits, environment: Environment) -> Steps[None]:
     """Returns when every agent is ready to fork ranks."""
     deployment = job.cluster.deployment = Deployment(traits, environment, launched=True)
-    job.cluster.commands.append(events.Launch(traits))
+    job.cluster.post(events.Launch(traits))
     yield from _until(job, lambda: deployment.status.offers, lambda: deployment.status.progress)
 
 
@@ -84,7 +84,7 @@ def spawn(job: Job, places: Sequence[placement.Place]) -> Steps[None]:
             cluster.checkpoints.memory,
             cluster.options.gpus or (),
         )
-        cluster.commands.append(events.ToHost(own.agent, order))
+        cluster.post(events.ToHost(own.agent, order))
     yield from connect(job)
 
 
@@ -99,7 +99,7 @@ def connect(job: Job) -> Steps[None]:
         for engine in (r.engine for r in waiting if r.pid and due.get(r.engine, now) <= now):
             # Ever more rarely: at a fixed rate, answers pile up faster than they are read.
             due[engine] = now + max(_PING_SECONDS, (now - first.setdefault(engine, now)) / 4)
-            cluster.commands.append(events.ToEngine(engine, tasks.Ping()))
+            cluster.post(events.ToHost(engine, tasks.Task(0, tasks.Ping())))
         return not waiting or any(rank.exit for rank in waiting)
 
     def stage() -> str:
@@ -124,7 +124,7 @@ def shut_down(cluster: ClusterState, cause: str, restarts: bool = False) -> Step
         deployment.stopping = True
         order = control.Shutdown(keep_snapshots=restarts and deployment.traits.nearby)
         cluster.commands += [events.ToHost(agent, order) for agent in deployment.heard_at]
-        cluster.commands.append(events.StopLauncher(deployment.heard_at.keys() - deployment.lost))
+        cluster.post(events.StopLauncher(deployment.heard_at.keys() - deployment.lost))
     while deployment.launched:
         yield
 
@@ -142,5 +142,5 @@ def _until(job: Job, done: Callable[[], object], stage: Callable[[], str]) -> St
             late = [rank.rank for rank in cluster.ranks if not rank.connected]
             who = f": {ranksets.named(late, 'was', 'were')} not ready yet" if late else ""
             raise KeyboardInterrupt(f"Stopped while {text}{who}.")
-        job.notice(f"{text[0].upper()}{text[1:]}…")
+        job.audience.notice(f"{text[0].upper()}{text[1:]}…")
         yield

@@ -73,7 +73,7 @@ class OutputArchive:
     def add(self, task: int, rank: int, data: bytes) -> Job | None:
         """Gives the job whose output this is, if that is still known."""
         for output in reversed(self.kept):
-            if task in output.job.tasks:
+            if task in output.job.progress.tasks:
                 self._nbytes -= output.nbytes
                 output.add(rank, data)
                 self._nbytes += output.nbytes

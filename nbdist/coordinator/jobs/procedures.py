@@ -2,11 +2,10 @@
 
 import shlex
 from dataclasses import fields
-from typing import Any
 
 from nbdist import ranksets
 from nbdist.coordinator.cluster import status
-from nbdist.coordinator.cluster.phases import ClusterPhase, JobPhase, RankPhase
+from nbdist.coordinator.cluster.phases import ClusterPhase, JobPhase
 from nbdist.coordinator.cluster.state import SILENCE_SECONDS, ClusterState, Steps
 from nbdist.coordinator.jobs import lifecycle, recovery
 from nbdist.coordinator.jobs.job import Job
@@ -18,17 +17,17 @@ from nbdist.protocol.options import Options
 from nbdist.ranksets import BadOption
 
 
-def query(job: Job, spec: requests.Query) -> Steps[dict[int, Any]]:
+def query(job: Job, spec: requests.Query) -> Steps[dict[int, object]]:
+    """Give the answers of the ranks that are free and quick."""
     cluster = job.cluster
     job.move(JobPhase.RUNNING, "its turn has come")
     free = [
         rank
         for rank in cluster.ranks
-        if rank.rank in spec.work
-        and rank.phase is RankPhase.IDLE
-        and cluster.silence(rank) < SILENCE_SECONDS
+        if rank.rank in spec.work and rank.free and cluster.silence(rank) < SILENCE_SECONDS
     ]
-    task = cluster.submit({r.rank: spec.work[r.rank] for r in free}, (), spec.directory, spec.path)
+    task = cluster.open_task()
+    cluster.send(task.id, {r.rank: spec.work[r.rank] for r in free}, (), spec.directory, spec.path)
     deadline = cluster.clock.monotonic() + spec.seconds
     while len(task.finished) < len(free) and cluster.clock.monotonic() < deadline:
         if any(rank.exit for rank in free) or job.take_cancel():
@@ -38,8 +37,18 @@ def query(job: Job, spec: requests.Query) -> Steps[dict[int, Any]]:
     return {rank: done.value for rank, done in sorted(task.finished.items())}
 
 
+def query_beside(cluster: ClusterState, spec: requests.Query) -> Steps[dict[int, object]]:
+    """Give the answers to concurrent work, which needs no turn, from the ranks that respond."""
+    awake = (r for r in cluster.ranks if not r.exit and cluster.silence(r) < SILENCE_SECONDS)
+    tickets = {
+        r.rank: cluster.ask(r.engine, spec.work[r.rank]) for r in awake if r.rank in spec.work
+    }
+    answers = yield from cluster.answers(tickets.values(), spec.seconds)
+    return {rank: a for rank, a in zip(tickets, answers, strict=True) if isinstance(a, bytes)}
+
+
 def start(job: Job, options: Options, environment: requests.Environment) -> Steps[None]:
-    """Fresh ranks. An error leaves the cluster as it was, unless it leaves it STARTING."""
+    """Start fresh ranks. An error leaves the cluster as it was, unless it leaves it STARTING."""
     cluster, places = job.cluster, None
     job.move(JobPhase.RUNNING, "its turn has come")
     # Before anything is ended, so that a bad option costs no variables.
@@ -58,11 +67,11 @@ def start(job: Job, options: Options, environment: requests.Environment) -> Step
         places = lifecycle.place(cluster, options)
     yield from lifecycle.spawn(job, places)
     _check_start(cluster, None)
-    job.notice("Forming the group…")
+    job.audience.notice("Forming the group…")
     _check_start(cluster, (yield from recovery.form(job, [recovery.world_group(cluster)], 1)))
     cluster.move(ClusterPhase.READY, wording.summary(status.of(cluster)))
     if lines := dict.fromkeys(line for rank in cluster.ranks for line in rank.report.unguarded):
-        job.say("\n".join(lines))
+        job.audience.say("\n".join(lines))
 
 
 def replace_ranks(job: Job, spec: requests.Replace) -> Steps[None]:
@@ -78,19 +87,18 @@ def replace_ranks(job: Job, spec: requests.Replace) -> Steps[None]:
         raise StartError(f"{healing.problem}\nRun `%dist restart` for fresh ranks.", ranks)
     survivors = [rank for rank in range(len(cluster.ranks)) if rank not in healing.replaced]
     lines = [
-        *recovery_report.replaced(
-            healing, survivors, cluster.checkpoints.advice(cluster.clock.time())
-        ),
+        *recovery_report.replaced(healing, survivors, cluster.checkpoints.advice()),
         *recovery_report.losses(healing),
-        *[recovery_report.still_busy(list(healing.busy))] * bool(healing.busy),
     ]
-    job.say("\n".join(lines))
+    if healing.busy:
+        lines.append(recovery_report.still_busy(list(healing.busy)))
+    job.audience.say("\n".join(lines))
 
 
 def refusal(cluster: ClusterState, wanted: requests.Start, name: str | None) -> BadOption | None:
-    """Why the running cluster is not the wanted one. Spelling out a default is no difference."""
+    """Say why the running cluster is not the wanted one. A default, spelt out, is no reason."""
     ranks, idle_timeout = status.of(cluster), cluster.idle_timeout
-    actual: dict[str, Any] = {
+    actual: dict[str, object] = {
         "n": len(ranks),
         "device": ranks[0].device.partition(":")[0],
         "backend": ranks[0].transport,

@@ -1,7 +1,6 @@
 """Brings the ranks back into step after a fault, keeping their variables."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 from nbdist import ranksets
 from nbdist.coordinator.cluster.state import ClusterState, Steps
@@ -12,7 +11,9 @@ from nbdist.diagnostics import damage, replicas, wording
 from nbdist.diagnostics.outcome import Healing, Outcome
 from nbdist.errors import StartError
 from nbdist.protocol import tasks
+from nbdist.protocol.models import Inventory
 from nbdist.protocol.reports import WORLD, GroupSpec, group_name
+from nbdist.protocol.work import Work
 
 _ATTEMPTS = 5
 
@@ -20,7 +21,7 @@ _ATTEMPTS = 5
 def heal(
     job: Job, failed_task: int, broken: str | None, outcome: Outcome | None = None
 ) -> Steps[Healing]:
-    """Leaves the cluster ready, or else degraded so that the next job tries again."""
+    """Recover from a fault. If that fails the cluster stays degraded, for the next job to try."""
     cluster = job.cluster
     cluster.failed_task = cluster.failed_task or failed_task
     healing = (
@@ -29,7 +30,7 @@ def heal(
     if healing.done:
         cluster.failed_task = None
     cluster.record("recovery", "done" if healing.done else "put off", _account(healing))
-    job.notice("")
+    job.audience.notice("")
     return healing
 
 
@@ -51,7 +52,7 @@ def form(
 
 
 def compare_again(job: Job) -> Steps[None]:
-    """Models that a fault has left in disagreement are reported until they are mended."""
+    """Report the models that a fault has left in disagreement, until they are mended."""
     cluster = job.cluster
     if cluster.disagreement is None or any(rank.busy or rank.exit for rank in cluster.ranks):
         return
@@ -59,10 +60,12 @@ def compare_again(job: Job) -> Steps[None]:
     if outcome.failed or outcome.busy:
         cluster.failed_task = cluster.failed_task or outcome.task
     elif lines := _compare(cluster, {r: done.value for r, done in outcome.finished.items()}, False):
-        job.say("\n".join(lines))
+        job.audience.say("\n".join(lines))
 
 
-def _compare(cluster: ClusterState, inventories: Mapping[int, Any], after_fault: bool) -> list[str]:
+def _compare(
+    cluster: ClusterState, inventories: Mapping[int, Inventory], after_fault: bool
+) -> list[str]:
     suspects = cluster.disagreement or frozenset()
     if after_fault:
         suspects |= replicas.parted(inventories)
@@ -104,7 +107,8 @@ class Healer:
         if not (yield from self._replace_dead()):
             return cluster.cannot_replace() is not None
         # One that is busy with a later task, such as a completion, takes ours next.
-        healing.busy = [r.rank for r in cluster.ranks if r.busy and r.submitted <= failed_task]
+        last = max(failed_task, cluster.abandoned_task)
+        healing.busy = [r.rank for r in cluster.ranks if r.busy and r.submitted <= last]
         if healing.busy:
             return True
         query = yield from _on_all(job, tasks.QueryState(failed_task))
@@ -195,7 +199,7 @@ def world_group(cluster: ClusterState) -> GroupSpec:
 def common_groups(
     cluster: ClusterState, replies: Mapping[int, tasks.StateReply]
 ) -> list[GroupSpec]:
-    """Those that all their surviving members have. The rest were half made or half destroyed."""
+    """Give the groups that all their surviving members have, and none that is half made."""
     holders: dict[GroupSpec, int] = {}
     for reply in replies.values():
         for spec in reply.groups:
@@ -208,8 +212,11 @@ def common_groups(
     return [world_group(cluster), *kept]
 
 
-def _on_all(job: Job, work: Any) -> Steps[Outcome]:
-    return Supervisor(job).run(dict.fromkeys(range(len(job.cluster.ranks)), work))
+def _on_all(job: Job, work: Work[object]) -> Steps[Outcome]:
+    ranks = range(len(job.cluster.ranks))
+    supervisor = Supervisor(job, ranks)
+    job.cluster.send(supervisor.task.id, dict.fromkeys(ranks, work))
+    return supervisor.wait()
 
 
 def _account(healing: Healing) -> str:
@@ -217,7 +224,11 @@ def _account(healing: Healing) -> str:
         return "the ranks could not be brought back together"
     if healing.busy:
         return f"{ranksets.named(healing.busy, 'is', 'are')} still busy"
-    done = [f"replaced {ranksets.named(healing.replaced)}"] * bool(healing.replaced)
-    done += ["re-formed the groups"] * healing.reformed
-    done += [f"reset {wording.counted(len(healing.repairs), 'model')}"] * bool(healing.repairs)
+    done = []
+    if healing.replaced:
+        done.append(f"replaced {ranksets.named(healing.replaced)}")
+    if healing.reformed:
+        done.append("re-formed the groups")
+    if healing.repairs:
+        done.append(f"reset {wording.counted(len(healing.repairs), 'model')}")
     return ", ".join(done) or "nothing needed mending"

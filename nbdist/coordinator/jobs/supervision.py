@@ -1,19 +1,18 @@
 """Sees one task through: whatever the ranks do, this returns."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from nbdist import ranksets
-from nbdist.coordinator import events
 from nbdist.coordinator.cluster.state import Steps
+from nbdist.coordinator.halt import HaltPhase
 from nbdist.coordinator.jobs.job import Job
-from nbdist.coordinator.jobs.pausing import Pause
-from nbdist.coordinator.jobs.stopping import Stop, StopPhase
+from nbdist.coordinator.jobs.prompts import Prompter
+from nbdist.coordinator.jobs.stopping import Stop
 from nbdist.diagnostics import damage, diagnosis
 from nbdist.diagnostics.diagnosis import Verdict
 from nbdist.diagnostics.outcome import Outcome
-from nbdist.protocol import control, requests, tasks
+from nbdist.protocol import control, requests
 from nbdist.protocol.reports import Report
 
 _DIAGNOSIS_SECONDS = 0.03
@@ -23,7 +22,6 @@ _SAVING_SECONDS = 60.0  # For ranks that catch a timeout, where nobody may be th
 _ABORT_SECONDS = 1.0
 _GIVE_UP_SECONDS = 3.0
 _SILENT_SECONDS = 10.0
-_FLOOR_SECONDS = 0.5
 
 
 class Supervisor:
@@ -33,37 +31,31 @@ class Supervisor:
     at work, it has aborted the groups first, so that no other rank waits for that one.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, ranks: Collection[int], cell: int | None = None) -> None:
+        """Open a task for these ranks. `cell` names the halted one that it resumes."""
         self.job = job
         self.cluster = job.cluster
         self.now = job.cluster.clock.monotonic
         self.give_up_at = float("inf")
+        self.task = task = job.cluster.open_task(cell)
+        self.outcome = Outcome(task.id, list(ranks), task.finished, task.frames, busy=list(ranks))
 
-    def run(
-        self,
-        work: Mapping[int, Any],
-        frames: Sequence[Any] = (),
-        directory: str | None = None,
-        path: Sequence[str] | None = None,
-    ) -> Steps[Outcome]:
-        cluster = self.cluster
-        self.task = task = cluster.submit(work, frames, directory, path)
-        self.outcome = outcome = Outcome(task.id, list(work), task.finished, task.frames)
-        while True:
+    def wait(self) -> Steps[Outcome]:
+        """Follow the task, once it has been sent, to its end."""
+        yield
+        while not self._is_over():
             yield
-            if self._is_over():
-                break
-        cluster.task = None
-        outcome.reports = self.reports()
-        return outcome
+        self.cluster.task = None
+        self.outcome.reports = self.reports()
+        return self.outcome
 
     def abort(self, cause: str, ranks: Collection[int] = ()) -> None:
-        """These ranks will make no more calls."""
+        """Release whoever waits for these ranks, which will make no more calls."""
         if not self.cluster.all_aborted:
             self.cluster.abort(cause)
 
     def reports(self) -> dict[int, Report]:
-        """A rank that has yet to begin the task is running, and one left out has finished."""
+        """Give the ranks' reports. One yet to begin the task runs, and one left out has ended."""
         reports = {}
         for rank in self.cluster.ranks:
             report = rank.report
@@ -86,17 +78,21 @@ class Supervisor:
             self.abort(f"{ranksets.named(outcome.deaths)} died", outcome.deaths)
             if cluster.cannot_replace():  # So no recovery is worth waiting for.
                 self.give_up_at = min(self.give_up_at, self.now() + _ABORT_SECONDS)
-        if self._can_interrupt() and self.job.take_cancel():
-            outcome.interrupted = True
-            self._interrupt()
+        self._heed_cancel()
         if cluster.awaits_launcher:
             return False
         settled = self._attend()
         if outcome.broken or self.now() > self.give_up_at:
             if outcome.busy:
+                cluster.abandoned_task = outcome.task
                 self.abort(f"gave up waiting for {ranksets.named(outcome.busy)}", outcome.busy)
             return True
         return settled and not outcome.busy
+
+    def _heed_cancel(self) -> None:
+        if self._can_interrupt() and self.job.take_cancel():
+            self.outcome.interrupted = True
+            self._interrupt()
 
     def _can_interrupt(self) -> bool:
         return True
@@ -105,7 +101,7 @@ class Supervisor:
         self.give_up_at = min(self.give_up_at, self.now() + _GIVE_UP_SECONDS)
 
     def _attend(self) -> bool:
-        """False while the task must not end, even if every rank has."""
+        """Act on what has happened, and say whether the task may end once every rank has."""
         cluster = self.cluster
         if failed := self.outcome.ended("raised", "released"):
             self.abort(f"task {self.task.id} failed on {ranksets.named(failed)}")
@@ -117,32 +113,39 @@ class Supervisor:
 class CellSupervisor(Supervisor):
     """Waits for the user's code, which may do anything. It never aborts ranks for being slow."""
 
-    def __init__(self, job: Job, began: float, describe: Callable[[Outcome], str]) -> None:
-        """`began` is when its cell did, which may have been paused since."""
-        super().__init__(job)
-        self._describe = describe
-        self._began = began
-        self._pause: Pause | None = None
+    def __init__(
+        self,
+        job: Job,
+        run: requests.Run,
+        describe: Callable[[Outcome], str],
+        haltable: bool,
+        cell: int | None = None,
+    ) -> None:
+        """Open the task. Only a `haltable` one is halted for visitors."""
+        super().__init__(job, run.work, cell)
+        self._run, self._describe, self._haltable = run, describe, haltable
+        self._sent_at = self.now()
+        self._began = job.progress.began_at if cell and job.progress.began_at else self._sent_at
+        self._prompter = Prompter(job, self.task)
         self._diagnosed_at = self._noticed_at = float("-inf")
         self._stop: Stop | None = None
         self._failed_at: float | None = None
         self._diagnosis: _Diagnosis | None = None
         self._suspicion: _Suspicion | None = None
-        self._floor: tuple[int, float] | None = None
 
-    def supervise(self, run: requests.Run) -> Steps[Outcome]:
-        frames, self.job.frames = self.job.frames, ()
-        self._timeout, self._restartable = run.timeout, run.restarts > 0
-        self.job.task = self.cluster.last_task + 1
-        if not any(isinstance(work, tasks.Resume) for work in run.work.values()):
-            self.job.tasks.add(self.job.task)
-        outcome = yield from self.run(run.work, frames, run.directory, run.path)
+    def supervise(self) -> Steps[Outcome]:
+        """Send the task, and follow it to its end."""
+        job, run = self.job, self._run
+        job.progress.note_task(self.task)
+        self._heed_cancel()  # First, so that a halted cell stops where it stands.
+        self.cluster.send(self.task.id, run.work, job.take_frames(), run.directory, run.path)
+        outcome = yield from self.wait()
         if outcome.verdict is not None and not outcome.ended("interrupted"):
             # By now more ranks have reached the call, so the picture is fuller.
             outcome.verdict = diagnosis.diagnose(outcome.reports) or outcome.verdict
         if (stop := self._stop) is not None:
             safe = all(outcome.reports[rank].safe_point for rank in outcome.asked)
-            outcome.torn = stop.was_training and stop.phase is StopPhase.AT_ONCE and not safe
+            outcome.torn = stop.was_training and stop.phase is HaltPhase.INTERRUPTING and not safe
         return outcome
 
     def abort(self, cause: str, ranks: Collection[int] = ()) -> None:
@@ -150,18 +153,18 @@ class CellSupervisor(Supervisor):
         self._abort_groups(cause, damage.groups_with(reports, ranks))
 
     def _abort_groups(self, cause: str, groups: Collection[str]) -> None:
-        self._withdraw_pause()
+        self._withdraw_halt()
         if self._stop is not None:  # First, so that a released rank finds its interrupt.
             self._stop.hurry(self.outcome.busy)
         if not self.cluster.all_aborted:
             self.cluster.abort(cause, groups)
 
     def _can_interrupt(self) -> bool:
-        """A cell that has been told to pause is stopped when it resumes."""
-        return self._pause is None or not self._pause.decided or self._failed_at is not None
+        """Say whether it can be stopped now. One that is told to serve is, when it resumes."""
+        halt = self.task.halt
+        return halt is None or halt.phase is not HaltPhase.SERVING or self._failed_at is not None
 
     def _interrupt(self) -> None:
-        self._withdraw_pause()
         if self._stop is None:
             self._stop = Stop(self.job, self.task, self.outcome.busy)
         else:
@@ -170,15 +173,19 @@ class CellSupervisor(Supervisor):
     def _attend(self) -> bool:
         outcome, cluster, now = self.outcome, self.cluster, self.now()
         self._watch_timeout(now)
-        self._attend_pause()
+        if self._haltable:
+            self._attend_visitors()
+        if self._stop is None and outcome.busy and self._has_quit():
+            self._interrupt()
+        if self._stop is None or self._stop.phase is not HaltPhase.HOLDING:
+            self._prompter.attend(outcome.busy)
         if self._stop is None:
-            self._serve_prompt()
             if outcome.busy and outcome.failed:
                 self._failed_at = now if self._failed_at is None else self._failed_at
                 self._after_fault(now - self._failed_at)
         elif self._stop.attend(outcome.busy):
             self.give_up_at = float("-inf")
-        elif self._stop.phase is StopPhase.HOLDING:
+        elif self._stop.phase is HaltPhase.HOLDING:
             return True
         if cluster.all_aborted or cluster.options.backend == "none":
             return True
@@ -195,38 +202,45 @@ class CellSupervisor(Supervisor):
             self._diagnosed_at = now
         return self._confirm(self._diagnosis.reports, self._diagnosis.verdict)
 
-    def _attend_pause(self) -> None:
-        job, outcome, cluster = self.job, self.outcome, self.cluster
-        if not job.pausable:
-            return
-        reports = [r.report for r in cluster.ranks if r.report.task == self.task.id]
-        job.steps = max([job.steps, *(job.steps_before + report.steps for report in reports)])
-        if not job.pause_wanted or self._stop or cluster.aborted or outcome.failed:
-            self._withdraw_pause()
+    def _attend_visitors(self) -> None:
+        """Halt the cell while other jobs wait for that, and all is well."""
+        job, outcome, cluster, task = self.job, self.outcome, self.cluster, self.task
+        steps = (rank.report.steps for rank in cluster.ranks if rank.report.task == task.id)
+        job.progress.note_steps(max(steps, default=0))
+        wanted = job.visitors.are_waiting(job, self._sent_at)
+        if not wanted or self._stop or cluster.aborted or outcome.failed:
+            self._withdraw_halt()
         elif outcome.busy:
-            self._pause = self._pause or Pause(job, self.task, outcome.asked)
-            if not self._pause.attend(outcome.busy, self.reports):
-                self._withdraw_pause()
+            halt = task.halt
+            if halt is None or halt.phase is HaltPhase.WITHDRAWN:
+                # Ranks that have ended are asked too, so that no other stops short of them.
+                halt = cluster.halt(task, "serve", outcome.asked)
+            if obstacle := halt.try_to_serve(outcome.busy, self.reports):
+                job.visitors.turn_away(job, obstacle)
 
-    def _withdraw_pause(self) -> None:
-        if self._pause is not None and not self._pause.decided:
-            self._pause.withdraw()
-            self._pause = None
+    def _withdraw_halt(self) -> None:
+        halt = self.task.halt
+        if halt and not self._stop and halt.phase in (HaltPhase.HOLDING, HaltPhase.APPROACHING):
+            halt.withdraw()
+
+    def _has_quit(self) -> bool:
+        """Say whether the user has left a rank's debugger with `q`, which ends the whole cell."""
+        return any(done.failure and done.failure.quit for done in self.task.finished.values())
 
     def _watch_timeout(self, now: float) -> None:
-        outcome, stop = self.outcome, self._stop
-        if self._timeout is None or not outcome.busy or not self._can_interrupt():
+        outcome, stop, timeout = self.outcome, self._stop, self._run.timeout
+        if timeout is None or not outcome.busy or not self._can_interrupt():
             return
-        overdue = now - self._began - self._timeout
+        overdue = now - self._began - timeout
         if stop is None and overdue > 0:
-            outcome.timeout = self._timeout
-            self.cluster.record(self.job.label, "asked to stop", f"{self._timeout:g} s have passed")
+            outcome.timeout = timeout
+            self.cluster.record(self.job.label, "asked to stop", f"{timeout:g} s have passed")
             self._interrupt()
         elif stop is not None and stop.presses == 1 and overdue > _SAVING_SECONDS:
             self._interrupt()
 
     def _abort_what_is_down(self, reports: Mapping[int, Report]) -> None:
-        """A group that has failed on one rank may keep its other members waiting for ever."""
+        """Abort each group that has failed on a rank, lest its other members wait for ever."""
         if down := damage.down_groups(reports) - self.cluster.aborted_groups:
             self._abort_groups("a transport has failed", down)
 
@@ -235,8 +249,8 @@ class CellSupervisor(Supervisor):
         if since > _NOTICE_SECONDS and since - self._noticed_at > _NOTICE_SECONDS:
             self._noticed_at = since
             outcome.reports = self.reports()
-            self.job.notice(self._describe(outcome))
-        if self._restartable and outcome.deaths and since > _ABORT_SECONDS:
+            self.job.audience.notice(self._describe(outcome))
+        if self._run.restarts and outcome.deaths and since > _ABORT_SECONDS:
             self._interrupt()  # All that the survivors do now would be undone.
         elif self.cluster.options.backend == "none" and since > _ABORT_SECONDS:
             # With no ledger we cannot tell a hopeless wait from a slow one.
@@ -246,7 +260,7 @@ class CellSupervisor(Supervisor):
                 self._interrupt()
 
     def _confirm(self, reports: Mapping[int, Report], verdict: Verdict | None) -> bool:
-        """A verdict needs a second round of reports, with no progress between the two."""
+        """Act on a verdict once a second round of reports shows no progress. False until then."""
         cluster, suspicion = self.cluster, self._suspicion
         if verdict is None:
             self._suspicion = None
@@ -274,31 +288,6 @@ class CellSupervisor(Supervisor):
         self._abort_groups("the verdict", verdict.groups)
         self._suspicion = None
         return True
-
-    def _serve_prompt(self) -> None:
-        """One rank at a time. A rank in the debugger keeps the floor while it keeps asking.
-
-        With no follower the prompts wait, and one that was put to a client that left is put again.
-        """
-        job, prompts = self.job, self.task.prompts
-        if job.asked is not None and job.answer is not None:
-            rank = job.asked[1]
-            self.cluster.tell(control.Answer(self.task.id, job.answer.text), [rank])
-            if rest := prompts.pop(rank, [])[1:]:
-                prompts[rank] = rest
-            job.asked, job.answer, self._floor = None, None, (rank, self.now())
-        askers = [rank for rank in prompts if rank in self.outcome.busy]
-        if job.asked is not None or not askers or not job.prompted:
-            return
-        holder, since = self._floor or (-1, 0.0)
-        rank = holder if holder in askers else min(askers)
-        if rank != holder and holder in self.outcome.busy:
-            waiting = self.cluster.ranks[holder].report.wait is not None
-            if not waiting and self.now() - since < _FLOOR_SECONDS:
-                return
-        prompt, job.asked = prompts[rank][0], (job.prompted[0], rank)
-        wanted = requests.InputWanted(f"[rank {rank}] {prompt.text}", prompt.password)
-        self.cluster.commands.append(events.ToClient(*job.prompted[0], wanted))
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ def _send(cluster: ClusterState, agent: str, files: dict[str, syncing.File]) -> 
     changes: dict[str, syncing.File | None] = {n: None for n in held or () if n not in files}
     changes |= {name: file for name, file in files.items() if (held or {}).get(name) is not file}
     ticket = cluster.new_ticket()
-    cluster.commands.append(events.ToHost(agent, syncing.Write(ticket, changes, held is None)))
+    cluster.post(events.ToHost(agent, syncing.Write(ticket, changes, held is None)))
     return ticket
 
 

@@ -9,9 +9,9 @@ from typing import Any, Protocol
 
 import torch
 
-from nbdist.group.transports.base import TransportThread
 from nbdist.protocol import checkpoints
 from nbdist.protocol.control import Spawn
+from nbdist.protocol.work import Work
 from nbdist.rank.checkpoint import folder, saving, state
 from nbdist.rank.checkpoint.index import Index, Refused, Source
 from nbdist.rank.checkpoint.memory import MemorySource, Slots
@@ -24,14 +24,14 @@ _WRITING = (
 
 
 class StepCount(Protocol):
-    """That of `nbdist.log`, when it is given none."""
+    """The step that `nbdist.log` counts, when it is given none."""
 
     step: int
     seen: set[str]
 
 
 class CheckpointManager:
-    """The main thread's, but for `on_disk`."""
+    """Saves a rank's variables, and puts them back. Main thread only, but for `write`."""
 
     def __init__(
         self,
@@ -51,25 +51,27 @@ class CheckpointManager:
         self._objects: dict[str, int] = {}
         self._tensors: dict[str, weakref.ref[torch.Tensor]] = {}
 
-    def do(self, work: checkpoints.Work) -> Any:
+    def do(self, work: Work[object]) -> object:
         try:
             match work:
                 case checkpoints.Save():
                     return self._save(work)
                 case checkpoints.Discard():
-                    return self._slots.discard()
+                    self._slots.discard()
                 case checkpoints.Locate(source):
                     return self._locate(source)
                 case checkpoints.Check():
                     self._restoration = self._prepare()
-                    return self._restoration.check()
-            return self._apply()
+                    self._restoration.check()
+                case checkpoints.Apply():
+                    return self._apply()
         except Refused as refusal:
             self._source = self._restoration = None
             return checkpoints.Refusal(str(refusal))
+        return None
 
     def adopt(self, names: Collection[str]) -> None:
-        """A set-up cell has made these anew, so they are the ones to write into."""
+        """Take these variables, which a set-up cell has made anew, as the ones to write into."""
         for name in self._objects.keys() & names & self._namespace.keys():
             value = self._namespace[name]
             self._objects[name] = id(value)
@@ -80,16 +82,13 @@ class CheckpointManager:
     def bind_missing_values(self) -> None:
         self._prepare().bind_missing_values()
 
-    def on_disk(self, stage: Any, reply: Callable[[Any], None]) -> None:
-        """Any thread's. It returns at once."""
-        TransportThread(self._write, "nbdist-writer", stage, reply).start()
-
-    def _write(self, stage: Any, reply: Callable[[Any], None]) -> None:
+    def write(self, stage: Work[object]) -> object:
+        """Perform one stage of writing a folder. It runs on a thread of its own."""
         try:
-            reply(importlib.import_module(_WRITING).do(stage, self._slots.folder, self._rank))
+            return importlib.import_module(_WRITING).do(stage, self._slots.folder, self._rank)
         except Exception as error:
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
-            reply(checkpoints.Refusal(f"{getattr(cause, 'strerror', None) or cause}."))
+            return checkpoints.Refusal(f"{getattr(cause, 'strerror', None) or cause}.")
 
     def _save(self, order: checkpoints.Save) -> checkpoints.Saved:
         self._source = self._restoration = None

@@ -20,7 +20,7 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 class SetUp:
-    """The main thread's."""
+    """Notes what a set-up cell makes, and clears that away before a replay. Main thread only."""
 
     def __init__(self, shell: RankShell, world: World | None, manager: CheckpointManager) -> None:
         self._shell, self._manager = shell, manager
@@ -40,7 +40,7 @@ class SetUp:
         self._manager.adopt(flow.binds)
 
     def make_way(self, order: MakeWay) -> None:
-        """The old model goes before the new one is built, since a GPU may not hold both."""
+        """Free the old model before the new one is built, since a GPU may not hold both."""
         dropped = [self._shell.user_ns.pop(name, None) is not None for name in order.names]
         for group in reversed([g for name, g in self._groups().items() if name in order.groups]):
             torch.distributed.destroy_process_group(group)
@@ -52,7 +52,7 @@ class SetUp:
 
 
 def _follow(node: ast.AST, flow: Flow) -> None:
-    """In the order of evaluation. Imports are left out, since any cell may repeat them."""
+    """Note names in the order of evaluation, but not imports, which any cell may repeat."""
     children = list(ast.iter_child_nodes(node))
     match node:
         case ast.Name(name, ast.Store()):

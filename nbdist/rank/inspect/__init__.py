@@ -11,12 +11,12 @@ import torch
 
 from nbdist.diagnostics import wording
 from nbdist.protocol import tasks
-from nbdist.protocol.summaries import Freed, Path, Summary
+from nbdist.protocol.summaries import Freed, Holdings, Path, Summary
+from nbdist.protocol.work import Work
 from nbdist.rank import tracebacks
-from nbdist.rank.evaluation import evaluate
 from nbdist.rank.inspect import history, memory, parts, scanning
+from nbdist.rank.scope import Scope
 
-USERS_WORK = (tasks.Show, tasks.Evaluate, tasks.FetchChunks, tasks.ListMemory, tasks.FreeMemory)
 _IN_AN_ERROR = 5
 
 
@@ -25,30 +25,30 @@ class Debuggable(Protocol):
 
 
 class Inspector:
-    """The main thread's. It holds a shown value's tensors only until the next task."""
+    """Summarises values and memory. It holds a shown value's tensors only until the next task."""
 
-    def __init__(self, shell: Any, device: torch.device, rank: Debuggable) -> None:
-        self._shell = shell
+    def __init__(self, shell: Any, scope: Scope, device: torch.device, rank: Debuggable) -> None:
+        self._shell, self._scope = shell, scope
         self._device = device
         self._rank = rank
         self._shown: dict[Path, torch.Tensor] = {}
 
-    def begin(self, work: Any) -> None:
+    def begin(self, work: Work[object]) -> None:
         if not isinstance(work, tasks.FetchChunks):
             self._shown = {}
 
-    def do(self, work: Any) -> Any:
+    def do(self, work: Work[object]) -> object:
         match work:
             case tasks.Show(expression):
                 return pickle.dumps(self._show(expression))
             case tasks.FetchChunks():
                 return pickle.dumps(self._fetch(work))
             case tasks.ListMemory():
-                return memory.with_totals(self._census(self._rank.last_error), self._device)
+                return self._holdings()
         return self._free()
 
     def with_largest(self, failure: tasks.Failure, error: BaseException) -> tasks.Failure:
-        """For an out-of-memory error, whose frames still hold their tensors."""
+        """Add the largest tensors to an out-of-memory error, whose frames still hold them."""
         with suppress(Exception):  # There may be no memory even for this.
             found = self._census(error).holdings()
             total = wording.size(sum(found.by_device.values()))
@@ -63,27 +63,30 @@ class Inspector:
             )
         return failure
 
+    def _holdings(self) -> Holdings:
+        return memory.with_totals(self._census(self._rank.last_error), self._device)
+
     def _census(self, error: BaseException | None) -> memory.Census:
         variables, outputs = history.split(self._shell)
-        ours = [self._shell, self._shell.user_ns, self._rank]
+        variables |= self._scope.locals()
+        ours = [self._shell, self._scope, self._scope.globals, self._rank]
         return memory.Census(variables, outputs, history.errors(error), ours)
 
     def _free(self) -> Freed:
-        before = self.do(tasks.ListMemory())
+        before = self._holdings()
         history.forget(self._shell)
         self._rank.last_error = None
         gc.collect()
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
-        after = self.do(tasks.ListMemory())
+        after = self._holdings()
         tensors = sum(before.by_device.values()) - sum(after.by_device.values())
         return Freed(max(0, tensors), max(0, (before.reserved or 0) - (after.reserved or 0)))
 
     def _show(self, expression: str) -> Summary:
-        namespace = self._shell.user_ns
         try:
-            value = evaluate(expression, namespace, self._device)
-            summary, self._shown = parts.summarise(value, namespace)
+            value = self._scope.evaluate(expression)
+            summary, self._shown = parts.summarise(value, self._scope.copy())
         except (Exception, SystemExit) as error:
             return Summary("", {}, error=tracebacks.failure(error).summary)
         return summary

@@ -2,7 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -15,6 +16,7 @@ from nbdist.group.ledger import HISTORY, current_label
 from nbdist.group.records import Record
 from nbdist.group.world import World
 from nbdist.protocol.reports import Site, Span, Trace
+from nbdist.rank.integrations import marks
 from nbdist.rank.integrations.marks import Marks
 
 TRACED_HISTORY = 250_000
@@ -26,56 +28,104 @@ _CLOCK_SAMPLES = 5
 
 
 class Tracer:
-    """Collects the last cell's calls. The main thread begins, ends and reads a trace."""
+    """Keeps the recording that the timeline shows. Any thread may ask for its `trace`."""
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self._start = self._end = 0.0
-        self._first_call = self._last_call = self._room = 0
-        self._origin: Any = None
-        self._records: list[Record] = []
-        self._marks: Marks | None = None
+        self._latest = self._running = _Recording(world, detailed=False)
+        self._halted: _Recording | None = None
 
-    def begin(self, detailed: bool) -> None:
-        if self._marks is not None:  # A cell may begin inside another.
-            self._marks.remove()
-        ledger = self._world.ledger
-        traced = min(TRACED_HISTORY, max(HISTORY, _TRACED_BY_ALL_RANKS // self._world.size))
-        self._room = traced if detailed else HISTORY
-        ledger.history = deque(maxlen=self._room)
-        self._first_call, self._origin = ledger.calls, None
-        if detailed and self._world.device.type == "cuda":
-            self._origin = _event()
-            self._origin.synchronize()
-        self._world.tracer = self._detail if detailed else None
-        self._start, self._marks = time.perf_counter(), None
-        if detailed:
-            self._marks = Marks(_MARKS_OF_ALL_RANKS // self._world.size, self._origin and _event)
-            self._marks.install()
+    @contextmanager
+    def cell(self, detailed: bool) -> Iterator[None]:
+        """Record a cell. A visit takes the job's place on the timeline only if it is detailed."""
+        if self._halted is not None and not detailed:
+            self._latest = self._halted
+            yield
+            return
+        recording = self._latest = self._running = _Recording(self._world, detailed)
+        recording.begin()
+        try:
+            yield
+        finally:
+            recording.end()
+            self._latest = recording
 
-    def end(self) -> None:
-        self._end = time.perf_counter()
-        self._world.tracer = None
-        if self._marks is not None:
-            self._marks.remove()
-        self._records = list(self._world.ledger.history)
-        self._last_call = self._world.ledger.calls
+    @contextmanager
+    def halted(self) -> Iterator[None]:
+        """Keep what visits do out of the halted cell's recording."""
+        self._halted = self._running
+        with self._halted.suspended():
+            yield
+        self._running, self._halted = self._halted, None
 
     def trace(self, coordinator_time: Callable[[], float]) -> Trace:
-        shift = _clock_shift(coordinator_time)
-        self._world.ledger.sweep()
+        return self._latest.trace(_clock_shift(coordinator_time))
+
+
+class _Recording:
+    """One cell's calls, and if it is `detailed` their values and the phases of its steps."""
+
+    def __init__(self, world: World, detailed: bool) -> None:
+        self._world, self._detailed = world, detailed
+        traced = min(TRACED_HISTORY, max(HISTORY, _TRACED_BY_ALL_RANKS // world.size))
+        self._records: deque[Record] = deque(maxlen=traced if detailed else HISTORY)
+        self._start = self._end = 0.0
+        self._first_call = self._last_call = 0
+        self._origin: Any = None
+        self._marks: Marks | None = None
+
+    def begin(self) -> None:
+        world = self._world
+        if self._detailed and world.device.type == "cuda":
+            self._origin = _event()
+            self._origin.synchronize()
+        self._start = time.perf_counter()
+        if self._detailed:
+            self._marks = Marks(_MARKS_OF_ALL_RANKS // world.size, self._origin and _event)
+            self._marks.install()
+        self._attach()
+
+    def end(self) -> None:
+        self._detach()
+        if self._marks is not None:
+            self._marks.remove()
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        self._detach()
+        with marks.suspended():
+            yield
+        self._attach()
+
+    def trace(self, shift: float) -> Trace:
+        ledger = self._world.ledger
+        ledger.sweep()
+        end, last_call = self._end, self._last_call
+        if ledger.history is self._records:
+            end, last_call = time.perf_counter(), ledger.calls
+        records = list(self._records)
         site = cache(site_of)  # One object for each line, which pickle then writes once.
         spans = [
-            self._span(record, site(record.code, record.line) if record.code else None, shift)
-            for record in self._records
+            self._span(r, site(r.code, r.line) if r.code else None, end, shift) for r in records
         ]
-        groups = {record.log.name: record.log.ranks for record in self._records}
-        dropped = self._last_call - self._first_call - len(spans)
-        start, end = self._start + shift, self._end + shift
-        full = len(spans) == self._room
-        marks = list(self._marks.read(self._time_of, shift)) if self._marks else []
-        lost = self._marks.count - len(marks) if self._marks else 0
-        return Trace(self._world.rank, start, end, spans, groups, dropped * full, marks, lost)
+        groups = {record.log.name: record.log.ranks for record in records}
+        full = len(spans) == self._records.maxlen
+        dropped = last_call - self._first_call - len(spans) if full else 0
+        read = list(self._marks.read(self._time_of, shift)) if self._marks else []
+        lost = max(0, self._marks.count - len(read)) if self._marks else 0
+        rank, start = self._world.rank, self._start + shift
+        return Trace(rank, start, end + shift, spans, groups, dropped, read, lost)
+
+    def _attach(self) -> None:
+        ledger = self._world.ledger
+        self._first_call += ledger.calls - self._last_call  # Those between were not its own.
+        ledger.history = self._records
+        self._world.tracer = self._detail if self._detailed else None
+
+    def _detach(self) -> None:
+        ledger = self._world.ledger
+        self._end, self._last_call = time.perf_counter(), ledger.calls
+        ledger.history, self._world.tracer = deque(maxlen=1), None
 
     def _time_of(self, event: Any) -> float:
         return self._start + self._origin.elapsed_time(event) / 1000
@@ -86,11 +136,11 @@ class Tracer:
         with_values = with_values and (_is_small(call.inputs) or _is_small(call.outputs))
         return _Detail(call, with_values) if with_values or call.on_gpu else None
 
-    def _span(self, record: Record, site: Site | None, shift: float) -> Span:
+    def _span(self, record: Record, site: Site | None, until: float, shift: float) -> Span:
         start, end, detail = record.start, record.end, record.detail
         blocked = None
         if record.waited_from is not None:
-            blocked = record.waited_from, record.waited_until or end or self._end
+            blocked = record.waited_from, record.waited_until or end or until
         if detail is not None and len(detail.events) == 2 and detail.events[1].query():
             start, end = map(self._time_of, detail.events)
             blocked = (start, end) if record.waited_from == record.start else blocked
@@ -155,7 +205,7 @@ def _text(tensors: list[Tensor]) -> str | None:
 
 
 def _clock_shift(coordinator_time: Callable[[], float]) -> float:
-    """From this process's perf_counter to the coordinator's clock, by the quickest round trip."""
+    """Give the shift from perf_counter to the coordinator's clock, by the quickest round trip."""
     samples = []
     for _ in range(_CLOCK_SAMPLES):
         sent = time.perf_counter()

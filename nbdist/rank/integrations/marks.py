@@ -8,6 +8,7 @@ import functools
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from threading import get_ident
 from time import perf_counter
 from types import FrameType
@@ -89,7 +90,7 @@ class Marks:
 
     def read(self, time_of: Callable[[Any], float], shift: float) -> Iterator[Mark]:
         """On a GPU they are the stream's times, since the host runs ahead of it."""
-        for mark in self._closed:
+        for mark in list(self._closed):
             start, end = mark.start, mark.end
             if len(mark.events) == 2 and mark.events[1].query():
                 start, end = map(time_of, mark.events)
@@ -98,6 +99,16 @@ class Marks:
 
 _current: list[Marks | None] = [None]
 _PASS = 0  # The key of a forward or backward pass. Those inside another are not marked.
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """Mark nothing for a while, and leave the patches in, which spares a recompilation."""
+    marks, _current[0] = _current[0], None
+    try:
+        yield
+    finally:
+        _current[0] = marks
 
 
 def _forward(original: Any) -> Any:

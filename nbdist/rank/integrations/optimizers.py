@@ -150,7 +150,7 @@ def _first_gradient(optimizer: Optimizer) -> torch.Tensor | None:
 
 @contextmanager
 def counted_apart() -> Iterator[None]:
-    """After the tasks in here, the paused one counts on from where it was."""
+    """After the tasks in here, the halted one counts on from where it was."""
     global task
     paused = task
     counts = {

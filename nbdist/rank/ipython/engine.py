@@ -1,12 +1,12 @@
 """The engine: every private name of ipyparallel's and ipykernel's that a rank touches."""
 
-import asyncio
 import importlib
 import json
 import pickle
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import ipyparallel.engine.app
@@ -17,10 +17,21 @@ from traitlets.config import Config
 from nbdist.protocol import channel
 from nbdist.protocol.control import Spawn
 from nbdist.protocol.tasks import MESSAGE_TYPE, Output
+from nbdist.protocol.work import Frames
+from nbdist.rank.ipython.event_loop import EventLoop
+from nbdist.rank.ipython.output import Output as RankOutput
 from nbdist.rank.ipython.shell import RankShell
 
 _DISPLAYS = ("display_data", "update_display_data", "execute_result", "clear_output")
 _COMMS = ("comm_open", "comm_msg", "comm_close")
+
+
+class Engine(NamedTuple):
+    """What a rank uses of its engine."""
+
+    shell: RankShell
+    loop: EventLoop
+    publish: Callable[..., None]  # Sends a message, and any frames, behind all output so far.
 
 
 def preload() -> None:
@@ -38,51 +49,41 @@ def preload() -> None:
         importlib.import_module(name)
 
 
-def run_engine(order: Spawn, url: str, key: str, folder: Path, rank: Any) -> None:
-    """Serve tasks until this process is killed."""
+def start(order: Spawn, url: str, key: str, folder: Path, output: RankOutput) -> Engine:
+    """Start this process's engine. It runs only when the main thread is lent to its loop."""
 
     class Kernel(IPythonParallelKernel):
         def __init__(self, **traits: Any) -> None:
             super().__init__(shell_class=RankShell, **traits)
-            self.shell_handlers[MESSAGE_TYPE] = self._perform
             self.shell_handlers["comm_msg"] = self._handle_widget_event
             self._send = self.session.send
             self.session.send = self._divert
 
-        def start(self) -> Any:
-            rank.attach(self.shell, self._publish)
-            return super().start()
-
-        async def _perform(self, stream: Any, ident: Any, request: dict[str, Any]) -> None:
-            message, *frames = request.pop("buffers")  # The kernel keeps its last request.
-            self.shell.set_parent(request)
-            await rank.perform(pickle.loads(message), frames)
-
         def _handle_widget_event(self, stream: Any, ident: Any, request: dict[str, Any]) -> None:
-            with rank.output.in_cell_of(request["content"]["comm_id"]):
+            with output.in_cell_of(request["content"]["comm_id"]):
                 self.comm_manager.comm_msg(stream, ident, request)
 
-        def _publish(self, message: Any, frames: Any = ()) -> None:
+        def publish(self, message: object, frames: Frames = ()) -> None:
             buffers = [pickle.dumps(message), *frames]
             content = {"output_of": message.task} if isinstance(message, Output) else {}
             self._send(self.iopub_socket, MESSAGE_TYPE, content, ident=b"nbdist", buffers=buffers)
 
         def _divert(self, stream: Any, message: Any, content: Any = None, **rest: Any) -> Any:
-            """Displays join the prints, so that they keep their order and their cell."""
+            """Send displays with the prints, so that they keep their order and their cell."""
             whole = isinstance(message, dict)
             kind = message["header"]["msg_type"] if whole else message
             if kind in _DISPLAYS:
-                return rank.output.display(kind, message["content"] if whole else content)
-            if kind in _COMMS and rank.output.widgets.hides(kind, content["comm_id"]):
+                return output.display(kind, message["content"] if whole else content)
+            if kind in _COMMS and output.widgets.hides(kind, content["comm_id"]):
                 return None
             if kind == "comm_open":
-                rank.output.own(content["comm_id"])
-            if kind == "comm_msg" and rank.output.widgets.intercept(content):
+                output.own(content["comm_id"])
+            if kind == "comm_msg" and output.widgets.intercept(content):
                 return None
             return self._send(stream, message, content, **rest)
 
         def _publish_status(self, *args: Any, **kwargs: Any) -> None:
-            """Finished says the same, and these would double the messages of an empty cell."""
+            """Send nothing: no front end follows this kernel."""
 
         def pre_handler_hook(self) -> None:
             """Leaves SIGINT to our own handler."""
@@ -90,15 +91,11 @@ def run_engine(order: Spawn, url: str, key: str, folder: Path, rank: Any) -> Non
         def post_handler_hook(self) -> None:
             pass
 
-    class Engine(IPEngine):
+    class Application(IPEngine):
         out_stream_factory = display_hook_factory = None  # The rank's own Output does their job.
 
-        def register(self) -> "asyncio.Future[None]":
-            """A future, since only some versions of ipyparallel await this."""
-            return asyncio.ensure_future(self._register())
-
-        async def _register(self) -> None:
-            """The coordinator knows its ranks, so this is the reply that a hub would have sent."""
+        async def register_alone(self) -> None:
+            """Take the reply that a hub would have sent. The coordinator knows its ranks."""
             content = {"status": "ok", "id": order.rank, "hb_period": 0}
             reply = self.session.serialize(self.session.msg("registration_reply", content))
             connect = self.init_connector()[0]
@@ -126,7 +123,7 @@ def run_engine(order: Spawn, url: str, key: str, folder: Path, rank: Any) -> Non
     config = Config()
     config.HistoryManager.enabled = False
     config.Session.session = order.engine
-    engine = Engine.instance(
+    engine = Application.instance(
         config=config,
         connection_info_env=json.dumps(_connection(order, url, key)),
         curve_secretkey=key.encode(),
@@ -137,11 +134,14 @@ def run_engine(order: Spawn, url: str, key: str, folder: Path, rank: Any) -> Non
     profile = folder / f"profile{order.rank}"
     profile.mkdir(exist_ok=True)
     engine.initialize([f"--profile-dir={profile}", f"--ipython-dir={folder}", "--log-level=ERROR"])
-    engine.start()
+    engine.loop.run_sync(engine.register_alone)
+    kernel = engine.kernel
+    kernel.set_parent([], kernel.session.msg(MESSAGE_TYPE), "shell")  # Output widgets need one.
+    return Engine(kernel.shell, EventLoop(engine.loop.asyncio_loop), kernel.publish)
 
 
 def _connection(order: Spawn, url: str, key: str) -> dict[str, Any]:
-    """As in a controller's file for engines. Port 0 stands for a socket that nobody serves."""
+    """Give what a controller's file for engines holds. Nobody serves a socket on port 0."""
     host, (tasks, output) = urlsplit(url).hostname, order.ports
     unserved = dict.fromkeys(("registration", "task", "control", "hb_ping", "hb_pong"), 0)
     return unserved | {

@@ -1,7 +1,5 @@
 """Collects what a rank prints and displays, in order, each piece marked with its cell."""
 
-import codecs
-import ctypes
 import io
 import os
 import sys
@@ -9,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import groupby
 from operator import itemgetter
@@ -18,34 +16,39 @@ from time import perf_counter
 from typing import Any
 
 from nbdist.group.torch_internals import not_compiled
+from nbdist.protocol.metrics import Logged
 from nbdist.protocol.tasks import Cleared, Displayed, Printed
 from nbdist.protocol.timestamps import Timestamp
 from nbdist.rank.inspect.digests import CUT, ShortenedReprs
 from nbdist.rank.ipython.output_widgets import OutputWidgets
+from nbdist.rank.ipython.raw_output import RawOutput
 from nbdist.rank.ipython.timestamps import Timestamps
 from nbdist.rank.tracebacks import escaped
 
 _BATCH_SECONDS = 0.01
 _BUSY_POLL_SECONDS, _IDLE_POLL_SECONDS = 0.03, 0.5
 _BURST_SECONDS = 0.0002
+_SHORT = 64  # Python cannot write lines like these at the rate below.
 _MAX_QUEUED = 50_000
 _MAX_OWNED = 10_000
-_LINE_BUFFERED = 1
+_MAX_PER_SECOND = 32 * 2**20  # Characters,
+_CREDIT_SECONDS = 0.5  # beyond a burst of this long.
 
 _cell: ContextVar[int] = ContextVar("nbdist_cell", default=0)
-_Write = tuple[
-    int, str, Timestamp, str
-]  # Its task, and last the digest of any tensors that it cuts.
+# A write's task, its text, its time, and the digest of any tensors that it cuts.
+_Write = tuple[int, str, Timestamp, str]
 
 
 class Output:
-    """C code and child processes write to a file, not a pipe, which could fill and block them."""
+    """Batches a rank's prints, displays and logged numbers, and publishes them in order."""
 
     def __init__(self, log: Path, take_interrupt: Callable[[], bool]) -> None:
         self.widgets = OutputWidgets()
         self.timestamps = Timestamps()
         self.busy = False
-        self.metrics: Callable[[], Any] = lambda: None  # Gives what has been logged meanwhile.
+        self.metrics: Callable[[], Logged | None] = lambda: (
+            None
+        )  # Gives what has been logged meanwhile.
         self._take_interrupt = take_interrupt
         self._task = 0
         self._queue: deque[_Write] = deque()
@@ -55,32 +58,34 @@ class Output:
         self._wake = threading.Event()
         self._written_at = 0.0
         self._forked = False
-        self._log = os.open(log, os.O_RDONLY)
-        self._offset = 0
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._raw = RawOutput(log)
+        self._paid_until = 0.0
 
     def capture(self, publish: Callable[[Any], None]) -> None:
         self._publish = publish
-        self._offset = os.fstat(self._log).st_size
+        self._raw.begin()
         sys.stdout, sys.stderr = _Stream(self, 1), _Stream(self, 2)
         os.register_at_fork(after_in_child=lambda: setattr(self, "_forked", True))
-        _line_buffer_c_output()
         self._reprs.watch()
         threading.Thread(target=self._pump, name="nbdist-output", daemon=True).start()
         self._tie_threads_to_their_cell()
 
     def begin(self, task: int) -> None:
-        self._read_log()
+        self._read_raw()
         self.timestamps.begin()
         self._task, self.busy = task, True
         _cell.set(task)
         self._wake.set()
 
+    def end(self) -> None:
+        self.flush()
+        self.busy = False
+
     @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Afterwards output belongs to the paused cell again."""
+    def halted(self) -> Iterator[None]:
+        """Give output back to the halted cell afterwards."""
         task = self._task
-        with self.timestamps.paused():
+        with self.timestamps.halted():
             yield
             self.begin(task)
 
@@ -94,8 +99,11 @@ class Output:
             return
         now = perf_counter()
         if now - self._written_at > _BURST_SECONDS:
-            self._read_log()
+            self._read_raw()
         self._written_at = now
+        if len(text) > _SHORT:
+            self._hold_back()
+            self._charge(len(text))
         digest = self._reprs.digest(text) if CUT in text else ""
         self._queue.append((_cell.get() or self._task, text, self.timestamps.now(), digest))
         if not self._wake.is_set():
@@ -114,6 +122,8 @@ class Output:
             name = content.get("transient", {}).get("display_id")
             update = kind == "update_display_data"
             data = {k: escaped(v) if type(v) is str else v for k, v in content["data"].items()}
+            self._hold_back()
+            self._charge(sum(len(each) for each in data.values() if isinstance(each, str | bytes)))
             if update:
                 task = self._owners.get(name, task)
             elif name is not None:
@@ -124,7 +134,7 @@ class Output:
         self.send(message)
 
     def own(self, name: str) -> None:
-        """What comes later of this widget or display belongs to the cell that runs now."""
+        """Give the cell that runs now whatever comes later of this widget or display."""
         with self._sending:
             self._owners[name] = _cell.get() or self._task
             if len(self._owners) > _MAX_OWNED:
@@ -145,7 +155,7 @@ class Output:
 
     def flush(self) -> None:
         with self._sending:
-            self._read_log()
+            self._read_raw()
             if (logged := self.metrics()) is not None:
                 self._publish(logged)
             taken = [self._queue.popleft() for _ in range(len(self._queue))]
@@ -160,18 +170,26 @@ class Output:
             if self._wake.wait(_BUSY_POLL_SECONDS if self.busy else _IDLE_POLL_SECONDS):
                 time.sleep(_BATCH_SECONDS)
                 self._wake.clear()
+            time.sleep(min(max(0, self._paid_until - perf_counter()), _CREDIT_SECONDS))
             self.flush()
 
-    def _read_log(self) -> None:
+    def _read_raw(self) -> None:
         with self._sending:
-            size = os.fstat(self._log).st_size
-            if size < self._offset:  # Opening /dev/stdout for writing empties the file.
-                self._offset = 0
-            if size > self._offset:
-                data = os.pread(self._log, size - self._offset, self._offset)
-                self._offset += len(data)
-                lines = self._decoder.decode(data).splitlines(keepends=True)
-                self._queue.extend((self._task, line, self.timestamps.now(), "") for line in lines)
+            if pieces := self._raw.read():
+                self._queue.extend((self._task, text, self.timestamps.now(), "") for text in pieces)
+                self._charge(sum(map(len, pieces)))
+
+    def _charge(self, characters: int) -> None:
+        """Count output against the rate at which it can be carried away."""
+        earliest = perf_counter() - _CREDIT_SECONDS
+        self._paid_until = max(self._paid_until, earliest) + characters / _MAX_PER_SECOND
+
+    def _hold_back(self) -> None:
+        """Make a writer wait while output is ahead of that rate, lest it pile up in memory."""
+        while (owed := self._paid_until - perf_counter()) > 0:
+            if self._take_interrupt():
+                raise KeyboardInterrupt
+            time.sleep(min(owed, _BATCH_SECONDS))
 
     def _tie_threads_to_their_cell(self) -> None:
         start = threading.Thread.start
@@ -209,13 +227,6 @@ def _printed(task: int, writes: Iterable[_Write]) -> Printed:
         prints.append(unfinished)
         timestamps.append(timestamp)
     return Printed(task, prints, timestamps, digests)
-
-
-def _line_buffer_c_output() -> None:
-    with suppress(ValueError, OSError):
-        libc = ctypes.CDLL(None)
-        stdout = ctypes.c_void_p.in_dll(libc, "stdout" if sys.platform == "linux" else "__stdoutp")
-        libc.setvbuf(stdout, None, _LINE_BUFFERED, 0)
 
 
 @not_compiled

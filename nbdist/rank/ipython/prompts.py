@@ -3,10 +3,10 @@
 import builtins
 import getpass
 import sys
+from bdb import Bdb
 from collections.abc import Callable
 from queue import Empty, Queue
 from types import FrameType, TracebackType
-from typing import Any
 
 from IPython.core.debugger import Pdb
 
@@ -14,18 +14,32 @@ from nbdist.errors import DistributedError
 from nbdist.frames import is_users, users_frame
 from nbdist.protocol.control import Answer
 from nbdist.protocol.tasks import Prompt
+from nbdist.rank.interrupts import Interrupts
 from nbdist.rank.tracebacks import escaped, innermost_users_line
 
 _CHECK_SECONDS = 0.05
+
+
+class Stopped(BaseException):
+    """Ends a prompt's loop that has swallowed the stop button, as a debugger's does."""
 
 
 def install(
     send: Callable[[Prompt], None],
     answers: Queue[Answer],
     running_task: Callable[[], int | None],
+    interrupts: Interrupts,
 ) -> None:
+    """Have `input`, `getpass` and `breakpoint` ask in the notebook."""
+    last_asked: tuple[int | None, int] = (None, 0)  # In which task, and after how many presses.
+
     def ask(prompt: object, password: bool) -> str:
-        if (task := running_task()) is not None:
+        nonlocal last_asked
+        task, presses = running_task(), interrupts.delivered
+        if last_asked[0] == task and presses > last_asked[1] and not interrupts.is_being_handled():
+            raise Stopped("The stop button has ended this prompt.")
+        if task is not None:
+            last_asked = task, presses
             send(Prompt(task, escaped(str(prompt)), password))
         while task is not None and running_task() == task:
             try:
@@ -44,7 +58,7 @@ def install(
 
 
 def post_mortem(error: BaseException) -> bool:
-    """False if none of the user's code was running, as when a rank waits at its cell's end."""
+    """Debug an error. False if none of the user's code was running, as at a cell's end."""
     if innermost_users_line(error) is None and isinstance(error, DistributedError):
         return False
     traceback: TracebackType | None = error.__traceback__
@@ -58,13 +72,13 @@ def post_mortem(error: BaseException) -> bool:
 
 
 def stop_debugging() -> None:
-    """A cell may end in the middle of a `next` or `step`."""
-    if isinstance(getattr(sys.gettrace(), "__self__", None), _Debugger):
+    """End any debugger's tracing, since a cell may end in the middle of a `next` or `step`."""
+    if isinstance(getattr(sys.gettrace(), "__self__", None), Bdb):
         sys.settrace(None)
 
 
 class _Debugger(Pdb):
-    _interrupted = False
+    """IPython's debugger, which keeps to the user's own frames."""
 
     def __init__(self) -> None:
         super().__init__(nosigint=True)
@@ -86,16 +100,3 @@ class _Debugger(Pdb):
     def stop_here(self, frame: FrameType) -> bool:
         """Not in IPython, between a cell's statements or after its last."""
         return users_frame(frame) is not None and super().stop_here(frame)
-
-    def interaction(self, *args: Any) -> None:
-        """Both pdb and IPython swallow KeyboardInterrupt, and the stop button must end the cell."""
-        super().interaction(*args)
-        if self._interrupted:
-            raise KeyboardInterrupt
-
-    def _cmdloop(self) -> Any:
-        try:
-            return self.cmdloop()
-        except KeyboardInterrupt:
-            self._interrupted = True
-            return self.set_continue()

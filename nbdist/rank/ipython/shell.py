@@ -13,8 +13,10 @@ from IPython.utils.tokenutil import token_at_cursor
 
 from nbdist.protocol.reports import cell_file
 from nbdist.protocol.tasks import DIGEST, Assist, RunCell
+from nbdist.protocol.work import Work
 from nbdist.rank.inspect.digests import digest
 from nbdist.rank.ipython import prompts
+from nbdist.rank.scope import Scope
 
 
 class RankShell(ZMQInteractiveShell):
@@ -23,6 +25,7 @@ class RankShell(ZMQInteractiveShell):
     _shown: BaseException | None = None
     _autoreload: Any = ()
     before_statement: Callable[[], None]
+    ast_transformers: list[Any]
     display_formatter: Any
     extension_manager: Any
     magics_manager: Any
@@ -36,7 +39,7 @@ class RankShell(ZMQInteractiveShell):
         self.display_formatter.format = _with_digest(self.display_formatter.format)
 
     @contextmanager
-    def reloading(self, work: Any) -> Iterator[None]:
+    def reloading(self, work: Work[object]) -> Iterator[None]:
         """Follow the notebook's %autoreload, whether code comes in a cell, a push or a call."""
         if (setting := getattr(work, "autoreload", None)) and setting != self._autoreload:
             self._autoreload = setting
@@ -57,8 +60,22 @@ class RankShell(ZMQInteractiveShell):
             if patcher := getattr(magics._reloader, "deduper_reloader", None):
                 patcher.update_sources()
 
+    @contextmanager
+    def within(self, scope: Scope) -> Iterator[None]:
+        """Let cells, help and completion see a halted function's locals."""
+        if not scope.has_locals:
+            yield
+            return
+        self.user_ns, self.Completer.namespace = scope, scope.copy()
+        self.ast_transformers.append(scope)
+        try:
+            yield
+        finally:
+            self.user_ns = self.Completer.namespace = scope.globals
+            self.ast_transformers[:] = [each for each in self.ast_transformers if each is not scope]
+
     async def run(self, cell: RunCell) -> None:
-        """Raises what the cell raised."""
+        """Run a cell, and raise what it raised."""
         self._shown = None
         code = self.transform_cell(cell.code)
         # Keep the line numbers that the user sees, which count the magic's own line.

@@ -23,8 +23,8 @@ class Timestamps:
         self._last, self._calls, self._transfers = Timestamp(), -1, 0
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Afterwards the cell's counts go on from where they were."""
+    def halted(self) -> Iterator[None]:
+        """Let the halted cell's counts go on afterwards from where they were."""
         began, counts = self._began, self.settle()
         try:
             yield

@@ -13,7 +13,7 @@ from nbdist.protocol.control import Abort, Frozen, Release
 
 
 class GpuAborts:
-    """The reporter's thread calls it. Orders take effect in the order of their arrival."""
+    """The link's thread calls it. Orders take effect in the order of their arrival."""
 
     def __init__(self, world: World, steps: StepGuard, tell: Callable[[Any], None]) -> None:
         self._world, self._steps, self._tell = world, steps, tell
@@ -54,7 +54,7 @@ class GpuAborts:
                 transport.release()
 
     def _freeze_later(self, order: Abort, earlier: threading.Thread | None) -> None:
-        """Off the reporter's thread, since seeing to a queued step can take seconds."""
+        """Off the link's thread, since seeing to a queued step can take seconds."""
         with device_waits.without_garbage_on_this_thread():
             if earlier is not None:
                 earlier.join()

@@ -17,6 +17,7 @@ from nbdist.protocol import tasks
 from nbdist.protocol.control import Abort, AskMembers, Release
 from nbdist.protocol.models import Inventory, ModelKey
 from nbdist.protocol.reports import WORLD, Entry
+from nbdist.protocol.work import Work
 from nbdist.rank import tracebacks
 from nbdist.rank.integrations import (
     accelerate_internals,
@@ -36,7 +37,7 @@ _MAX_CALLS = 64
 
 
 class Recovery:
-    """Knows what a task left open, and mends it on the main thread. The reporter has it `obey`."""
+    """Knows what a task left open, and mends it on the main thread. The link has it `obey`."""
 
     def __init__(self, world: World | None, store: Store, meet: Meet) -> None:
         self._world = world
@@ -142,7 +143,7 @@ class Recovery:
         passed_on = type(error) is DistributedError and any(r.thread and r.error for r in records)
         return world.disrupted or failed or passed_on
 
-    def do(self, work: Any, namespace: dict[str, Any]) -> Any:
+    def do(self, work: Work[object], namespace: dict[str, Any]) -> object:
         if isinstance(work, tasks.QueryState):
             return self._state(work.failed_task)
         if isinstance(work, tasks.Reconfigure):
@@ -150,6 +151,7 @@ class Recovery:
         if isinstance(work, tasks.Inspect):
             defined = [name for name in work.names if name in namespace]
             return replace(self._inspect(namespace, work.checksums), defined=defined)
+        assert isinstance(work, tasks.RepairModels)
         return _repair(work)
 
     def _state(self, failed_task: int) -> tasks.StateReply:

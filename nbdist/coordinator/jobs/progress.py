@@ -1,0 +1,60 @@
+"""How far a job's cell has got, through its halts and restarts."""
+
+from collections import deque
+from collections.abc import Sequence
+
+from nbdist.coordinator.cluster.records import RankState, TaskState
+
+_MAX_VISITS = 20
+
+
+class Progress:
+    """A job's tasks, steps, restarts and visits. Only its own methods change it."""
+
+    def __init__(self) -> None:
+        self.tasks: set[int] = set()  # Those whose output is the job's.
+        self.task: TaskState | None = None  # That which runs the user's work now.
+        self.members: Sequence[RankState] = ()  # The processes that its cell began on,
+        self.began_at: float | None = None  # and when. A restart begins it again.
+        self.steps = self.restarts = 0
+        self.visits: deque[int] = deque(maxlen=_MAX_VISITS)  # Cells since the last snapshot.
+        self._steps_before = 0
+
+    @property
+    def recent_steps(self) -> int:
+        """Those since the cell last began."""
+        return self.steps - self._steps_before
+
+    @property
+    def lost_a_member(self) -> bool:
+        return any(rank.exit for rank in self.members)
+
+    def begin(self, members: Sequence[RankState], now: float) -> None:
+        self.members, self.began_at, self._steps_before = members, now, self.steps
+
+    def note_task(self, task: TaskState) -> None:
+        self.task = task
+        self.tasks.add(task.cell)
+
+    def note_steps(self, recent: int) -> None:
+        self.steps = max(self.steps, self._steps_before + recent)
+
+    def note_visit(self, cell: int) -> None:
+        self.visits.append(cell)
+
+    def take_visits(self) -> list[int]:
+        """Give the visits so far, which a snapshot now holds or a restore has undone."""
+        visits = list(self.visits)
+        self.visits.clear()
+        return visits
+
+    def note_restart(self) -> None:
+        self.restarts += 1
+
+    def rewind(self, steps: int) -> int:
+        """Go back to a snapshot's step, and give how many that loses."""
+        lost, self.steps = self.steps - steps, steps
+        return lost
+
+    def end(self) -> None:
+        self.task, self.members = None, ()
