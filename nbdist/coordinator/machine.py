@@ -142,7 +142,7 @@ class StateMachine:
             case events.RankOutput(engine, task, data) if rank := cluster.rank_of(engine):
                 job = self.scheduler.outputs.add(task, rank.rank, data) or self.scheduler.current
                 if job is not None and task in job.progress.tasks:
-                    job.audience.tell(requests.Output([(rank.rank, data)]))
+                    job.audience.show(requests.Output([(rank.rank, data)]))
             case events.FromClient(client, ticket, message, frames):
                 if client in self.clients:
                     self.clients[client] = self._now()

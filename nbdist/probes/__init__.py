@@ -182,6 +182,7 @@ ISOLATION = Probe(
             DistributedDataParallel._post_forward""",
         "torch.distributed": """Reducer._rebuild_buckets Reducer.prepare_for_forward
             Reducer.prepare_for_backward""",
+        "torch.nn.modules.module": "*._buffers *._parameters",
         "torch.utils.data.dataloader": """DataLoader._iterator _BaseDataLoaderIter._num_yielded""",
     },
 )

@@ -252,4 +252,4 @@ def test_the_timeline_during_a_job_has_its_latest_calls(two):
     earlier = two.session.traces()
     wait_until(lambda: len(two.session.traces()[0].spans) > len(earlier[0].spans))
     assert [trace.rank for trace in earlier] == [0, 1]
-    assert {span.signature.op for trace in earlier for span in trace.spans} == {"all_reduce"}
+    assert {span.signature.name for trace in earlier for span in trace.spans} == {"all_reduce"}

@@ -30,6 +30,7 @@ class Audience:
         self._post = post
         self._absent = submitter if background else None  # It has moved on to other cells.
         self._waiters: set[Follower] = set()  # Their stop button ends only their waiting.
+        self._stayed: list[Follower] = []  # To the end. A thread's late output still reaches them.
         self._notice = ""
         self._charted: requests.Charted | None = None
         self._question: _Question | None = None
@@ -45,6 +46,10 @@ class Audience:
     def tell(self, message: requests.ToClient) -> None:
         for whom in self.followers:
             self._post(events.ToClient(*whom, message))
+
+    def show(self, output: requests.Output) -> None:
+        for whom in (*self.followers, *self._stayed):
+            self._post(events.ToClient(*whom, output))
 
     def notice(self, text: str) -> None:
         """Show what holds for now, in place of the last notice."""
@@ -75,6 +80,8 @@ class Audience:
         """Give a follower its last message."""
         self._post(events.ToClient(*whom, done, frames))
         self.followers.remove(whom)
+        if whom not in self._waiters:
+            self._stayed.append(whom)
 
     def forget(self, client: str) -> None:
         self.followers = [whom for whom in self.followers if whom[0] != client]

@@ -125,7 +125,7 @@ class _Recording:
     def _detach(self) -> None:
         ledger = self._world.ledger
         self._end, self._last_call = time.perf_counter(), ledger.calls
-        ledger.history, self._world.tracer = deque(maxlen=1), None
+        ledger.history, self._world.tracer = deque(maxlen=HISTORY), None
 
     def _time_of(self, event: Any) -> float:
         return self._start + self._origin.elapsed_time(event) / 1000
