@@ -20,7 +20,7 @@ from nbdist.protocol.summaries import CHUNK, Chunk, Freed, Holdings
 from nbdist.ranksets import BadOption
 
 if TYPE_CHECKING:
-    from nbdist.client.comparison import Compared, Comparison, Copy
+    from nbdist.diagnostics.comparison import Compared, Comparison, Copy
 
 MAX_PARTS = 6  # Of which the difference is measured,
 MAX_COPIES = 4  # and for each, of this many copies.
@@ -37,7 +37,7 @@ def show(
     observer: Observer,
     notebook_names: Container[str] = (),
 ) -> "Comparison":
-    from nbdist.client.comparison import Comparison
+    from nbdist.diagnostics.comparison import Comparison
 
     with session.transaction():
         answers = session.perform(dict.fromkeys(ranks, tasks.Show(expression)), observer).values
@@ -90,7 +90,7 @@ def failed(expression: str, errors: dict[int, str], notebook_names: Container[st
 
 def _affordable(found: "Comparison") -> Iterator[Wanted]:
     """Each copy's first differing chunk whatever it costs, and then what the part's share buys."""
-    from nbdist.client.comparison import differing_chunks
+    from nbdist.diagnostics.comparison import differing_chunks
 
     parts = found.differing()[:MAX_PARTS]
     for part in parts:

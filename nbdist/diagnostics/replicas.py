@@ -6,6 +6,7 @@ Lines that begin with two spaces are code, which works when pasted into a distri
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
+from nbdist.diagnostics.comparison import sides
 from nbdist.protocol.models import (
     Damage,
     DeepSpeedEngine,
@@ -31,7 +32,7 @@ def engines(inventories: Inventories) -> dict[Hashable, dict[int, DeepSpeedEngin
 
 
 def repairs(inventories: Inventories) -> dict[ModelKey, Repair]:
-    """Every rank gives up as much as the worst hit, or they would not go on alike."""
+    """Decides each model's repair. All give up as much as the worst hit, so as to go on alike."""
     found = {}
     for copies in models(inventories).values():
         if damage := max(model.damage for model in copies.values()):
@@ -47,11 +48,11 @@ def repairs(inventories: Inventories) -> dict[ModelKey, Repair]:
 
 
 def parted(inventories: Inventories) -> frozenset[str]:
-    """The optimisers that were at one step when the cell began, and are not now."""
+    """Names the optimisers that were at one step when the cell began, and are not now."""
     return frozenset(
         str(identity)
         for identity, copies in _optimizers(inventories).items()
-        if len({each.steps_before for each in copies.values()}) == 1 < len(_sides(copies, _steps))
+        if len({each.steps_before for each in copies.values()}) == 1 < len(sides(copies, _steps))
     )
 
 
@@ -70,7 +71,7 @@ def disagreements(inventories: Inventories, suspects: Collection[str]) -> Iterat
         one, followers = first(optimizers), _schedulers_of(optimizers, schedulers.values())
         if one.model in replicated and one.checksum is not None:
             continue
-        if str(identity) in suspects and len(_sides(optimizers, _steps)) > 1:
+        if str(identity) in suspects and len(sides(optimizers, _steps)) > 1:
             yield from _at_different_steps(optimizers, followers, inventories)
         elif str(identity) in suspects or one.model is not None:
             yield from (line for each in followers for line in _lagging_scheduler(each))
@@ -91,9 +92,10 @@ def _replicas(
     size: int,
 ) -> Iterator[str]:
     model = first(copies)
-    weights = _sides({r: m for r, m in copies.items() if m.checksum is not None}, _checksum)
-    apart = [(first(o).name, sides) for o in optimizers if len(sides := _sides(o, _checksum)) > 1]
-    apart += [(first(s).name, sides) for s in schedulers if len(sides := _sides(s, _steps)) > 1]
+    weights = sides({r: m for r, m in copies.items() if m.checksum is not None}, _checksum)
+    states = [(first(each).name, sides(each, _checksum)) for each in optimizers]
+    states += [(first(each).name, sides(each, _steps)) for each in schedulers]
+    apart = [(name, ranks) for name, ranks in states if len(ranks) > 1]
     if len(weights) <= 1 and not apart:
         return
     who = " against ".join(map(named, (weights if len(weights) > 1 else apart[0][1]).values()))
@@ -114,12 +116,13 @@ def _replicas(
         return not spoiled, not copies[rank].exposed, steps, -rank
 
     route = f"src={max(copies, key=progress)}, group={model.name}.process_group"
-    code = [f"for p in {model.name}.parameters(): dist.broadcast(p.data, {route})"]
-    code += [
-        f"{name}.load_state_dict(nbdist.broadcast_object({name}.state_dict(), {route}))"
-        for name, _ in apart
-    ]
-    code = [*code[len(weights) <= 1 :], f"{model.name}.zero_grad()"]
+    code = []
+    if len(weights) > 1:
+        code.append(f"for p in {model.name}.parameters(): dist.broadcast(p.data, {route})")
+    for name, _ in apart:
+        state = f"nbdist.broadcast_object({name}.state_dict(), {route})"
+        code.append(f"{name}.load_state_dict({state})")
+    code.append(f"{model.name}.zero_grad()")
     yield "Bring them together with:"
     if len(copies) < size:
         code = [f"if rank in {sorted(copies)}:", *(f"    {line}" for line in code)]
@@ -131,17 +134,17 @@ def _at_different_steps(
     schedulers: list[dict[int, Scheduler]],
     inventories: Inventories,
 ) -> Iterator[str]:
-    one, sides = first(optimizers), _sides(optimizers, _steps)
+    one, steps = first(optimizers), sides(optimizers, _steps)
     owners = {r: m for r, own in inventories.items() for m in own.models if m.key == one.model}
-    counts = ", ".join(f"{steps:,} on {named(ranks)}" for steps, ranks in sides.items())
+    counts = ", ".join(f"{count:,} on {named(ranks)}" for count, ranks in steps.items())
     subject = f"`{one.name}`" if one.name else "an optimiser"
     sharded = bool(owners) and first(owners).sharded
     shards = f", so the shards of {name_of(first(owners))} are not one model" if sharded else ""
     yield f"The ranks have taken different numbers of steps with {subject} ({counts}){shards}."
-    behind = sides[min(sides)]
+    behind = steps[min(steps)]
     holds_gradients = all(r in owners and owners[r].passes and not owners[r].damage for r in behind)
     intact = not any(m.damage is Damage.GRADIENTS for m in owners.values())
-    if one.name and max(sides) - min(sides) == 1 and holds_gradients and intact:
+    if one.name and max(steps) - min(steps) == 1 and holds_gradients and intact:
         yield f"If nothing stands between backward and the step, let {named(behind)} catch up:"
         yield f"  if rank in {behind}: {one.name}.step()"
         yield from (line for each in schedulers for line in list(_lagging_scheduler(each))[1:])
@@ -151,12 +154,12 @@ def _at_different_steps(
 
 
 def _lagging_scheduler(copies: Mapping[int, Scheduler]) -> Iterator[str]:
-    name, sides = first(copies).name, _sides(copies, _steps)
-    if len(sides) > 1:
-        counts = ", ".join(f"{steps:,} on {named(ranks)}" for steps, ranks in sides.items())
+    name, steps = first(copies).name, sides(copies, _steps)
+    if len(steps) > 1:
+        counts = ", ".join(f"{count:,} on {named(ranks)}" for count, ranks in steps.items())
         yield f"The scheduler `{name}` is at different steps ({counts})."
-        if max(sides) - min(sides) == 1:
-            yield f"  if rank in {sides[min(sides)]}: {name}.step()"
+        if max(steps) - min(steps) == 1:
+            yield f"  if rank in {steps[min(steps)]}: {name}.step()"
 
 
 def _optimizers(inventories: Inventories) -> dict[Hashable, dict[int, Optimizer]]:
@@ -184,13 +187,6 @@ def _gather(
         for item in items(inventory):
             found.setdefault(identity(item), {})[rank] = item
     return found
-
-
-def _sides(copies: Mapping[int, T], value: Callable[[T], int]) -> dict[int, list[int]]:
-    sides: dict[int, list[int]] = {}
-    for rank, each in copies.items():
-        sides.setdefault(value(each), []).append(rank)
-    return sides
 
 
 def _steps(each: Optimizer | Scheduler) -> int:

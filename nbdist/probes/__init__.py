@@ -71,7 +71,7 @@ PICKLING = Probe(
         "pickle": "_Unpickler",
         "torch": """_C.DisableTorchFunctionSubclass Tensor._make_subclass Tensor._indices
             Tensor._values TypedStorage._untyped_storage""",
-        "torch.nn.modules.module": "*._modules",
+        "torch.nn.modules.module": "*._modules *._parameters *._buffers",
     },
 )
 
@@ -167,7 +167,6 @@ SHARDS = Probe(
     "DTensors cannot be shown, kept in a snapshot or rebuilt by a set-up cell",
     {
         "torch.distributed.tensor._api": "DTensor._local_tensor",
-        "torch.distributed.tensor._utils": "compute_local_shape_and_global_offset",
         "torch.distributed.tensor._redistribute": """_gen_transform_infos
             clear_redistribute_planner_cache""",
         "torch.distributed.tensor.debug": """_clear_python_sharding_prop_cache
@@ -217,7 +216,12 @@ MARKS = Probe(
 COMPILED_NAMES = Probe(
     "optimisation",
     "A compiled model's weights are saved and shown under its wrapper's names",
-    {"torch._dynamo.eval_frame": "*._orig_mod"},
+    {
+        "torch._dynamo.eval_frame": "*._orig_mod",
+        "torch.distributed.algorithms._checkpoint.checkpoint_wrapper": (
+            "*._checkpoint_wrapped_module"
+        ),
+    },
 )
 GPU_MEMORY = Probe(
     "optimisation",

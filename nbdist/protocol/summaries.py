@@ -3,17 +3,21 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 CHUNK = 2**17  # The most elements that are read, compared or sent at a time.
 
 Path = tuple[str, ...]  # From the value to one of its parts: (".fc", ".weight") or ("['a']",).
 Runs = tuple[tuple[int, int], ...]  # Ranges of indices along one dimension.
-Role = Literal["parameter", "gradient", "buffer", "state", "setting", "item"]
+# A detail, such as a class or a mode, is compared like the rest, but listed only if it is at fault.
+Role = Literal["parameter", "gradient", "buffer", "state", "setting", "item", "detail"]
 
 
 class Statistics(NamedTuple):
-    """The range and the norm are those of the finite values. An index counts row by row."""
+    """A tensor's finite range and norm, and its other values. An index counts row by row."""
 
     low: float | None = None
     high: float | None = None
@@ -57,12 +61,12 @@ class Sketch(NamedTuple):
     """A tensor, small enough to draw."""
 
     values: str = ""  # All of them, if they are few.
-    means: Any = None  # A matrix with the mean of each block, or NaN if a value is not finite.
+    means: "NDArray[Any] | None" = None  # Of each block, or NaN if a value is not finite.
     histogram: Sequence[int] = ()  # From `low` to `high`.
 
 
 class TensorSummary(NamedTuple):
-    """Of the local part, if it is a DTensor."""
+    """A tensor's form and statistics. For a DTensor they are those of the local part."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -78,7 +82,7 @@ class TensorSummary(NamedTuple):
 class Chunk(NamedTuple):
     start: int
     digest: int  # Unlike the summary's, if the tensor has been written to since.
-    values: Any
+    values: "NDArray[Any]"
 
 
 class Plain(NamedTuple):
@@ -87,11 +91,14 @@ class Plain(NamedTuple):
     text: str
     digest: int
     finite: bool = True
+    unread: str = ""  # Why it could not be read. Its text is then its class.
+    same_as: Path | None = None  # It is the object that was first met there.
 
 
 class Part(NamedTuple):
     role: Role
     value: TensorSummary | Plain
+    by_design: str = ""  # Why it may differ from rank to rank.
 
 
 @dataclass(frozen=True)

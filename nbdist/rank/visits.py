@@ -12,8 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbdist.protocol import control, tasks
 from nbdist.rank.integrations import models
-from nbdist.rank.recovery import inventory
-from nbdist.rank.state import randomness
+from nbdist.rank.state import randomness, walk
 
 _MAY_RUN_MODELS = (tasks.RunCell, tasks.CallFunction, tasks.Pull, tasks.Push)
 _BATCH_NORM: Any = torch.nn.BatchNorm1d.__base__  # That of every kind.
@@ -97,7 +96,7 @@ class Visits:
             yield
 
     def _modules(self) -> set[torch.nn.Module]:
-        roots = [value for _, value in inventory.variables(self._namespace).values()]
+        roots = [each.value for each in walk.find(self._namespace, torch.nn.Module, nearby=True)]
         found: set[torch.nn.Module] = set()
         for root in [*roots, *(model for model, _ in models.everyone())]:
             if isinstance(root, torch.nn.Module) and root not in found:

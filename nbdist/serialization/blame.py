@@ -2,76 +2,45 @@
 
 import gc
 import pickle
-import reprlib
 import types
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
+from nbdist.serialization import references
 from nbdist.serialization.definitions import travels_by_value
-
-_ATOMS = (type(None), bool, int, float, str, bytes, types.ModuleType, types.FrameType)
-_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+from nbdist.serialization.references import ATTRIBUTE, UNNAMED, Steps, Trail
 
 
 def path_to(culprit: Any, root: Any, name: str) -> str:
-    """An expression for `culprit`, such as obj['a'][2].lock.
+    """Gives an expression for `culprit`, such as obj['a'][2].lock.
 
     Where `name` is empty, `root` is a dict of variables and the path begins with one of them.
     """
-    queue = deque([(name, root)] if name or not isinstance(root, dict) else root.items())
-    fallback = name or " or ".join(str(path) for path, _ in queue) or "the value"
-    seen: dict[int, Any] = {}
-    while queue:
-        path, obj = queue.popleft()
-        if obj is culprit:
-            return path or fallback
-        if id(obj) not in seen:
-            seen[id(obj)] = obj
-            queue.extend(
-                (f"{path}{step}", child)
-                for step, child in _children(obj)
-                if type(child) not in _ATOMS
-            )
+    variables = {name: root} if name or not isinstance(root, dict) else root
+    fallback = name or " or ".join(map(str, variables)) or "the value"
+    for value, trail in references.search(references.roots(variables), _pickled_with, {}):
+        if value is culprit:
+            return references.path(trail) or fallback
     return f"a part of {fallback}"
 
 
-def _children(obj: Any) -> Iterator[tuple[str, Any]]:
-    kind = type(obj)
-    if issubclass(kind, type | types.FunctionType) and not travels_by_value(obj):
+def _pickled_with(value: Any, trail: Trail) -> Steps:
+    """A definition that travels by value takes along the globals and the members that it uses."""
+    kind = type(value)
+    is_definition = issubclass(kind, type | types.FunctionType)
+    if issubclass(kind, types.ModuleType) or (is_definition and not travels_by_value(value)):
         return
+    yield from references.contents(value)
+    if is_definition:
+        yield ATTRIBUTE, vars(value).items()
     if kind is types.FunctionType:
-        yield from _used_by(obj)
-        return
-    if issubclass(kind, dict):
-        yield from ((f"[{reprlib.repr(key)}]", value) for key, value in dict.items(obj))
-    elif issubclass(kind, list | tuple | deque):
-        yield from ((f"[{index}]", value) for index, value in enumerate(obj))
-    attributes = dict(vars(obj)) if kind.__dictoffset__ else {}
-    for table in _MODULE_TABLES:
-        if isinstance(attributes.get(table), dict):
-            attributes.update(attributes.pop(table))
-    for base in kind.__mro__:
-        if "__slots__" in vars(base):
-            for slot, member in vars(base).items():
-                if isinstance(member, types.MemberDescriptorType):
-                    attributes[slot] = getattr(obj, slot, None)
-    for attribute, value in attributes.items():
-        yield (f"[{attribute}]" if str(attribute).isdigit() else f".{attribute}"), value
-    yield ".__class__", kind
-    yield from (("", value) for value in gc.get_referents(obj))
-
-
-def _used_by(function: Any) -> Iterator[tuple[str, Any]]:
-    codes = [function.__code__]
-    for code in codes:
-        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
-        for name in code.co_names:
-            yield f".__globals__[{name!r}]", function.__globals__.get(name)
-    for name, cell in zip(codes[0].co_freevars, function.__closure__ or (), strict=True):
-        yield f".<closure>.{name}", cell
-    for name in ("__defaults__", "__kwdefaults__", "__dict__"):
-        yield f".{name}", getattr(function, name)
+        codes, scope = [value.__code__], value.__globals__
+        for code in codes:
+            codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+            yield ".__globals__[{!r}]", [(name, scope.get(name)) for name in code.co_names]
+    else:
+        yield ATTRIBUTE, [("__class__", kind)]
+        yield UNNAMED, enumerate(gc.get_referents(value))  # Such as a dict's keys.
 
 
 class _Missing:

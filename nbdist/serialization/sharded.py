@@ -22,7 +22,7 @@ def is_dtensor(obj: Any) -> bool:
 
 
 def gather(dtensor: Any) -> Tensor:
-    """The whole tensor. Every rank of its mesh must call this."""
+    """Gives the whole tensor. Every rank of its mesh must call this."""
     with torch.no_grad():
         full = dtensor.detach().full_tensor()
     return full if type(full) is Tensor else full.wait()
@@ -52,29 +52,35 @@ def reduce(obj: Any, set_aside: Callable[[Tensor], Reduced]) -> Reduced:
 
 
 def _reduce_module(module: nn.Module) -> Reduced:
-    """The module as it was before `fully_shard` or `parallelize_module`."""
+    """Pickles the module as it was before `fully_shard` or `parallelize_module`."""
     hooks = {
         name: table
         for name, table in vars(module).items()
         if "_hooks" in name and isinstance(table, dict) and table
     }
     ours = {key for table in hooks.values() for key, hook in table.items() if _is_parallel(hook)}
-    kind = next(
-        kind
-        for kind in type(module).__mro__
-        if issubclass(kind, nn.Module) and not _is_parallel(kind)
-    )
+    kind = own_class(module)
     if kind is type(module) and not ours:
         return NotImplemented
     state = {
         name: value
         for name, value in module.__getstate__().items()
-        if not (isinstance(name, str) and name.startswith(_PARALLEL_STATE))
-        and not _is_parallel(value)
+        if not is_parallel_state(name, value)
     }
     for name, table in hooks.items():
         state[name] = OrderedDict(item for item in table.items() if item[0] not in ours)
     return _blank, (kind,), state
+
+
+def own_class(module: nn.Module) -> type:
+    """Gives the class that a module had before `fully_shard` gave it another."""
+    bases = (kind for kind in type(module).__mro__ if issubclass(kind, nn.Module))
+    return next(kind for kind in bases if not _is_parallel(kind))
+
+
+def is_parallel_state(name: object, value: Any) -> bool:
+    """Says whether FSDP2 or tensor parallelism put this attribute or hook on a module."""
+    return (isinstance(name, str) and name.startswith(_PARALLEL_STATE)) or _is_parallel(value)
 
 
 def _is_parallel(obj: Any) -> bool:

@@ -15,10 +15,10 @@ pytest.importorskip("jupyterlab")
 
 from playwright.sync_api import expect
 
-from nbdist.client.comparison import Comparison
+from nbdist.diagnostics.comparison import Comparison
 from nbdist.notebook.display.show import memory, value
 from nbdist.protocol.summaries import Held, Holdings, Part, Sharding, Summary
-from nbdist.rank.inspect import parts
+from nbdist.rank.inspect import summarising
 from tests.display.lab import CHROMIUM, Lab
 from tests.support.leaks import wait_until
 
@@ -139,7 +139,7 @@ def test_64_ranks_fit_a_screen(lab, shape):
         torch.manual_seed(rank)
         tensor = torch.randn(40, 40).fill_diagonal_(torch.nan if rank % 9 == 0 else 0)
         own = {"model": torch.nn.TransformerEncoderLayer(8, 2, 8), "plain": rank}.get(shape, tensor)
-        found = parts.summarise(own, {})[0]
+        found = summarising.summarise(own, {})[0]
         if shape != "dtensor":
             return found
         runs = tuple(((40 * at, 40 * at + 40),) for at in divmod(rank, 8))

@@ -84,8 +84,8 @@ assert rank == 0"""
     [
         ("3", "those of `optimizer` differ"),
         (
-            "object()",
-            "`optimizer` could not be checked on ranks 0-1 (TypeError: it holds a object)",
+            "__import__('threading').Lock()",
+            "`optimizer` could not be checked on ranks 0-1 (TypeError: it holds a lock)",
         ),
     ],
 )

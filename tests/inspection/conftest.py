@@ -18,7 +18,7 @@ torch.manual_seed(0);
 
 
 class Ranks:
-    """Four real ranks with no variables, and what looking at them gives."""
+    """Four real ranks with no variables, and what inspecting them gives."""
 
     def __init__(self, cluster):
         self.cluster, self.session = cluster, cluster._session

@@ -34,7 +34,7 @@ w = DTensor.from_local(block(3), init_device_mesh(device.type, (4,)), [Shard(0)]
             "opt.state[model.module[0].weight]['momentum_buffer']": 7,
             "sliver": 6,
             "loss.grad_fn, saved for backward": 5,
-            "closure's closure, kept": 4,
+            "closure.<closure>.kept": 4,
             "w": 3,
         }.items()
     )

@@ -72,7 +72,7 @@ def test_differences_that_a_norm_or_a_repr_would_hide(four, expression, words):
         ("torch.full((40,), 3e38, device=device)", "1.897e+39"),
         ("torch.ones(40).to(torch.float8_e4m3fn)", "float8_e4m3fn[40]"),
         ("nn.LazyLinear(2)", "not initialised"),
-        ("nn.ReLU()", "ReLU()"),
+        ("nn.ReLU()", "ReLU"),
         ("__import__('numpy').arange(40)[::-1]", "0 to 39"),
         ("[]", "The same on ranks 0-3"),
         ("object()", "The same on ranks 0-3"),
@@ -161,9 +161,9 @@ if rank == 2: net[0].bias.grad[7] = torch.inf
 if rank == 3: opt.param_groups[0]["lr"] = 0.5; opt.state[net[0].bias]["exp_avg"][1] = 9""")
     text = four.show("model")
     flawed, differing, *_ = findings(text)
-    assert flawed == "✕ module[0].bias.grad: rank 2 has 1 infinity at [7]"
+    assert flawed == "✕ [0].bias.grad: rank 2 has 1 infinity at [7]"
     assert differing.startswith(
-        "≠ module[3].weight: rank 1 differs from ranks 0,2-3 by 0.5, only at [2, 4]"
+        "≠ [3].weight: rank 1 differs from ranks 0,2-3 by 0.5, only at [2, 4]"
     )
     assert re.search(r"parameters +6 +492 B +5 replicated, 1 not alike", text)
     assert re.search(r"buffers +3 +88 B +replicated", text)
@@ -178,18 +178,18 @@ def test_a_sharded_models_bytes_are_each_ranks_own(four):
 
 
 @pytest.mark.parametrize("wrapper", ["DDP", "fully_shard"])
-def test_looking_changes_nothing(four, wrapper):
-    def train(look):
+def test_inspection_changes_nothing(four, wrapper):
+    def train(inspect):
         four.run(f"import random; random.seed(0); torch.manual_seed(0)\n{MODEL.format(wrapper)}")
         four.run("loss = model(torch.ones(8, 6, device=device).cumsum(0)).sum()")
-        look()
+        inspect()
         four.run("""kinds = [type(each).__name__ for each in model.parameters()]
 loss.backward(); opt.step(); step()
 local = [getattr(each, "_local_tensor", each).tolist() for each in model.parameters()]
 result = kinds, local, random.random(), torch.rand(2, device=device).tolist(), "bound" in dir()""")
         return four.pull("result")
 
-    def look():
+    def inspect():
         calls = [status.calls for status in four.cluster.status()]
         for each in (
             "model",
@@ -201,7 +201,7 @@ result = kinds, local, random.random(), torch.rand(2, device=device).tolist(), "
         four.memory()
         assert [status.calls for status in four.cluster.status()] == calls
 
-    assert train(look) == train(lambda: None)
+    assert train(inspect) == train(lambda: None)
 
 
 def test_nothing_shown_is_kept_alive(four):

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from nbdist.client.comparison import Comparison
+from nbdist.diagnostics.comparison import Comparison
 from nbdist.notebook.display.show import value
-from nbdist.rank.inspect import parts, scanning
+from nbdist.rank.inspect import scanning, summarising
 
 VALUES = arrays.arrays(np.float32, arrays.array_shapes(max_dims=3, max_side=7))
 
@@ -19,7 +19,7 @@ VALUES = arrays.arrays(np.float32, arrays.array_shapes(max_dims=3, max_side=7))
 def summary(tensor):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(scanning, "CHUNK", 8)
-        return parts.summarise(tensor, {})[0].parts[()].value
+        return summarising.summarise(tensor, {})[0].parts[()].value
 
 
 @given(VALUES)
@@ -64,7 +64,7 @@ def test_a_deep_models_layers_share_rows_except_the_odd_one():
         for parameter in layers.parameters():
             parameter.data.fill_(1)
         layers[321].bias.data[1] += rank
-        return parts.summarise(layers, {})[0]
+        return summarising.summarise(layers, {})[0]
 
     page = value.document(Comparison("model", {rank: model(rank) for rank in range(2)}))
     assert page.findings[0].words.startswith("[321].bias: rank 1 differs")

@@ -32,7 +32,7 @@ class Piece(NamedTuple):
     gradient: str  # The key of its piece, "spent" if a step has used it, or "" for none.
     placements: bytes  # A DTensor's, pickled.
     mesh_size: int  # 0 for a plain tensor.
-    at: int = 0  # In its slot's bytes.
+    at: int = 0  # In its buffer's bytes.
 
     @property
     def region(self) -> tuple[tuple[int, ...], tuple[int, ...]]:

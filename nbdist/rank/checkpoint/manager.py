@@ -14,7 +14,7 @@ from nbdist.protocol import checkpoints
 from nbdist.protocol.control import Spawn
 from nbdist.rank.checkpoint import folder, saving, state
 from nbdist.rank.checkpoint.index import Index, Refused, Source
-from nbdist.rank.checkpoint.memory import MemorySource, Slots
+from nbdist.rank.checkpoint.memory import Buffers, MemorySource
 from nbdist.rank.checkpoint.restoring import Restoration
 from nbdist.rank.state import randomness
 
@@ -44,7 +44,7 @@ class CheckpointManager:
         """`spent_gradients` gives the ids of the parameters whose gradients a step has used."""
         self._namespace, self._device, self._count = namespace, device, count
         self._rank, self._size, self._spent = order.rank, order.size, spent_gradients
-        self._slots = Slots(order.memory, order.rank)
+        self._slots = Buffers(order.memory, order.rank)
         self._source: Source | None = None
         self._restoration: Restoration | None = None
         # What each name and key stood for. One that has been rebound may alias anything.

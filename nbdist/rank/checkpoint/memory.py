@@ -1,4 +1,4 @@
-"""A rank's two slots in shared memory. They outlive it; its host's agent frees them."""
+"""A rank's two buffers in shared memory. They outlive it; its host's agent frees them."""
 
 import fcntl
 import mmap
@@ -15,41 +15,41 @@ from nbdist.protocol.checkpoints import Slot
 from nbdist.rank.checkpoint.index import Index, Piece, Refused
 
 ALIGNMENT = 64
-_FILE = re.compile(r"rank(\d+)-slot(\d)\.")
+_FILE = re.compile(r"rank(\d+)-buffer(\d)\.")
 
 
-class Slots:
-    """The main thread's. A slot stays mapped, so that the next snapshot meets no page fault."""
+class Buffers:
+    """Holds this rank's buffers mapped, to spare snapshots the page faults. Main thread only."""
 
     def __init__(self, folder: str, rank: int) -> None:
         self.folder = Path(folder)
         self._rank = rank
         self._maps: dict[int, mmap.mmap] = {}
 
-    def open(self, slot: Slot, nbytes: int) -> mmap.mmap:
-        """Empty it, and make room."""
+    def open(self, buffer: Slot, nbytes: int) -> mmap.mmap:
+        """Empties a buffer, and makes room in it."""
         self.folder.mkdir(mode=0o700, exist_ok=True)
         _check_owner(self.folder)
-        _file(self.folder, self._rank, slot, "index").unlink(missing_ok=True)
+        _file(self.folder, self._rank, buffer, "index").unlink(missing_ok=True)
         nbytes = max(nbytes, 1)
-        if slot.number not in self._maps or len(self._maps[slot.number]) != nbytes:
-            self._maps.pop(slot.number, None)
-            self._drop_former_ranks(slot)
-            self._maps[slot.number] = self._allocate(slot, nbytes)
-        return self._maps[slot.number]
+        if buffer.number not in self._maps or len(self._maps[buffer.number]) != nbytes:
+            self._maps.pop(buffer.number, None)
+            self._drop_former_ranks(buffer)
+            self._maps[buffer.number] = self._allocate(buffer, nbytes)
+        return self._maps[buffer.number]
 
-    def commit(self, slot: Slot, index: Index) -> None:
-        draft = _file(self.folder, self._rank, slot, "draft")
+    def commit(self, buffer: Slot, index: Index) -> None:
+        draft = _file(self.folder, self._rank, buffer, "draft")
         draft.write_bytes(index.dumps())
-        draft.replace(_file(self.folder, self._rank, slot, "index"))
+        draft.replace(_file(self.folder, self._rank, buffer, "index"))
 
     def discard(self) -> None:
         self._maps.clear()
         for file in self.folder.glob("rank*"):
             file.unlink(missing_ok=True)
 
-    def _allocate(self, slot: Slot, nbytes: int) -> mmap.mmap:
-        file = _file(self.folder, self._rank, slot, "data")
+    def _allocate(self, buffer: Slot, nbytes: int) -> mmap.mmap:
+        file = _file(self.folder, self._rank, buffer, "data")
         # One rank at a time, so that each sees what its neighbours have taken.
         with open(self.folder / "lock", "w") as lock, open(file, "a+b") as data:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -68,19 +68,19 @@ class Slots:
         mapped.madvise(mmap.MADV_DONTFORK)  # A DataLoader's worker would keep it alive.
         return mapped
 
-    def _drop_former_ranks(self, slot: Slot) -> None:
+    def _drop_former_ranks(self, buffer: Slot) -> None:
         for file in self.folder.iterdir():
             found = _FILE.match(file.name)
-            if found and int(found[1]) >= slot.size and int(found[2]) == slot.number:
+            if found and int(found[1]) >= buffer.size and int(found[2]) == buffer.number:
                 file.unlink(missing_ok=True)
 
 
 class MemorySource:
-    """One slot of every rank that this host has."""
+    """Reads one buffer of every rank that this host has."""
 
-    def __init__(self, folder: Path, slot: Slot) -> None:
-        self.size = slot.size
-        self._folder, self._slot = folder, slot
+    def __init__(self, folder: Path, buffer: Slot) -> None:
+        self.size = buffer.size
+        self._folder, self._slot = folder, buffer
         self._indexes: dict[int, Index] = {}
         self._maps: dict[int, mmap.mmap] = {}
 
@@ -112,8 +112,8 @@ def view(data: mmap.mmap, piece: Piece) -> torch.Tensor:
     return flat.view(piece.torch_dtype).view(piece.sizes)
 
 
-def _file(folder: Path, rank: int, slot: Slot, kind: str) -> Path:
-    return folder / f"rank{rank}-slot{slot.number}.{kind}"
+def _file(folder: Path, rank: int, buffer: Slot, kind: str) -> Path:
+    return folder / f"rank{rank}-buffer{buffer.number}.{kind}"
 
 
 def _check_owner(folder: Path) -> None:

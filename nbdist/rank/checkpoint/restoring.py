@@ -14,8 +14,10 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from nbdist.diagnostics import wording
-from nbdist.rank.checkpoint import saving, shards, state
+from nbdist.rank.checkpoint import saving, state
 from nbdist.rank.checkpoint.index import Index, Piece, Refused, Source, Variable
+from nbdist.rank.state import names, shards, tensors
+from nbdist.serialization.sharded import is_dtensor
 
 _MAX_DIFFERENCES = 3
 
@@ -23,7 +25,7 @@ IsOwn = Callable[[str, Any], bool]  # Whether this is the object that the name o
 
 
 class Restoration:
-    """Making one checks everything and changes nothing. It is the main thread's."""
+    """Checks a snapshot against the variables, and then applies it. Main thread only."""
 
     def __init__(
         self,
@@ -71,7 +73,7 @@ class Restoration:
                 continue
             own = state.rebuild(kept.skeleton, self._filled)
             if kept.kind == "module":
-                state.unwrapped(live).load_state_dict(own)
+                names.unwrapped(live).load_state_dict(own)
             elif kept.kind == "optimizer":
                 _load_optimizer(live, own)
             elif kept.kind == "stateful":
@@ -89,7 +91,7 @@ class Restoration:
                     self._namespace[name] = state.rebuild(kept.skeleton, self._filled)
 
     def losses(self) -> Iterator[str]:
-        """What has not carried over to another number of ranks."""
+        """Says what has not carried over to another number of ranks."""
         yield "A rank's own random state cannot carry over, so each has what the set-up left."
         differing = []
         for name, kept in self.index.variables.items():
@@ -163,7 +165,7 @@ class Restoration:
                         f"`{key}` is a DTensor, and there is none here to show its mesh. Make it "
                         "in a set-up cell."
                     )
-                if state.is_dtensor(like):
+                if is_dtensor(like):
                     same = tuple(like.shape) == piece.shape
                     placements = like.placements if same else pickle.loads(piece.placements)
                     self._meshes[key] = like.device_mesh, placements
@@ -177,7 +179,7 @@ class Restoration:
                     f"`{key}` was sharded over {piece.mesh_size} of {self._source.size} ranks, and "
                     "only a tensor that all share can be resharded. Restore on the same mesh."
                 )
-            shards.overlaps(self._source, key, wanted)
+            _overlaps(self._source, key, wanted)
 
     def _new_region(self, key: str, piece: Piece) -> shards.Region:
         if key in self._meshes:
@@ -190,7 +192,7 @@ class Restoration:
             tensor = self._targets[key] if key in self._targets else self._new(key, piece)
             self._fill(key, tensor)
             if piece.gradient == "spent" and tensor.grad is not None:
-                shards.local(tensor.grad).zero_()
+                tensors.local(tensor.grad).zero_()
             elif piece.gradient in self.index.pieces:
                 dtype = self.index.pieces[piece.gradient].torch_dtype
                 if tensor.grad is None:
@@ -219,12 +221,36 @@ class Restoration:
     def _fill(self, key: str, tensor: Tensor) -> None:
         wanted, source = shards.region_of(tensor), self._source
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-            target = shards.local(tensor)
+            target = tensors.local(tensor)
             if self.index.pieces[key].region == wanted:
                 target.copy_(source.piece(self._rank, key).view(target.shape))
                 return
-            for rank, theirs, ours in shards.overlaps(source, key, wanted):
+            for rank, theirs, ours in _overlaps(source, key, wanted):
                 target[ours].copy_(source.piece(rank, key)[theirs])
+
+
+def _overlaps(source: Source, key: str, wanted: shards.Region) -> list[tuple[int, Any, Any]]:
+    """Finds each rank that had some of a region, with the slices in its piece and in ours."""
+    found, seen, covered = [], set(), 0
+    for rank in range(source.size):
+        piece: Piece | None = source.index(rank).pieces.get(key)
+        if piece is None or not piece.nbytes or piece.offsets in seen:
+            continue
+        seen.add(piece.offsets)
+        theirs, ours = [], []
+        for start, size, own_start, own_size in zip(
+            piece.offsets, piece.sizes, *wanted, strict=True
+        ):
+            low = max(start, own_start)
+            high = max(low, min(start + size, own_start + own_size))
+            theirs.append(slice(low - start, high - start))
+            ours.append(slice(low - own_start, high - own_start))
+        if count := torch.Size(each.stop - each.start for each in ours).numel():
+            found.append((rank, tuple(theirs), tuple(ours)))
+            covered += count
+    if covered != torch.Size(wanted.sizes).numel():
+        raise Refused(f"The snapshot's shards of `{key}` do not make up this rank's part of it.")
+    return found
 
 
 def _fits(tensor: Tensor, piece: Piece) -> bool:
@@ -241,7 +267,9 @@ def _compare(name: str, kept: Mapping[str, str], live: Mapping[str, str]) -> Non
     ]
     if differences:
         rest = len(differences) - _MAX_DIFFERENCES
-        listed = "; ".join(differences[:_MAX_DIFFERENCES]) + f"; and {rest} more" * (rest > 0)
+        listed = "; ".join(differences[:_MAX_DIFFERENCES])
+        if rest > 0:
+            listed += f"; and {rest} more"
         raise Refused(
             f"`{name}` has changed since the snapshot: {listed}. Nothing was restored. Build it "
             "as it was, or take a new snapshot."
@@ -249,8 +277,8 @@ def _compare(name: str, kept: Mapping[str, str], live: Mapping[str, str]) -> Non
 
 
 def _load_optimizer(wrapper: Optimizer, own: dict[str, Any]) -> None:
-    """torch makes new groups, and casts each state to its parameter's dtype. Undo both."""
-    optimizer = state.unwrapped(wrapper)
+    """Loads an optimiser's state, and undoes torch's new groups and its casts of the state."""
+    optimizer = names.unwrapped(wrapper)
     groups, parameters = list(optimizer.param_groups), state.parameters_of(optimizer, own)
     optimizer.load_state_dict(own)
     for number, (old, kept) in enumerate(zip(groups, own["param_groups"], strict=True)):
@@ -270,7 +298,7 @@ def _load_optimizer(wrapper: Optimizer, own: dict[str, Any]) -> None:
 
 
 def _overwrite(live: Any, own: Any) -> bool:
-    """False if it cannot be changed in place."""
+    """Gives `live` the state of `own`. Returns False if it cannot be changed in place."""
     if type(live) is not type(own) or live is own or isinstance(live, Tensor | type):
         return live is own and live is not None
     match live:

@@ -1,23 +1,29 @@
-"""Copies a rank's variables into a slot."""
+"""Copies a rank's variables into a buffer."""
 
 import pickle
 from collections.abc import Container, Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
+from mmap import mmap
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nbdist.rank.checkpoint import memory, shards, state
+from nbdist import probes
+from nbdist.rank.checkpoint import memory, state
 from nbdist.rank.checkpoint.index import Index, Path, Piece, Refused, Variable
+from nbdist.rank.state import shards
+from nbdist.rank.state.tensors import local
+from nbdist.serialization.sharded import is_dtensor
 
 _SAMPLE = 1024  # A NaN spreads to every weight in a step or two, so a few will show it.
+_require_shards = cache(probes.SHARDS.require)
 
 
 def describe(
     index: Index, variables: Mapping[str, Any], spent: Container[int], with_plain: bool
 ) -> tuple[dict[str, Tensor], int]:
-    """Fills in `index`. Gives the tensors by key, and the bytes that they take in a slot."""
+    """Fills in `index`. Gives the tensors by key, and the bytes that they take in a buffer."""
     tensors: dict[str, Tensor] = {}
     end = 0
 
@@ -35,14 +41,14 @@ def describe(
         skeleton, found = state.take_apart(name, own)
         kind, keys = state.kind_of(variables[name]), [add(*each) for each in found.values()]
         index.variables[name] = Variable(kind, skeleton, keys, layout(variables[name], own))
-        for path, leaf in state.leaves(own, (name,)) if with_plain else ():
+        for path, leaf in state.entries(own, (name,)) if with_plain else ():
             if state.is_plain(leaf):
                 index.plain[state.key_of(path)] = path, leaf
     return tensors, end
 
 
 def layout(value: Any, own: Any) -> Any:
-    """Names and shapes that loading a state does not change."""
+    """Gives the names and shapes that loading a state does not change."""
 
     def shape(tensor: Any) -> str:
         known = isinstance(tensor, Tensor) and not torch.nn.parameter.is_lazy(tensor)
@@ -63,26 +69,28 @@ def layout(value: Any, own: Any) -> Any:
     return None
 
 
-def copy(index: Index, tensors: Mapping[str, Tensor], data: Any, unless_nan: bool) -> None:
+def copy(index: Index, tensors: Mapping[str, Tensor], data: mmap, unless_nan: bool) -> None:
     for key, tensor in tensors.items():
         piece = index.pieces[key]
         target = memory.view(data, piece)
-        target.copy_(shards.local(tensor).view(piece.sizes))
+        target.copy_(local(tensor).view(piece.sizes))
         if unless_nan and piece.role and target.view(-1)[:_SAMPLE].isnan().any():
             raise Refused(f"`{key}` holds NaN.")
 
 
 def _piece(path: Path, tensor: Any, gradient: str, at: int) -> Piece:
     placements, mesh_size, region = b"", 0, shards.region_of(tensor)
-    if state.is_dtensor(tensor):
+    if is_dtensor(tensor):
+        _require_shards()
         if any(placement.is_partial() for placement in tensor.placements):
             raise Refused(
                 f"`{state.key_of(path)}` is a DTensor whose sum is pending (Partial). "
                 "Redistribute it first, or leave it out."
             )
         placements, mesh_size = _pickled(tensor.placements), tensor.device_mesh.size()
-    learns = tensor.requires_grad and tensor.is_leaf
-    role = "parameter" if isinstance(tensor, torch.nn.Parameter) and learns else "leaf" * learns
+    role = ""
+    if tensor.requires_grad and tensor.is_leaf:
+        role = "parameter" if isinstance(tensor, torch.nn.Parameter) else "leaf"
     dtype, on_gpu = str(tensor.dtype).removeprefix("torch."), not tensor.is_cpu
     return Piece(
         path, dtype, tuple(tensor.shape), *region, on_gpu, role, gradient, placements, mesh_size, at

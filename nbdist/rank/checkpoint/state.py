@@ -11,14 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from nbdist.rank.checkpoint.index import Path, Refused
+from nbdist.rank.state.names import unwrapped
 from nbdist.serialization import blame
+from nbdist.serialization.references import SCALARS
+from nbdist.serialization.sharded import is_dtensor
 
-_ATOMS = (bool, int, float, str, bytes, type(None))
+_ATOMS = SCALARS - {complex}
 
 
 def tensor(key: str) -> Tensor:
@@ -35,21 +37,8 @@ def kind_of(value: Any) -> str:
     return "stateful" if all(map(callable, methods)) else "value"
 
 
-def unwrapped(value: Any) -> Any:
-    """What holds the state: the same keys then serve with or without DDP and torch.compile."""
-    while True:
-        if isinstance(value, DistributedDataParallel):
-            value = value.module
-        elif isinstance(value, Module) and "_orig_mod" in value._modules:
-            value = value._orig_mod
-        elif type(value).__name__ == "ZeroRedundancyOptimizer":
-            value = value.optim  # The wrapper has a state only once it is gathered on one rank.
-        else:
-            return value
-
-
 def of_variables(variables: Mapping[str, Any]) -> dict[str, Any]:
-    """Modules' tensors are their own, so that they can be written in place."""
+    """Gives each variable's state. Modules' tensors are their own, to be written in place."""
     for name, value in variables.items():
         if _is_deepspeeds(value):
             raise Refused(
@@ -75,7 +64,7 @@ def of_variables(variables: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _is_deepspeeds(value: Any) -> bool:
-    """An engine, or a model that ZeRO has marked. Its next step would undo a restore."""
+    """Says whether it is an engine or ZeRO's model, whose next step would undo a restore."""
     if (engines := sys.modules.get("deepspeed.runtime.engine")) is None:
         return False
     return isinstance(value, engines.DeepSpeedEngine) or (
@@ -85,13 +74,13 @@ def _is_deepspeeds(value: Any) -> bool:
 
 
 def parameters_of(optimizer: Optimizer, state: Mapping[str, Any]) -> dict[Any, Tensor]:
-    """By what `state` calls them."""
+    """Gives an optimiser's parameters, by what `state` calls them."""
     pairs = zip(state["param_groups"], unwrapped(optimizer).param_groups, strict=True)
     return {k: p for own, live in pairs for k, p in zip(own["params"], live["params"], strict=True)}
 
 
 def _by_name(optimizer: Optimizer, modules: list[dict[int, str]]) -> dict[str, Any]:
-    """As torch's `get_state_dict` has it, if one of the modules holds all its parameters."""
+    """Keys an optimiser's state by name, as torch does, if one module has all its parameters."""
     state = unwrapped(optimizer).state_dict()
     if unwrapped(optimizer) is not optimizer:  # It hands its settings down only at its next step.
         for own, outer in zip(state["param_groups"], optimizer.param_groups, strict=True):
@@ -110,13 +99,14 @@ def _by_name(optimizer: Optimizer, modules: list[dict[int, str]]) -> dict[str, A
     }
 
 
-def leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+def entries(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    """Flattens a state dict by the rule of torch's checkpoints, whose loader expects its keys."""
     if isinstance(value, Mapping):
         for key, part in value.items():
-            yield from leaves(part, (*path, str(key)))
+            yield from entries(part, (*path, str(key)))
     elif type(value) is list and _holds_tensors(value):
         for number, part in enumerate(value):
-            yield from leaves(part, (*path, number))
+            yield from entries(part, (*path, number))
     else:
         yield path, value
 
@@ -138,16 +128,11 @@ def is_plain(value: Any) -> bool:
     return type(value) in _ATOMS
 
 
-def is_dtensor(value: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
-
-
 def take_apart(name: str, state: Any) -> tuple[bytes, dict[str, tuple[Path, Tensor]]]:
     file = io.BytesIO()
     pickler = _Pickler(file, name)
     try:
-        pickler.paths = {id(v): p for p, v in reversed([*leaves(state, (name,))])}
+        pickler.paths = {id(v): p for p, v in reversed([*entries(state, (name,))])}
         pickler.dump(state)
     except Refused as refusal:
         where = blame.path_to(pickler.last, state, name)
@@ -172,7 +157,7 @@ def rebuild(skeleton: bytes, tensor_for: Callable[[str], Any]) -> Any:
 
 
 class _Pickler(pickle.Pickler):
-    """Classes go by name, so that a restored object is of the class that a replay has made."""
+    """Sets tensors aside. Classes go by name, so that a restore uses those of a replay."""
 
     def __init__(self, file: io.BytesIO, name: str) -> None:
         super().__init__(file, protocol=5)

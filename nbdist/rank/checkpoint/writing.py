@@ -1,7 +1,6 @@
-"""Writes a slot to a folder, in the coordinator's stages. It runs beside training, on a thread
+"""Writes a buffer to a folder, in the coordinator's stages. It runs beside training, on a thread
 that touches neither the GPU nor any process group."""
 
-import hashlib
 import io
 import json
 import os
@@ -18,6 +17,7 @@ from nbdist.protocol.checkpoints import ListPieces, PieceKey, Publish, WritePiec
 from nbdist.rank.checkpoint import folder
 from nbdist.rank.checkpoint.index import VERSION, Refused
 from nbdist.rank.checkpoint.memory import MemorySource
+from nbdist.rank.state import digests
 
 _ALWAYS = "nbdist.version"  # So that the metadata names its part, even if nothing else is plain.
 
@@ -34,13 +34,13 @@ def _list(source: MemorySource, rank: int) -> dict[PieceKey, tuple[bytes, int]]:
     listed: dict[PieceKey, tuple[bytes, int]] = {
         (key, ()): (b"", 0) for key in (*index.plain, _ALWAYS)
     }
+    hasher = digests.Hasher()
     for key, piece in index.pieces.items():
         if piece.nbytes or not piece.mesh_size:
-            content = hashlib.sha256(repr((piece.dtype, piece.shape, piece.sizes)).encode())
-            content.update(source.piece(rank, key).reshape(-1).view(torch.uint8).numpy().data)
-            listed[key, piece.offsets] = content.digest(), piece.nbytes
+            content = f"{piece.shape}{hasher.of_tensor(source.piece(rank, key))}"
+            listed[key, piece.offsets] = digests.of_text(content).to_bytes(8), piece.nbytes
     for key, (_, value) in index.plain.items():
-        listed[key, ()] = hashlib.sha256(repr(value).encode()).digest(), 0
+        listed[key, ()] = digests.of_text(repr(value)).to_bytes(8), 0
     return listed
 
 
@@ -102,9 +102,9 @@ def _publish(order: Publish) -> bool:
     whole = metadata.Metadata({}, planner_data={})
     files: dict[str, str] = {}
     results = []
-    for items, written, paths, digests in map(pickle.loads, order.accounts):
+    for items, written, paths, checksums in map(pickle.loads, order.accounts):
         results.append(written)
-        files |= digests
+        files |= checksums
         whole.planner_data |= paths
         for item in items:
             _enter(whole, item)

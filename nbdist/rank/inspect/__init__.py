@@ -14,7 +14,7 @@ from nbdist.protocol import tasks
 from nbdist.protocol.summaries import Freed, Path, Summary
 from nbdist.rank import tracebacks
 from nbdist.rank.evaluation import evaluate
-from nbdist.rank.inspect import history, memory, parts, scanning
+from nbdist.rank.inspect import history, memory, scanning, summarising
 
 USERS_WORK = (tasks.Show, tasks.Evaluate, tasks.FetchChunks, tasks.ListMemory, tasks.FreeMemory)
 _IN_AN_ERROR = 5
@@ -83,7 +83,7 @@ class Inspector:
         namespace = self._shell.user_ns
         try:
             value = evaluate(expression, namespace, self._device)
-            summary, self._shown = parts.summarise(value, namespace)
+            summary, self._shown = summarising.summarise(value, namespace)
         except (Exception, SystemExit) as error:
             return Summary("", {}, error=tracebacks.failure(error).summary)
         return summary

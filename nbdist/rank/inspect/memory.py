@@ -6,13 +6,11 @@ The search is breadth first, and runs none of the user's code.
 import gc
 import heapq
 import traceback
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from itertools import count
-from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import psutil
@@ -22,23 +20,19 @@ from torch import Tensor
 from nbdist import gc_pause
 from nbdist.frames import OURS, is_users
 from nbdist.protocol.summaries import Held, Holdings
+from nbdist.rank.state import tensors
 from nbdist.rank.tracebacks import escaped
+from nbdist.serialization import references
+from nbdist.serialization.references import SAME, Steps, Trail
 
 _LISTED = 10
-_MAX_KEY = 40
 _TRACEBACK = "the last traceback"
 _GRAPH = ".grad_fn, saved for backward"
 _UNNAMED = "(a library or a thread)"
-_EMPTY = frozenset({int, float, bool, str, bytes, complex, type(None), CodeType, FrameType})
-_HIDDEN = ("._{}", "…")
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-
-# How an object was reached: the trail before, a format for this step, its key, and the root.
-Trail = tuple[Any, str, Any, str]
 
 
 class Census:
-    """One moment's tensors. Variables are searched first, so the history gets only what is left."""
+    """Lists one moment's tensors. Variables come first, so the history gets what is left."""
 
     def __init__(
         self,
@@ -48,14 +42,13 @@ class Census:
         ours: Iterable[Any],
     ) -> None:
         """The search does not enter `ours`, through which everything could be reached."""
-        self._seen = set(map(id, ours))
+        self._seen = {id(each): each for each in ours}
         self._trails: dict[int, Trail] = {}  # Of tensors.
         self._storages: dict[int, tuple[int, Tensor, Trail]] = {}
-        self._alive: list[Any] = []  # What the search itself made, so that no id comes twice.
         with gc_pause.paused(), torch._C.DisableTorchFunctionSubclass():
-            self._search((value, (None, "{}", name, name)) for name, value in variables.items())
+            self._search(references.roots(variables))
             named = len(self._storages)
-            self._search((value, (None, "{}", name, name)) for name, value in outputs.items())
+            self._search(references.roots(outputs))
             self._search(root for error in errors for root in _frames_variables(error))
             self._history = set(list(self._storages)[named:])
             rest = (each for each in _all_tensors() if id(each) not in self._seen)
@@ -88,99 +81,47 @@ class Census:
         )
 
     def _search(self, roots: Iterable[tuple[Any, Trail]]) -> None:
-        queue, graphs, seen = deque(roots), deque[tuple[Any, Trail]](), self._seen
-        private = deque[tuple[Any, Trail]]()
-        # Private attributes and graphs come last, since what they hold may have a better name.
-        while some := queue or private or graphs:
-            value, trail = some.popleft()
-            if id(value) in seen:
-                continue
-            seen.add(id(value))
-            self._alive.append(value)
-            try:
-                if issubclass(type(value), Tensor):
-                    self._tensor(value, trail, queue, graphs)
-                elif trail[1] is _GRAPH:
-                    graphs += ((node, trail) for node, _ in value.next_functions if node)
-                    queue += ((saved, (trail, "", "", trail[3])) for saved in _saved(value))
-                else:
-                    for form, items in _contents(value):
-                        add = (private if form in _HIDDEN else queue).append
-                        for key, item in items:
-                            if type(item) not in _EMPTY:
-                                add((item, (trail, form, key, trail[3])))
-            except Exception:  # An odd object, or one that a thread is changing, hides no others.
-                continue
+        # Graphs come last, since what they hold may have a better name.
+        for _ in references.search(roots, self._inside, self._seen, last=[_GRAPH]):
+            pass
 
-    def _tensor(self, tensor: Any, trail: Trail, queue: deque[Any], graphs: deque[Any]) -> None:
-        self._trails[id(tensor)], root = trail, trail[3]
+    def _inside(self, value: Any, trail: Trail) -> Steps:
+        if issubclass(type(value), Tensor):
+            return self._tensor(value, trail)
+        if trail[1] is _GRAPH:
+            nodes = [("", node) for node, _ in value.next_functions]
+            return [(SAME, nodes), ("{}", [("", saved) for saved in _saved(value)])]
+        if issubclass(type(value), BaseException):
+            variables = [(own[2], item) for item, own in _frames_variables(value)]
+            return [("'s traceback, {}", variables), *references.contents(value)]
+        return references.contents(value)
+
+    def _tensor(self, tensor: Tensor, trail: Trail) -> Steps:
+        self._trails[id(tensor)] = trail
         if (node := tensor.grad_fn) is not None:
-            graphs.append((node, (trail, _GRAPH, "", root)))
+            yield _GRAPH, [("", node)]
         if (node is None or tensor.retains_grad) and (gradient := tensor.grad) is not None:
-            queue.append((gradient, (trail, ".grad", "", root)))
-        if inner := _wrapped(tensor):
-            queue.extendleft((each, trail) for each in inner)
+            yield references.ATTRIBUTE, [("grad", gradient)]
+        if inner := tensors.wrapped(tensor):
+            yield SAME, [item for item in inner.items() if isinstance(item[1], Tensor)]
             return
-        address, nbytes = _storage(tensor)
-        if nbytes > self._storages.get(address, (0,))[0]:
-            self._storages[address] = nbytes, tensor, trail
+        storage = tensor.untyped_storage()
+        if address := storage.data_ptr():  # A meta tensor has none.
+            nbytes = storage.nbytes()
+            if nbytes > self._storages.get(address, (0,))[0]:
+                self._storages[address] = nbytes, tensor, trail
 
-    def _path(self, trail: Trail | None) -> str:
-        steps = []
-        while trail is not None:
-            trail, form, key, _ = trail
-            if form == ".{}" and str(key).isdigit():
-                form = "[{}]"
-            elif form == "[{!r}]" and type(key) not in _EMPTY:
-                known = self._trails.get(id(key))
-                named = known is not None and known[3] != (trail and trail[3])
-                form, key = "[{}]", self._path(known) if named else "…"
-            elif form == "[{!r}]" and isinstance(key, str | bytes):
-                key = key[:_MAX_KEY]
-            steps.append(form.format(key))
-        return escaped(
-            "".join([*steps[:-13:-1], "…", *steps[3::-1]] if steps[16:] else steps[::-1])
-        )
+    def _path(self, trail: Trail) -> str:
+        return escaped(references.path(trail, self._name_key))
 
-
-def _contents(value: Any) -> Iterator[tuple[str, Iterable[tuple[Any, Any]]]]:
-    kind = type(value)
-    if issubclass(kind, dict):
-        yield "[{!r}]", dict.items(value)
-    elif base := next((each for each in (list, tuple, deque) if issubclass(kind, each)), None):
-        yield "[{}]", zip(count(), base.__iter__(value))  # type: ignore[attr-defined]
-    elif kind is FunctionType:  # Not its globals.
-        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-        yield "'s closure, {}", [(name, i) for name, cell in cells for i in gc.get_referents(cell)]
-        yield ".__defaults__[{}]", enumerate(value.__defaults__ or ())
-    elif issubclass(kind, type | ModuleType):
-        own = vars(value)
-        if own.get("__module__") == "__main__" or is_users(own.get("__file__") or OURS):
-            yield ".{}", [item for item in own.items() if item[0] != "__builtins__"]
-    else:
-        with suppress(AttributeError):
-            own = dict(object.__getattribute__(value, "__dict__"))
-            for table in _MODULE_TABLES if issubclass(kind, torch.nn.Module) else ():
-                yield ".{}", own.pop(table, {}).items()
-            yield ".{}", [item for item in own.items() if item[0][:1] != "_"]
-            yield "._{}", [(name[1:], item) for name, item in own.items() if name[:1] == "_"]
-        yield ".{}", _slots(value)
-        if issubclass(kind, BaseException):
-            frames = _frames_variables(value)
-            yield "'s traceback, {}", [(trail[2], item) for item, trail in frames]
-        elif not issubclass(kind, torch.nn.Module):
-            yield "…", (("", item) for item in gc.get_referents(value))
-
-
-def _slots(value: Any) -> Iterator[tuple[str, Any]]:
-    for kind in type(value).__mro__:
-        for name in vars(kind).get("__slots__", ()):
-            with suppress(AttributeError, KeyError):
-                yield name, vars(kind)[name].__get__(value)
+    def _name_key(self, key: Any, root: str) -> str:
+        """An optimiser's state is keyed by parameters, which have paths of their own."""
+        known = self._trails.get(id(key))
+        return references.path(known) if known is not None and known[3] != root else ""
 
 
 def _frames_variables(error: BaseException | None) -> Iterator[tuple[Any, Trail]]:
-    """The user's own frames first, so that they give the names."""
+    """Yields a traceback's variables. The user's own frames come first, to give the names."""
     frames, errors = [], set()
     while error is not None and id(error) not in errors:
         errors.add(id(error))
@@ -195,7 +136,7 @@ def _frames_variables(error: BaseException | None) -> Iterator[tuple[Any, Trail]
 
 
 def _saved(node: Any) -> Iterator[Any]:
-    """As they are stored: unpacking them would run hooks, and a checkpoint's recomputation."""
+    """Yields a node's saved tensors as stored. Unpacking would run hooks and recomputations."""
     for name in _saved_names(node.__class__):
         with suppress(RuntimeError):  # A backward pass has freed them.
             saved = getattr(node, name)
@@ -207,27 +148,6 @@ def _saved_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
-def _wrapped(tensor: Any) -> list[Tensor]:
-    """The tensors that hold a DTensor's data, or a sparse one's."""
-    if type(tensor) is not Tensor and hasattr(tensor, "__tensor_flatten__"):
-        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-        return [each for each in inner if isinstance(each, Tensor)]
-    if (layout := tensor.layout) is torch.strided:
-        return []
-    if layout is torch.sparse_coo:
-        return [tensor._values(), tensor._indices()]
-    if layout in (torch.sparse_csr, torch.sparse_bsr):
-        return [tensor.detach().values(), tensor.crow_indices(), tensor.col_indices()]
-    return [tensor.detach().values(), tensor.ccol_indices(), tensor.row_indices()]
-
-
-def _storage(tensor: Tensor) -> tuple[int, int]:
-    """Its address and size. A meta tensor has neither."""
-    storage = tensor.untyped_storage()
-    address = storage.data_ptr()
-    return address, storage.nbytes() if address else 0
-
-
 def _all_tensors() -> list[Tensor]:
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, Tensor)}
@@ -236,8 +156,11 @@ def _all_tensors() -> list[Tensor]:
 
 def _detail(tensor: Tensor, nbytes: int) -> str:
     text = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
-    view = ", a view of more" * (tensor.numel() * tensor.element_size() < nbytes)
-    return text + " on the GPU" * tensor.is_cuda + view
+    if tensor.is_cuda:
+        text += " on the GPU"
+    if tensor.numel() * tensor.element_size() < nbytes:
+        text += ", a view of more"
+    return text
 
 
 def with_totals(census: Census, device: torch.device) -> Holdings:

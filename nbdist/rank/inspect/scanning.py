@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Container, Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from nbdist.protocol.summaries import CHUNK, Chunk, Statistics
+from nbdist.rank.state import digests, tensors
+from nbdist.rank.state.tensors import flat
 
-_WORDS = {1: torch.uint8, 2: torch.int16}
 _ORDERED = (
     torch.float32, torch.float64, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8,
 )  # fmt: skip
@@ -19,30 +20,12 @@ _SQUARES_UNDERFLOW = 1e-12
 
 
 def chunks(tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
-    """Views, each with its first index. They depend on the shape alone, whatever the strides."""
-    start = 0
-    for chunk in _split(tensor):
-        yield start, chunk
-        start += chunk.numel()
-
-
-def _split(tensor: Tensor) -> Iterator[Tensor]:
-    if tensor.numel() <= CHUNK:
-        yield from [tensor] * bool(tensor.numel())
-    elif rows := CHUNK // (tensor.numel() // len(tensor)):
-        yield from (tensor[at : at + rows] for at in range(0, len(tensor), rows))
-    else:
-        for at in range(len(tensor)):
-            yield from _split(tensor[at])
-
-
-def flat(chunk: Tensor) -> Tensor:
-    row = chunk.resolve_conj().resolve_neg().contiguous()
-    return row.as_strided((row.numel(),), (1,))  # One element is contiguous with any stride.
+    """Yields the chunks that ranks compare, each with its first index."""
+    return tensors.chunks(tensor, CHUNK)
 
 
 def numbers(values: Tensor) -> Tensor:
-    """In a type that every operator takes. Complex ones count by their magnitudes."""
+    """Gives values in a type that every operator takes. Complex ones count by their magnitudes."""
     if values.dtype in _ORDERED:
         return values
     if values.is_complex():
@@ -52,26 +35,31 @@ def numbers(values: Tensor) -> Tensor:
     return values.float() if values.is_floating_point() else values.double()
 
 
+def on_host(chunk: Tensor) -> NDArray[Any]:
+    """Gives a chunk's numbers as one row."""
+    return tensors.as_array(numbers(flat(chunk.cpu())))
+
+
 class Scanner:
-    """Its working memory lasts as long as it does."""
+    """Reads tensors' statistics and digests. Its working memory lasts as long as it does."""
 
     def __init__(self) -> None:
-        self._scratch: dict[torch.device, tuple[Tensor, Tensor]] = {}
+        self._hasher = digests.Hasher()
+        self._scratch: dict[torch.device, Tensor] = {}
 
     def scan(self, tensor: Tensor) -> tuple[Statistics, tuple[int, ...]]:
-        """Its statistics, and a digest of each chunk."""
+        """Gives a tensor's statistics, and a digest of each chunk."""
         try:
             return self._scan(tensor, tensor.device)
-        except torch.OutOfMemoryError:  # A full GPU is a good reason to look.
+        except torch.OutOfMemoryError:  # A full GPU is a good reason to inspect one.
             return self._scan(tensor, torch.device("cpu"))
 
     def fetch(self, tensor: Tensor, wanted: Container[int]) -> Iterator[tuple[int, Chunk]]:
-        """These chunks, each with its number."""
-        scratch = self._weights.clone()
+        """Yields these chunks, each with its number."""
         for number, (start, chunk) in enumerate(chunks(tensor)):
             if number in wanted:
                 values = flat(chunk.cpu()).clone()
-                digest = int(_digest(values, self._weights, scratch))
+                (digest,) = digests.finish([self._hasher.begin(values)])
                 if values.is_complex():
                     values = values.to(torch.complex128)
                 elif values.is_floating_point():
@@ -83,13 +71,12 @@ class Scanner:
         if not pieces:
             return Statistics(), ()
         if device not in self._scratch:
-            self._scratch[device] = self._weights.to(device), self._weights.to(device, copy=True)
-        weights, scratch = self._scratch[device]
-        digests = weights.new_empty(len(pieces))
+            self._scratch[device] = torch.empty(CHUNK, dtype=torch.int64, device=device)
+        scratch, begun = self._scratch[device], []
         found = None
         for number, (_, chunk) in enumerate(pieces):
             values = flat(chunk.to(device))
-            digests[number] = _digest(values, weights, scratch)
+            begun.append(self._hasher.begin(values))
             values = numbers(values)
             real = values if values.is_floating_point() else values.double()
             if found is None:
@@ -105,30 +92,12 @@ class Scanner:
             if math.isfinite(total) and not 0 < max(-low, high) < _SQUARES_UNDERFLOW:
                 each.append(Statistics(low, high, math.sqrt(total)))
             else:
-                each.append(_carefully(numbers(flat(chunk.cpu())).numpy(), start))
-        return Statistics.of_all(each), tuple(digests.tolist())
-
-    @cached_property
-    def _weights(self) -> Tensor:
-        """The same on every rank, and from a generator that is not the user's."""
-        return torch.from_numpy(np.random.PCG64(0).random_raw(CHUNK).view(np.int64))
+                each.append(_carefully(on_host(chunk), start))
+        return Statistics.of_all(each), digests.finish(begun)
 
 
-def _digest(values: Tensor, weights: Tensor, scratch: Tensor) -> Tensor:
-    """Each word of up to 32 bits times a random 64-bit weight, summed with wrap-around.
-
-    Two chunks that differ, even only in order or sign, agree with a chance of at most 2**-32.
-    """
-    total = None
-    for words in values.view(_WORDS.get(values.element_size(), torch.int32)).split(CHUNK):
-        part = scratch[: len(words)].copy_(words).mul_(weights[: len(words)]).sum()
-        total = part if total is None else total * 0x5851F42D4C957F2D + part
-    assert total is not None
-    return total
-
-
-def _carefully(values: Any, start: int) -> Statistics:
-    """For values that are not finite, or whose squares leave their type's range."""
+def _carefully(values: NDArray[Any], start: int) -> Statistics:
+    """Works out statistics where a value is not finite, or its square is out of range."""
     nans, infinities = np.isnan(values), np.isinf(values)
     counts = [int(np.count_nonzero(mask)) for mask in (nans, infinities)]
     firsts = [start + int(mask.argmax()) if mask.any() else None for mask in (nans, infinities)]

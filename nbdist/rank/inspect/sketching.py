@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from nbdist.protocol.summaries import Sketch, Statistics
@@ -30,15 +31,15 @@ def _text(value: Any) -> str:
     return f"{value:.5g}" if isinstance(value, float | complex) else str(value)
 
 
-def _means(tensor: Tensor) -> Any:
-    """The last dimension runs across, and all the others down."""
+def _means(tensor: Tensor) -> NDArray[Any]:
+    """Gives each block's mean. The last dimension runs across, and all the others down."""
     width = tensor.shape[-1]
     height = tensor.numel() // width
     shape = min(height, _SIDE), min(width, _SIDE)
     sums, counts = np.zeros(shape), np.zeros(shape)
     for start, chunk in scanning.chunks(tensor):
         top, left = divmod(start, width)
-        values = _on_host(chunk).reshape(-1, min(width, chunk.numel()))
+        values = scanning.on_host(chunk).reshape(-1, min(width, chunk.numel()))
         rows, row_starts, heights = _blocks(top, len(values), height, shape[0])
         columns, column_starts, widths = _blocks(left, values.shape[1], width, shape[1])
         with np.errstate(all="ignore"):
@@ -49,7 +50,7 @@ def _means(tensor: Tensor) -> Any:
 
 
 def _blocks(first: int, count: int, length: int, blocks: int) -> tuple[Any, Any, Any]:
-    """The blocks that `count` indices fall in, where among them each begins, and its share."""
+    """Gives the blocks that `count` indices fall in, where each begins, and its share."""
     numbers = np.arange(first * blocks // length, (first + count - 1) * blocks // length + 1)
     starts = np.maximum(-(-numbers * length // blocks) - first, 0)
     return numbers, starts, np.diff(starts, append=count)
@@ -63,11 +64,7 @@ def _histogram(tensor: Tensor, statistics: Statistics) -> list[int]:
         return []
     counts = np.zeros(_BINS, np.int64)
     for _, chunk in scanning.chunks(tensor):
-        values = _on_host(chunk)
+        values = scanning.on_host(chunk)
         bins = (values[np.isfinite(values)].astype(np.float64) / 2 - low) * scale
         counts += np.bincount(bins.astype(np.int64).clip(0, _BINS - 1), minlength=_BINS)
     return counts.tolist()
-
-
-def _on_host(chunk: Tensor) -> Any:
-    return scanning.numbers(scanning.flat(chunk.cpu())).numpy()

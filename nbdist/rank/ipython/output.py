@@ -20,7 +20,7 @@ from typing import Any
 from nbdist.group.torch_internals import not_compiled
 from nbdist.protocol.tasks import Cleared, Displayed, Printed
 from nbdist.protocol.timestamps import Timestamp
-from nbdist.rank.inspect.digests import CUT, ShortenedReprs
+from nbdist.rank.inspect.reprs import CUT, ShortenedReprs
 from nbdist.rank.ipython.output_widgets import OutputWidgets
 from nbdist.rank.ipython.timestamps import Timestamps
 from nbdist.rank.tracebacks import escaped

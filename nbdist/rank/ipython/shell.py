@@ -13,7 +13,7 @@ from IPython.utils.tokenutil import token_at_cursor
 
 from nbdist.protocol.reports import cell_file
 from nbdist.protocol.tasks import DIGEST, Assist, RunCell
-from nbdist.rank.inspect.digests import digest
+from nbdist.rank.inspect.reprs import digest
 from nbdist.rank.ipython import prompts
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch.distributed import Store
 
 from nbdist.errors import DistributedError
@@ -30,6 +31,7 @@ from nbdist.rank.recovery import inventory
 from nbdist.rank.recovery.aborts import GpuAborts
 from nbdist.rank.recovery.threads import UserThreads
 from nbdist.rank.recovery.unmanaged import UnmanagedGroups
+from nbdist.rank.state import walk
 
 _DRAIN_SECONDS, _DRAIN_POLL_SECONDS = 0.3, 0.002
 _MAX_CALLS = 64
@@ -227,8 +229,9 @@ class Recovery:
 
     def _inspect(self, namespace: dict[str, Any], checksums: bool) -> Inventory:
         lost = self._world.lost_graphs if self._world else set()
-        found = inventory.variables(namespace) if lost else {}
-        graphs = [found.get(id(lost.pop()), ("", None))[0] for _ in range(len(lost))]
+        found = walk.find(namespace, torch.cuda.CUDAGraph, nearby=True) if lost else []
+        names = {id(each.value): each.path for each in found}
+        graphs = [names.get(id(lost.pop()), "") for _ in range(len(lost))]
         cancelled, cut, self._cancelled, self._cut_threads = (
             self._cancelled,
             self._cut_threads,

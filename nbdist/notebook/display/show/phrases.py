@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from nbdist import ranksets
-from nbdist.client.comparison import Compared, Copy
 from nbdist.client.inspection import MAX_COPIES
+from nbdist.diagnostics.comparison import Compared, Copy
 from nbdist.diagnostics.wording import counted
 from nbdist.protocol.summaries import Plain, Runs, Statistics, TensorSummary
 
@@ -39,7 +39,7 @@ def span(statistics: Statistics) -> str:
     if statistics.low is None:
         return ""
     low, high = _apart(statistics.low, statistics.high)
-    return f"all {low}" * (low == high and not flaws(statistics)) or f"{low} to {high}"
+    return f"all {low}" if low == high and not flaws(statistics) else f"{low} to {high}"
 
 
 def norm(statistics: Statistics) -> str:
@@ -47,14 +47,17 @@ def norm(statistics: Statistics) -> str:
 
 
 def flaws(statistics: Statistics) -> str:
-    """`3 NaNs and 1 infinity`"""
-    infinities = f"{statistics.infinities:,} infinit{'y' if statistics.infinities == 1 else 'ies'}"
-    words = [counted(statistics.nans, "NaN")] * bool(statistics.nans)
-    return " and ".join(words + [infinities] * bool(statistics.infinities))
+    """Counts what is not finite: `3 NaNs and 1 infinity`."""
+    words = []
+    if statistics.nans:
+        words.append(counted(statistics.nans, "NaN"))
+    if count := statistics.infinities:
+        words.append("1 infinity" if count == 1 else f"{count:,} infinities")
+    return " and ".join(words)
 
 
 def form(value: TensorSummary | Plain) -> str:
-    """`float32[4, 4]`, of the whole if it is sharded."""
+    """Gives a dtype and a shape, that of the whole if it is sharded: `float32[4, 4]`."""
     if isinstance(value, Plain):
         return value.text
     return f"{value.dtype}{list(value.sharding.shape if value.sharding else value.shape)}"
@@ -64,14 +67,16 @@ def devices(values: Iterable[TensorSummary]) -> str:
     names = {value.device for value in values}
     gpus = {int(name[5:]) for name in names if name.startswith("cuda:")}
     others = sorted(name for name in names if not name.startswith("cuda:"))
-    return " and ".join(others + [f"cuda:{ranksets.label(gpus)}"] * bool(gpus))
+    return " and ".join([*others, f"cuda:{ranksets.label(gpus)}"] if gpus else others)
 
 
 def piece(value: TensorSummary) -> str:
-    """`[0:3, :]`"""
+    """Says which shard a rank holds: `[0:3, :]`."""
     sharding = value.sharding
-    if sharding is None or not sharding.inside:
-        return "nothing: it is not in the mesh" * (sharding is not None)
+    if sharding is None:
+        return ""
+    if not sharding.inside:
+        return "nothing: it is not in the mesh"
     if sharding.runs is None:
         return f"a shard of {list(value.shape)}"
     if 0 in value.shape:
@@ -80,12 +85,14 @@ def piece(value: TensorSummary) -> str:
 
 
 def _runs(runs: Runs, length: int) -> str:
-    words = [f"{start}:{stop}" for start, stop in runs[:_MAX_RUNS]] + ["…"] * bool(runs[3:])
+    words = [f"{start}:{stop}" for start, stop in runs[:_MAX_RUNS]]
+    if runs[_MAX_RUNS:]:
+        words.append("…")
     return ":" if runs == ((0, length),) else " + ".join(words)
 
 
 def index(value: TensorSummary, flat: int) -> str:
-    """In the whole tensor, if this is a shard."""
+    """Writes an index, which is that in the whole tensor if this is a shard."""
     local = [int(each) for each in np.unravel_index(flat, value.shape)]
     if value.sharding is None:
         return str(local)
@@ -103,7 +110,7 @@ def _global(runs: Runs, local: int) -> int:
 
 
 def not_finite(part: Compared) -> Iterator[str]:
-    """`rank 2 has 3 NaNs, the first at [1, 5]`"""
+    """Says who has what: `rank 2 has 3 NaNs, the first at [1, 5]`."""
     alike: dict[str, list[int]] = {}
     for copy in part.not_finite:
         alike.setdefault(_flaws_and_places(copy.value), []).extend(copy.ranks)
@@ -123,12 +130,12 @@ def _flaws_and_places(value: TensorSummary | Plain) -> str:
     ):
         if first is not None:
             at = " at" if own.nans + own.infinities == 1 else ", the first at"
-            words.append(flaws(own) + f"{at} {index(value, first)}" * bool(value.shape))
+            words.append(f"{flaws(own)}{at} {index(value, first)}" if value.shape else flaws(own))
     return ", and ".join(words)
 
 
 def differences(part: Compared, most: int = MAX_COPIES) -> Iterator[str]:
-    """`rank 2 differs from ranks 0-1,3 by 0.5, only at [1, 5]: 2 against 1.5`"""
+    """Words each: `rank 2 differs from ranks 0-1,3 by 0.5, only at [1, 5]: 2 against 1.5`."""
     for copy in part.odd[:most]:
         assert copy.unlike is not None
         who = named(copy.ranks, "differs", "differ")
@@ -149,16 +156,19 @@ def _how(copy: Copy) -> str:
         return ""
     whole = found.compared == found.chunks
     if found.first is None:
-        return " only in the sign of a zero or the bits of a NaN" * whole
+        return " only in the sign of a zero or the bits of a NaN" if whole else ""
     place, *values = found.first
     both = "{} against {}".format(*_apart(*values))
     if found.count == 1 and whole:
         by = "" if found.largest is None else f" by {number(found.largest)}"
-        return by + f", only at {index(own, place)}" * bool(own.shape) + f": {both}"
-    count = "at least " * (not whole) + counted(found.count, "value")
-    by = "" if found.largest is None else f", by up to {number(found.largest)}"
-    seen = f" in the {found.compared:,} of {found.chunks:,} differing chunks compared" * (not whole)
-    return f" in {count}{by}{seen}; first at {index(own, place)}: {both}"
+        return f"{by}, only at {index(own, place)}: {both}" if own.shape else f"{by}: {both}"
+    extent = counted(found.count, "value")
+    if found.largest is not None:
+        extent += f", by up to {number(found.largest)}"
+    if not whole:
+        seen = f"{found.compared:,} of {found.chunks:,}"
+        extent = f"at least {extent} in the {seen} differing chunks compared"
+    return f" in {extent}; first at {index(own, place)}: {both}"
 
 
 def _in_full(value: TensorSummary | Plain) -> str:
@@ -173,7 +183,7 @@ def _in_full(value: TensorSummary | Plain) -> str:
 
 
 def _apart(*values: Any) -> Sequence[str]:
-    """With as many digits as it takes to tell them apart."""
+    """Writes numbers with as many digits as it takes to tell them apart."""
     if not isinstance(values[0], float | complex):
         return list(map(str, values))
     for digits in range(4, 18):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nbdist.client.comparison import Compared
+from nbdist.diagnostics.comparison import Compared
 from nbdist.notebook.display.show import phrases
 
 _DARK_TO_LIGHT = np.array([[38, 26, 92], [42, 110, 160], [74, 184, 140], [252, 236, 120]])

@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from nbdist import ranksets
-from nbdist.client.comparison import Compared, Comparison
 from nbdist.diagnostics import wording
+from nbdist.diagnostics.comparison import Compared, Comparison, sides
 from nbdist.notebook.display.show import phrases
 from nbdist.notebook.display.show.document import Table, Text
 from nbdist.notebook.display.show.phrases import label, named, ranks_of
@@ -22,19 +22,19 @@ _ROLES = {"parameter": "parameters", "gradient": "gradients", "buffer": "buffers
 
 
 def name(path: Path) -> str:
-    text = "".join(path).lstrip(". ")
+    text = "".join(path).lstrip(". ") or "(itself)"
     return text if len(text) <= _MAX_NAME else f"…{text[1 - _MAX_NAME :]}"
 
 
 def brief(value: TensorSummary | Plain) -> str:
     if isinstance(value, Plain):
-        return value.text
+        return f"{value.text}, not read" if value.unread else value.text
     words = phrases.form(value), phrases.span(value.statistics), phrases.flaws(value.statistics)
     return value.sketch.values or ", ".join(filter(None, words))
 
 
 def sizes(parts: Sequence[Compared]) -> str:
-    """The bytes on one rank, or from the least to the most."""
+    """Gives the bytes on one rank, or from the least to the most."""
     held: Counter[int] = Counter()
     for part in parts:
         for rank, value in part.values.items():
@@ -64,8 +64,10 @@ def _total(role: str, parts: Sequence[Compared]) -> list[Text | str]:
 
 
 def _copied(part: Compared) -> str:
-    if getattr(part.first, "unread", ""):
+    if part.unread:
         return "not read"
+    if part.varies:
+        return "each rank's own"
     return "replicated" if len(ranks_of(part.norms)) > 1 else "on one rank"
 
 
@@ -77,12 +79,13 @@ def _across(part: Compared, everyone: int) -> Text:
     sharding = getattr(part.first, "sharding", None)
     words = sharding.placements if sharding else _copied(part)
     if len(part.values) < everyone:
-        return Text(f"only on {named(part.values)}" + f", {words}" * bool(sharding), "odd")
+        only = f"only on {named(part.values)}"
+        return Text(f"{only}, {words}" if sharding else only, "" if part.by_design else "odd")
     return Text(words)
 
 
 def _tree(found: Comparison) -> Iterator[Table | Text]:
-    """Numbered parts that are alike, such as a model's layers, share a row."""
+    """Draws the tree. Numbered parts that are alike, such as a model's layers, share a row."""
     settled = [part for part in found.parts if _is_settled(part, len(found.summaries))]
     fold = len(found.parts) - len(settled) > _FOLDED_ABOVE
     alike: dict[tuple[Hashable, ...], list[Compared]] = {}
@@ -114,13 +117,13 @@ def _tree(found: Comparison) -> Iterator[Table | Text]:
 
 
 def _is_settled(part: Compared, everyone: int) -> bool:
-    """An optimiser's setting that needs no row of its own."""
+    """Says whether it is an optimiser's setting that needs no row of its own."""
     alike = len(part.copies) == 1 and len(part.values) == everyone
     return part.role == "setting" and alike and not part.not_finite
 
 
 def _folded(parts: list[Compared]) -> Iterator[tuple[Path, list[Compared]]]:
-    """One path with ranges for its numbers, if the parts are exactly all that it stands for."""
+    """Yields paths with ranges for their numbers, each with exactly the parts it stands for."""
     numbers = [tuple(map(int, _NUMBER.findall("".join(part.path)))) for part in parts]
     columns = [set(column) for column in zip(*numbers, strict=True)]
     combinations = 1
@@ -167,15 +170,13 @@ def _row(title: str, depth: int, parts: list[Compared], across: Text) -> list[Te
     span = phrases.span(Statistics.of_all([value.statistics for value in copies]))
     if first.sharding is not None and first.sharding.partial:
         span = f"terms {span}"
-    form = f"{len(parts):,} of " * (len(parts) > 1) + phrases.form(first)
+    form = f"{len(parts):,} of {phrases.form(first)}" if parts[1:] else phrases.form(first)
     return [heading, form, sizes(parts), span, across]
 
 
 def _side_by_side(found: Comparison) -> Iterator[Table | Text]:
     copies = [{rank: copy for copy in part.copies for rank in copy.ranks} for part in found.parts]
-    alike: dict[Hashable, list[int]] = {}
-    for rank in found.summaries:
-        alike.setdefault(tuple(own.get(rank) for own in copies), []).append(rank)
+    alike = sides({rank: [own.get(rank) for own in copies] for rank in found.summaries}, tuple)
 
     def flawless(ranks: list[int]) -> bool:
         return all(own[ranks[0]].finite for own in copies if ranks[0] in own)
@@ -184,7 +185,7 @@ def _side_by_side(found: Comparison) -> Iterator[Table | Text]:
     shown = sorted([first, *sorted(others, key=flawless)[: _MAX_COLUMNS - 1]])
     rows = []
     for part, own in zip(found.parts, copies, strict=True):
-        row: list[Text | str] = [Text(name(part.path) or "(itself)", code=True)]
+        row: list[Text | str] = [Text(name(part.path), code=True)]
         for ranks in shown:
             if (copy := own.get(ranks[0])) is None:
                 row.append(Text("missing", "minor"))

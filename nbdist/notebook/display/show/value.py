@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nbdist.client.comparison import Compared, Comparison, Copy
 from nbdist.client.inspection import MAX_COPIES, MAX_PARTS
 from nbdist.diagnostics import wording
+from nbdist.diagnostics.comparison import Compared, Comparison, Copy, sides
 from nbdist.notebook.display.show import phrases, pictures, tree
 from nbdist.notebook.display.show.document import Document, Table, Text
 from nbdist.notebook.display.show.phrases import label, named, ranks_of
@@ -15,14 +15,15 @@ from nbdist.protocol.summaries import Plain, Statistics, TensorSummary
 _MAX_ERRORS = 4
 _MAX_ERROR = 400
 _MAX_SHARDS = 8
+_MAX_UNREAD = 3
 _MAX_ROWS, _MAX_COLUMNS, _SHORT = 16, 4, 16
 
 
 def document(found: Comparison) -> Document:
     kinds = " or ".join(dict.fromkeys(each.kind for each in found.summaries.values()))
     page = Document(found.expression, f"{kinds} on {named(found.summaries)}", list(_errors(found)))
-    (part, *others) = found.parts
-    if others or part.path:
+    part = found.parts[0]
+    if found.parts[1:] or part.path or not found.complete:
         page.findings += _findings_by_name(found)
         page.blocks += tree.blocks(found)
     elif all(isinstance(copy.value, TensorSummary) for copy in part.copies):
@@ -35,9 +36,7 @@ def document(found: Comparison) -> Document:
 
 
 def _errors(found: Comparison) -> Iterator[Text]:
-    alike: dict[str, list[int]] = {}
-    for rank, error in found.errors.items():
-        alike.setdefault(error[:_MAX_ERROR] + "…" * (len(error) > _MAX_ERROR), []).append(rank)
+    alike = sides(found.errors, lambda e: e if len(e) <= _MAX_ERROR else f"{e[:_MAX_ERROR]}…")
     for error, ranks in list(alike.items())[:_MAX_ERRORS]:
         yield Text(f"{named(ranks)} raised {error}", "broken")
     if rest := [rank for ranks in list(alike.values())[_MAX_ERRORS:] for rank in ranks]:
@@ -47,7 +46,11 @@ def _errors(found: Comparison) -> Iterator[Text]:
 def _agreement(part: Compared) -> Iterator[Text]:
     if part.odd:
         yield Text(f"The ranks hold {len(part.copies)} different values.", "odd")
-    elif len(part.values) > 1:
+    if part.unread:
+        yield Text(f"It {part.unread}.")
+    elif part.varies:
+        yield Text(f"The ranks differ by design: {part.by_design}.")
+    elif len(part.values) > 1 and not part.odd:
         yield Text(f"The same on {named(part.values)}.", "good")
 
 
@@ -64,19 +67,38 @@ def _findings_by_name(found: Comparison) -> Iterator[Text]:
         yield Text(f"{tree.name(part.path)}: {'; '.join(phrases.differences(part, 1))}", "odd")
     if more := differing[MAX_PARTS:]:
         yield Text(f"{_several(more)} different on {_where(more, 'odd')}.", "odd")
-    if partial := [part for part in found.parts if len(part.values) < len(found.summaries)]:
-        only = f"{tree.name(partial[0].path)} is only on {named(partial[0].values)}"
-        more_ = f", and {len(partial) - 1:,} more are not on every rank" * bool(partial[1:])
-        yield Text(f"{only}{more_}.", "odd")
-    if unread := [part for part in found.parts if getattr(part.first, "unread", "")]:
-        more_ = f", and {len(unread) - 1:,} more were not read" * bool(unread[1:])
-        yield Text(f"{tree.name(unread[0].path)} {unread[0].first.unread}{more_}.")
-    if cut := [each for each in found.summaries.values() if not each.complete]:
-        yield Text(f"Only its first {len(cut[0].parts):,} parts were read. Show a part of it.")
-    if not (flawed or differing or partial or unread or cut):
-        copied = any(len(copy.ranks) > 1 for part in found.parts for copy in part.copies)
-        agree = ", and all that is replicated is the same, bit for bit" * copied
-        yield Text(f"Everything is finite{agree}.", "good")
+    everyone = len(found.summaries)
+    partial = [p for p in found.parts if len(p.values) < everyone and not p.by_design]
+    if partial:
+        words = f"{tree.name(partial[0].path)} is only on {named(partial[0].values)}"
+        if partial[1:]:
+            words += f", and {len(partial) - 1:,} more are not on every rank"
+        yield Text(f"{words}.", "odd")
+    gaps = list(_not_read(found))
+    yield from gaps
+    meant = [p for p in found.parts if p.by_design and (p.varies or len(p.values) < everyone)]
+    for reason in dict.fromkeys(part.by_design for part in meant):
+        first, *rest = (tree.name(part.path) for part in meant if part.by_design == reason)
+        who = f"{first} and {len(rest):,} more differ" if rest else f"{first} differs"
+        yield Text(f"{who} by design: {reason}.")
+    if flawed or differing or partial or gaps:
+        return
+    if any(len(copy.ranks) > 1 for part in found.parts for copy in part.copies):
+        what = "all else" if meant else "all"
+        words = f"Everything is finite, and {what} that is replicated is the same, bit for bit."
+        yield Text(words, "good")
+    else:
+        yield Text("Everything is finite.", "good")
+
+
+def _not_read(found: Comparison) -> Iterator[Text]:
+    unread = [part for part in found.parts if part.unread]
+    for part in unread[:_MAX_UNREAD]:
+        yield Text(f"{tree.name(part.path)} {part.unread}.")
+    if more := unread[_MAX_UNREAD:]:
+        yield Text(f"{_several(more)} not read.")
+    if not found.complete:
+        yield Text(f"Only its first {len(found.parts):,} parts were read. Show a part of it.")
 
 
 def _several(parts: list[Compared]) -> str:
@@ -96,20 +118,26 @@ def _tensor(page: Document, part: Compared) -> None:
         page.subtitle = f"{phrases.form(first)} on {where}, {tree.sizes([part])} a rank"
     page.findings += [Text(each, "broken") for each in phrases.not_finite(part)]
     page.findings += [Text(each, "odd") for each in phrases.differences(part)]
-    if first.unread:
-        page.findings.append(Text(f"It {first.unread}, so no values were compared."))
-    elif not part.odd:
-        copied = any(len(copy.ranks) > 1 for copy in part.norms)
-        same = "Replicas of each piece are the same" if part.norms[1:] else "The same"
-        on = f" on {named(ranks_of(part.norms))}" * (not part.norms[1:])
-        words = [f"{same}{on}, bit for bit."] * copied + ["All finite."] * (not part.not_finite)
-        page.findings += [Text(" ".join(words), "good")] * bool(words)
+    if part.unread:
+        page.findings.append(Text(f"It {part.unread}, so no values were compared."))
+    elif not part.odd and (words := list(_in_order(part))):
+        page.findings.append(Text(" ".join(words), "good"))
     if sharding is not None:
         page.blocks += _layout(page.title, part)
     if part.uniform and not first.shape and not (sharding or first.unread):
         page.blocks += _values(part)
     else:
         page.blocks += _copies(part, _MAX_SHARDS if sharding else MAX_COPIES + 1)
+
+
+def _in_order(part: Compared) -> Iterator[str]:
+    if any(len(copy.ranks) > 1 for copy in part.norms):
+        if part.norms[1:]:
+            yield "Replicas of each piece are the same, bit for bit."
+        else:
+            yield f"The same on {named(ranks_of(part.norms))}, bit for bit."
+    if not part.not_finite:
+        yield "All finite."
 
 
 def _layout(expression: str, part: Compared) -> Iterator[Text]:
@@ -166,7 +194,8 @@ def _copies(part: Compared, most: int) -> Iterator[Table | Text]:
         notes.append("Range and norm are those of the finite values.")
     if "complex" in part.first.dtype:
         notes.append("Range and picture are of magnitudes.")
-    yield from [Text(" ".join(notes), "minor")] * bool(notes)
+    if notes:
+        yield Text(" ".join(notes), "minor")
 
 
 def _ranks(copy: Copy) -> Text:
@@ -188,7 +217,7 @@ def _sketch(value: TensorSummary, low: float, high: float) -> Text:
 
 
 def _values(part: Compared) -> Iterator[Table | Text]:
-    """Short ones run on in further columns, so that every rank's fits the screen."""
+    """Tabulates each rank's value. Short ones run on in further columns, to fit the screen."""
     texts = [
         copy.value.text if isinstance(copy.value, Plain) else tree.brief(copy.value)
         for copy in part.copies
