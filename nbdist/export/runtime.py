@@ -18,9 +18,12 @@ from nbdist.collectives.lockstep import Lockstep
 from nbdist.collectives.objects import broadcast_object, gather_object
 from nbdist.group.world import join
 from nbdist.rank.evaluation import evaluate
+from nbdist.rank.state import randomness
+from nbdist.rank.state.pushes import Pushes
 from nbdist.serialization import payload
 
 Environ = dict[str, str | None]  # None removes a variable.
+_HOST = torch.device("cpu")  # The notebook draws on no GPU.
 
 
 class _Environment(NamedTuple):
@@ -48,8 +51,9 @@ class Notebook:
             join(dist.HashStore(), 0, 1, device=env.device)
             os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
         self._globals = script_globals
+        self._pushes = Pushes(script_globals, self.device)
         self._other_globals = dict(script_globals)
-        self._other_random = _random_state()
+        self._other_random = randomness.capture(_HOST)
         self._inside = self._started = self._moved = False
         self._entered = self._surroundings = _Environment.now()
         self._ranks_environ = dict(os.environ)
@@ -89,8 +93,8 @@ class Notebook:
         for name in leaving.keys() - entering.keys():
             del self._globals[name]
         self._globals.update(entering)
-        state = _random_state()
-        _set_random_state(*self._other_random)
+        state = randomness.capture(_HOST)
+        randomness.restore(self._other_random, _HOST)
         self._other_globals, self._other_random = leaving, state
         self._inside = not self._inside
 
@@ -113,7 +117,7 @@ class Notebook:
         lockstep.all_gather(GroupView(None), None)
         sent = broadcast_object(sent)
         if ranks is None or self.rank in ranks:
-            self._globals.update(payload.unpack(*sent, device=self.device, namespace=self._globals))
+            self._pushes.commit(self._pushes.receive(*sent))
 
     def pull(self, *names: str, rank: int | None = None) -> None:
         """Copy the ranks' variables to the notebook: a list by rank, one rank's, or the whole."""
@@ -165,16 +169,6 @@ def _update_environ(changes: Environ) -> None:
 def _pack(variables: dict[str, Any], whole: bool = False) -> Any:
     packed = payload.pack(variables, whole=whole, name="")
     return packed.payload, [np.frombuffer(frame, np.uint8) for frame in packed.frames]
-
-
-def _random_state() -> tuple[Any, ...]:
-    return random.getstate(), np.random.get_state(), torch.get_rng_state()
-
-
-def _set_random_state(pythons: Any, numpys: Any, torchs: Any) -> None:
-    random.setstate(pythons)
-    np.random.set_state(numpys)
-    torch.set_rng_state(torchs)
 
 
 def _reseed() -> None:

@@ -71,7 +71,7 @@ PICKLING = Probe(
         "pickle": "_Unpickler",
         "torch": """_C.DisableTorchFunctionSubclass Tensor._make_subclass Tensor._indices
             Tensor._values TypedStorage._untyped_storage""",
-        "torch.nn.modules.module": "*._modules *._parameters *._buffers",
+        "torch.nn.modules.module": "*._modules *._parameters *._buffers *._metadata",
     },
 )
 

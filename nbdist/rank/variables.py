@@ -7,6 +7,7 @@ import torch
 from nbdist.protocol import tasks
 from nbdist.rank import tracebacks
 from nbdist.rank.evaluation import evaluate
+from nbdist.rank.state.pushes import Pushes
 from nbdist.serialization import payload
 
 
@@ -17,6 +18,7 @@ class Variables:
         self._namespace = namespace
         self._device = device
         self._nearby = nearby
+        self._pushes = Pushes(namespace, device)
         self._held: dict[str, Any] = {}
         self._lent: payload.Packed | None = None
         self._incoming: list[Any] = []
@@ -35,11 +37,9 @@ class Variables:
             case tasks.Deliver(first):
                 self._incoming = frames if first else delivered + frames
             case tasks.Push():
-                self._held = payload.unpack(
-                    work.payload, frames, device=self._device, namespace=names
-                )
-            case tasks.Commit(keep=True):
-                names.update(held)
+                self._held = {"": self._pushes.receive(work.payload, frames)}
+            case tasks.Commit(keep=True) if held:
+                self._pushes.commit(held[""])
             case tasks.CallFunction():
                 function, args, kwargs = payload.unpack(work.payload, frames, device=self._device)
                 return self._lend(function(*args, **kwargs), "the result")

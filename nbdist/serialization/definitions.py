@@ -27,7 +27,7 @@ def travels_by_value(definition: Any) -> bool:
 
 
 def reduce_class(kind: type, recipe: Any) -> Any:
-    """Cloudpickle's recipe for a class, extended so that the receiver can use one it has."""
+    """Extends cloudpickle's recipe for a class, so that the receiver can use one it has."""
     if recipe is NotImplemented or recipe[-1] is not cloudpickle._class_setstate:
         return recipe
     make, arguments, *rest = recipe
@@ -67,10 +67,11 @@ def _make_class(*arguments: Any) -> type:
 
 
 class Arrivals:
-    """The definitions in one pickle. Nothing that existed before changes unless it all loads."""
+    """Loads one pickle's definitions. Nothing that existed before changes unless it all loads."""
 
     def __init__(self, namespace: dict[str, Any] | None) -> None:
         self._namespace = namespace
+        self.brought: dict[str, Any] = {}  # The sender's globals that its functions use.
         self._added: list[str] = []
         self._new: dict[type, str] = {}
         self._updates: list[tuple[type, Any]] = []
@@ -106,6 +107,7 @@ class Arrivals:
         if self._namespace is None or scope is not self._namespace:
             cloudpickle._function_setstate(function, state)
             return
+        self.brought |= state[1]["__globals__"]
         # These go in at once, since a __setstate__ later in the pickle may need them.
         missing = {name: v for name, v in state[1]["__globals__"].items() if name not in scope}
         self._added += missing
@@ -148,7 +150,7 @@ class _UnknownValueError(Exception):
 
 
 def _fingerprint(kind: type) -> str | None:
-    """Equal for classes that two processes made from the same code. None if that is unsure."""
+    """Gives what is equal for classes made from the same code, or None if that is unsure."""
     with contextlib.suppress(_UnknownValueError, ValueError):
         return hashlib.blake2b(repr(list(_outline(kind, []))).encode(), digest_size=16).hexdigest()
     return None

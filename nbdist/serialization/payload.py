@@ -93,10 +93,12 @@ def unpack(
     device: Any = None,
     progress: Progress | None = None,
     namespace: dict[str, Any] | None = None,
+    brought: dict[str, Any] | None = None,
 ) -> Any:
-    """The object, in memory of its own. CUDA tensors land on `device`, or else on the CPU.
+    """Gives the object, in memory of its own. CUDA tensors land on `device`, or else on the CPU.
 
     Functions from `__main__` take `namespace` as their globals, and add to it what it lacks.
+    `brought` gets the sender's values of all the globals that they use.
     """
     meter = _Meter(payload.nbytes, progress)
     reader = pipes.Reader(payload.address) if payload.address else _FrameReader(frames)
@@ -120,7 +122,9 @@ def unpack(
         manifest = pickle.loads(head[0].data)
         blocks = allocate(manifest.specs, device)
         fill(blocks)
-    return decode(head[1], manifest, blocks, namespace=namespace, name=payload.name)
+    return decode(
+        head[1], manifest, blocks, namespace=namespace, brought=brought, name=payload.name
+    )
 
 
 def is_sharded(obj: Any) -> bool:

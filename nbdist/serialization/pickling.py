@@ -82,6 +82,7 @@ def decode(
     blocks: list[Block],
     *,
     namespace: dict[str, Any] | None = None,
+    brought: dict[str, Any] | None = None,
     name: str = "obj",
 ) -> Any:
     """Put an object together around `blocks`, which become its own memory."""
@@ -105,6 +106,8 @@ def decode(
             "can import what it needs, or leave that part out."
         ) from error
     unpickler.arrivals.commit()
+    if brought is not None:
+        brought |= unpickler.arrivals.brought
     return obj
 
 

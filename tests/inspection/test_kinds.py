@@ -179,9 +179,7 @@ VARIANTS = {
     "quantised scale": lambda n: torch.quantize_per_tensor(torch.zeros(2), 1.0 + n, 0, torch.qint8),
     "metric": lambda n: after(torchmetrics.MeanMetric(), lambda m: m.update(n)),
     "metric's list": lambda n: after(torchmetrics.CatMetric(), lambda m: m.update(n)),
-    "torch's generator": lambda n: after(
-        torch.Generator(), lambda g: torch.rand(n + 1, generator=g)
-    ),
+    "torch's generator": lambda n: after(torch.Generator(), lambda g: torch.rand(n, generator=g)),
     "numpy's generator": lambda n: after(np.random.default_rng(0), lambda g: g.random(n)),
     "numpy's old generator": np.random.RandomState,
     "python's generator": random.Random,

@@ -223,3 +223,58 @@ def test_a_tensor_that_changes_between_the_rounds_gets_no_false_detail(four):
 def test_an_expression_is_pulled_whole(four):
     four.run(MODEL.format("fully_shard") + "whole = net[0].weight.grad.full_tensor()")
     assert four.pull("g=net[0].weight.grad").equal(four.pull("whole", rank=0))
+
+
+@pytest.mark.parametrize("wrapper", ["DDP", "fully_shard"])
+def test_batch_norms_statistics_differ_by_design_and_nothing_else_does(four, wrapper):
+    four.run(MODEL.format(wrapper) + "torch.manual_seed(rank); step()")
+    for expression in ("model", "net", "model.state_dict().items()", "model.buffers()"):
+        text = four.show(expression)
+        assert "and 1 more differ by design: BatchNorm's statistics" in text
+        assert findings(text)[0].startswith("✓ Everything is finite, and all else")
+    four.run("if rank == 1: net[1].running_var[2] = torch.nan; net[2].eval()")
+    assert findings(four.show("model")) == [
+        "✕ [1].running_var: rank 1 has 1 NaN at [2]",
+        "≠ [2].training: rank 1 differs from ranks 0,2-3: False against True",
+    ]
+
+
+def test_a_ranks_own_number_device_and_groups_differ_by_design(four):
+    four.run("""mesh = init_device_mesh(device.type, (2, 2), mesh_dim_names=("dp", "tp"))
+class Trainer: pass
+own = Trainer()
+own.device, own.group, own.mesh = device, mesh.get_group("tp"), mesh["tp"]
+own.sampler = torch.utils.data.DistributedSampler(range(8))
+own.generator = torch.Generator(device).manual_seed(0)""")
+    text = four.show("own")
+    assert "differ by design: each rank has its own" in text
+    assert findings(text)[0].startswith("✓")
+    four.run("if rank == 2: own.sampler.rank = 0; own.generator.manual_seed(1)")
+    sampler, *generator = findings(four.show("own"))
+    assert sampler.startswith("≠ sampler.rank") and generator[0].startswith("≠ generator")
+
+
+def test_a_parameter_has_one_name_under_every_wrapper(four):
+    four.run("""def build():
+    net = nn.Sequential(nn.Sequential(nn.Linear(2, 4))).to(device)
+    return net, net[0][0]
+compiled = lambda net: torch.compile(net, backend="eager")""")
+    for wrapping in (
+        "compiled(DDP(net))",
+        "fully_shard(net)",
+        "DDP(nn.Sequential(compiled(net[0])))",
+    ):
+        four.run(f"""net, layer = build(); model = {wrapping}; del net
+opt = torch.optim.SGD(model.parameters())
+if rank == 1: getattr(layer.bias, "_local_tensor", layer.bias).data[0] = torch.nan""")
+        assert findings(four.show("model"))[0].startswith("✕ [0][0].bias: rank 1")
+        four.run("del layer")
+        assert findings(four.show("opt"))[0].startswith("✕ model[0][0].bias: rank 1")
+
+
+def test_a_generator_of_parameters_is_read_and_not_used_up(four):
+    four.run(MODEL.format("DDP") + "held = model.parameters()")
+    four.run("if rank == 3: net[0].bias.grad[1] = torch.inf")
+    assert findings(four.show("held"))[0] == "✕ [1].grad: rank 3 has 1 infinity at [1]"
+    assert findings(four.show("(p.grad for p in held)"))[0].startswith("✕ [1]: rank 3")
+    four.run("assert len(list(held)) == 6")

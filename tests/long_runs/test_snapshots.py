@@ -56,6 +56,28 @@ model = torch.compile(model, backend="eager")
 
 
 @pytest.mark.slow
+def test_a_layer_keeps_its_name_whether_or_not_it_is_compiled(two):
+    two.run("""
+layer = torch.nn.BatchNorm1d(2)
+net = torch.nn.Sequential(torch.compile(layer, backend="eager"))
+sgd = torch.optim.SGD(net.parameters())
+from nbdist.rank.checkpoint import state as kept
+plain_keys = kept.plain_keys
+""")
+
+    def goes_back(change):
+        two.run(f"layer.weight.data.fill_(5); {change}")
+        two.restore()
+        return two.value("layer.weight.tolist()") == [[1, 1]] * 2
+
+    two.run("kept.plain_keys = lambda module, keys: dict(zip(keys, keys))  # As stored ones may.")
+    two.snapshot(["net", "sgd"])
+    assert goes_back("kept.plain_keys = plain_keys")
+    two.snapshot(["net", "sgd"])
+    assert goes_back("pass") and goes_back("net[0] = layer")
+
+
+@pytest.mark.slow
 @CPU_AND_GPU
 @pytest.mark.parametrize(("kind", "n"), [("ddp", 2), ("2d", 4)])
 def test_a_new_rank_is_set_up_and_restored(start, kind, n):

@@ -52,7 +52,7 @@ class Restoration:
         built = {
             n: self._namespace[n] for n, k in variables.items() if k.kind in ("module", "optimizer")
         }
-        states = state.of_variables(built)
+        states = state.of_variables(built, {name: variables[name].layout for name in built})
         for name, kept in variables.items():
             if kept.kind != "value":
                 live = saving.layout(self._namespace[name], states.get(name))
@@ -73,7 +73,7 @@ class Restoration:
                 continue
             own = state.rebuild(kept.skeleton, self._filled)
             if kept.kind == "module":
-                names.unwrapped(live).load_state_dict(own)
+                state.load_module(live, own)
             elif kept.kind == "optimizer":
                 _load_optimizer(live, own)
             elif kept.kind == "stateful":
@@ -173,7 +173,8 @@ class Restoration:
 
     def _check_region(self, key: str, wanted: shards.Region) -> None:
         piece = self.index.pieces[key]
-        if piece.region != wanted:
+        both_empty = not piece.nbytes and piece.sizes == wanted.sizes  # Wherever they begin.
+        if piece.region != wanted and not both_empty:
             if piece.mesh_size not in (0, self._source.size):
                 raise Refused(
                     f"`{key}` was sharded over {piece.mesh_size} of {self._source.size} ranks, and "

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from nbdist.rank.checkpoint.index import Path, Refused
-from nbdist.rank.state.names import unwrapped
+from nbdist.rank.state.names import plain_keys, unwrapped
 from nbdist.serialization import blame
 from nbdist.serialization.references import SCALARS
 from nbdist.serialization.sharded import is_dtensor
@@ -37,8 +37,13 @@ def kind_of(value: Any) -> str:
     return "stateful" if all(map(callable, methods)) else "value"
 
 
-def of_variables(variables: Mapping[str, Any]) -> dict[str, Any]:
-    """Gives each variable's state. Modules' tensors are their own, to be written in place."""
+def of_variables(
+    variables: Mapping[str, Any], layouts: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Gives each variable's state. Modules' tensors are their own, to be written in place.
+
+    `layouts` are those of a snapshot that these states are to be matched with.
+    """
     for name, value in variables.items():
         if _is_deepspeeds(value):
             raise Refused(
@@ -46,7 +51,7 @@ def of_variables(variables: Mapping[str, Any]) -> dict[str, Any]:
                 "the optimiser's state. Use the engine's save_checkpoint()."
             )
     modules = {
-        name: unwrapped(value).state_dict(keep_vars=True)
+        name: _of_module(unwrapped(value), (layouts or {}).get(name))
         for name, value in variables.items()
         if kind_of(value) == "module"
     }
@@ -61,6 +66,32 @@ def of_variables(variables: Mapping[str, Any]) -> dict[str, Any]:
             case "value":
                 states[name] = value
     return {name: states[name] for name in variables}
+
+
+def _of_module(module: Module, layout: Mapping[str, str] | None) -> dict[str, Any]:
+    """Leaves wrappers out of the keys, unless a stored snapshot has them in."""
+    own: Any = module.state_dict(keep_vars=True)
+    keys = plain_keys(module, own)
+    if list(keys.values()) == list(own) or (layout and layout.keys() == own.keys()):
+        return own
+    versions = getattr(own, "_metadata", {})
+    renamed: Any = OrderedDict((keys[key], each) for key, each in own.items())
+    renamed._metadata = {new: versions[old] for old, new in plain_keys(module, versions).items()}
+    return renamed
+
+
+def load_module(module: Module, kept: Any) -> None:
+    """Loads a module's state, whichever of its parts are wrapped now."""
+    module = unwrapped(module)
+    live: Any = module.state_dict(keep_vars=True)
+    keys = {plain: key for key, plain in plain_keys(module, live).items()}
+    renamed: Any = OrderedDict((keys.get(key, key), each) for key, each in kept.items())
+    versions, prefixes = getattr(kept, "_metadata", {}), getattr(live, "_metadata", ())
+    renamed._metadata = {
+        prefix: versions.get(prefix) or versions.get(plain, {})
+        for prefix, plain in plain_keys(module, prefixes).items()
+    }
+    module.load_state_dict(renamed)
 
 
 def _is_deepspeeds(value: Any) -> bool:

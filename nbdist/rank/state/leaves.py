@@ -232,7 +232,7 @@ def _why_unread(error: Exception) -> str:
         return str(error)
     if isinstance(error, copying.WouldBeUsedUp):
         return "is an iterator, and reading it would use it up"
-    return f"could not be read: {plain.short(tracebacks.failure(error).summary)}"
+    return f"could not be read: {plain.short(f'{type(error).__name__}: {error}')}"
 
 
 def _of_function(function: FunctionType) -> Iterator[Child]:

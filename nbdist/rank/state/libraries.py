@@ -4,6 +4,7 @@ Their own ways of being copied would show equal objects as different, by a hook'
 frame's blocks, or would leave state out, as an optimiser's does.
 """
 
+import os
 import re
 import sys
 from collections import OrderedDict
@@ -25,7 +26,7 @@ from nbdist.serialization import references, sharded
 from nbdist.serialization.references import ATTRIBUTE, MODULE_TABLES, step
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-_RANKS = {f".{each}{name}" for each in ("", "_") for name in ("rank", "global_rank")}
+_RANKS = re.compile(r"\._?(global_|local_)?(rank|process_index)")
 _OWN_BATCHES = "BatchNorm's statistics follow each rank's own batches"
 _OWN_PLACE = "each rank has its own number, GPU and groups"
 _OWN_SHARE = "ZeRO gives each rank a share of the state"
@@ -91,8 +92,9 @@ class Libraries:
 
     def why_own(self, path: Path, value: Any) -> str:
         """Says why a plain value may differ, if it is this rank's number or its GPU's name."""
-        if type(value) is int and path and path[-1] in _RANKS and dist.is_initialized():
-            return _OWN_PLACE if value == dist.get_rank() else ""
+        if type(value) is int and path and (name := _RANKS.fullmatch(path[-1])):
+            own = os.environ.get("LOCAL_RANK" if name[1] == "local_" else "RANK")
+            return _OWN_PLACE if str(value) == own else ""
         if type(value) is str and value.startswith("cuda:") and torch.cuda.is_initialized():
             return _OWN_PLACE if value == f"cuda:{torch.cuda.current_device()}" else ""
         return ""

@@ -1,6 +1,6 @@
 """Gives a parameter one name, whether or not DDP, FSDP2 or torch.compile wraps its model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -39,6 +39,25 @@ def parameters(module: Module, path: Path = ()) -> Iterator[tuple[Path, Tensor]]
     for name, child in module._modules.items():
         if child is not None:
             yield from parameters(child, (*path, step(ATTRIBUTE, name)))
+
+
+def plain_keys(module: Module, keys: Iterable[str]) -> dict[str, str]:
+    """Maps the keys of a module's `state_dict` to what they would be with no wrapper inside it."""
+    found = {key: key for key in keys}
+    if any("_orig_mod" in key or "module" in key for key in found):
+        for prefix, child in _wrappers(module, ""):
+            for key, own in found.items():
+                if f"{own}.".startswith(f"{prefix}{child}."):
+                    found[key] = (prefix + own[len(prefix) + len(child) + 1 :]).rstrip(".")
+    return found
+
+
+def _wrappers(module: Module, prefix: str) -> Iterator[tuple[str, str]]:
+    """Yields each wrapper's plain prefix and its child's name, the outermost first."""
+    if inner := wrapped_child(module):
+        yield prefix, inner
+    for name, child in module.named_children():
+        yield from _wrappers(child, prefix if name == inner else f"{prefix}{name}.")
 
 
 def of_parameters(namespace: Mapping[str, Any]) -> dict[int, Path]:

@@ -1,4 +1,4 @@
-"""Every global random generator's state, as plain data."""
+"""Saves and restores every global random generator's state, as plain data."""
 
 import random
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ import torch
 
 
 def capture(device: torch.device) -> dict[str, Any]:
+    """Gives the state of Python's, NumPy's and torch's generators, and that of a GPU `device`."""
     legacy: Any = np.random.get_state(legacy=False)
     own = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in legacy["state"].items()}
     state = {
@@ -22,6 +23,7 @@ def capture(device: torch.device) -> dict[str, Any]:
 
 
 def restore(state: Mapping[str, Any], device: torch.device) -> None:
+    """Puts back what `capture` gave."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(_as_tensor(state["torch"]))

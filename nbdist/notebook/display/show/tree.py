@@ -17,6 +17,7 @@ _FOLDED_ABOVE = 24
 _MAX_ROWS = 120
 _MAX_COLUMNS = _MAX_GROUPS = 4
 _MAX_NAME = 100
+_MAX_TEXTS = 2
 _NUMBER = re.compile(r"(?<=[\[.])\d+(?=[\].])")
 _ROLES = {"parameter": "parameters", "gradient": "gradients", "buffer": "buffers", "state": "state"}
 
@@ -165,7 +166,10 @@ def _under(node: dict[Any, Any]) -> Iterator[Compared]:
 def _row(title: str, depth: int, parts: list[Compared], across: Text) -> list[Text | str]:
     first, heading = parts[0].first, Text(title, code=True, indent=depth)
     if isinstance(first, Plain):
-        return [heading, Text(first.text, code=True), "", "", across]
+        texts = dict.fromkeys(brief(copy.value) for part in parts for copy in part.copies)
+        words = ", ".join(list(texts)[:_MAX_TEXTS])
+        more = ", …" if len(texts) > _MAX_TEXTS else ""
+        return [heading, Text(words + more, code=True), "", "", across]
     copies = [c.value for p in parts for c in p.copies if isinstance(c.value, TensorSummary)]
     span = phrases.span(Statistics.of_all([value.statistics for value in copies]))
     if first.sharding is not None and first.sharding.partial:
