@@ -157,6 +157,7 @@ class Comparison:
         self.complete = all(each.complete for each in self.summaries.values())
         everyone = len(self.summaries)
         held = _by_path({rank: each.parts for rank, each in self.summaries.items()})
+        held |= _details_at_fault(held)
         if not self.complete:  # The ranks may have stopped at different places.
             held = {path: parts for path, parts in held.items() if len(parts) == everyone}
         telling = [path for path in held if not _goes_without_saying(path, held, everyone)]
@@ -193,6 +194,18 @@ def _unmatched_repeats(held: Mapping[Path, dict[int, Part]]) -> dict[Path, list[
             for rank, first in zip(parts, firsts, strict=True):
                 if first is not None and first != path[: len(first)]:  # Or it is a cycle.
                     found.setdefault(first, []).append((rank, path))
+    return found
+
+
+def _details_at_fault(held: Mapping[Path, dict[int, Part]]) -> dict[Path, dict[int, Part]]:
+    """Makes parts of the details of each object whose details differ, or are not all finite."""
+    found: dict[Path, dict[int, Part]] = {}
+    for path, parts in held.items():
+        first, *others = (part.details for part in parts.values())
+        if others.count(first) < len(others) or not all(value.finite for _, value, _ in first):
+            for rank, part in parts.items():
+                for step, value, by_design in part.details:
+                    found.setdefault((*path, step), {})[rank] = Part("detail", value, by_design)
     return found
 
 

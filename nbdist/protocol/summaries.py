@@ -95,10 +95,18 @@ class Plain(NamedTuple):
     same_as: Path | None = None  # It is the object that was first met there.
 
 
+# A layer's or a tensor's scalar attributes: each one's step, its value, and why it may differ.
+# They are many, so they become parts of their own only where they are at fault.
+Details = tuple[tuple[str, Plain, str], ...]
+
+
 class Part(NamedTuple):
+    """One leaf of a value."""
+
     role: Role
     value: TensorSummary | Plain
     by_design: str = ""  # Why it may differ from rank to rank.
+    details: Details = ()
 
 
 @dataclass(frozen=True)

@@ -65,12 +65,17 @@ def search(
 
 
 def contents(value: Any) -> Steps:
-    """Yields what an object holds. A library's classes and modules hold nothing."""
+    """Gives what an object holds. A library's classes and modules hold nothing."""
+    kind = type(value)
+    if kind is dict:
+        return [(KEY, value.items())]
+    return [(INDEX, enumerate(value))] if kind in (list, tuple) else _of_object(value)
+
+
+def _of_object(value: Any) -> Steps:
     kind = type(value)
     if (own := items(value)) is not None:
         yield KEY if issubclass(kind, dict) else INDEX, own
-        if kind in (dict, list, tuple):
-            return
     if kind is FunctionType:  # Not its globals.
         yield CLOSURE, closure(value).items()
         yield (

@@ -74,6 +74,8 @@ def _reduce_module(module: nn.Module) -> Reduced:
 
 def own_class(module: nn.Module) -> type:
     """Gives the class that a module had before `fully_shard` gave it another."""
+    if not _is_parallel(type(module)):
+        return type(module)
     bases = (kind for kind in type(module).__mro__ if issubclass(kind, nn.Module))
     return next(kind for kind in bases if not _is_parallel(kind))
 

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from itertools import compress
 from typing import Any
 
 import psutil
@@ -98,18 +99,21 @@ class Census:
 
     def _tensor(self, tensor: Tensor, trail: Trail) -> Steps:
         self._trails[id(tensor)] = trail
+        steps: list[tuple[str, Iterable[tuple[str, Any]]]] = []
         if (node := tensor.grad_fn) is not None:
-            yield _GRAPH, [("", node)]
+            steps.append((_GRAPH, [("", node)]))
         if (node is None or tensor.retains_grad) and (gradient := tensor.grad) is not None:
-            yield references.ATTRIBUTE, [("grad", gradient)]
+            steps.append((references.ATTRIBUTE, [("grad", gradient)]))
         if inner := tensors.wrapped(tensor):
-            yield SAME, [item for item in inner.items() if isinstance(item[1], Tensor)]
-            return
-        storage = tensor.untyped_storage()
-        if address := storage.data_ptr():  # A meta tensor has none.
-            nbytes = storage.nbytes()
-            if nbytes > self._storages.get(address, (0,))[0]:
-                self._storages[address] = nbytes, tensor, trail
+            return [*steps, (SAME, [item for item in inner.items() if isinstance(item[1], Tensor)])]
+        try:
+            storage = tensor.untyped_storage()
+            address, nbytes = storage.data_ptr(), storage.nbytes()
+        except RuntimeError:  # Some kinds have no storage to ask.
+            return steps
+        if address and nbytes > self._storages.get(address, (0,))[0]:  # Meta has no address.
+            self._storages[address] = nbytes, tensor, trail
+        return steps
 
     def _path(self, trail: Trail) -> str:
         return escaped(references.path(trail, self._name_key))
@@ -150,8 +154,9 @@ def _saved_names(kind: type) -> list[str]:
 
 def _all_tensors() -> list[Tensor]:
     objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, Tensor)}
-    return [each for each in objects if type(each) in kinds]
+    types = list(map(type, objects))
+    kinds = {kind for kind in set(types) if issubclass(kind, Tensor)}
+    return list(compress(objects, map(kinds.__contains__, types)))
 
 
 def _detail(tensor: Tensor, nbytes: int) -> str:

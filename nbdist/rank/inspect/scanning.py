@@ -73,22 +73,18 @@ class Scanner:
         if device not in self._scratch:
             self._scratch[device] = torch.empty(CHUNK, dtype=torch.int64, device=device)
         scratch, begun = self._scratch[device], []
-        found = None
-        for number, (_, chunk) in enumerate(pieces):
+        found = []
+        for _, chunk in pieces:
             values = flat(chunk.to(device))
             begun.append(self._hasher.begin(values))
             values = numbers(values)
             real = values if values.is_floating_point() else values.double()
-            if found is None:
-                found = values.new_empty(2, len(pieces)), real.new_empty(len(pieces))
-            torch.aminmax(values, out=(found[0][0, number], found[0][1, number]))
-            squares = torch.mul(real, real, out=scratch.view(real.dtype)[: len(real)])
-            found[1][number] = squares.sum()
-        assert found is not None
-        # The host waits for a GPU only here, and not for every chunk.
-        (lows, highs), sums = found[0].tolist(), found[1].tolist()
+            squares = torch.mul(real, real, out=scratch.view(real.dtype)[: real.numel()])
+            found.append((*torch.aminmax(values), squares.sum()))
         each = []
-        for (start, chunk), low, high, total in zip(pieces, lows, highs, sums, strict=True):
+        # The host waits for a GPU only here, once all the work is queued.
+        for (start, chunk), own in zip(pieces, found, strict=True):
+            low, high, total = map(Tensor.item, own)
             if math.isfinite(total) and not 0 < max(-low, high) < _SQUARES_UNDERFLOW:
                 each.append(Statistics(low, high, math.sqrt(total)))
             else:

@@ -19,12 +19,12 @@ def summarise(value: Any, namespace: Mapping[str, Any]) -> tuple[Summary, dict[P
     found, complete = leaves.of(value, namespace)
     scanner, parts, read = Scanner(), {}, {}
     with torch.no_grad():
-        for path, role, leaf, by_design in found:
+        for path, role, leaf, by_design, details in found:
             if isinstance(leaf, Tensor):
                 summary, read[path] = _tensor(leaf, scanner, alone=not path)
-                parts[path] = Part(role, summary, by_design)
+                parts[path] = Part(role, summary, by_design, details)
             else:
-                parts[path] = Part(role, leaf, by_design)
+                parts[path] = Part(role, leaf, by_design, details)
     return Summary(type(value).__name__, parts, complete), read
 
 

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from nbdist.frames import is_users
-from nbdist.protocol.summaries import Path, Plain, Role
+from nbdist.protocol.summaries import Details, Path, Plain, Role
 from nbdist.rank import tracebacks
 from nbdist.rank.state import copying, digests, plain, tensors
 from nbdist.rank.state.libraries import Child, Libraries, Unreadable, Whole
@@ -43,6 +43,7 @@ class Leaf(NamedTuple):
     role: Role
     value: Tensor | Plain  # A tensor is dense, or a DTensor.
     by_design: str = ""  # Why it may differ from rank to rank.
+    details: Details = ()
 
 
 class _Full(Exception):
@@ -80,7 +81,8 @@ def digest_of_data(value: Any) -> int:
 
 def _digest(leaves: Iterable[Leaf]) -> int:
     hasher, found = digests.Hasher(), []
-    for path, _, value, _ in leaves:
+    for path, _, value, _, details in leaves:
+        found += [((*path, name), detail.digest) for name, detail, own in details if not own]
         if isinstance(value, Plain):
             found.append((path, value.digest))
         elif not (nn.parameter.is_lazy(value) or tensors.why_empty(local := tensors.local(value))):
@@ -107,6 +109,7 @@ class _Walk:
         self._sharing_counts, self._data_only = sharing_counts, data_only
         self._limit, self._listed, self._visits = limit, 0, 0
         self._seen: dict[int, tuple[Path, Any]] = {}  # It keeps them alive, and so their ids apart.
+        self._details: dict[str, Details] = {}
 
     def run(self, value: Any) -> bool:
         """Returns whether it reached the end."""
@@ -117,12 +120,12 @@ class _Walk:
             return False
         return True
 
-    def _add(self, path: Path, role: Role, value: Tensor | Plain, by_design: str = "") -> None:
-        if role != "detail":
+    def _add(self, leaf: Leaf) -> None:
+        if leaf.role != "detail":
             if self._listed == self._limit:
                 raise _Full
             self._listed += 1
-        self.leaves.append(Leaf(path, role, value, by_design))
+        self.leaves.append(leaf)
 
     def _visit(self, path: Path, role: Role, value: Any, by_design: str) -> None:
         self._visits += 1
@@ -130,7 +133,8 @@ class _Walk:
             raise _Full
         try:
             if (found := self._as_plain(value)) is not None:
-                self._add(path, role, found, by_design or self._libraries.why_own(path, value))
+                by_design = by_design or self._libraries.why_own("".join(path[-1:]), value)
+                self._add(Leaf(path, role, found, by_design))
             elif id(value) in self._seen:
                 self._add_repeat(path, role, value, by_design)
             elif len(path) > _MAX_DEPTH:
@@ -147,7 +151,7 @@ class _Walk:
                 raise
             self._seen.pop(id(value), None)
             unread = plain.of_text(type(value).__name__)._replace(unread=_why_unread(error))
-            self._add(path, role, unread)
+            self._add(Leaf(path, role, unread))
 
     def _as_plain(self, value: Any) -> Plain | None:
         if type(value) in SCALARS:
@@ -168,23 +172,32 @@ class _Walk:
         # Tied weights train otherwise than equal ones. Anything else may as well be a copy.
         if not isinstance(value, nn.Module | nn.Parameter):
             found = found._replace(same_as=first)
-        self._add(path, "item" if role == "item" else "detail", found, by_design)
+        self._add(Leaf(path, "item" if role == "item" else "detail", found, by_design))
 
     def _take_apart(self, path: Path, role: Role, value: Any, by_design: str) -> None:
         whole, children = self._libraries.take_apart(path, role, value, self._data_only) or (
             self._inside(path, role, value)
         )
+        rest = by_design or whole.by_design, self._describe(whole.scalars)
         if isinstance(whole.value, Tensor):
-            listed: Role = "item" if role == "detail" else role
-            self._add(path, listed, whole.value, by_design or whole.by_design)
+            self._add(Leaf(path, "item" if role == "detail" else role, whole.value, *rest))
         else:
-            self._add(path, "detail", plain.of_text(whole.value), by_design or whole.by_design)
+            self._add(Leaf(path, "detail", plain.of_text(whole.value), *rest))
         at, listed_before = len(self.leaves) - 1, self._listed
         for child in children:
             own = by_design or child.by_design
             self._visit((*path, *child.steps), child.role, child.value, own)
         if self._listed == listed_before and role == "item":  # Nothing else would stand for it.
             self.leaves[at] = self.leaves[at]._replace(role=role)
+
+    def _describe(self, scalars: tuple[tuple[str, Any], ...]) -> Details:
+        """Layers that are alike share one description, which is then pickled once."""
+        if (text := repr(scalars)) not in self._details:
+            self._details[text] = tuple(
+                (f".{name}", plain.describe(item), self._libraries.why_own(f".{name}", item))
+                for name, item in sorted(scalars)
+            )
+        return self._details[text]
 
     def _inside(self, path: Path, role: Role, value: Any) -> tuple[Whole, Iterable[Child]]:
         """Takes apart what is of Python's own kinds, or of none that is known."""

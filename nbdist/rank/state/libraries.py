@@ -34,6 +34,7 @@ _OWN_SHARE = "ZeRO gives each rank a share of the state"
 _WRAPPERS_OWN = {"module", "modules_buffers", "named_module_buffers", "reducer", "logger"}
 _WRAPPERS_OWN |= {"device_ids", "output_device", "forward", "dynamo_ctx", "get_compiler_config"}
 _OPTIMIZERS_OWN = re.compile(r"state|param_groups|step|_opt_called|_warned_.*|_optimizer_.*_hooks")
+_TABLES = {dict, OrderedDict, set}  # A module has a dozen of these, which are mostly empty.
 _NOT_ATTRIBUTES = {*MODULE_TABLES, "_compiled_call_impl", "_is_torch_compile"}
 _TENSORS_OWN = ("_dynamo", "_hp_mapping", "_is_param")
 
@@ -43,6 +44,7 @@ class Whole(NamedTuple):
 
     value: Tensor | str
     by_design: str = ""
+    scalars: tuple[tuple[str, Any], ...] = ()  # Attributes that need no walk, by their names.
 
 
 class Child(NamedTuple):
@@ -81,7 +83,7 @@ class Libraries:
         if issubclass(kind, Optimizer):
             return Whole(kind.__name__), self._optimizer(value)
         if kind is torch.device:
-            return Whole(repr(value), self.why_own(path, str(value))), ()
+            return Whole(repr(value), self.why_own("", str(value))), ()
         if issubclass(kind, dist.ProcessGroup):
             ranks = dist.get_process_group_ranks(value)
             return Whole(f"<process group of ranks {ranks}>", _OWN_PLACE), ()
@@ -90,9 +92,9 @@ class Libraries:
             return Whole(f"<mesh {value.mesh_dim_names or ''} of {tuple(value.shape)}>"), [members]
         return None
 
-    def why_own(self, path: Path, value: Any) -> str:
+    def why_own(self, last_step: str, value: Any) -> str:
         """Says why a plain value may differ, if it is this rank's number or its GPU's name."""
-        if type(value) is int and path and (name := _RANKS.fullmatch(path[-1])):
+        if type(value) is int and (name := _RANKS.fullmatch(last_step)):
             own = os.environ.get("LOCAL_RANK" if name[1] == "local_" else "RANK")
             return _OWN_PLACE if str(value) == own else ""
         if type(value) is str and value.startswith("cuda:") and torch.cuda.is_initialized():
@@ -104,12 +106,13 @@ class Libraries:
         kind = type(tensor)
         if nn.parameter.is_lazy(tensor):
             return Whole(tensor), ()
-        children = [Child((".requires_grad",), "detail", tensor.requires_grad)]
+        whole = Whole(tensor, "", (("requires_grad", tensor.requires_grad),))
+        children = []
         if not alone and (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None:
             own: Role = "gradient" if role == "parameter" else role
             children.append(Child((".grad",), own, tensor.grad))
         if sharded.is_dtensor(tensor):
-            return Whole(tensor), children
+            return whole, children
         if not (tensor.layout is torch.strided or tensor.is_mkldnn or tensor.is_nested):
             inner = tensors.wrapped(tensor.detach().coalesce() if tensor.is_sparse else tensor)
         elif tensor.is_nested:
@@ -120,13 +123,15 @@ class Libraries:
             children += _tensors_details(tensor)
         if inner or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
             shape = "" if tensor.is_nested else list(tensor.shape)
-            whole = Whole(f"{kind.__name__} of {tensor.dtype}{shape}, {tensor.layout}")
+            whole = whole._replace(
+                value=f"{kind.__name__} of {tensor.dtype}{shape}, {tensor.layout}"
+            )
             return whole, [*(Child((key,), role, each) for key, each in inner.items()), *children]
         # Such as the items of a `state_dict`.
         loose = role == "item" and not alone and tensor.dim() == 1 and kind is Tensor
         if loose and not tensor.is_mkldnn and tensor.data_ptr() in self._statistics:
-            return Whole(tensor, _OWN_BATCHES), children
-        return Whole(tensor), children
+            return whole._replace(by_design=_OWN_BATCHES), children
+        return whole, children
 
     @cached_property
     def _statistics(self) -> set[int]:
@@ -191,33 +196,30 @@ def _module(outer: nn.Module) -> Parts:
             if name[:1] != "_" and name not in _WRAPPERS_OWN
         ]
         module = getattr(module, child)
-    whole = Whole(sharded.own_class(module).__name__)
-    return whole, [*_modules_children(module), *wrappers]
-
-
-def _modules_children(module: nn.Module) -> Iterator[Child]:
-    own = _modules_attributes(module)
-    statistics = list(map(id, _own_statistics(module)))
-    order: list[str] = []
-    roles: tuple[Role, ...] = "parameter", "buffer", "detail"
-    for table, role in zip(MODULE_TABLES, roles, strict=True):
-        for name, item in getattr(module, table).items():
-            order.append(name)
-            by_design = _OWN_BATCHES if id(item) in statistics else ""
-            steps = (step(ATTRIBUTE, name),)
-            yield Child(steps, "detail" if item is None else role, item, by_design)
-    yield Child((".<order>",), "detail", order)
-    for name, item in own.items():
-        if (type(item) in (dict, OrderedDict, set) and not item) or name in _NOT_ATTRIBUTES:
+    children = list(_registered(module))
+    scalars = [("<members>", "".join(child.steps[0] for child in children))]
+    for name, item in _modules_attributes(module).items():
+        if name in _NOT_ATTRIBUTES or (type(item) in _TABLES and not item):
             continue
         if type(item) in references.SCALARS:
-            yield Child((f".{name}",), "detail", item)
+            scalars.append((name, item))
         elif name.startswith("_") and "_hooks" in name and isinstance(item, dict):
             # Their keys count all the hooks that the process has ever had.
             hooks = [hook for hook in item.values() if not sharded.is_parallel_state(name, hook)]
-            yield Child((f".{name}",), "detail", hooks)
+            children.append(Child((f".{name}",), "detail", hooks))
         elif not sharded.is_parallel_state(name, item):
-            yield Child((f".{name}",), "detail", item)
+            children.append(Child((f".{name}",), "detail", item))
+    return Whole(sharded.own_class(module).__name__, "", tuple(scalars)), children + wrappers
+
+
+def _registered(module: nn.Module) -> Iterator[Child]:
+    statistics = list(map(id, _own_statistics(module)))
+    roles: tuple[Role, ...] = "parameter", "buffer", "detail"
+    for table, role in zip(MODULE_TABLES, roles, strict=True):
+        for name, item in getattr(module, table).items():
+            if item is not None:
+                by_design = _OWN_BATCHES if id(item) in statistics else ""
+                yield Child((step(ATTRIBUTE, name),), role, item, by_design)
 
 
 def _modules_attributes(module: nn.Module) -> dict[str, Any]:
