@@ -2,6 +2,7 @@
 
 import copyreg
 import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from types import FunctionType, GeneratorType
 from typing import Any, NamedTuple
@@ -34,7 +35,8 @@ def recipe(value: Any) -> Recipe:
         return Recipe(*tensors.reduce(value, tensors.same))  # torch's own names its address.
     kind: Any = type(value)
     reduce = copyreg.dispatch_table.get(kind) or (lambda each: kind.__reduce_ex__(each, 4))
-    found = undoing(reduce, value)
+    with warnings.catch_warnings(action="ignore"):  # Python warns of copying some iterators.
+        found = undoing(reduce, value)
     return Recipe(None, (found,)) if isinstance(found, str) else Recipe(*found[:5])
 
 

@@ -4,7 +4,6 @@ What cannot be read becomes a leaf that says why. The value is left as it was: n
 advanced, and no hook or `state_dict` is called, since those may gather shards.
 """
 
-import warnings
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -114,7 +113,7 @@ class _Walk:
     def run(self, value: Any) -> bool:
         """Returns whether it reached the end."""
         try:
-            with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            with torch.no_grad():
                 self._visit((), "item", value, "")
         except _Full:
             return False
@@ -271,7 +270,7 @@ def _of_items(items: Iterable[tuple[Any, Any]], role: Role) -> Iterator[Child]:
 
 
 def _of_object(value: Any, role: Role) -> Iterator[Child]:
-    """Not a generator, so that an object that cannot be copied raises at once."""
+    """Gives an object's items and attributes. It raises at once if the object cannot be copied."""
     children: list[Child] = []
     if (items := references.items(value)) is None:
         _, arguments, state, more_items, pairs = copying.recipe(value)

@@ -7,6 +7,7 @@ frame's blocks, or would leave state out, as an optimiser's does.
 import os
 import re
 import sys
+import warnings
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -102,7 +103,7 @@ class Libraries:
         return ""
 
     def _tensor(self, tensor: Any, role: Role, alone: bool) -> Parts:
-        """A tensor that is asked for by itself is compared without its gradient."""
+        """Takes a tensor apart. One that is asked for alone is compared without its gradient."""
         kind = type(tensor)
         if nn.parameter.is_lazy(tensor):
             return Whole(tensor), ()
@@ -185,7 +186,7 @@ def _tensors_details(tensor: Tensor) -> Iterator[Child]:
 
 
 def _module(outer: nn.Module) -> Parts:
-    """A wrapper's children have the names that they would have without it."""
+    """Takes a module apart. Its parts have the names that they would have without a wrapper."""
     wrappers, module = [], outer
     while child := names.wrapped_child(module):
         own = references.attributes(module)
@@ -223,7 +224,7 @@ def _registered(module: nn.Module) -> Iterator[Child]:
 
 
 def _modules_attributes(module: nn.Module) -> dict[str, Any]:
-    """torch's own `__getstate__`s refuse, or change the module. Another's knows its caches."""
+    """Asks a module for its attributes, unless its way is torch's, which may change it."""
     ask = type(module).__getstate__
     if not ask.__module__.startswith("torch."):
         with suppress(Exception):
@@ -249,7 +250,8 @@ def _array(array: Any, role: Role) -> Parts:
     own = {} if isinstance(array, np.memmap) else references.attributes(array)
     details = [Child((f".{name}",), "detail", item) for name, item in own.items()]
     if array.dtype.kind in "biufc":
-        with suppress(TypeError, ValueError):  # torch lacks the type, or its order of bytes.
+        # torch may lack the type or its order of bytes, and warns of an array that is read-only.
+        with suppress(TypeError, ValueError), warnings.catch_warnings(action="ignore"):
             backwards = any(stride < 0 for stride in array.strides)
             return Whole(torch.from_numpy(array.copy() if backwards else array)), details
     return whole, [Child((".tolist()",), role, array.tolist()), *details]

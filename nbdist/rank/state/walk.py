@@ -17,7 +17,7 @@ _SHORT = 32  # A container's first items are always searched,
 _MAX_FURTHER_ITEMS = 20_000  # and this many beyond those, in all containers together.
 _HISTORY = re.compile(r"_+|_i*\d*|_[iod]h|In|Out|__\w+__")
 # Through these libraries' objects everything in the process can be reached.
-_MACHINERY = ("nbdist.", "IPython.", "ipykernel.", "ipyparallel.", "ipywidgets.", "logging")
+_MACHINERY = {"nbdist", "IPython", "ipykernel", "ipyparallel", "ipywidgets", "logging"}
 
 
 class Found(NamedTuple, Generic[T]):
@@ -61,7 +61,7 @@ class _Finder:
 
     def inside(self, value: Any, trail: Trail) -> Steps:
         kind = type(value)
-        if issubclass(kind, Tensor) or kind.__module__.startswith(_MACHINERY):
+        if issubclass(kind, Tensor) or kind.__module__.partition(".")[0] in _MACHINERY:
             return
         if kind in (set, frozenset):
             yield references.UNNAMED, self._unless_data(enumerate(value))
