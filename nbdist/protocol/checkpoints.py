@@ -15,7 +15,7 @@ class Refusal:
     text: str
 
 
-class Slot(NamedTuple):
+class Buffer(NamedTuple):
     """One of the two places in memory, and the snapshot that it should hold."""
 
     number: int
@@ -36,7 +36,7 @@ class Save(Work["Saved | Refusal"], kind=Kind.ON_VARIABLES):
     """Copy these variables into memory that outlives the rank."""
 
     names: Sequence[str]
-    slot: Slot
+    buffer: Buffer
     by_user: bool = True  # Any other is refused if a weight is NaN.
     folder: str | None = None  # It will be written there, if that is free or holds one of `runs`.
     runs: Collection[str] = ()
@@ -51,14 +51,14 @@ class Saved:
 
 @dataclass(frozen=True)
 class Discard(Work[None], kind=Kind.ON_VARIABLES):
-    """Free both slots."""
+    """Free both buffers."""
 
 
 @dataclass(frozen=True)
 class Locate(Work["Found | Refusal"], kind=Kind.ON_VARIABLES):
     """Open a snapshot, and check that it is whole."""
 
-    source: Slot | str
+    source: Buffer | str
 
 
 @dataclass(frozen=True)
@@ -114,14 +114,14 @@ PieceKey = tuple[str, tuple[int, ...]]
 class ListPieces(Work[Mapping[PieceKey, tuple[bytes, int]]], kind=Kind.CONCURRENT):
     """Give a digest and a size, by each piece's key and offsets."""
 
-    slot: Slot
+    buffer: Buffer
 
 
 @dataclass(frozen=True)
 class WritePieces(Work[bytes], kind=Kind.CONCURRENT):
     """Write this rank's share, and give a pickled account of it."""
 
-    slot: Slot
+    buffer: Buffer
     folder: str
     part: str  # The subfolder.
     pieces: Collection[PieceKey]  # Those that go under their plain keys,

@@ -69,8 +69,8 @@ def soak(folder, minutes):
                 kernel.ok(TRIM)
                 for name, process in watched.items():
                     samples[name].append(anonymous(process))
-                slots = Path("/dev/shm", memory_name(folder)).glob("*.data")
-                samples["shared memory"].append(sum(file.stat().st_size for file in slots))
+                buffers = Path("/dev/shm", memory_name(folder)).glob("*.data")
+                samples["shared memory"].append(sum(file.stat().st_size for file in buffers))
                 assert len([*(folder / "run").glob("snapshot-*")]) <= 3
             job = cluster._session.cluster_status().background
             kernel.ok("%%distributed\nlimit = 0")

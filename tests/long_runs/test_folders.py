@@ -153,7 +153,7 @@ def test_someone_elses_files_are_not_replaced(two, tmp_path):
 
 def test_a_write_that_fails_is_reported_and_leaves_the_last(two, tmp_path):
     two.run("import resource; x = torch.zeros(2**18)")
-    for _ in range(2):  # So that both slots have their room.
+    for _ in range(2):  # So that both buffers have their room.
         two.snapshot(["x"], folder=tmp_path)
     two.until_written()
     limit = "resource.setrlimit(resource.RLIMIT_FSIZE, ({}, resource.RLIM_INFINITY))"

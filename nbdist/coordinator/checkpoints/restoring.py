@@ -86,13 +86,13 @@ def _replace_the_dead(job: Job) -> Steps[None]:
 
 def _locate(
     job: Job, folder: str | None
-) -> Steps[tuple[checkpoints.Slot | str, dict[int, checkpoints.Found]]]:
+) -> Steps[tuple[checkpoints.Buffer | str, dict[int, checkpoints.Found]]]:
     state = job.cluster.checkpoints
     if folder is None and state.last is not None:
-        answers = yield from cells.on_all(job, checkpoints.Locate(state.last.slot))
+        answers = yield from cells.on_all(job, checkpoints.Locate(state.last.buffer))
         whole = all(isinstance(answer, checkpoints.Found) for answer in answers.values())
         if whole or state.written is None:
-            return state.last.slot, snapshots.accepted(answers)
+            return state.last.buffer, snapshots.accepted(answers)
     yield from writing.wait(job)
     source = folder or (state.written.folder if state.written else "")
     return source, snapshots.accepted((yield from cells.on_all(job, checkpoints.Locate(source))))

@@ -36,7 +36,7 @@ def take_for_user(job: Job, spec: requests.TakeSnapshot) -> Steps[None]:
             f"Mark those that make {wording.quoted(sorted(record.built))}."
         )
     job.audience.say("\n".join(lines))
-    cluster.record("snapshot", "taken", f"number {record.slot.serial}")
+    cluster.record("snapshot", "taken", f"number {record.buffer.serial}")
 
 
 def take_due(job: Job) -> Steps[None]:
@@ -59,8 +59,8 @@ def take(job: Job, plan: requests.TakeSnapshot, by_user: bool = False) -> Steps[
     progress, last = (job.visited or job).progress, state.last
     if not by_user and state.would_lose(cluster.engines):
         raise BadOption(_NEW_RANKS)
-    slot = state.begin(len(cluster.ranks))
-    order = checkpoints.Save(plan.names, slot, by_user, plan.folder, state.runs)
+    buffer = state.begin(len(cluster.ranks))
+    order = checkpoints.Save(plan.names, buffer, by_user, plan.folder, state.runs)
     saved = accepted((yield from cells.on_all(job, order)), last).values()
     if unknown := [name for name in plan.names if all(name in each.absent for each in saved)]:
         raise BadOption(
@@ -68,7 +68,7 @@ def take(job: Job, plan: requests.TakeSnapshot, by_user: bool = False) -> Steps[
             f"it, or leave it out.{_stands(last)}"
         )
     record = CheckpointRecord(
-        slot,
+        buffer,
         plan.names,
         {name for each in saved for name in each.built},
         sum(each.nbytes for each in saved),
@@ -78,7 +78,7 @@ def take(job: Job, plan: requests.TakeSnapshot, by_user: bool = False) -> Steps[
     )
     state.commit(record, cluster.engines)
     progress.take_visits()
-    cluster.metrics.mark("snapshot", f"snapshot {slot.serial}")
+    cluster.metrics.mark("snapshot", f"snapshot {buffer.serial}")
     if plan.folder is not None:
         writing.begin(cluster, record, plan.folder)
     return record

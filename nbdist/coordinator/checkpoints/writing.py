@@ -67,18 +67,18 @@ def _wait(job: Job, done: Callable[[], bool]) -> Steps[None]:
 
 
 def _write(cluster: ClusterState, ranks: list[RankState], write: Write) -> Steps[None]:
-    record, folder, slot, run = (
+    record, folder, buffer, run = (
         write.record,
         write.folder,
-        write.record.slot,
+        write.record.buffer,
         cluster.checkpoints.run,
     )
-    part = f"snapshot-{run}-{slot.serial}"
+    part = f"snapshot-{run}-{buffer.serial}"
     error: str | None = f"A snapshot was not written to {folder}, which keeps what it had."
     try:
         manifest = {
             "run": run,
-            "ranks": slot.size,
+            "ranks": buffer.size,
             "time": record.time,
             "names": list(record.names),
             "setup": [
@@ -86,18 +86,20 @@ def _write(cluster: ClusterState, ranks: list[RankState], write: Write) -> Steps
                 for cell in cluster.setup.cells
             ],
         }
-        listed = yield from _ask(cluster, write, dict.fromkeys(ranks, checkpoints.ListPieces(slot)))
+        listed = yield from _ask(
+            cluster, write, dict.fromkeys(ranks, checkpoints.ListPieces(buffer))
+        )
         shares = zip(ranks, *_share_out(listed), strict=True)
-        orders = {r: checkpoints.WritePieces(slot, folder, part, a, b) for r, a, b in shares}
+        orders = {r: checkpoints.WritePieces(buffer, folder, part, a, b) for r, a, b in shares}
         accounts = yield from _ask(cluster, write, orders)
         publish = checkpoints.Publish(folder, part, accounts, manifest)
         yield from _ask(cluster, write, {ranks[0]: publish})
     except _Failed as failure:
-        cluster.record("snapshot", "not written", f"number {slot.serial}")
+        cluster.record("snapshot", "not written", f"number {buffer.serial}")
         # A death or a restart is reported by itself.
         error = "" if any(_is_gone(cluster, rank) for rank in ranks) else f"{error} {failure}"
     else:
-        cluster.record("snapshot", "written", f"number {slot.serial}", routine=True)
+        cluster.record("snapshot", "written", f"number {buffer.serial}", routine=True)
         error = None
     finally:
         cluster.checkpoints.end_write(error)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from nbdist.diagnostics import wording
-from nbdist.protocol.checkpoints import Slot
+from nbdist.protocol.checkpoints import Buffer
 from nbdist.protocol.requests import TakeSnapshot
 
 
@@ -13,7 +13,7 @@ from nbdist.protocol.requests import TakeSnapshot
 class CheckpointRecord:
     """A snapshot that every rank has committed."""
 
-    slot: Slot
+    buffer: Buffer
     names: Sequence[str]
     built: Collection[str]
     nbytes: int
@@ -23,7 +23,7 @@ class CheckpointRecord:
 
     def describe(self) -> str:
         step = "" if self.step is None else f", after step {self.step:,}"
-        size = f"{wording.size(self.nbytes)} on {wording.counted(self.slot.size, 'rank')}"
+        size = f"{wording.size(self.nbytes)} on {wording.counted(self.buffer.size, 'rank')}"
         return f"{', '.join(self.names)} and the random state{step} ({size})"
 
 
@@ -74,10 +74,10 @@ class CheckpointState:
     def discard(self) -> None:
         self.plan = self.last = None
 
-    def begin(self, size: int) -> Slot:
+    def begin(self, size: int) -> Buffer:
         """Give the place for a new snapshot, which is not the last one's."""
         self._serial, self._tried_at = self._serial + 1, self._now()
-        return Slot(1 - self.last.slot.number if self.last else 0, self._serial, size)
+        return Buffer(1 - self.last.buffer.number if self.last else 0, self._serial, size)
 
     def commit(self, record: CheckpointRecord, engines: Collection[str]) -> None:
         self.last, self._missed = record, ""

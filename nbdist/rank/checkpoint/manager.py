@@ -14,7 +14,7 @@ from nbdist.protocol.control import Spawn
 from nbdist.protocol.work import Work
 from nbdist.rank.checkpoint import folder, saving, state
 from nbdist.rank.checkpoint.index import Index, Refused, Source
-from nbdist.rank.checkpoint.memory import MemorySource, Slots
+from nbdist.rank.checkpoint.memory import Buffers, MemorySource
 from nbdist.rank.checkpoint.restoring import Restoration
 from nbdist.rank.state import randomness
 
@@ -44,7 +44,7 @@ class CheckpointManager:
         """`spent_gradients` gives the ids of the parameters whose gradients a step has used."""
         self._namespace, self._device, self._count = namespace, device, count
         self._rank, self._size, self._spent = order.rank, order.size, spent_gradients
-        self._slots = Slots(order.memory, order.rank)
+        self._slots = Buffers(order.memory, order.rank)
         self._source: Source | None = None
         self._restoration: Restoration | None = None
         # What each name and key stood for. One that has been rebound may alias anything.
@@ -93,7 +93,7 @@ class CheckpointManager:
     def _save(self, order: checkpoints.Save) -> checkpoints.Saved:
         self._source = self._restoration = None
         variables = {n: self._namespace[n] for n in order.names if n in self._namespace}
-        index = Index(order.slot.serial, time.time(), list(order.names))
+        index = Index(order.buffer.serial, time.time(), list(order.names))
         tensors, nbytes = saving.describe(index, variables, self._spent(), order.folder is not None)
         index.random = randomness.capture(self._device)  # A loader's `state_dict` may draw some.
         index.log = self._count.step, sorted(self._count.seen)
@@ -102,8 +102,8 @@ class CheckpointManager:
             if order.by_user:
                 folder.check_for_writing(order.folder, order.runs, nbytes)
         try:
-            saving.copy(index, tensors, self._slots.open(order.slot, nbytes), not order.by_user)
-            self._slots.commit(order.slot, index)
+            saving.copy(index, tensors, self._slots.open(order.buffer, nbytes), not order.by_user)
+            self._slots.commit(order.buffer, index)
         except OSError as error:
             raise Refused(f"{self._slots.folder} cannot hold it: {error.strerror}.") from None
         self._note_identities(index, tensors)
@@ -113,7 +113,7 @@ class CheckpointManager:
             [name for name in order.names if name not in variables],
         )
 
-    def _locate(self, where: checkpoints.Slot | str) -> checkpoints.Found:
+    def _locate(self, where: checkpoints.Buffer | str) -> checkpoints.Found:
         stored: dict[str, Any] = {}
         if isinstance(where, str):
             self._source = on_disk = folder.FolderSource(where)

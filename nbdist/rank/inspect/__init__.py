@@ -14,7 +14,7 @@ from nbdist.protocol import tasks
 from nbdist.protocol.summaries import Freed, Holdings, Path, Summary
 from nbdist.protocol.work import Work
 from nbdist.rank import tracebacks
-from nbdist.rank.inspect import history, memory, parts, scanning
+from nbdist.rank.inspect import history, memory, scanning, summarising
 from nbdist.rank.scope import Scope
 
 _IN_AN_ERROR = 5
@@ -86,7 +86,7 @@ class Inspector:
     def _show(self, expression: str) -> Summary:
         try:
             value = self._scope.evaluate(expression)
-            summary, self._shown = parts.summarise(value, self._scope.copy())
+            summary, self._shown = summarising.summarise(value, self._scope.copy())
         except (Exception, SystemExit) as error:
             return Summary("", {}, error=tracebacks.failure(error).summary)
         return summary

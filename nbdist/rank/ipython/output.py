@@ -19,7 +19,7 @@ from nbdist.group.torch_internals import not_compiled
 from nbdist.protocol.metrics import Logged
 from nbdist.protocol.tasks import Cleared, Displayed, Printed
 from nbdist.protocol.timestamps import Timestamp
-from nbdist.rank.inspect.digests import CUT, ShortenedReprs
+from nbdist.rank.inspect.reprs import CUT, ShortenedReprs
 from nbdist.rank.ipython.output_widgets import OutputWidgets
 from nbdist.rank.ipython.raw_output import RawOutput
 from nbdist.rank.ipython.timestamps import Timestamps

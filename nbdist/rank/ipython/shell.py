@@ -14,7 +14,7 @@ from IPython.utils.tokenutil import token_at_cursor
 from nbdist.protocol.reports import cell_file
 from nbdist.protocol.tasks import DIGEST, Assist, RunCell
 from nbdist.protocol.work import Work
-from nbdist.rank.inspect.digests import digest
+from nbdist.rank.inspect.reprs import digest
 from nbdist.rank.ipython import prompts
 from nbdist.rank.scope import Scope
 
