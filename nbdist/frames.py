@@ -91,4 +91,4 @@ def _users_lines(sites: Sequence[Site]) -> Iterator[str]:
         if source := site.source or linecache.getline(site.file, site.line).strip():
             yield f"    {source}"
         if repeats := len(list(alike)) - 1:
-            yield f"  … and {repeats} more time{'s' * (repeats > 1)}"
+            yield f"  … and {repeats} more time{'s' if repeats > 1 else ''}"

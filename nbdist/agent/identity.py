@@ -30,7 +30,7 @@ def identify(launcher: str) -> LaunchedTask | None:
 
 
 def forget_other_launchers(config: AgentConfig) -> None:
-    stale = _TORCHRUNS + _SLURMS + _MPIS * (config.launcher != "mpi")
+    stale = _TORCHRUNS + _SLURMS + (() if config.launcher == "mpi" else _MPIS)
     for name in list(os.environ):
         if name.startswith(stale) and name not in config.env:
             del os.environ[name]

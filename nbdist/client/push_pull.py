@@ -164,7 +164,7 @@ def _look(
     namespace: Container[str] | None = None,
 ) -> list[bool]:
     """Whether each name is sharded."""
-    answers = session.perform(dict.fromkeys(ranks, tasks.Look(names)), observer).values
+    answers = session.perform(dict.fromkeys(ranks, tasks.LookUp(names)), observer).values
     for index, name in enumerate(names):
         if lacking := [rank for rank in ranks if answers[rank][index] is None]:
             having = holders(session, name)
@@ -184,7 +184,7 @@ def _look(
 
 def holders(session: Session, name: str) -> dict[int, bool]:
     """Those of the free ranks that have this variable, and whether it is sharded there."""
-    answers = session.query(dict.fromkeys(range(session.size), tasks.Look([name])), _HINT_SECONDS)
+    answers = session.query(dict.fromkeys(range(session.size), tasks.LookUp([name])), _HINT_SECONDS)
     return {rank: found[0] for rank, found in answers.items() if found and found[0] is not None}
 
 

@@ -104,7 +104,7 @@ def _on_one_network(offers: Sequence[Offer]) -> Sequence[Offer]:
 
 
 def _interfaces(host: HostReady, one_host: bool) -> dict[str, str]:
-    """Those that the user has not set. To NCCL a name without `=` is a prefix."""
+    """Give the interface variables that the user has not set. To NCCL a bare name is a prefix."""
     name = host.loopback if one_host else host.interface
     wanted = {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
     return {key: value for key, value in wanted.items() if name and key not in host.own_variables}

@@ -150,7 +150,7 @@ class Server:
         self._launcher.put(Contact(hosts.port, hosts.key, str(self._folder), traits.orphan_seconds))
 
     def _remember(self, file: str, text: str) -> None:
-        """For stacks that come without their source, from a crash or a rank that cannot answer."""
+        """Keep a cell's source, for a stack from a crash or from a rank that cannot answer."""
         if len(linecache.cache) > len(self._sources):
             linecache.checkcache()  # It holds real files too, which may have been edited.
         linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file

@@ -39,7 +39,7 @@ class Authenticator:
         self._admitted: dict[bytes, bytes] = {}
 
     def new_key(self, domain: bytes) -> str:
-        """From now on the only one for that domain."""
+        """Make a key, which from now on is the only one for that domain."""
         public, secret = zmq.curve_keypair()
         self._admitted[domain] = z85.decode(public)
         return secret.decode()
@@ -179,7 +179,7 @@ class HostServer:
 
 
 def _bind(socket: zmq.Socket, address: str, ports: Sequence[int] = ()) -> int:
-    """On the first of `ports` that is free, or on any if there are none."""
+    """Bind to the first of `ports` that is free, or to any if there are none."""
     if not ports:
         socket.bind(f"tcp://{address}:*")
         return int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])

@@ -62,7 +62,9 @@ class Explainer:
         elif stopped:
             kind = TimeoutError if outcome.timeout else KeyboardInterrupt
             lines = [_stopped(outcome), *self._others(outcome, raised, True)]
-            lines += [*self._tracebacks(outcome, raised), *[_TORN] * outcome.torn]
+            lines += self._tracebacks(outcome, raised)
+            if outcome.torn:
+                lines.append(_TORN)
         elif outcome.verdict and not self._caused_by(outcome.verdict, raised):
             kind, ranks = MismatchError, list(outcome.verdict.ranks)
             lines = [*self._mismatch(outcome.verdict, outcome, healing or Healing())]
@@ -141,7 +143,7 @@ class Explainer:
             if done is None:
                 what = f"waits in {call}" if call else "still running"
             elif report.ending == "ok":
-                what, site = "had finished" * all_, None
+                what, site = "had finished" if all_ else "", None
             elif all_ or report.ending == "interrupted":
                 what = f"interrupted in {call}" if call else "interrupted"
             else:

@@ -186,7 +186,8 @@ def _model(copies: Mapping[int, Model], healing: Healing) -> Iterator[str]:
         yield f"{name} could not be repaired, and refuses to train on. Build it again. {problem}"
         return
     if damage is Damage.GRADIENTS:
-        earlier = f", with those of {passes - 1} earlier pass{'es' * (passes > 2)}" * (passes > 1)
+        noun = "passes" if passes > 2 else "pass"
+        earlier = f", with those of {passes - 1} earlier {noun}" if passes > 1 else ""
         yield f"The gradients of {name} were dropped{earlier}. Run the step again from its start."
     elif damage is Damage.PASSES and any(each.awaits_backward for each in copies.values()):
         yield f"A forward pass of {name} that awaited its backward was dropped. Run it again."

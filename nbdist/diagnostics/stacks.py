@@ -38,7 +38,8 @@ def of_crash(stack: Stack) -> Iterator[str]:
             sites = stack.threads[stack.current]
             yield "It happened in a background thread:"
             yield from frames(sites) or library_lines(sites[-_INNERMOST_LIBRARY_FRAMES:])
-        yield from ["The main thread was at:"] * bool(main)
+        if main:
+            yield "The main thread was at:"
     yield from main
 
 

@@ -49,14 +49,17 @@ def call(entry: Entry, members: Sequence[int], with_name: bool = False) -> str:
     """`call 17 on the world group, float32[4]`"""
     name, group = name_of(entry.signature), group_of(entry.group, members)
     if entry.seq:
-        parts = [f"{name}: " * with_name + f"call {entry.seq} on {group}"]
+        call = f"call {entry.seq} on {group}"
+        parts = [f"{name}: {call}" if with_name else call]
     else:
         peer = "any rank" if entry.peer is None else f"rank {entry.peer}"
         parts = [f"{name} {'to' if entry.signature.name == 'send' else 'from'} {peer}"]
-        parts += [f"tag {entry.tag}"] * bool(entry.tag) + [f"on {group}"] * (
-            not _is_world(entry.group)
-        )
-        parts += ["in a batch"] * entry.signature.batched
+        if entry.tag:
+            parts.append(f"tag {entry.tag}")
+        if not _is_world(entry.group):
+            parts.append(f"on {group}")
+        if entry.signature.batched:
+            parts.append("in a batch")
     parts.append(arguments(entry.signature))
     if entry.splits:
         parts.append(f"sends {list(entry.splits[0])} and expects {list(entry.splits[1])} elements")
@@ -92,7 +95,9 @@ def table(rows: Iterable[tuple[int, Sequence[str]]]) -> list[str]:
         "  " + "   ".join([*(cell.ljust(widths[i]) for i, cell in enumerate(line[:-1])), line[-1]])
         for line in lines
     ]
-    return texts + [f"  … and {len(alike) - len(lines)} more"] * (len(alike) > len(lines))
+    if len(alike) > len(lines):
+        texts.append(f"  … and {len(alike) - len(lines)} more")
+    return texts
 
 
 def death(code: int) -> str:
@@ -127,7 +132,7 @@ def duration(seconds: float) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def quoted(names: Sequence[str], word: str = "and") -> str:
@@ -143,4 +148,4 @@ def summary(ranks: Sequence[RankStatus]) -> str:
     gpus = len({(rank.host, rank.device) for rank in ranks})
     where = "the CPU" if ranks[0].device == "cpu" else counted(gpus, "GPU")
     over = "with no group" if ranks[0].transport == "none" else f"over {ranks[0].transport}"
-    return f"{len(ranks)} rank{'s' * (len(ranks) > 1)} on {where}, {over}"
+    return f"{counted(len(ranks), 'rank')} on {where}, {over}"

@@ -22,7 +22,7 @@ def public_half(key: str) -> bytes:
 
 
 def dealer(key: str, name: str) -> zmq.Socket:
-    """With a context of its own, and yet to be connected."""
+    """Make a socket with a context of its own, yet to be connected."""
     socket = zmq.Context().socket(zmq.DEALER)
     socket.curve_secretkey = key.encode()
     socket.curve_publickey = socket.curve_serverkey = public_half(key)

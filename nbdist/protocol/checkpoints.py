@@ -73,7 +73,7 @@ class Found:
 
 @dataclass(frozen=True)
 class MakeWay(Work[None], kind=Kind.ON_VARIABLES):
-    """Before set-up cells are replayed: free what they made, and bind what they may need."""
+    """Free what set-up cells made, and bind what they may need, before they are replayed."""
 
     names: Collection[str]
     groups: Collection[str]

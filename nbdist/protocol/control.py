@@ -29,7 +29,7 @@ class Probe:
 
 
 class Unchanged(NamedTuple):
-    """Since that probe, the rank has found its calls as its report of that serial gave them."""
+    """Says that, since a probe, the rank's calls are as in its report of that serial."""
 
     probe: int
     serial: int
@@ -48,7 +48,7 @@ class Abort:
 
 @dataclass(frozen=True)
 class Frozen:
-    """No NCCL call on these groups can now pass for complete on this rank."""
+    """Says that no NCCL call on these groups can now pass for complete on this rank."""
 
     order: Abort
     groups: Collection[str]  # With any whose calls stood behind those of the order's.
@@ -65,7 +65,7 @@ class Release:
 
 @dataclass(frozen=True)
 class AskMembers:
-    """From one member of a group, for all: connect its NCCL transport, or abort it."""
+    """Asks all of a group's members to connect its NCCL transport, or to abort it."""
 
     action: Literal["connect", "abort"]
     generation: int

@@ -52,7 +52,7 @@ class Options:
         _ = self.ports, self.orphan_seconds
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
-        """For a restart. What made sense only with the old launcher or hosts is dropped."""
+        """Give the options for a restart, less any that suited only the old launcher or hosts."""
         dropped: dict[str, Any] = {}
         if changes.get("launcher", self.launcher) != self.launcher:
             dropped |= {"hosts": (), "launcher_args": ()}
@@ -78,7 +78,7 @@ class Options:
 
     @property
     def ports(self) -> range:
-        """Those on which the coordinator may listen for other hosts. Empty for any."""
+        """Give the ports on which the coordinator may listen for other hosts. Empty for any."""
         if self.launcher == "local" or (text := self.setting("PORTS")) is None:
             return range(0)
         match = re.fullmatch(r"([0-9]{1,5})-([0-9]{1,5})", text.strip())

@@ -53,7 +53,10 @@ class Record:
 
 
 def checked(name: object) -> str:
-    """Any short line of text is a name. It never becomes part of a path."""
+    """Give a cluster's name, or raise.
+
+    Any short line of text is a name. It never becomes part of a path.
+    """
     text = unicodedata.normalize("NFC", name).strip() if isinstance(name, str) else ""
     if not (text and text.isprintable() and len(text) <= MAX_NAME) or text.startswith("-"):
         raise BadOption(
@@ -64,7 +67,7 @@ def checked(name: object) -> str:
 
 
 def home() -> Path:
-    """One for each host, since hosts may share the user's home and not their loopback."""
+    """Give this host's registry. Hosts may share the user's home, but not their loopback."""
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     root = os.environ.get("NBDIST_HOME") or os.path.join(state, "nbdist")
     return Path(root, _digest(socket.gethostname())).absolute()
@@ -86,7 +89,7 @@ def claim(folder: Path) -> int | None:
 
 
 def publish(folder: Path, record: Record, key: str) -> None:
-    """By the holder of the lock. The record appears whole, and last."""
+    """Write a cluster's record, whole and last. Only the holder of the lock may."""
     draft = folder / "draft"
     for name, text in ((_KEY, key), (_RECORD, json.dumps(asdict(record)))):
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
@@ -108,7 +111,10 @@ def is_held(folder: Path) -> bool:
 
 
 def read(folder: Path) -> Record | None:
-    """None until the coordinator listens. Trust it only while the folder `is_held`."""
+    """Give a cluster's record.
+
+    None until the coordinator listens. Trust it only while the folder `is_held`.
+    """
     try:
         found = json.loads((folder / _RECORD).read_text())
         known = {f.name: found[f.name] for f in fields(Record) if f.name in found}
@@ -122,7 +128,7 @@ def key_in(folder: Path) -> str:
 
 
 def running() -> dict[Path, Record]:
-    """This user's clusters on this host, by name."""
+    """Give this user's clusters on this host, by name."""
     folders = [folder for folder in home().glob("*") if is_held(folder)]
     found = [(folder, record) for folder in folders if (record := read(folder))]
     return dict(sorted(found, key=lambda pair: (pair[1].owner is not None, pair[1].name)))
@@ -134,7 +140,7 @@ def _digest(text: str) -> str:
 
 @contextmanager
 def _guarded(parent: Path) -> Iterator[None]:
-    """One process at a time, or a look at a lock could be mistaken for a coordinator."""
+    """Admit one process at a time, lest a look at a lock be mistaken for a coordinator."""
     if parent.stat().st_uid != os.geteuid():
         raise PermissionError(f"{parent} belongs to another user")
     parent.chmod(0o700)

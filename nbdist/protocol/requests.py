@@ -192,7 +192,7 @@ class GetOutput:
 
 @dataclass(frozen=True)
 class Wait:
-    """As GetOutput with `follow`, for a background job. A Cancel ends only the waiting."""
+    """Follows a background job, as GetOutput can. A Cancel ends only the waiting."""
 
     cell: int | None = None  # None means the last.
     cancels: bool = False  # Press stop now, and pass each Cancel on. No earlier output is sent.

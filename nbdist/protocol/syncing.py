@@ -23,14 +23,14 @@ Changes = Mapping[str, File | None]  # By relative path. None removes it.
 
 @dataclass(frozen=True)
 class GetStamps:
-    """From a client. Answered with the stamp of each file that the coordinator holds."""
+    """Asks for the stamp of each file that the coordinator holds."""
 
     folder: str
 
 
 @dataclass(frozen=True)
 class Update:
-    """From a client. Hosts get the files before the next work that they do."""
+    """Brings a client's changes. Hosts get them before the next work that they do."""
 
     folder: str
     changes: Changes

@@ -122,8 +122,8 @@ class Commit(Work[None]):
 
 
 @dataclass(frozen=True)
-class Look(Work[list[bool | None]]):
-    """For each name: None if it is missing, else whether it is sharded."""
+class LookUp(Work[list[bool | None]]):
+    """Say for each name whether it is sharded, or None if it is missing."""
 
     names: Sequence[str]
 
@@ -253,7 +253,7 @@ class Finished:
 
 @dataclass(frozen=True)
 class Printed:
-    """Each piece is one print or part of one, so that a table's lines stay together."""
+    """Text that a rank printed. A piece is a print or part of one, so tables stay together."""
 
     task: int
     pieces: Sequence[str]

@@ -4,7 +4,7 @@ import numpy as np
 
 
 def extremes(values: np.ndarray, *groups: np.ndarray) -> np.ndarray:
-    """In order, the places of each group's least and greatest, and of its first non-finite."""
+    """Give, in order, the places of each group's least, greatest and first non-finite value."""
     if not len(values):
         return np.arange(0)
     order = np.lexsort(groups[::-1])

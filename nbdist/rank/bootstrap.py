@@ -27,7 +27,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def preload() -> None:
-    """In the fork server: import what every rank will, so that it is done once and shared."""
+    """Import in the fork server what every rank will, so that it is done once and shared."""
     engine.preload()
     for name in (
         "nbdist.serialization.payload",
@@ -43,7 +43,7 @@ def preload() -> None:
 
 
 def preload_compiler(between_modules: Callable[[], None]) -> None:
-    """Later, for the ranks to come: a rank's first optimiser would take seconds to import it."""
+    """Import torch's compiler for the ranks to come, whose first optimiser would take seconds."""
     bystander = SimpleNamespace(find_spec=lambda *_: between_modules())
     sys.meta_path.insert(0, bystander)
     try:
@@ -78,7 +78,7 @@ def run(order: Spawn, url: str, key: str, folder: Path) -> None:
 
 
 def _fork_workers_by_default() -> None:
-    """As before Python 3.14, whose default, forkserver, leaks semaphores when a rank is ended.
+    """Make fork the default start method. Python 3.14's leaks semaphores when a rank is ended.
 
     `set_start_method` can be called only once, so that is left to the user.
     """

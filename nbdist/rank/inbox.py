@@ -15,7 +15,7 @@ class Inbox:
     """
 
     def __init__(self, perform_beside: Callable[[Task], None], wake: Callable[[], None]) -> None:
-        """`wake` is called after each task that the main thread must take."""
+        """Begin empty. `wake` is called after each task that the main thread must take."""
         self._tasks: Queue[tuple[Task, Frames]] = Queue()
         self._perform_beside, self._wake = perform_beside, wake
 

@@ -33,7 +33,7 @@ class _ForLoop(NamedTuple):
 
 @not_compiled
 class LoopTop:
-    """The main thread's. It takes `sys.settrace` from `arm` until the action, or `disarm`."""
+    """Watches for a loop's next turn. It holds `sys.settrace` from `arm` until then."""
 
     def __init__(self) -> None:
         self._places: dict[FrameType, int] = {}

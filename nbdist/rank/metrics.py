@@ -27,7 +27,7 @@ class MetricsLog:
     """Holds logged points until they are sent. Any thread may `add`; `take` never calls CUDA."""
 
     def __init__(self, flush: Callable[[], None]) -> None:
-        """`flush` has the points taken at once, when too many wait."""
+        """Begin empty. `flush` has the points taken at once, when too many wait."""
         self._flush = flush
         self.step = 0  # That of a call which gives none.
         self.seen: set[str] = set()  # The keys that this step has had.

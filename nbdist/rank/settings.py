@@ -45,7 +45,7 @@ class LateSettings:
 
 
 def advice_on_sharing(summary: str, device: torch.device, local_rank: int) -> str:
-    """For an error that asked for a GPU that does not exist. Else empty."""
+    """Give advice for an error that asked for a GPU that does not exist, or else nothing."""
     if "invalid device ordinal" not in summary or local_rank < torch.cuda.device_count():
         return ""
     return (

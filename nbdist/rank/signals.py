@@ -16,7 +16,7 @@ _MAX_NEWS = 10
 
 
 class SignalGuard:
-    """The main thread's. While it is up, what a handler raises is kept for the next cell."""
+    """Keeps for the next cell what a signal's handler raises while this is up."""
 
     def __init__(self) -> None:
         self._handlers: dict[int, tuple[Any, Any]] = {}

@@ -13,7 +13,7 @@ from nbdist.protocol.control import StoreCall
 
 
 class CoordinatorStore(Store):
-    """Each call is a question on the control channel. Any thread may make one."""
+    """A store whose every call is a question to the coordinator. Any thread may make one."""
 
     def __init__(self, ask: Callable[[StoreCall, float | None], Any]) -> None:
         super().__init__()

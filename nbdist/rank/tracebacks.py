@@ -42,7 +42,7 @@ def failure(error: BaseException) -> Failure:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On a GPU or the CPU, also if another error was raised while it was handled."""
+    """Say whether an error, or one before it in its chain, is a lack of GPU or CPU memory."""
     return any(
         issubclass(type(link), MemoryError | torch.OutOfMemoryError)
         or (type(link) is RuntimeError and "can't allocate memory" in _summary(link))
@@ -65,7 +65,7 @@ def _field(kind: type, name: str, error: BaseException) -> object:
 
 
 def _chain(error: BaseException, hidden_too: bool = False) -> Iterator[tuple[BaseException, str]]:
-    """From the last error back, each with the words that lead from the one before to it."""
+    """Give the errors from the last back, each with the words that lead to it."""
     seen: set[int] = set()
     link: object = error
     while isinstance(link, BaseException) and id(link) not in seen:
@@ -98,9 +98,12 @@ def _render(error: BaseException, lister: Lister, nesting: int = 0) -> list[str]
     half, left_out = _MAX_LINKS // 2, len(links) - _MAX_LINKS
     for index, (link, words) in enumerate(links):
         if half <= index < len(links) - half:
-            lines += [f"\n… {left_out:,} more errors in this chain …"] * (index == half)
+            if index == half:
+                lines.append(f"\n… {left_out:,} more errors in this chain …")
             continue
-        lines += ["", words] * bool(index) + lister(_sites(link)) + _summary(link).splitlines()
+        if index:
+            lines += ["", words]
+        lines += lister(_sites(link)) + _summary(link).splitlines()
         if issubclass(type(link), BaseExceptionGroup) and nesting < _MAX_NESTING:
             members = _field(BaseExceptionGroup, "exceptions", link)
             for member in islice(members, _MAX_LINKS):  # type: ignore[call-overload]

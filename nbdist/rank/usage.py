@@ -49,7 +49,7 @@ class Gauge:
             self._utilization_wanted.set()
 
     def _read_utilization(self) -> None:
-        """On a thread of its own, since NVML can take seconds to answer for a GPU in trouble."""
+        """Read the GPU's load, on a thread of its own, since NVML can take seconds."""
         while self._utilization_wanted.wait():
             self._utilization_wanted.clear()
             try:

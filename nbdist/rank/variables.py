@@ -19,7 +19,7 @@ class Variables:
         self._scope = scope
         self._device = device
         self._nearby = nearby
-        self._pushes = Pushes(scope, device)
+        self._pushes = Pushes(scope.globals, device)
         self._held: dict[str, Any] = {}
         self._lent: payload.Packed | None = None
         self._incoming: Frames = ()
@@ -40,11 +40,11 @@ class Variables:
             case tasks.Push():
                 self._held = {"": self._pushes.receive(work.payload, frames)}
             case tasks.Commit(keep=True) if held:
-                self._pushes.commit(held[""])
+                self._pushes.commit(held[""], names)
             case tasks.CallFunction():
                 function, args, kwargs = payload.unpack(work.payload, frames, device=self._device)
                 return self._lend(function(*args, **kwargs), "the result")
-            case tasks.Look():
+            case tasks.LookUp():
                 return [payload.is_sharded(names[n]) if n in names else None for n in work.names]
             case tasks.Evaluate(expression):
                 try:

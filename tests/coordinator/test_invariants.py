@@ -48,7 +48,7 @@ class RandomUse:
             specs = [requests.Restart(fake.options, requests.Environment()), requests.Replace([1])]
             request = fake.submit(client, dice.choice(specs))
         elif roll == 12:
-            look = {1: tasks.Look([])}
+            look = {1: tasks.LookUp([])}
             spec = dice.choice([requests.Query(look, 1), requests.Run(look, 3)])
             request = fake.submit(client, spec, 1, dice.random() < 0.5)
         elif roll == 13:

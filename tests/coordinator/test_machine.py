@@ -34,7 +34,7 @@ def running(fake, code, client="a"):
 
 
 def step(fake, client, continues, work=None):
-    run = requests.Run({0: work or tasks.Look(["x"])}, 2)
+    run = requests.Run({0: work or tasks.LookUp(["x"])}, 2)
     return fake.submit(client, run, 1, continues)
 
 
@@ -331,6 +331,6 @@ def test_kept_output_has_its_start_its_end_and_a_bound(fake):
 def test_routine_events_do_not_push_a_fault_out_of_the_history(fake):
     fake.finish(fake.cell("a", "ok raise"))
     for _ in range(history.MAX_EVENTS // 3):
-        fake.finish(fake.submit("a", requests.Query({0: tasks.Look([])}, 1)))
+        fake.finish(fake.submit("a", requests.Query({0: tasks.LookUp([])}, 1)))
     assert "recovering → failed" in changes(fake, "cell 1")
     assert len(fake.cluster.history.events(routine=True)) < history.MAX_EVENTS + 50

@@ -17,7 +17,7 @@ def of(cluster: ClusterState) -> list[RankStatus]:
 
 
 def fetch_stacks(cluster: ClusterState, request: requests.GetStacks) -> Steps[requests.Stacks]:
-    """It needs no rank's main thread, so it runs beside any job."""
+    """Give the ranks' stacks. It needs no rank's main thread, so it runs beside any job."""
     wanted = set(request.ranks)
     asked = [rank for rank in cluster.ranks if rank.rank in wanted]
     tickets = {rank: cluster.ask(rank.engine, GetStack()) for rank in asked if rank.exit is None}

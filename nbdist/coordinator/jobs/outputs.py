@@ -82,7 +82,7 @@ class OutputArchive:
         return None
 
     def find(self, cell: int | None) -> KeptOutput:
-        """None means the one that runs, or else the last to have ended."""
+        """Give a cell's output. None means the one that runs, or else the last to have ended."""
         cells = {kept.job.cell: kept for kept in self.kept if kept.job.cell is not None}
         running = [kept for kept in self.kept if not kept.job.ended]
         if cell is None and (cells or running):

@@ -80,7 +80,7 @@ class Healer:
     """One recovery, as steps of its job on the coordinator's thread. It never kills a rank."""
 
     def __init__(self, job: Job, outcome: Outcome | None) -> None:
-        """`outcome` is the failed task's, unless that was an earlier job's."""
+        """Prepare to heal. `outcome` is the failed task's, unless that was an earlier job's."""
         self._job = job
         self._outcome = outcome
         self._cluster = job.cluster

@@ -40,7 +40,7 @@ class Launcher(ABC):
 
     @abstractmethod
     def offers(self, hosts: Mapping[str, HostReady]) -> list[Offer] | None:
-        """In rank order, once all the agents that run ranks are among `hosts`."""
+        """Give the agents that run ranks, in rank order, once all are among `hosts`."""
 
     @abstractmethod
     def failure(self) -> str | None:

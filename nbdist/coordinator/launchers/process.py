@@ -19,7 +19,7 @@ class Process:
 
     @classmethod
     def start(cls, command: Sequence[str], line: str, env: Mapping[str, str]) -> Self:
-        """`line` goes to its standard input, where no other user can see it."""
+        """Start the process. `line` goes to its standard input, where no other user can see it."""
         log = tempfile.TemporaryFile()  # noqa: SIM115
         with tempfile.TemporaryFile() as stdin:  # A pipe could fill while ssh connects.
             stdin.write(f"{line}\n".encode())
@@ -43,7 +43,7 @@ class Process:
         return f"{name} ended with code {self.code}.\n{self.said()}".strip()
 
     def stop(self, grace: float = 0.0) -> None:
-        """It has `grace` seconds to end by itself."""
+        """End the process. It has `grace` seconds to end by itself."""
         with suppress(subprocess.TimeoutExpired):
             self._child.wait(grace)
         self._child.terminate()

@@ -88,7 +88,7 @@ class RemoteLauncher(Launcher):
         return [self.python, "-c", _RESTART]
 
     def briefing(self, contact: Contact, name: str) -> str:
-        """One line for `agent_command`, on its standard input or in CONFIG_VARIABLE."""
+        """Give the line for `agent_command`, on its standard input or in CONFIG_VARIABLE."""
         config = AgentConfig(
             [f"tcp://{address}:{contact.port}" for address in self._addresses],
             contact.key,

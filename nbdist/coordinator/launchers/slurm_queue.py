@@ -45,10 +45,11 @@ class Job:
         return self.state in _LIVE and not self.preempted
 
     def describe(self) -> str:
-        """`pending (Resources), expected to start at 2030-01-01T09:00:00`"""
-        reason = f" ({self.reason})" * (self.reason not in ("", "None"))
+        """Give the state as `pending (Resources), expected to start at 2030-01-01T09:00:00`."""
+        reason = "" if self.reason in ("", "None") else f" ({self.reason})"
         expected = self.state == "PENDING" and self.start[:1].isdigit()
-        return f"{self.state.lower()}{reason}" + f", expected to start at {self.start}" * expected
+        start = f", expected to start at {self.start}" if expected else ""
+        return f"{self.state.lower()}{reason}{start}"
 
 
 def on(cluster: str | None) -> list[str]:
@@ -62,7 +63,7 @@ def cancel_command(number: str, cluster: str | None) -> list[str]:
 
 
 def look_up(number: str, cluster: str | None = None) -> Job | None:
-    """None if Slurm does not answer."""
+    """Give a job's state in the queue. None if Slurm does not answer."""
     columns = "State:40,PreemptTime:40,StartTime:40,Reason:200"
     which = ["--states=all", f"--jobs={number}", *on(cluster)]
     done = run(["squeue", "--noheader", *which, f"--Format={columns}"])
@@ -94,7 +95,10 @@ def has_gpus(partition: str | None, cluster: str | None = None) -> bool:
 
 
 def _rows(text: str) -> list[str]:
-    """With --clusters, each one's name comes first, whatever is said of headers."""
+    """Run a Slurm command, and give its rows.
+
+    With --clusters, each one's name comes first, whatever is said of headers.
+    """
     return [line for line in text.splitlines() if line.strip() and not line.startswith("CLUSTER:")]
 
 

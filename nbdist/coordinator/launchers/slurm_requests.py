@@ -50,13 +50,18 @@ def for_job(options: Options, gpus: bool) -> list[str]:
         counts = placement.counts([count for _, count in options.hosts], options.n)
         most = max(count or 1 for count in counts)
         words += [*_on_hosts(options), f"--cpus-per-task={most}"]
-        words += [f"--gpus-per-node={most}"] * gpus
+        if gpus:
+            words.append(f"--gpus-per-node={most}")
     else:
-        words += [f"--ntasks={options.n}"] * bool(options.n) + ["--gpus-per-task=1"] * gpus
+        if options.n:
+            words.append(f"--ntasks={options.n}")
+        if gpus:
+            words.append("--gpus-per-task=1")
         if gpus and not options.n and not _any(_COUNTS_TASKS, options.launcher_args):
             words.append("--ntasks-per-node=1")
             # Slurm 24.11 refuses --gpus-per-task unless tasks or nodes are counted.
-            words += ["--nodes=1"] * (not _any(_CHOOSES_NODES, options.launcher_args))
+            if not _any(_CHOOSES_NODES, options.launcher_args):
+                words.append("--nodes=1")
     return [*words, *options.launcher_args]
 
 
@@ -79,7 +84,8 @@ def for_step(options: Options, environ: Mapping[str, str]) -> list[str]:
     if options.hosts:
         words += [*_on_hosts(options), "--whole"]
     elif by_task or _any(_COUNTS_TASKS, options.launcher_args):
-        words += [f"--nodes={nodes}", f"--ntasks={options.n}"] * bool(options.n)
+        if options.n:
+            words += [f"--nodes={nodes}", f"--ntasks={options.n}"]
     else:
         words += [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--whole"]
     return [*words, *options.launcher_args]

@@ -69,7 +69,7 @@ class SshLauncher(remote.RemoteLauncher):
             host, session = self.host_names[agent], self._sessions.get(agent)
             if session is not None and (ending := session.ending(f"ssh to {host}")):
                 hint = f"\nCheck that `ssh {shlex.quote(host)} true` works without a prompt."
-                return ending + hint * (session.code == 255)
+                return ending + hint if session.code == 255 else ending
         return super().failure()
 
     def stop(self) -> None:

@@ -64,7 +64,7 @@ class FolderSource:
         self._indexes: dict[int, Index] = {}
 
     def verify(self, rank: int, size: int) -> None:
-        """This rank's share of the files."""
+        """Check this rank's share of the files against their checksums."""
         for name in sorted(self.manifest["files"].keys() - {METADATA})[rank::size]:
             self._verify(self.part / name)
 

@@ -90,4 +90,4 @@ class Source(Protocol):
     def index(self, rank: int) -> Index: ...
 
     def piece(self, rank: int, key: str) -> torch.Tensor:
-        """On the CPU, and not to be written to or kept."""
+        """Give a rank's part of a tensor, on the CPU. It must not be written to or kept."""

@@ -41,7 +41,10 @@ class CheckpointManager:
         count: StepCount,
         spent_gradients: Callable[[], Container[int]],
     ) -> None:
-        """`spent_gradients` gives the ids of the parameters whose gradients a step has used."""
+        """Begin with no snapshot.
+
+        `spent_gradients` gives the ids of the parameters whose gradients a step has used.
+        """
         self._namespace, self._device, self._count = namespace, device, count
         self._rank, self._size, self._spent = order.rank, order.size, spent_gradients
         self._slots = Buffers(order.memory, order.rank)

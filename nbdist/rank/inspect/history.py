@@ -38,7 +38,10 @@ def _outputs(shell: Any) -> dict[int, Any]:
 
 
 def _historys_names(shell: Any) -> set[str]:
-    """`_` and `_3` are the user's own once the user has assigned to them."""
+    """Give the names that IPython has bound.
+
+    `_` and `_3` are the user's own once the user has assigned to them.
+    """
     names, given = shell.user_ns, shell.user_ns_hidden
     candidates = [*_UNDERSCORES, *(f"_{number}" for number in _outputs(shell))]
     return {name for name in candidates if name in names and names[name] is given.get(name, given)}

@@ -23,7 +23,7 @@ def _watch(world: World, module: ModuleType) -> None:
     init, alive = module.Accelerator.__init__, WeakSet[Any]()
 
     def last_run_is_over() -> bool:
-        """It has ended its training or its group, or else nothing holds its Accelerator."""
+        """Say whether the last run has ended its training or its group, or lost its Accelerator."""
         begun_in = module.AcceleratorState._shared_state.get("nbdist_script")
         if begun_in is not None and begun_in == world.scripts_ended:
             gc.collect()

@@ -25,7 +25,7 @@ from nbdist.rank.integrations import models, optimizers, passes, refusals
 
 @dataclass
 class _Progress:
-    """One engine's. The thread that runs a pass writes it, and the main thread between tasks."""
+    """How far one engine has got in its step. The thread that runs a pass writes it."""
 
     key: ModelKey
     in_forward: bool = False  # Only where that gathers weights.
@@ -75,7 +75,10 @@ def key_of(engine: Any) -> ModelKey:
 
 
 def disable(engine: Any) -> None:
-    """It can still save a checkpoint, which must not wait for gathers that were cancelled."""
+    """Stop an engine from training on.
+
+    It can still save a checkpoint, which must not wait for gathers that were cancelled.
+    """
     _engines[engine].disabled = True
     if not engine.zero_optimization_partition_weights():
         return
@@ -123,7 +126,7 @@ def _wrap(
 
 
 def _watch_gathering(model: torch.nn.Module, own: _Progress) -> None:
-    """On the model, since `generate` and others call it without the engine."""
+    """Follow ZeRO's gathers on the model, since `generate` calls it without the engine."""
 
     @opaque
     def before(*_: Any) -> None:
@@ -161,7 +164,10 @@ def _end_backward(engine: Any, own: _Progress, call: Callable[[], Any]) -> Any:
 
 
 def _step(engine: Any, own: _Progress, call: Callable[[], Any]) -> Any:
-    """It steps its optimiser once for each group of parameters, and gathers the weights after."""
+    """Count an engine's step as one.
+
+    It steps its optimiser once for each group of parameters, and gathers the weights after.
+    """
     optimizer, before = engine.basic_optimizer, engine.global_steps
     if optimizer is None:
         return call()  # It says what is missing.

@@ -42,7 +42,7 @@ class Marks:
     """One traced cell's newest marks. Only the thread that runs the cell is followed."""
 
     def __init__(self, room: int, event: Callable[[], Any] | None) -> None:
-        """`event` records one on the GPU's current stream."""
+        """Keep at most `room` marks. `event` records one on the GPU's current stream."""
         self.count = 0
         self.in_pass = False
         self.thread = get_ident()
@@ -89,7 +89,7 @@ class Marks:
                 mark.events.append(self._event())
 
     def read(self, time_of: Callable[[Any], float], shift: float) -> Iterator[Mark]:
-        """On a GPU they are the stream's times, since the host runs ahead of it."""
+        """Give the marks. On a GPU they are the stream's times, since the host runs ahead of it."""
         for mark in list(self._closed):
             start, end = mark.start, mark.end
             if len(mark.events) == 2 and mark.events[1].query():
@@ -200,7 +200,7 @@ def _frame_not_compiled(function: Any) -> Any:
 
 
 def _tell_the_compiler(old: Any, new: Any) -> None:
-    """It skips a `__call__` that it takes for torch's own, and so compiles no guard on ours."""
+    """Have the compiler take our `__call__` for torch's own, and so compile no guard on it."""
     for name in ("torch._dynamo.utils", "torch._dynamo.variables.nn_module"):
         if getattr(sys.modules.get(name), "unpatched_nn_module_call", None) is old:
             vars(sys.modules[name])["unpatched_nn_module_call"] = new

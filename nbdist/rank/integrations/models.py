@@ -91,7 +91,7 @@ def is_in_forward(model: Any) -> bool:
 
 
 def groups_of(model: Any) -> set[Any] | None:
-    """None where any may be: a sharded model's layers can have meshes of their own."""
+    """Give a model's groups, or None if sharded, since layers can have meshes of their own."""
     return None if is_sharded(model) else {model.process_group}
 
 
@@ -110,7 +110,7 @@ def replicated_parameters(model: Any) -> list[torch.Tensor]:
 
 
 def repair(model: Any, order: Repair) -> None:
-    """On every rank alike. This needs no spare memory."""
+    """Reset a model after a fault, on every rank alike. This needs no spare memory."""
     drop = order.damage is Damage.GRADIENTS
     if drop:
         _drop_gradients(model)  # First too, since they may be views that keep DDP's buckets.
@@ -195,7 +195,7 @@ def _use_python_hooks() -> None:
 
 
 def _rebuild_reducer(model: Any) -> None:
-    """On every rank alike, or their buckets would differ."""
+    """Give a DDP model a new reducer, on every rank alike, or their buckets would differ."""
     if getattr(model, "reducer", None) is None:
         return
     model._remove_autograd_hooks()
@@ -266,7 +266,7 @@ def _watch_shards(ledger: Ledger, module: ModuleType) -> None:
 
 
 def sharded_modules() -> list[Any]:
-    """Also those that have yet to run, and so to learn which of them is the root."""
+    """Give every FSDP2 module, even one that has yet to run and to learn which is the root."""
     return list(_sharded_keys)
 
 

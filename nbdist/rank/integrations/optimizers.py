@@ -24,7 +24,7 @@ _STEP = Optimizer.profile_hook_step(lambda: None).__code__
 
 @dataclass
 class History:
-    """One optimiser's. Whichever thread steps it writes this."""
+    """One optimiser's steps, and their fate. Whichever thread steps it writes this."""
 
     steps: int = 0  # Since it was made, or loaded its state.
     task: int = 0  # The last in which it had a turn.
@@ -48,7 +48,10 @@ _after_turn: Callable[[int], None]
 
 
 def watch(after_turn: Callable[[int], None]) -> None:
-    """`after_turn` is told how many turns that optimiser has had in this task."""
+    """Follow every optimiser.
+
+    `after_turn` is told how many turns that optimiser has had in this task.
+    """
     global _after_turn
     _after_turn = after_turn
 
@@ -106,7 +109,7 @@ def note_fate(optimizer: Optimizer, fate: Fate) -> None:
 
 @contextmanager
 def uncounted(optimizer: Optimizer) -> Iterator[None]:
-    """For a library whose step calls the optimiser's in a loop, which has no safe point."""
+    """Count no step meanwhile, as when a library's own step calls the optimiser's in a loop."""
     history = history_of(optimizer)
     history.uncounted = True
     try:
@@ -150,16 +153,16 @@ def _first_gradient(optimizer: Optimizer) -> torch.Tensor | None:
 
 @contextmanager
 def counted_apart() -> Iterator[None]:
-    """After the tasks in here, the halted one counts on from where it was."""
+    """Let the halted task count on from where it was, after the tasks in this block."""
     global task
-    paused = task
+    halted = task
     counts = {
         each: (h.steps - h.steps_before, h.turns) for each, h in histories.items() if h.task == task
     }
     try:
         yield
     finally:
-        task = paused
+        task = halted
         for optimizer, (steps, turns) in counts.items():
             history = histories[optimizer]
             history.task, history.steps_before, history.turns = task, history.steps - steps, turns

@@ -26,7 +26,7 @@ _owing: "weakref.WeakSet[Passes]" = weakref.WeakSet()
 
 @torch_internals.not_compiled
 class Passes:
-    """One model's. The thread that runs a pass writes it, and the main thread between tasks.
+    """Follows one model's passes. Their thread writes it, and the main thread between tasks.
 
     It lives as long as its model, which it does not keep alive.
     """
@@ -65,7 +65,7 @@ class Passes:
         return self._awaited() is not None
 
     def note_mode(self, training: bool) -> None:
-        """As a forward pass begins."""
+        """Note whether the forward pass that begins could be trained on."""
         global trained_at
         self.evaluating = not (training and torch.is_grad_enabled())
         if not self.evaluating:
@@ -83,7 +83,7 @@ class Passes:
                 _hook_first(tensor, hook) if before_hooks else node.register_prehook(hook)
 
     def caught_in(self, record: Record) -> None:
-        """This call of some model's will never complete. Was it this one's, or ahead of it?"""
+        """Note the damage from a call that cannot complete, if this model made or awaited it."""
         if self.in_backward or record.ticket <= self._backward_until:
             self.damage = Damage.GRADIENTS
         elif self.in_forward or record.ticket <= self._forward_until:
@@ -147,7 +147,7 @@ def refuse_dropped_gradients(optimizer: torch.optim.Optimizer) -> None:
         if not made_up and each._has_any(_parameters(optimizer)):
             raise DistributedError(
                 f"The gradients of {each._described()} were dropped after a fault, and this step "
-                f"lacks {each._owed} backward pass{'es' * (each._owed > 1)}. Run the step's "
+                f"lacks {each._owed} backward pass{'es' if each._owed > 1 else ''}. Run the step's "
                 "forward and backward passes again, or call zero_grad() to do without them."
             )
 

@@ -19,7 +19,10 @@ _hooks: list[Any] = []  # Only while a model is refused, since it slows every mo
 
 
 def refuse(model: Module, why: str) -> None:
-    """It needs nothing private of torch's. The model can still evaluate, and be saved."""
+    """Stop a model from training on.
+
+    It needs nothing private of torch's. The model can still evaluate, and be saved.
+    """
     _refused[model] = why
     if not _hooks:
         _hooks.append(register_module_forward_pre_hook(_before_forward))
@@ -36,7 +39,7 @@ def is_refused(model: Module) -> bool:
 
 
 def take_unchecked() -> list[tuple[Module, str]]:
-    """Those that no error has named yet."""
+    """Give the unchecked models that no error has named yet."""
     found = list(_unsaid.items())
     _unsaid.clear()
     return found

@@ -15,7 +15,10 @@ _LENT = ("grad_scale", "found_inf")  # What a scaler sets on a fused optimiser, 
 
 
 def watch(confirm_gradients: Callable[[], None]) -> None:
-    """`confirm_gradients` raises if they may be an aborted call's garbage."""
+    """Follow every GradScaler.
+
+    `confirm_gradients` raises if they may be an aborted call's garbage.
+    """
     original = torch.amp.GradScaler.step
 
     @opaque
@@ -43,6 +46,6 @@ def watch(confirm_gradients: Callable[[], None]) -> None:
 
 
 def forget_gradients() -> None:
-    """They have been dropped, so no scaler may go on taking them for unscaled."""
+    """Tell the scalers that the gradients were dropped, so that none takes them for unscaled."""
     for scaler in list(_scalers):
         scaler.update(new_scale=scaler.get_scale())

@@ -252,7 +252,7 @@ class _Stream(io.TextIOBase):
         return open(self._fd, "wb", buffering=0, closefd=False)
 
     def reconfigure(self, **settings: Any) -> None:
-        """It takes any text and holds none back, so no setting would change anything."""
+        """Do nothing: this stream takes any text and holds none back."""
 
     def write(self, text: str) -> int:
         if not isinstance(text, str):
@@ -268,4 +268,4 @@ class _Stream(io.TextIOBase):
         return True
 
     def close(self) -> None:
-        """Later cells still need it."""
+        """Do nothing, since later cells still need it."""

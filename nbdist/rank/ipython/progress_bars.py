@@ -36,7 +36,7 @@ def _patch(output: Output, module: Any) -> None:
 
     @functools.wraps(begin)
     def begin_unseen(bar: Any, *args: Any, **kwargs: Any) -> None:
-        """It stays a widget inside another: in an Output, or where the user will place it."""
+        """Begin a bar as text, unless it is in an Output or the user will place it."""
         placed = output.widgets.capturing or not kwargs.get("display", True)
         with nullcontext() if placed else output.widgets.hiding():
             begin(bar, *args, **kwargs)

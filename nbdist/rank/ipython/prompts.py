@@ -88,7 +88,7 @@ class _Debugger(Pdb):
         self.set_step()
 
     def setup(self, frame: FrameType | None, traceback: TracebackType | None) -> None:
-        """After an error, begin in the user's innermost frame. `down` leads into the library."""
+        """Begin, after an error, in the user's innermost frame. `down` leads into the library."""
         super().setup(frame, traceback)
         files = [each.f_code.co_filename for each, _ in self.stack]
         if frame is None and (users := [at for at, file in enumerate(files) if is_users(file)]):
@@ -98,5 +98,5 @@ class _Debugger(Pdb):
                 self.curframe_locals = self.curframe.f_locals
 
     def stop_here(self, frame: FrameType) -> bool:
-        """Not in IPython, between a cell's statements or after its last."""
+        """Say whether to stop: never in IPython, between a cell's statements or after its last."""
         return users_frame(frame) is not None and super().stop_here(frame)

@@ -12,7 +12,7 @@ _SHARED_SECONDS = 0.01
 
 
 class Timestamps:
-    """Any thread may ask. Prints in quick succession, with no call between, share one timestamp."""
+    """Gives any thread a timestamp. Quick prints, with no call between, share one."""
 
     def __init__(self) -> None:
         self.ledger: Ledger | None = None

@@ -126,7 +126,7 @@ class Recovery:
             self._steps.conclude()
 
     def gives_up_waiting(self, key: str) -> bool:
-        """For a wait in the store."""
+        """Say whether an abort has ended a wait for this key of the store."""
         if self._world is None:
             return self.damaged
         abandoned = self._world.abandons(key)

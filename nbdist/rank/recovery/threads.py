@@ -29,7 +29,7 @@ class Activity(NamedTuple):
 
 
 class UserThreads:
-    """Any thread may ask for their `activity`. The rest is for the main thread."""
+    """Follows the user's threads. Any thread may ask for their `activity`."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -37,7 +37,7 @@ class UserThreads:
         self._cut: WeakKeyDictionary[threading.Thread, set[str]] = WeakKeyDictionary()
 
     def exclude_present(self) -> None:
-        """Those that run before the first cell are the kernel's."""
+        """Ignore the threads that run now, before the first cell, since they are the kernel's."""
         self._ours = set(threading.enumerate())
 
     def activity(self) -> Activity:
@@ -66,7 +66,7 @@ class UserThreads:
         return Activity(set(threads) - parked - blocked, waits, main, synchronizing)
 
     def cut_off(self, logs: list[GroupLog]) -> list[str]:
-        """These groups are to be re-formed. A thread between two calls would go on out of step."""
+        """Stop threads from going on, out of step, in groups that are to be re-formed."""
         failed = {record.thread for record in self._ledger.open_in(logs)}
         cut = [
             (t, log) for t in self.activity().running - failed for log in logs if t in log.threads
@@ -95,7 +95,7 @@ _NOT_THE_USERS = (TransportThread, threading._DummyThread)
 
 
 def _synchronizes(frame: FrameType | None) -> bool:
-    """As the writer of torch.distributed.checkpoint does, even with every tensor on the host."""
+    """Say whether a thread waits for the GPU, as torch's checkpoint writer always does."""
     if frame is None or frame.f_code is not _STREAM_SYNCHRONIZE:
         return False
     return bool(frame.f_locals["self"].stream_id == 0)

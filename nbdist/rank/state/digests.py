@@ -83,5 +83,8 @@ def _sums_on_host(data: NDArray[Any]) -> list[int]:
 
 @functools.cache
 def _weights() -> NDArray[np.int64]:
-    """They are the same on every rank, and come from a generator that is not the user's."""
+    """Give the weights of a digest.
+
+    They are the same on every rank, and come from a generator that is not the user's.
+    """
     return np.random.PCG64(0).random_raw(2 * _ROW).view(np.int64).reshape(2, _ROW)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 
 from nbdist.protocol.tasks import Payload
-from nbdist.rank.scope import Scope
 from nbdist.rank.state import leaves
 from nbdist.serialization.payload import unpack
 
@@ -24,8 +23,8 @@ class Pushes:
     Such a variable follows the notebook's at each push, until the rank assigns or changes it.
     """
 
-    def __init__(self, scope: Scope, device: torch.device) -> None:
-        self._scope, self._namespace, self._device = scope, scope.globals, device
+    def __init__(self, namespace: dict[str, Any], device: torch.device) -> None:
+        self._namespace, self._device = namespace, device
         self._arrived: dict[str, tuple[int, object]] = {}  # Each one's id and state.
 
     def receive(self, payload: Payload, frames: Iterable[Any]) -> Received:
@@ -37,8 +36,8 @@ class Pushes:
             self._arrived[name] = id(names[name]), _state(names[name])
         return Received(named, {name: brought[name] for name in brought.keys() & before})
 
-    def commit(self, push: Received) -> None:
-        """Binds what was pushed by name, and replaces the globals that are out of date."""
+    def commit(self, push: Received, scope: dict[str, Any] | None = None) -> None:
+        """Binds what was pushed by name, in any `scope`, and replaces stale globals."""
         for name in push.named:
             self._arrived.pop(name, None)
         for name in push.brought.keys() & self._arrived.keys():
@@ -48,7 +47,7 @@ class Pushes:
             if changed and _state(current) == arrived:
                 self._namespace[name] = push.brought[name]
                 self._arrived[name] = id(push.brought[name]), state
-        self._scope.update(push.named)
+        (self._namespace if scope is None else scope).update(push.named)
 
 
 def _state(value: Any) -> object:
