@@ -62,7 +62,8 @@ def remove(folder: Path) -> None:
 
 
 def remove_segments_of(pid: int) -> None:
-    """MPICH without mpiexec, and LLVM's OpenMP, remove theirs only at an orderly exit."""
+    """Remove what MPICH, LLVM's OpenMP and multiprocessing would at an orderly exit."""
+    _remove_segments(f"sem.mp{pid}-")
     _remove_segments(f"mpich_shm_{pid:x}_")
     _remove_segments(f"__KMP_REGISTERED_LIB_{pid}_")
 

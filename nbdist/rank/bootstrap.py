@@ -66,8 +66,9 @@ def run(order: Spawn, url: str, key: str, folder: Path) -> None:
     random.seed()
     numpy.random.seed()
     torch.seed()
-    # DataLoader workers leave sockets there, and nobody tidies up after a SIGKILL but the agent.
-    multiprocessing.current_process()._config["tempdir"] = str(folder)  # type: ignore[attr-defined]
+    # DataLoader workers leave sockets and semaphores, which after a SIGKILL the agent must find.
+    config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+    config |= {"tempdir": str(folder), "semprefix": f"/mp{os.getpid()}"}
     definitions.carry_into_spawned_children()
     device = torch.device(order.device)
     if device.type == "cuda":
@@ -78,7 +79,7 @@ def run(order: Spawn, url: str, key: str, folder: Path) -> None:
 
 
 def _fork_workers_by_default() -> None:
-    """Make fork the default start method. Python 3.14's leaks semaphores when a rank is ended.
+    """Make fork the default start method. Python 3.14's has each worker import torch again.
 
     `set_start_method` can be called only once, so that is left to the user.
     """

@@ -1,6 +1,7 @@
 """What a rank's libraries put in /dev/shm ends with the rank."""
 
 import os
+from pathlib import Path
 
 import psutil
 import pytest
@@ -29,3 +30,12 @@ def test_mpich_started_by_a_cell_leaves_nothing(end):
             return
         getattr(cluster, end)()
         wait_until(lambda: not any(map(os.path.exists, first + second)), 5, "them to go")
+
+
+def test_the_semaphores_of_spawned_workers_end_with_the_rank(ranks):
+    cluster = ranks(1, fresh=True)
+    cluster.run("import multiprocessing as mp; lock = mp.get_context('spawn').Lock()")
+    file = Path("/dev/shm", "sem." + cluster.pull("name=lock._semlock.name", rank=0)[1:])
+    assert file.exists()
+    cluster.restart()
+    wait_until(lambda: not file.exists(), 5, "it to go")
