@@ -1,21 +1,17 @@
 # `make test TORCH=2.14.1` uses another torch, in an environment of its own. With UNPINNED=1, every
 # other package is the newest that there is.
 TORCH ?=
-# The marks of further tests for `make test` to leave out.
-WITHOUT ?=
 VENV ?= .venv$(if $(TORCH),-torch$(TORCH))
 NEWEST_TORCH := $(shell sed -n 's/^torch==//p' requirements-newest.txt)
 BASE_PYTHON ?= python3
 PYTHON ?= $(VENV)/bin/python
-PYTEST = $(PYTHON) -m pytest
 BENCHMARKS = notebook faults stopping long_runs collectives training \
 	objects display inspection scale coordinator
 
 # Packages are installed uncompiled. Without their bytecode, every process would compile them again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help setup demo lab lint format test test-all test-quick test-huge test-slow-path test-torch
-.PHONY: chaos differential soak bench
+.PHONY: help setup demo lab lint format bench
 
 help: ## List these targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 18
@@ -66,32 +62,6 @@ lint: setup lint-extension ## Check style, types and the direction of imports
 format: setup format-extension ## Format everything
 	$(PYTHON) -m ruff format
 
-test: lint ## Lint, and run every test that needs neither root nor gigabytes
-	$(PYTEST) -m 'not (huge or exhaustive or cluster or hosted or install or libraries$(WITHOUT:%= or %))'
-
-test-all: test test-simulated test-newest test-hosted test-cluster test-install ## What CI runs, with what it leaves out
-
-test-quick: setup ## The tests for everyday use
-	$(PYTEST) -m 'not (slow or huge or cluster or hosted or install or libraries or gpu)'
-
-test-huge: setup ## The tests that need many gigabytes
-	$(PYTEST) -m huge
-
-test-slow-path: setup ## Every fault test again, without the fast path
-	$(PYTEST) tests/faults --slow-path -m 'not (huge or gpu)'
-
-test-torch: setup ## torch's own distributed tests, as cells on three ranks
-	$(PYTEST) tests/frameworks/test_torch_suite.py
-
-chaos: setup ## Inject 500 random faults into one cluster
-	$(PYTHON) -m tests.faults.chaos
-
-differential: setup ## Run 2,000 notebooks with mistakes, and 200 stops, against the same without
-	$(PYTHON) -m tests.faults.differential
-
-soak: setup ## Train for 30 minutes, with visits and deaths, and check that memory stays flat
-	$(PYTHON) -m tests.long_runs.soak
-
 bench: setup ## Measure against the peers
 	for name in $(BENCHMARKS); do $(PYTHON) -m benchmarks.$$name || exit; done
 
@@ -102,5 +72,4 @@ include tests/gpu/gpu.mk
 include tests/hosted/hosted.mk
 include tests/launchers/launchers.mk
 include tests/simulator/simulator.mk
-include tests/versions.mk
-include tests/install/install.mk
+include tests/tests.mk

@@ -20,7 +20,7 @@ from benchmarks.notebook import Ours, timed
 from nbdist.protocol import registry
 from tests.support.kernel import Kernel
 
-SLACK = 1.1
+SLACK = 1.05  # No worse, within this machine's noise.
 CELLS, WARM_UP_CELLS = 10_000, 2000
 FAULTS = {
     "a rank raises": "raise ValueError",
@@ -36,6 +36,16 @@ if rank:
     {fault}
 else:
     dist.barrier()"""
+
+JOB = """%%distributed --background
+import time
+model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(20)))
+model = torch.nn.parallel.DistributedDataParallel(model)
+opt = torch.optim.SGD(model.parameters(), 0.01)
+while True:
+    model(torch.ones(8)).sum().backward()
+    time.sleep(0.01)
+    opt.step()"""
 
 
 def in_turns(subjects: list, turns: int, measure: Callable[..., float]) -> list[float]:
@@ -80,6 +90,13 @@ def beside(peer: str, folder: Path) -> Iterator[list[str]]:
         for name, fault in FAULTS.items():  # noqa: B007
             yield row(f"Fault to message: {name}", *in_turns(tools, 10, to_message))
         for tool in tools:
+            tool.kernel.ok(JOB)
+        yield row(
+            "A visit",
+            *in_turns(tools, 100, lambda t, _: timed(lambda: t.kernel.ok(t.cell + "pass"))),
+        )
+        for tool in tools:
+            tool.kernel.ok("%dist cancel")
             tool.restart(4)
         time.sleep(3)
         work = "Memory (PSS) of the kernel and 4 idle ranks, in all"

@@ -1,4 +1,4 @@
-"""The coordinator's state machine, fed simulated ranks: python -m benchmarks.scale"""
+"""The coordinator's state machine, fed made-up reports: python -m benchmarks.scale"""
 
 import gc
 import pickle
@@ -55,7 +55,7 @@ def running_a_cell(size: int) -> StateMachine:
     cluster.phase = ClusterPhase.READY
     places = [Place(rank, "agent", "host", 0, "cpu", 1, {}) for rank in range(size)]
     for rank in cluster.add_ranks(places, "a benchmark"):
-        cluster.receive(rank.engine, tasks.Pong())
+        machine.handle(events.FromHost(rank.engine, tasks.Pong()))
     run = requests.Run(dict.fromkeys(range(size), tasks.RunCell("", 1)), size)
     machine.handle(events.FromClient("client", 1, requests.Submit(run)))
     return machine

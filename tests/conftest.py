@@ -53,11 +53,9 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if ON_NEWEST_TORCH.match(item.nodeid) and not item.get_closest_marker("gpu"):
             item.add_marker("newest")
-    if os.environ.get("NBDIST_TEST_SAMPLE"):
-        lines = (Path(__file__).parent / "beyond_ci.txt").read_text().splitlines()
-        costly = re.compile("|".join(line for line in lines if line and not line.startswith("#")))
-        config.hook.pytest_deselected(items=[item for item in items if costly.search(item.nodeid)])
-        items[:] = [item for item in items if not costly.search(item.nodeid)]
+        costly = item.get_closest_marker("long_if")
+        if costly and costly.kwargs["when"](**item.callspec.params):
+            item.add_marker("long")
     for module in {item.module for item in items if getattr(item, "module", None)}:
         if module.__name__.rpartition(".")[2].startswith("test_"):
             cloudpickle.register_pickle_by_value(module)

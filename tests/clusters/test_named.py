@@ -297,6 +297,7 @@ print(cluster.call(os.getpid), flush=True); sys.stdin.read()"""
         (signal.SIGKILL, "The coordinator has died"),
     ],
 )
+@pytest.mark.long_if(when=lambda end, **_: end != signal.SIGKILL)
 def test_clients_say_how_a_cluster_ended_and_can_start_it_again(capsys, end, said):
     with nbdist.start(1, device="cpu", name="mortal") as cluster:
         processes = processes_of("mortal")

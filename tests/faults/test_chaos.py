@@ -6,6 +6,7 @@ from tests.faults.conftest import IPC, NCCL, options
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["native", "gloo", NCCL, IPC])
+@pytest.mark.long_if(when=lambda backend: backend in ("gloo", "ipc"))
 def test_a_short_chaos_run(ranks, backend):
     cluster = ranks(chaos.SIZE, fresh=True, **options(backend, chaos.SIZE))
     counts, footprints = chaos.run(cluster, faults=24, seed=1)

@@ -1,4 +1,4 @@
-"""A short, seeded part of `make differential`."""
+"""A short, seeded part of `make test-long PARTS=differential`."""
 
 import pytest
 
@@ -14,6 +14,7 @@ def transport(request):
     return request.param
 
 
+@pytest.mark.long_if(when=lambda transport: transport == "gloo")
 def test_mistakes_and_stops_change_no_bit_in_silence(ranks, transport):
     cluster, count = ranks(2, fresh=True, **options(transport, 2)), RUNS[transport]
     endings = differential.run_notebooks(cluster, count, len(transport) + count, shrink=False)
@@ -24,6 +25,7 @@ def test_mistakes_and_stops_change_no_bit_in_silence(ranks, transport):
     cluster.restart()
 
 
+@pytest.mark.long_if(when=lambda transport: transport == "gloo")
 def test_visits_and_cancels_change_no_bit(ranks, transport):
     cluster = ranks(2, fresh=True, **options(transport, 2))
     differential_visits.run(cluster, RUNS[transport] // 2, seed=len(transport))

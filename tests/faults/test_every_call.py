@@ -46,6 +46,7 @@ def cases():
 
 
 @pytest.mark.parametrize(("call", "fault", "place", "moment"), list(cases()))
+@pytest.mark.long_if(when=lambda place, **_: place in ("world of 3", "subgroup"))
 def test_it_is_named_and_the_call_works_afterwards(ranks, call, fault, place, moment):
     (size, members, grouping), (error, cell) = PLACES[place], FAULTS[fault]
     cluster, last = ranks(size, fresh=True, **on_nccl(size)), size - 1

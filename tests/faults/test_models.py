@@ -38,6 +38,11 @@ def test_the_same_error_on_every_rank(cluster, build, wrapper):
 @pytest.mark.parametrize("afterwards", ["", "dist.barrier()"])
 @pytest.mark.parametrize("steps", [1, 3])
 @pytest.mark.parametrize("wrapper", ["ddp", "static graph", "fsdp"])
+@pytest.mark.long_if(
+    when=lambda transport, steps, **_: (
+        transport in ("gloo", "ipc") or (transport, steps) == ("nccl", 3)
+    )
+)
 def test_uneven_inputs(cluster, build, wrapper, steps, afterwards):
     build(wrapper)
     code = f"for step in range({steps} + rank): train(step)\n{afterwards}"

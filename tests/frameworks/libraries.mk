@@ -1,8 +1,6 @@
 # The including Makefile defines PYTHON, VENV and setup.
 LIBRARIES_VENV = $(VENV)-libraries
 
-.PHONY: test-libraries
-
 # It sees the development environment's packages, so there is no second torch and no second build.
 $(LIBRARIES_VENV)/.installed: tests/frameworks/libraries.txt constraints.txt | setup
 	$(PYTHON) -m venv --clear --without-pip $(@D)
@@ -10,6 +8,3 @@ $(LIBRARIES_VENV)/.installed: tests/frameworks/libraries.txt constraints.txt | s
 		> "$$(echo $(@D)/lib/python*/site-packages)/development.pth"
 	$(@D)/bin/python -m pip install --quiet --no-compile -c $(VENV)/constraints.txt -r $<
 	touch $@
-
-test-libraries: $(LIBRARIES_VENV)/.installed ## Test DeepSpeed, TRL and peft in cells, in an environment of their own
-	$(LIBRARIES_VENV)/bin/python -m pytest -m libraries tests/frameworks

@@ -44,6 +44,7 @@ dtypes = [train("bf16"), train(None)]""")
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.long
 def test_trainer_fine_tunes_a_language_model(run):
     run("""from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 name, no_dropout = "distilbert/distilgpt2", dict(attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)

@@ -60,6 +60,7 @@ os.register_at_fork(after_in_child=sabotage)""")
         pytest.param("gloo", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.long_if(when=lambda transport: transport != "nccl")
 def test_the_drill_passes(transport, record_property):
     if transport == "nccl":
         arguments = flags(**on_nccl(2))
@@ -130,6 +131,7 @@ def drill_here(tmp_path, monkeypatch, capsys):
     ],
     ids=["another error", "no error", "a changed variable", "gradients not averaged"],
 )
+@pytest.mark.long
 def test_each_broken_promise_is_named(drill_here, code, step, text):
     printed = drill_here(code)
     assert next(name for mark, name in rows(printed) if mark == "FAIL") == step
@@ -137,6 +139,7 @@ def test_each_broken_promise_is_named(drill_here, code, step, text):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_hang_ends_with_every_ranks_stack(drill_here):
     code = """
 def send(*args):
@@ -158,6 +161,7 @@ def test_ranks_that_cannot_start(drill_here):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_users_own_interrupt_ends_it_and_its_ranks():
     with subprocess.Popen([*COMMAND, "--device", "cpu"], stdout=subprocess.PIPE, text=True) as run:
         next(line for line in run.stdout if " Start " in line)

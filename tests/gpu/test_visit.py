@@ -39,6 +39,7 @@ def test_the_stages_fit_a_short_visit():
 
 @pytest.mark.slow
 @pytest.mark.timeout(400)  # It collects the whole suite twice over.
+@pytest.mark.long
 def test_every_gpu_test_is_in_exactly_one_stage():
     def collect(*arguments):
         command = [sys.executable, "-m", "pytest", "--collect-only", "-q", *arguments]

@@ -42,7 +42,7 @@ def hosted_kernel(service, folder, load=True):
 def wheel(tmp_path_factory):
     """With the extension that `make setup` has built, which does not depend on torch."""
     if not (ENVIRONMENT / ".packages").exists():
-        pytest.skip("needs the environment that `make test-hosted` makes")
+        pytest.skip("needs the environment that `make test-all PARTS=hosted` makes")
     folder = tmp_path_factory.mktemp("wheel")
     options = ["--wheel", "--no-isolation", "-Cwheel.cmake=false", "--outdir", folder]
     run(sys.executable, "-m", "build", *options, CHECKOUT)

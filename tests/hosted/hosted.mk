@@ -1,8 +1,6 @@
-# The including Makefile defines PYTHON, PYTEST and setup.
+# The including Makefile defines PYTHON and setup.
 HOSTED = .venv-hosted
 HOSTED_PIP = $(HOSTED)/bin/python -m pip install --quiet --no-compile
-
-.PHONY: test-hosted
 
 # Kaggle has Colab's pins, but for torch 2.10 and ipywidgets 8.1.5.
 $(HOSTED)/.packages: tests/hosted/colab.txt | setup
@@ -17,6 +15,3 @@ $(HOSTED)/.packages: tests/hosted/colab.txt | setup
 	done
 	$(HOSTED_PIP) --no-deps --target $(HOSTED)/ipywidgets-8.1.5 comm
 	touch $@
-
-test-hosted: setup $(HOSTED)/.packages ## Install and run beside Colab's and Kaggle's pinned packages
-	$(PYTEST) -m hosted

@@ -77,6 +77,7 @@ def test_the_sdist_holds_all_of_the_extension(built, repository):
 
 
 @pytest.mark.parametrize("way", ["sdist", "git"])
+@pytest.mark.long_if(when=lambda way: way == "git")
 def test_the_quick_start_runs(way, built, repository, dependencies, tmp_path):
     environment = Environment(tmp_path / "environment", dependencies)
     source = f"git+{repository.as_uri()}" if way == "git" else built["wheel"]

@@ -10,7 +10,9 @@ from tests.launchers.lab import Lab, run
 
 def needs(*programs):
     if missing := [name for name in programs if not shutil.which(name)]:
-        pytest.skip(f"needs {', '.join(missing)}: `make test-cluster` installs them, as root")
+        pytest.skip(
+            f"needs {', '.join(missing)}: `make test-all PARTS=launchers` installs them, as root"
+        )
 
 
 @pytest.fixture(scope="module")

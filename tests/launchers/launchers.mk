@@ -1,9 +1,9 @@
 CLUSTER_PACKAGES = debian-archive-keyring iproute2 mmdebstrap munge openmpi-bin openssh-client \
 	openssh-server patchelf slurm-client slurmctld slurmd
 
-.PHONY: test-cluster
+.PHONY: setup-launchers
 # The tests start daemons of their own, inside network namespaces. Without root they skip.
-test-cluster: setup ## Test the launchers against real sshd, two Slurms and MPI, as root
+setup-launchers: setup
 	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
 	    if [ "$$(dpkg-query -W -f='$${db:Status-Status}\n' $(CLUSTER_PACKAGES) 2>&1 | sort -u)" != installed ]; \
 	    then \
@@ -12,4 +12,3 @@ test-cluster: setup ## Test the launchers against real sshd, two Slurms and MPI,
 	    fi; \
 	    test -e build/slurm/plugins || tests/launchers/unpack_slurm.sh build/slurm; \
 	fi
-	$(PYTHON) -m pytest -m cluster

@@ -27,7 +27,7 @@ from tests.support import leaks
 from tests.support.kernel import Kernel
 from tests.support.processes import processes_of
 
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.launchers
 
 
 def listeners(*pids):

@@ -10,6 +10,7 @@ from tests.support.processes import agent_of
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_32_ranks_run_and_heal():
     began = time.monotonic()
     with nbdist.start(32, device="cpu") as cluster:

@@ -32,7 +32,10 @@ from tests.launchers.support import (
 from tests.support.kernel import Kernel
 from tests.support.leaks import wait_until
 
-pytestmark = pytest.mark.cluster
+pytestmark = [
+    pytest.mark.launchers,
+    pytest.mark.long_if(when=lambda slurm, **_: slurm == "installed"),
+]
 SLEEP = "import time; time.sleep(999)"
 
 
@@ -52,6 +55,7 @@ def nothing_stays_queued(lab, slurm):
     wait_until(lambda: not list(slurm.glob("*")), 5, "the job's folder to go")
 
 
+@pytest.mark.long_if(when=lambda **_: False)  # On both Slurms, in CI too.
 def test_a_job_from_start_to_stop(lab, slurm):
     arguments = ["--nodes=2", "--partition=main", "--time=7", "--account", "it's mine"]
     arguments += ["--distribution=cyclic"]
@@ -73,6 +77,7 @@ def test_a_job_from_start_to_stop(lab, slurm):
         assert_healthy(cluster)
 
 
+@pytest.mark.long_if(when=lambda **_: False)  # On both Slurms, in CI too.
 def test_a_plain_start_on_a_partition_with_gpus():
     with nbdist.start(launcher="slurm") as cluster:  # torch finds no GPU, so there are two ranks.
         assert cluster.call(os.getenv, "CUDA_VISIBLE_DEVICES") == ["0", "0"]

@@ -36,7 +36,7 @@ from tests.support.kernel import Kernel
 from tests.support.leaks import assert_all_end, wait_until
 from tests.support.processes import processes_of
 
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.launchers
 
 
 def start(config, hosts="alpha:1,beta:1", arguments=(), **env):

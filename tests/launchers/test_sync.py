@@ -117,7 +117,7 @@ def test_a_host_writes_and_deletes_only_in_its_copy(tmp_path):
     assert found == {"log": "kept", "synced/p/a": "new", "synced/p/c/d": "new"}
 
 
-@pytest.mark.cluster
+@pytest.mark.launchers
 def test_imports_and_autoreload_follow_the_notebooks_folder(lab, ssh_config):
     folder = make(lab.folder / "notebook/my 'code'", {"mine.py": "def f(): return 1"})
     make(folder, {"old/__init__.py": ""})

@@ -37,6 +37,7 @@ assert state["schedule"]["gamma"] == 0.999 and "nbdist" not in sys.modules
 
 @pytest.mark.slow
 @CPU_AND_GPU
+@pytest.mark.long_if(when=lambda options: options == "gpu")
 def test_a_folder_serves_a_new_cluster_and_plain_torch(start, tmp_path):
     folder = tmp_path / "my run's $folder"
     first = start()

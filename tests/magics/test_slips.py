@@ -110,6 +110,7 @@ def test_text_that_is_not_utf8_reaches_the_notebook(nb):
     assert "ValueError: \\ud83d" in cell.traceback
 
 
+@pytest.mark.long
 def test_stop_ends_a_flood_of_displays(nb):
     running = nb.begin("""%%distributed
 from IPython.display import HTML

@@ -37,6 +37,7 @@ if not native.missing():
     ],
     ids=["nvcc", "c++"],
 )
+@pytest.mark.long_if(when=lambda absent, **_: absent == "CUDACXX")
 def test_a_wheel_builds_without(absent, expected, tmp_path):
     def run(*arguments, **variables):
         command, env = [sys.executable, *arguments], {**os.environ, **variables}

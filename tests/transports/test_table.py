@@ -12,9 +12,17 @@ EVERYTHING = table.REDUCTIONS + table.MOVES
 KIB = 1024
 
 
+SLOW_NCCL = "cuda-nccl-general"
+
+
 @pytest.fixture(scope="module", params=EVERY_KIND)
 def kind(request):
     return request.param
+
+
+def is_rare(kind, size):
+    """The rarer GPU transports have two ranks in CI, and three only in the long run."""
+    return size == 3 and kind in ("cuda-staged", "cuda-gloo", SLOW_NCCL)
 
 
 def boundaries(kind, size):
@@ -31,6 +39,7 @@ def boundaries(kind, size):
 
 
 @pytest.mark.parametrize("size", range(1, MAX_RANKS + 1))
+@pytest.mark.long_if(when=lambda kind, size: size not in (2, 3) or is_rare(kind, size))
 def test_every_collective_from_every_root(ranks, kind, size):
     def body(group, device):
         return table.run(group, device, EVERYTHING, (0, 1, 37), async_ops=(False, True))
@@ -41,12 +50,16 @@ def test_every_collective_from_every_root(ranks, kind, size):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("size", range(1, MAX_RANKS + 1))
+@pytest.mark.long_if(
+    when=lambda kind, size: size not in (2, 3) or is_rare(kind, size) or kind == SLOW_NCCL
+)
 def test_sizes_around_the_buffer_boundaries(ranks, kind, size):
     run_around_boundaries(ranks, "cuda-small-ipc" if kind == "cuda-ipc" else kind, size)
 
 
 @pytest.mark.hardware  # The simulator takes minutes over these sizes.
 @pytest.mark.parametrize("size", [pytest.param(size, marks=needs_gpu) for size in (2, 5)])
+@pytest.mark.long_if(when=lambda size: size == 5)
 def test_sizes_around_the_boundaries_of_full_gpu_buffers(ranks, size):
     run_around_boundaries(ranks, "cuda-ipc", size)
 
@@ -68,6 +81,7 @@ def test_outputs_too_large_for_the_cache(ranks):
 
 
 @pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.long_if(when=is_rare)
 def test_every_op_on_every_dtype(ranks, kind, size):
     floats = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
     integers = [torch.int8, torch.uint8, torch.int32, torch.int64]
@@ -88,6 +102,7 @@ def test_every_op_on_every_dtype(ranks, kind, size):
     assert run_over(ranks, kind, size, body) == [2 * len(pairs)] * size
 
 
+@pytest.mark.long_if(when=lambda kind: kind == SLOW_NCCL)
 def test_awkward_dtypes_in_every_collective(ranks, kind):
     def body(group, device):
         for dtype in (torch.bool, torch.bfloat16, torch.cfloat, torch.int16):
@@ -99,6 +114,7 @@ def test_awkward_dtypes_in_every_collective(ranks, kind):
     assert all(run_over(ranks, kind, 3, body))
 
 
+@pytest.mark.long_if(when=lambda kind: kind == SLOW_NCCL)
 def test_tensors_of_every_layout_from_every_root(ranks, kind):
     def body(group, device):
         rank, size = group.rank(), group.size()
@@ -178,6 +194,7 @@ def test_a_premultiplied_sum(ranks, kind):
 
 
 @pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.long_if(when=lambda kind, size: size not in (2, 3) or is_rare(kind, size))
 def test_sparse_gradients_add_up(ranks, kind, size):
     def body(group, device):
         def gradient(rank):

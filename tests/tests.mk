@@ -1,0 +1,80 @@
+# The test targets. Each runs some parts, and `PARTS="simulated newest"` chooses others.
+# The including Makefile defines PYTHON, NEWEST_TORCH, and the environments that the parts need.
+ALL_PARTS = slow hosted launchers simulated newest install
+LONG_PARTS = long long-simulated slow-path torch libraries chaos differential steps soak \
+	oldest-torch newest-python wheels binder
+PYTEST = $(PYTHON) -m pytest
+ELSEWHERE = hosted or launchers or install or libraries
+LONG = long or huge or exhaustive
+OLDEST_TORCH = 2.10.0
+NEWEST_PYTHON = 3.15
+NEWEST_PYTHON_HOME = $(abspath build/python$(NEWEST_PYTHON))
+
+$(foreach part,$(filter-out quick $(ALL_PARTS) $(LONG_PARTS),$(PARTS)),\
+	$(error There is no part "$(part)". Use some of: quick $(ALL_PARTS) $(LONG_PARTS)))
+
+.PHONY: test test-all test-long
+
+test: lint part-quick ## Lint, and run the tests for everyday use, in five minutes
+
+# Ranks spend much of their time waiting, and the installs compile on one core, so three lanes run.
+test-all: setup ## Run the rest of what CI does; needs root, nvcc and micromamba
+	$(MAKE) --keep-going $(if $(PARTS),$(PARTS:%=part-%),--jobs=3 --output-sync=recurse lane-1 lane-2 lane-3)
+
+test-long: ## Run what is too long for CI; takes hours
+	$(MAKE) --keep-going $(addprefix part-,$(or $(PARTS),$(LONG_PARTS)))
+
+lane-1:
+	$(MAKE) --jobs=1 part-slow part-hosted part-launchers
+lane-2:
+	$(MAKE) --jobs=1 part-simulated part-newest
+lane-3:
+	nice -n 5 $(MAKE) --jobs=1 part-install
+
+part-quick: setup
+	$(PYTEST) -m 'not (slow or gpu or $(ELSEWHERE) or $(LONG))'
+part-slow: setup
+	$(PYTEST) -m 'slow and not (newest or gpu or $(ELSEWHERE) or $(LONG))'
+part-hosted: setup $(HOSTED)/.packages
+	$(PYTEST) -m hosted
+part-launchers: setup-launchers
+	$(PYTEST) -m 'launchers and not long'
+part-simulated: setup-simulated
+	$(SIMULATED) -m pytest -m 'gpu and not (hardware or $(LONG))'
+part-newest: setup-simulated
+	CUDA_VISIBLE_DEVICES= $(SIMULATED_VENV)/bin/python -m pytest -m 'newest and not (libraries or $(LONG))'
+part-install: setup
+	$(PYTEST) -m 'install and not ($(LONG))'
+
+part-long: setup-launchers
+	$(PYTEST) -m '(long or huge) and not (gpu or libraries or (install and huge))'
+part-long-simulated: setup-simulated
+	$(SIMULATED) -m pytest -m 'gpu and (long or exhaustive) and not (hardware or huge)'
+part-slow-path: setup
+	$(PYTEST) tests/faults --slow-path -m 'not (huge or gpu)'
+part-torch: setup
+	$(PYTEST) tests/frameworks/test_torch_suite.py
+part-libraries: $(LIBRARIES_VENV)/.installed
+	$(LIBRARIES_VENV)/bin/python -m pytest -m libraries tests/frameworks
+part-chaos: setup
+	$(PYTHON) -m tests.faults.chaos
+part-differential: setup
+	$(PYTHON) -m tests.faults.differential
+part-steps: setup-simulated
+	$(SIMULATED) -m tests.faults.differential_steps
+part-soak: setup
+	$(PYTHON) -m tests.long_runs.soak
+part-oldest-torch:
+	$(MAKE) part-simulated SIMULATED_TORCH=$(OLDEST_TORCH)
+# The pinned packages may have no wheels for it.
+part-newest-python: $(NEWEST_PYTHON_HOME)/bin/python
+	$(MAKE) part-quick TORCH=$(NEWEST_TORCH) UNPINNED=1 BASE_PYTHON=$< VENV=.venv-python$(NEWEST_PYTHON)
+part-wheels: setup setup-simulated wheels
+	$(PYTEST) tests/install/test_wheels.py
+part-binder: setup
+	$(PYTEST) tests/install/test_binder.py
+
+$(NEWEST_PYTHON_HOME)/bin/python:
+	@command -v micromamba >/dev/null || { echo "This needs micromamba, for Python $(NEWEST_PYTHON)."; exit 1; }
+	micromamba create --quiet --yes --prefix $(NEWEST_PYTHON_HOME) --channel conda-forge pip \
+		'python=$(NEWEST_PYTHON).*=*_cp$(subst .,,$(NEWEST_PYTHON))'
