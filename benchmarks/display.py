@@ -18,9 +18,9 @@ import psutil
 import nbdist
 from benchmarks.spmd import met, print_table, time_text
 from nbdist.client.observer import Observer
+from nbdist.client.views.dashboard import page
+from nbdist.client.views.dashboard.scene import Watch
 from nbdist.coordinator.cluster import status
-from nbdist.notebook.display.dashboard import page, text
-from nbdist.notebook.display.dashboard.scene import Watch
 from tests.display import samples
 from tests.support.kernel import Kernel
 
@@ -98,7 +98,7 @@ def dashboard(folder: Path) -> Rows:
             used, began = sum(process.cpu_times()[:2]), time.monotonic()
             result = action()
             cpu[on].append((sum(process.cpu_times()[:2]) - used) / (time.monotonic() - began))
-            kernel.ok(DASHBOARD_ON * (not on))
+            kernel.ok("" if on else DASHBOARD_ON)
             return result
 
         def cpu_row(work: str, most: float) -> list[str]:
@@ -176,8 +176,8 @@ def ranks(folder: Path) -> Rows:
         cluster, watch, times = samples.cluster(size, range(0, size, 2)), Watch(), []
         for _ in range(15):
             began = time.perf_counter()
-            scene = watch.look(status.of(cluster))
-            page.pieces(scene), text.table(scene)
+            scene = watch.sample(status.of(cluster))
+            page.document(scene, "now").text()
             times.append(time.perf_counter() - began)
         return statistics.median(times)
 

@@ -14,8 +14,8 @@ from benchmarks.spmd import met, print_table, time_text
 from nbdist.client import inspection
 from nbdist.client.cluster import Cluster
 from nbdist.client.observer import Observer
-from nbdist.notebook.display.show import memory as memory_picture
-from nbdist.notebook.display.show import value
+from nbdist.client.views.show import memory as memory_picture
+from nbdist.client.views.show import value
 
 Rows = Iterator[list[str]]
 TURNS = 5

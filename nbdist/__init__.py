@@ -9,9 +9,10 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from nbdist import comm, roles
-    from nbdist.client.api import attach, current, start
+    from nbdist.client.api import attach, clusters, current, start
     from nbdist.client.cluster import Cluster
     from nbdist.client.jobs import Job
+    from nbdist.client.views.document import Document
     from nbdist.collectives.env import (
         get_rank,
         get_world_size,
@@ -40,9 +41,10 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that the notebook's kernel never pays for torch.
 _HOMES = {
-    "client.api": "attach current start",
+    "client.api": "attach clusters current start",
     "client.cluster": "Cluster",
     "client.jobs": "Job",
+    "client.views.document": "Document",
     "protocol.status": "RankStatus",
     "training": "log safe_point",
     "collectives.env": "get_rank get_world_size init_distributed_env is_main_proc print_on_main",
@@ -52,11 +54,12 @@ _HOMES = {
 }
 
 __all__ = [
-    "Cluster", "DistributedError", "Job", "MismatchError", "RankDiedError", "RankError",
-    "RankStatus", "ReduceOp", "StartError", "all_gather", "all_gather_object", "all_reduce",
-    "attach", "barrier", "broadcast", "broadcast_object", "comm", "current", "gather_object",
-    "get_rank", "get_world_size", "init_distributed_env", "is_main_proc", "log", "print_on_main",
-    "reduce", "reduce_tensor", "roles", "safe_point", "scatter", "scatter_object", "start",
+    "Cluster", "DistributedError", "Document", "Job", "MismatchError", "RankDiedError",
+    "RankError", "RankStatus", "ReduceOp", "StartError", "all_gather", "all_gather_object",
+    "all_reduce", "attach", "barrier", "broadcast", "broadcast_object", "clusters", "comm",
+    "current", "gather_object", "get_rank", "get_world_size", "init_distributed_env",
+    "is_main_proc", "log", "print_on_main", "reduce", "reduce_tensor", "roles", "safe_point",
+    "scatter", "scatter_object", "start",
 ]  # fmt: skip
 
 

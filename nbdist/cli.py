@@ -76,13 +76,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _about_clusters(command: str, name: str) -> str:
     from nbdist import logs
     from nbdist.client import discovery, overview
+    from nbdist.client.cluster import Cluster
     from nbdist.client.observer import Observer
     from nbdist.client.session import Session
-    from nbdist.notebook.display.dashboard import feed, scene, text
     from nbdist.protocol import registry
 
     if command == "list":
-        return overview.clusters()
+        return overview.clusters().text()
     name = registry.checked(name)
     if command == "logs":
         if lines := logs.merged(registry.folder_of(name)):
@@ -95,9 +95,8 @@ def _about_clusters(command: str, name: str) -> str:
             return f"{name!r} has stopped."
         if command == "stacks":
             return session.stacks().text
-        status = session.cluster_status()
-        table = text.table(scene.Watch().look(status.ranks, feed.title(status)))
-        return f"{table}\nState: {overview.activity(status)}"
+        activity = overview.activity(session.cluster_status())
+        return f"{Cluster(session).dashboard()}\nState: {activity}"
     finally:
         session.detach()
 
@@ -136,7 +135,7 @@ def _export(notebook: Path, output: Path | None, force: bool, strict: bool) -> N
 
 
 def _write_whole(path: Path, data: bytes) -> None:
-    """A failed write leaves the old script as it was."""
+    """Write a file so that a failure leaves the old one as it was."""
     if not path.is_file():
         path.write_bytes(data)
         return

@@ -1,13 +1,14 @@
-"""The clusters that this process uses, of which one is current: the last started or attached."""
+"""Keeps the clusters that this process uses. The last one started or attached is current."""
 
 import os
 import sys
 from collections.abc import Mapping, Sequence
 
-from nbdist.client import overview
+from nbdist.client import overview, spelling
 from nbdist.client.cluster import Cluster
 from nbdist.client.observer import Observer
 from nbdist.client.session import Session
+from nbdist.client.views.document import Document
 from nbdist.protocol import registry
 from nbdist.protocol.options import Options, read
 
@@ -41,9 +42,10 @@ def start(
     ...     cluster.call(os.getenv, "RANK")
     ['0', '1']
     """
-    given = read(gpus=gpus, env=env, hosts=hosts, launcher_args=launcher_args, sync=sync)
-    options = Options(n, device, backend=backend, launcher=launcher, **given)
-    return _announced(ensure(options, _Remarks(), name, idle_timeout))
+    with spelling.errors_in_python():
+        given = read(gpus=gpus, env=env, hosts=hosts, launcher_args=launcher_args, sync=sync)
+        options = Options(n, device, backend=backend, launcher=launcher, **given)
+        return _announced(ensure(options, _Warnings(), name, idle_timeout))
 
 
 def attach(name: str) -> Cluster:
@@ -61,7 +63,7 @@ def attach(name: str) -> Cluster:
 
 
 def current() -> Cluster | None:
-    """The cluster that was last started or attached, or None once it is stopped or detached.
+    """Give the cluster last started or attached, or None once it is stopped or detached.
 
     >>> import nbdist
     >>> nbdist.current() is None
@@ -70,24 +72,30 @@ def current() -> Cluster | None:
     return _current if _current is not None and _current._session.running else None
 
 
+def clusters() -> Document:
+    """List your clusters on this host, as `%dist list` does. That does not count as using one."""
+    running = session()
+    return overview.clusters(running.cluster_status().name if running else None)
+
+
 def session() -> Session | None:
     return cluster._session if (cluster := current()) else None
 
 
 def last_session() -> Session | None:
-    """The current cluster's, even if that has been stopped or detached."""
+    """Give the current cluster's session, even if that has been stopped or detached."""
     return _current._session if _current is not None else None
 
 
 def usable(name: str | None) -> Session | None:
-    """This process's client of that cluster, if it has one and the cluster lives."""
+    """Give this process's client of that cluster, if it has one and the cluster lives."""
     cluster = _clusters.get(name)
     alive = cluster is not None and cluster._session.running and not cluster._session.lost
     return cluster._session if cluster and alive else None
 
 
 def named(name: str) -> Session:
-    """Attaches if need be, and leaves the current cluster as it is."""
+    """Give a named cluster's session, attaching if need be. The current cluster stays so."""
     name = registry.checked(name)
     return usable(name) or _keep(Session(None, Observer(), name))
 
@@ -116,7 +124,7 @@ def _keep(new: Session) -> Session:
     return new
 
 
-class _Remarks(Observer):
+class _Warnings(Observer):
     """Shows only what a start has to warn of."""
 
     def say(self, text: str) -> None:
@@ -127,5 +135,5 @@ def _announced(chosen: Session) -> Cluster:
     if chosen.name is not None and not chosen.started:
         status = chosen.cluster_status()
         if news := overview.unfinished_business(status.last_cell):
-            print(news, file=sys.stderr)
+            print(spelling.commands(news), file=sys.stderr)
     return _clusters[chosen.name]

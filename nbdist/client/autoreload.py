@@ -1,4 +1,4 @@
-"""The %autoreload setting of the IPython that this process runs in, if it does."""
+"""Reads the %autoreload setting of the IPython that this process runs in, if it does."""
 
 import sys
 
@@ -6,7 +6,7 @@ from nbdist.protocol.tasks import Autoreload
 
 
 def setting() -> Autoreload:
-    """The magics that give a rank the same."""
+    """List the magics that give a rank the same setting."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     magics = shell.magics_manager.registry.get("AutoreloadMagics") if shell else None
     if magics is None:

@@ -1,4 +1,4 @@
-"""A client's socket to one coordinator."""
+"""Holds a client's socket to one coordinator."""
 
 import itertools
 import logging
@@ -28,7 +28,7 @@ Replies = Queue[tuple[Any, list[Any]]]  # Each message of one request's, with it
 
 
 class Connection:
-    """Its own thread owns the socket, and any thread may send.
+    """Carries requests and replies. Its own thread owns the socket, and any thread may send.
 
     That thread hands output to its job's observer, even after the job has ended, and every other
     reply to its request's queue. If the coordinator goes, each open queue gets `Ended`.
@@ -37,7 +37,7 @@ class Connection:
     def __init__(
         self, folder: Path, port: int, on_news: Callable[[Any, list[Any]], None] | None = None
     ) -> None:
-        """`on_news` gets the messages that answer no request, on the connection's thread."""
+        """Connect. `on_news` gets what answers no request, on the connection's thread."""
         self.ended: requests.Ended | None = None
         self.died = False  # The coordinator went without a word.
         self.log = logging.Logger("nbdist.client")

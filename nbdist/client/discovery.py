@@ -1,4 +1,4 @@
-"""Finding a cluster's coordinator by its name, or starting one."""
+"""Finds a cluster's coordinator by its name, or starts one."""
 
 import json
 import os
@@ -43,7 +43,7 @@ def find(name: str) -> Found:
 
 
 def find_or_start(name: str, tick: Callable[[], None]) -> Found:
-    """Of several processes that ask at once, one starts it and all find it."""
+    """Find or start a coordinator. Of several processes that ask at once, one starts it."""
     folder = registry.folder_of(name)
     try:
         while (lock := registry.claim(folder)) is None:
@@ -55,7 +55,7 @@ def find_or_start(name: str, tick: Callable[[], None]) -> Found:
 
 
 def start_unnamed(tick: Callable[[], None]) -> Found:
-    """It gets a name all the same, so that `nbdist list` can show it."""
+    """Start a coordinator under a made-up name, so that `nbdist list` can show it."""
     name = f"unnamed-{secrets.token_hex(3)}"
     folder, temporary = registry.folder_of(name), False
     try:
@@ -75,7 +75,7 @@ def known() -> str:
 
 
 def crash_report(folder: Path) -> str:
-    """What a coordinator printed, which is nothing unless it failed."""
+    """Read what a coordinator printed, which is nothing unless it failed."""
     file = folder / _CRASH_FILE
     return file.read_text(errors="replace")[-4000:].strip() if file.exists() else ""
 
@@ -115,7 +115,7 @@ def _start(config: CoordinatorConfig, tick: Callable[[], None]) -> Found:
 
 
 def _await_record(folder: Path, name: str, tick: Callable[[], None]) -> registry.Record | None:
-    """None if no coordinator is there, or it has ended."""
+    """Wait for a coordinator's record. Gives None if none is there, or it has ended."""
     deadline = time.monotonic() + _LISTEN_SECONDS
     while registry.is_held(folder):
         if record := registry.read(folder):

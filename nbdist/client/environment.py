@@ -1,4 +1,4 @@
-"""What ranks take from this process: its environment, working directory and import path."""
+"""Gathers what ranks take from this process: its environment, working directory and import path."""
 
 import os
 import site

@@ -1,7 +1,7 @@
-"""A client's side of `%dist show`, `memory`, `free` and `debug`.
+"""Asks the ranks what they hold, for `show`, `memory`, `free` and `debug`.
 
 The ranks make no calls to each other for these. Only the chunks whose digests differ travel, and
-they come here, so looking works with any backend and leaves the groups' counts alone.
+they come here, so inspection works with any backend and leaves the groups' counts alone.
 """
 
 import math
@@ -60,7 +60,7 @@ def free(session: Session, ranks: Sequence[int], observer: Observer) -> dict[int
 
 
 def debug(session: Session, rank: int | None, observer: Observer) -> None:
-    """By default the lowest rank that raised, or else that was released or interrupted."""
+    """Debug a rank: by default the lowest that raised, or else was released or interrupted."""
     status = session.cluster_status()
     raised, ranks = status.raised, [*status.raised, *status.cell_ranks]
     if rank is not None:
@@ -72,7 +72,7 @@ def debug(session: Session, rank: int | None, observer: Observer) -> None:
         raise BadOption("The traceback is gone: `%dist free` or a later cell has dropped it.")
     if rank is None:
         raise BadOption("No rank raised in the last distributed cell, so there is none to debug.")
-    others = f" Debug {ranksets.named(raised)}." * bool(raised)
+    others = f" Debug {ranksets.named(raised)}." if raised else ""
     raise BadOption(f"rank {rank} did not raise, and was not left waiting on a line.{others}")
 
 
@@ -89,7 +89,7 @@ def failed(expression: str, errors: dict[int, str], notebook_names: Container[st
 
 
 def _affordable(found: "Comparison") -> Iterator[Wanted]:
-    """Each copy's first differing chunk whatever it costs, and then what the part's share buys."""
+    """Choose each copy's first differing chunk, and then as many as the part's share buys."""
     from nbdist.client.comparison import differing_chunks
 
     parts = found.differing()[:MAX_PARTS]

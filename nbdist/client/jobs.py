@@ -1,8 +1,8 @@
-"""A client's side of long runs: background jobs and snapshots."""
+"""Starts and follows background jobs, and asks for snapshots."""
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nbdist.client import push_pull
@@ -15,10 +15,14 @@ from nbdist.protocol.options import check_seconds
 from nbdist.ranksets import BadOption
 
 OnEnd = Callable[[BaseException | None], None]
+Path = str | os.PathLike[str]
+_CLASHES = (
+    ("background", "setup"), ("background", "trace"), ("background", "local"), ("restarts", "setup")
+)  # fmt: skip
 
 
 class Job:
-    """Code that runs in the background. Get one from `Cluster.submit`. Any thread may use it.
+    """Follows code in the background. Get one from `Cluster.submit`. Any thread may use it.
 
     >>> import nbdist
     >>> with nbdist.start(n=2) as cluster:
@@ -35,7 +39,7 @@ class Job:
         self._error: BaseException | None = None
 
     def done(self) -> bool:
-        """Whether it has ended, in any way."""
+        """Say whether it has ended, in any way."""
         return self._ended.is_set()
 
     def wait(self, timeout: float | None = None) -> None:
@@ -81,7 +85,7 @@ def start(
     on_end: OnEnd,
     on_start: Callable[[int], None] = lambda cell: None,
 ) -> Job:
-    """Returns once it runs. A thread then feeds `observer`, and calls `on_end` with any error."""
+    """Start a background job. A thread then feeds `observer`, and gives `on_end` any error."""
     try:
         accepted, rest = session.submit(cell, observer)
     except BaseException:
@@ -105,7 +109,7 @@ def wait(session: Session, observer: Observer) -> None:
 
 
 def cancel(session: Session, cell: int | None, observer: Observer) -> str:
-    """Gives how it ended."""
+    """Stop a background job, and say how it ended."""
     job, error = session.follow(requests.Wait(cell, cancels=True), observer)
     if error is None:
         return f"{job.label.capitalize()} has ended by itself."
@@ -118,7 +122,7 @@ def snapshot(
     session: Session,
     names: Sequence[str],
     every: float | None,
-    folder: str | None,
+    folder: Path | None,
     off: bool,
     observer: Observer,
 ) -> None:
@@ -131,18 +135,44 @@ def snapshot(
         check_seconds("--every", every)
     if names or off:
         session.submit(
-            requests.TakeSnapshot([*dict.fromkeys(names)], every, _path(folder)), observer
+            requests.TakeSnapshot([*dict.fromkeys(names)], every, _absolute(folder)), observer
         )
     else:
         observer.say(session.ask(requests.GetSnapshots()))
 
 
-def restoring(session: Session, folder: str | None) -> requests.Restore:
-    return requests.Restore(_path(folder), *whereabouts(session.options))
+def restoring(session: Session, folder: Path | None) -> requests.Restore:
+    return requests.Restore(_absolute(folder), *whereabouts(session.options))
 
 
-def _path(folder: str | None) -> str | None:
-    """It must mean the same to the ranks, wherever a cell takes them later."""
-    if folder is not None and (not folder.strip() or "://" in folder or "\0" in folder):
-        raise BadOption(f"--dir {folder!r}: give the path of a folder that every host has mounted.")
-    return folder and os.path.abspath(os.path.expanduser(folder))
+def check_flags(flags: Mapping[str, object]) -> None:
+    """Refuse a cell's flags if they cannot go together."""
+    restarts = flags["restarts"]
+    if type(restarts) is not int or restarts < 0:
+        raise BadOption(f"--restarts {restarts!r}: give a number from 0 up.")
+    for first, second in _CLASHES:
+        if flags.get(first) and flags.get(second):
+            raise BadOption(f"--{first} cannot go with --{second}. Leave one out.")
+
+
+def check_restart(restore: bool, folder: Path | None) -> None:
+    if folder is not None and not restore:
+        raise BadOption("--dir says where to restore from. Add --restore.")
+    if not isinstance(restore, bool):
+        raise BadOption(f"--restore {restore!r}: give True or False. A folder goes in --dir.")
+
+
+def path_text(flag: str, path: Path) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise BadOption(f"{flag} {path!r}: give a path, as text or as a pathlib.Path.")
+    return os.fspath(path)
+
+
+def _absolute(folder: Path | None) -> str | None:
+    """Make a folder's path mean the same to the ranks, wherever a cell takes them later."""
+    if folder is None:
+        return None
+    text = path_text("--dir", folder)
+    if not text.strip() or "://" in text or "\0" in text:
+        raise BadOption(f"--dir {text!r}: give the path of a folder that every host has mounted.")
+    return os.path.abspath(os.path.expanduser(text))

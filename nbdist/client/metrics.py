@@ -1,4 +1,4 @@
-"""A client's copy of what the ranks have logged."""
+"""Keeps a client's copy of what the ranks have logged."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING
 from nbdist.client.session import Session
 from nbdist.protocol import requests
 from nbdist.protocol.metrics import POINT, Mark, Points
+from nbdist.ranksets import BadOption
 
 if TYPE_CHECKING:
     import numpy as np
 
 
 class Mirror:
-    """It holds no more than the coordinator does. One thread at a time may use it."""
+    """Copies the coordinator's points, and holds no more. One thread at a time may use it."""
 
     def __init__(self, session: Session, run_id: int = 0) -> None:
         self.records = bytearray()
@@ -30,8 +31,12 @@ class Mirror:
         self.keys, self.marks = news.keys, news.marks
         return news
 
+    def check_logged(self) -> None:
+        if not self.records:
+            raise BadOption("Nothing has been logged. In a cell, call `nbdist.log(loss=loss)`.")
+
     def points(self) -> "np.ndarray":
-        """A view, which must be dropped before the next `refresh`."""
+        """Give a view of the points, which must be dropped before the next `refresh`."""
         import numpy as np
 
         return np.frombuffer(self.records, POINT)

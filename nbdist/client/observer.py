@@ -1,4 +1,4 @@
-"""Whoever shows a task to the user: a notebook cell, or a terminal."""
+"""An Observer shows a job to the user, in a notebook's cell or in a terminal."""
 
 from typing import Self
 
@@ -15,20 +15,20 @@ class Observer:
         pass
 
     def notice(self, text: str) -> None:
-        """Something that holds for now, such as progress. Each replaces the last."""
+        """Show something that holds for now, such as progress. Each replaces the last."""
 
     def say(self, text: str) -> None:
-        """Something to keep."""
+        """Show something that stays."""
 
     def ask(self, prompt: str, password: bool) -> str | None:
-        """None if there is nobody to ask."""
+        """Ask the user for input, or give None if there is nobody to ask."""
         return None
 
     def charted(self, run_id: int) -> None:
-        """The job has begun to log numbers, in this run."""
+        """Note that the job has begun to log numbers, in this run."""
 
     def tick(self) -> None:
-        """Called often while the task runs."""
+        """Draw what is due. This is called often while the job runs."""
 
     def close(self) -> None:
         pass

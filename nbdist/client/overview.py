@@ -1,4 +1,4 @@
-"""Clusters as text, for `list`, `status` and `events` in a notebook or a terminal."""
+"""Describes clusters and their jobs, for `list`, `status`, `attach` and `events`."""
 
 import shlex
 import time
@@ -11,6 +11,7 @@ from queue import Empty
 from nbdist import ranksets
 from nbdist.client.connection import Connection
 from nbdist.client.session import Session
+from nbdist.client.views.document import Document, Table, Text
 from nbdist.diagnostics.wording import counted, duration
 from nbdist.protocol import registry, requests
 from nbdist.protocol.status import ClusterStatus, HistoryEvent, JobStatus, RankStatus
@@ -19,19 +20,21 @@ _ANSWER_SECONDS = 3.0
 _MAX_HOSTS = 4
 
 
-def clusters(current: str | None = None) -> str:
-    """This user's on this host. Looking does not count as using one."""
+def clusters(current: str | None = None) -> Document:
+    """List this user's clusters on this host, with a star by the `current` one."""
     running = registry.running()
     if not running:
-        return "No clusters are running."
+        return Document(blocks=[Text("No clusters are running.")])
     with ThreadPoolExecutor(len(running)) as pool:
-        snapshots = list(pool.map(peek, running, running.values()))
-    rows = [["name", "ranks", "devices", "state", "age", "idle", "clients", "ends"]]
-    for record, status in zip(running.values(), snapshots, strict=True):
-        name = shlex.quote(record.name) + " *" * (record.name == current)
+        statuses = list(pool.map(peek, running, running.values()))
+    rows = []
+    for record, status in zip(running.values(), statuses, strict=True):
+        name = shlex.quote(record.name)
+        if record.name == current:
+            name += " *"
         if status is None:
             state = f"runs under {why}" if (why := record.mismatch()) else "does not answer"
-            rows.append([name, "?", "?", f"process {record.pid} {state}", "", "", "", ""])
+            rows.append([name, "?", "?", f"process {record.pid} {state}"])
             continue
         timeout = status.idle_timeout
         ends = f"with process {record.owner}" if timeout is None else f"unused {duration(timeout)}"
@@ -40,11 +43,12 @@ def clusters(current: str | None = None) -> str:
         rows.append(
             [name, str(len(ranks)), devices(ranks), state, age, idle, str(status.clients), ends]
         )
-    return _table(rows)
+    columns = ["name", "ranks", "devices", "state", "age", "idle", "clients", "ends"]
+    return Document(blocks=[Table(columns, rows)])
 
 
 def peek(folder: Path, record: registry.Record) -> ClusterStatus | None:
-    """None if it cannot be asked."""
+    """Ask for a cluster's status without attaching, or give None if it cannot be asked."""
     if record.mismatch() is None:
         with suppress(Empty, FileNotFoundError), closing(Connection(folder, record.port)) as to:
             reply, _ = to.request(requests.GetStatus())[1].get(timeout=_ANSWER_SECONDS)
@@ -53,20 +57,23 @@ def peek(folder: Path, record: registry.Record) -> ClusterStatus | None:
 
 
 def activity(status: ClusterStatus) -> str:
-    """`running cell 3, 2 queued`"""
+    """Say what a cluster is doing: `running cell 3, 2 queued`."""
     job = status.job
     if job is None or status.state not in ("ready", "degraded"):
         return "idle" if status.state == "ready" else status.state
-    doing = f"{job.label} waits for input" if job.prompts else f"{job.state} {job.label}"
+    state = "running" if job.background else job.state
+    doing = f"{job.label} waits for input" if job.prompts else f"{state} {job.label}"
     if job.background:
-        doing = f"{job.label} waits for input" if job.prompts else f"running {job.label}"
-        doing += " in the background" + f", {counted(job.steps, 'step')} so far" * bool(job.steps)
-        doing += f", {counted(job.restarts, 'restart')}" * bool(job.restarts)
-    return doing + f", {status.queued} queued" * bool(status.queued)
+        doing += " in the background"
+        if job.steps:
+            doing += f", {counted(job.steps, 'step')} so far"
+        if job.restarts:
+            doing += f", {counted(job.restarts, 'restart')}"
+    return f"{doing}, {status.queued} queued" if status.queued else doing
 
 
 def devices(ranks: Sequence[RankStatus]) -> str:
-    """`cuda:0-3`, after each host's name if there are several."""
+    """Name the devices, as `cuda:0-3`, after each host's name if there are several."""
     hosts: dict[str, set[str]] = {}
     for rank in ranks:
         hosts.setdefault(rank.host, set()).add(rank.device)
@@ -75,12 +82,13 @@ def devices(ranks: Sequence[RankStatus]) -> str:
         gpus = [int(device.partition(":")[2]) for device in own if device != "cpu"]
         text = f"cuda:{ranksets.label(gpus)}" if gpus else "cpu"
         parts.append(f"{host} {text}" if len(hosts) > 1 else text)
-    more = [f"and {counted(len(hosts) - _MAX_HOSTS, 'more host')}"] * (len(hosts) > _MAX_HOSTS)
-    return "; ".join(parts + more) or "-"
+    if len(hosts) > _MAX_HOSTS:
+        parts.append(f"and {counted(len(hosts) - _MAX_HOSTS, 'more host')}")
+    return "; ".join(parts) or "-"
 
 
 def unfinished_business(job: JobStatus | None) -> str:
-    """What a client that has just come should know of a job. Empty if it went well."""
+    """Say what a client that has just come should know of a job: nothing, if it went well."""
     if job is None or job.state == "succeeded":
         return ""
     label = job.label.capitalize()
@@ -97,25 +105,20 @@ def unfinished_business(job: JobStatus | None) -> str:
     return f"{label} is still running. `%dist output --follow` follows it, and can stop it."
 
 
-def events(history: Sequence[HistoryEvent]) -> str:
+def events(history: Sequence[HistoryEvent]) -> Document:
     def moment(seconds: float) -> str:
         return time.strftime("%b %d %H:%M:%S", time.localtime(seconds)) + f"{seconds % 1:.6f}"[1:5]
 
     rows = [[moment(event.time), event.subject, event.change, event.cause] for event in history]
-    return _table([["time", "what", "change", "cause"], *rows])
+    return Document(blocks=[Table(["time", "what", "change", "cause"], rows)])
 
 
 def _seconds(seconds: float) -> str:
     return duration(seconds) if seconds >= 60 else f"{int(seconds)} s"
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
 def instead_of(earlier: Session, new: Session) -> str:
-    """For ranks that a cell has started by itself."""
+    """Say how the ranks that a cell has started by itself differ from the last ones."""
     text = f"These are new, empty ranks: {new.summary()}."
     if earlier.detached and earlier.name is not None:
         return f"{text} `%dist attach {shlex.quote(earlier.name)}` returns to the last ones."
@@ -127,4 +130,4 @@ def instead_of(earlier: Session, new: Session) -> str:
         for name, value in vars(earlier.options).items()
         if name != "n" and value != getattr(new.options, name)
     ]
-    return text + f" They also had their own {' and '.join(flags)}." * bool(flags)
+    return f"{text} They also had their own {' and '.join(flags)}." if flags else text

@@ -1,4 +1,4 @@
-"""A client's side of push, pull and call."""
+"""Moves values between a client and the ranks, for push, pull and call."""
 
 import keyword
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -51,19 +51,21 @@ def pull(
     observer: Observer,
     namespace: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """A name may be `NAME=EXPR`, for an expression's value."""
+    """Fetch values by name. A name may be `NAME=EXPR`, for an expression's value."""
     bound = [name.partition("=") if isinstance(name, str) else (name, "", "") for name in names]
     check_names([name for name, _, _ in bound], pulling=True)
     variables = [name for name, equals, _ in bound if not equals]
     asked = ranksets.parse(None if rank is None else [rank], session.size, "--rank")
     values = {}
     with session.transaction():
-        looked = iter(_look(session, variables, asked, observer, namespace) if variables else ())
+        found_sharded = iter(
+            _sharded(session, variables, asked, observer, namespace) if variables else ()
+        )
         for name, equals, expression in bound:
             if equals:
                 sharded = _evaluate(session, expression, asked, observer, namespace or ())
-            elif sharded := next(looked):
-                _look(session, [name], range(session.size), observer)
+            elif sharded := next(found_sharded):
+                _sharded(session, [name], range(session.size), observer, namespace)
             senders = asked[:1] if sharded else asked
             takers = range(session.size) if sharded else senders
             work: dict[int, Any] = {
@@ -99,7 +101,7 @@ def _evaluate(
     observer: Observer,
     namespace: Container[str],
 ) -> bool:
-    """Whether it is sharded. Every rank evaluates it, since it may make calls to the others."""
+    """Evaluate on every rank, since it may make collectives, and say whether it is sharded."""
     everyone = range(session.size)
     answers = session.perform(dict.fromkeys(everyone, tasks.Evaluate(expression)), observer).values
     sharded = any(answers[rank] is True for rank in asked)
@@ -120,7 +122,7 @@ def check_names(names: Sequence[str], pulling: bool = False) -> None:
 
 
 def _nearby(session: Session, ranks: Sequence[int]) -> int:
-    """How many they are, if all are on this host."""
+    """Count the ranks if all are on this host, or else give 0."""
     return len(ranks) if session.nearby else 0
 
 
@@ -150,20 +152,20 @@ def _send(
 
 
 def _arrivals(session: Session, result: Result, rank: int, observer: Observer) -> Iterator[Any]:
-    """A rank's frames, fetched as they are needed."""
+    """Fetch a rank's frames as they are needed."""
     while frames := result.frames.pop(rank):
         yield from frames
         result = session.perform({rank: tasks.Continue()}, observer)
 
 
-def _look(
+def _sharded(
     session: Session,
     names: Sequence[str],
     ranks: Sequence[int],
     observer: Observer,
     namespace: Container[str] | None = None,
 ) -> list[bool]:
-    """Whether each name is sharded."""
+    """Say whether each name is sharded, and raise if one of these ranks lacks it."""
     answers = session.perform(dict.fromkeys(ranks, tasks.Look(names)), observer).values
     for index, name in enumerate(names):
         if lacking := [rank for rank in ranks if answers[rank][index] is None]:
@@ -171,7 +173,8 @@ def _look(
             if any(having.values()):
                 remedy = "It is sharded, so it cannot be pulled without every rank's part."
             elif having:
-                remedy = f"Pull it with --rank {min(having)}."
+                flag = "rank=" if namespace is None else "--rank "  # A script has no namespace.
+                remedy = f"Pull it with {flag}{min(having)}."
             elif name in (namespace or ()):
                 remedy = f"It exists only in the notebook. Send it with `%dist push {name}`."
             else:
@@ -183,7 +186,7 @@ def _look(
 
 
 def holders(session: Session, name: str) -> dict[int, bool]:
-    """Those of the free ranks that have this variable, and whether it is sharded there."""
+    """Find the free ranks that have this variable, and whether it is sharded there."""
     answers = session.query(dict.fromkeys(range(session.size), tasks.Look([name])), _HINT_SECONDS)
     return {rank: found[0] for rank, found in answers.items() if found and found[0] is not None}
 
@@ -226,7 +229,7 @@ def _tidy(session: Session, ranks: Sequence[int]) -> None:
 
 
 def _bar(doing: str, session: Session, observer: Observer, draws: bool) -> "Progress":
-    """Without `draws` any thread may report, and the one that waits does the drawing."""
+    """Make a progress bar. Without `draws` any thread may report, and the waiting one draws."""
 
     def show(done: int, total: int) -> None:
         if total >= _LARGE_BYTES:

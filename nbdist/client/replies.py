@@ -1,7 +1,7 @@
-"""Waiting for the coordinator's replies, on the caller's thread. No wait here is for ever."""
+"""Waits for the coordinator's replies, on the caller's thread. No wait here is for ever."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from queue import Empty
 from typing import Any
@@ -16,12 +16,14 @@ TICK_SECONDS = 0.02
 _SLOW_TICK_SECONDS = 0.1  # For a background job, which may run for days.
 SILENCE_SECONDS = 3.0
 SILENT = "The cluster's coordinator does not answer. Is it suspended?"
+_LEAVING = "This kernel is shutting down. The ranks go on, and `%dist attach` returns to them."
+_TOO_LATE = "Stopped, just as the ranks finished what they were doing."
 
 Gone = Callable[[], Exception]  # Gives what to raise if the connection ends first.
 
 
-def ask(connection: Connection, question: Any, gone: Gone) -> Any:
-    """For what the coordinator answers by itself, and soon."""
+def ask(connection: Connection, question: object, gone: Gone) -> Any:
+    """Ask a question that the coordinator answers by itself, and soon."""
     ticket, replies = connection.request(question)
     try:
         while True:
@@ -43,25 +45,25 @@ def ask(connection: Connection, question: Any, gone: Gone) -> Any:
 
 def follow(
     connection: Connection,
-    request: Any,
+    request: object,
     gone: Gone,
     observer: Observer,
+    guard: InterruptGuard,
     frames: Sequence[Any] = (),
-    guard: InterruptGuard | None = None,
 ) -> tuple[Any, Any]:
     """Pass on all that comes of a request, and each press of the stop button, until its end.
 
     Gives its Done and frames. For a background job that has begun, gives its Accepted instead,
     and a function that follows it from there on any thread.
     """
-    with nullcontext(guard) if guard else InterruptGuard() as guard:
-        ticket, replies = connection.request(request, frames, observer)
-        rest = partial(_pass_on, connection, ticket, replies, gone, observer)
-        try:
-            message, received = rest(guard)
-        except BaseException:  # From a signal handler, say. Nobody would follow the job now.
+    ticket, replies = connection.request(request, frames, observer)
+    rest = partial(_pass_on, connection, ticket, replies, gone, observer)
+    try:
+        message, received = rest(guard)
+    except BaseException:  # From a signal handler, say. Nobody would follow the job now.
+        if not guard.leaving:
             connection.send(requests.Cancel(), ticket)
-            raise
+        raise
     return message, partial(rest, None) if isinstance(message, requests.Accepted) else received
 
 
@@ -82,6 +84,11 @@ def _pass_on(
                     timeout=TICK_SECONDS if guard else _SLOW_TICK_SECONDS
                 )
             match message:
+                case requests.Done(error=None) if guard and guard.undecided:
+                    raise plain(KeyboardInterrupt(_TOO_LATE))
+                case requests.Accepted() if guard and guard.undecided:
+                    connection.send(requests.Cancel(), ticket)
+                    return message, received
                 case requests.Done() | requests.Accepted():
                     return message, received
                 case requests.Ended():
@@ -95,12 +102,15 @@ def _pass_on(
                 case requests.InputWanted(prompt, password) if guard:
                     with guard.cutting_short():
                         connection.send(requests.Input(observer.ask(prompt, password)), ticket)
+            if guard and guard.leaving:
+                raise plain(KeyboardInterrupt(_LEAVING))
             if guard and guard.newly_pressed():
                 connection.send(requests.Cancel(), ticket)
             silent = connection.silence > SILENCE_SECONDS
             if silent != noticed:
-                observer.notice(SILENT * (noticed := silent))
-            if silent and guard and guard.presses:
+                noticed = silent
+                observer.notice(SILENT if silent else "")
+            if silent and guard and guard.pressed:
                 raise plain(KeyboardInterrupt(f"Stopped waiting. {SILENT}"))
             observer.tick()
     finally:

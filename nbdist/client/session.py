@@ -1,4 +1,4 @@
-"""One client's use of one cluster. The magics, `Cluster` and the command are layers over this."""
+"""A Session is one client's use of one cluster. `Cluster` is a layer over it."""
 
 import atexit
 import itertools
@@ -8,8 +8,8 @@ import shlex
 import shutil
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from queue import Empty
 from typing import Any
@@ -35,14 +35,14 @@ _STOPPED = "These ranks have been stopped. Start new ones."
 
 @dataclass(frozen=True)
 class Result:
-    """A task's value on each rank, and the bulk data that came with it."""
+    """Holds a task's value on each rank, and the bulk data that came with it."""
 
     values: dict[int, Any]
     frames: dict[int, list[Any]]
 
 
 class Session:
-    """A client of one coordinator. Any thread may use it: jobs queue in the coordinator.
+    """Talks to one coordinator. Any thread may use it: jobs queue in the coordinator.
 
     No call hangs on a coordinator that has died, and the stop button ends any wait.
     """
@@ -62,10 +62,10 @@ class Session:
         if idle_timeout is not None:
             check_seconds("--idle-timeout", idle_timeout)
             if name is None:
-                raise BadOption("--idle-timeout needs --name: other ranks end with the kernel.")
+                raise BadOption("--idle-timeout needs --name: other ranks end with this process.")
         self.name = None if name is None else registry.checked(name)
         self.started = False  # By this client's last `start`, which may only have found it.
-        self.on_comm: Any = None  # Takes each widget message from a rank, and its buffers.
+        self.on_comm: Callable[[requests.Comm, list[Any]], None] | None = None  # For widgets.
         self._closed: str | None = _STOPPED  # What to say when it is used after that.
         self._restarting = False
         self._onlooker = onlooker
@@ -79,7 +79,7 @@ class Session:
 
     @property
     def running(self) -> bool:
-        """Until this client stops it or detaches. One that is `lost` can still be restarted."""
+        """Whether this client has yet to stop it or detach. A `lost` one can be restarted."""
         return self._closed is None
 
     @property
@@ -96,7 +96,7 @@ class Session:
 
     @property
     def ended(self) -> bool:
-        """Over for this client, and not just between old ranks and new in a restart."""
+        """Whether it is over for this client, and not just in the middle of a restart."""
         return not self._restarting and self._connection.ended is not None
 
     @property
@@ -117,7 +117,7 @@ class Session:
         return self._known.nearby
 
     def cluster_status(self) -> ClusterStatus:
-        """If the coordinator cannot say, the ranks as they last were, marked with the reason."""
+        """Ask how it stands. With no answer, give the ranks as they last were, and why."""
         if not self.running:
             return replace(self._known, state="stopped", ranks=(), job=None)
         try:
@@ -146,16 +146,12 @@ class Session:
     def events(self, routine: bool = False) -> list[HistoryEvent]:
         return self.ask(requests.GetEvents(routine))
 
-    def output(
-        self, cell: int | None, observer: Observer, follow: bool = False
-    ) -> tuple[JobStatus, BaseException | None]:
-        """Show a job's output again. With `follow`, go on until it ends, as its own client does."""
-        return self.follow(requests.GetOutput(cell, follow), observer)
-
     def follow(
         self, request: requests.GetOutput | requests.Wait, observer: Observer
     ) -> tuple[JobStatus, BaseException | None]:
-        done, _ = replies.follow(self._connection, request, self._gone, observer)
+        """Show a job that this request names, and give its status and error."""
+        with self._guard() as guard:
+            done, _ = replies.follow(self._connection, request, self._gone, observer, guard)
         if done.value is None and done.error is not None:
             raise done.error.exception()
         return done.value, done.error.exception() if done.error else None
@@ -176,7 +172,7 @@ class Session:
         first_line: int = 1,
         **rest: Any,
     ) -> requests.Run:
-        """With `requests.Run`'s other fields."""
+        """Describe a cell as a job, with `requests.Run`'s other fields."""
         if rest.get("timeout") is not None:
             check_seconds("--timeout", rest["timeout"])
         work = tasks.RunCell(code, number, first_line, trace, autoreload.setting(), setup)
@@ -196,7 +192,7 @@ class Session:
         )
 
     def query(self, work: dict[int, Any], seconds: float) -> dict[int, Any]:
-        """Answers from those ranks that are free and quick. Never waits for a busy one."""
+        """Get answers from those ranks that are free and quick, and wait for no busy one."""
         try:
             query = self._as_step(requests.Query(work, seconds, *whereabouts(self.options)))
             return self.ask(query)
@@ -208,7 +204,7 @@ class Session:
         return [answer for answer in answers.values() if answer]
 
     def traces(self) -> list[Trace]:
-        """The last cell's calls, from each rank that ran it and can still say."""
+        """Fetch the last cell's calls, from each rank that ran it and can still say."""
         answers = self.query(
             dict.fromkeys(self.cluster_status().cell_ranks, tasks.FetchTrace()), 60
         )
@@ -217,7 +213,7 @@ class Session:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """No other job comes between this thread's in here, as long as they keep coming."""
+        """Keep other jobs from coming between this thread's, as long as those keep coming."""
         number = self._local.transaction = next(self._transactions)
         self._local.continues = False
         try:
@@ -261,7 +257,7 @@ class Session:
     def _renew_all(
         self, changes: Mapping[str, Any], observer: Observer, restore: requests.Restore | None
     ) -> requests.Restore | None:
-        """Gives `restore` back, if that is still to be done."""
+        """Restart every rank. Gives `restore` back, if that is still to be done."""
         options = self.options.changed(changes)
         if self.detached:
             self._check_open()
@@ -277,7 +273,7 @@ class Session:
         return restore
 
     def stop(self) -> None:
-        """Returns once the ranks, and all that they started, have ended."""
+        """End the ranks and all that they started, and wait for that."""
         if os.getpid() != self._process or not self.running:  # A forked child may be exiting.
             return
         with InterruptGuard() as guard:
@@ -285,7 +281,7 @@ class Session:
             deadline = time.monotonic() + _STOP_SECONDS
             while self._connection.ended is None:
                 silent = self._connection.silence > replies.SILENCE_SECONDS
-                if (silent and guard.presses) or time.monotonic() > deadline:
+                if (silent and guard.pressed) or time.monotonic() > deadline:
                     pid = self._found.record.pid
                     raise DistributedError(f"{replies.SILENT} Its process is {pid}.")
                 with suppress(Empty):
@@ -302,7 +298,7 @@ class Session:
             self._close(f"This client has detached from {self.name!r}. Attach to it again.")
 
     def leave(self) -> None:
-        """As at this process's end: a cluster with no name ends, and any other goes on."""
+        """Stop a cluster that has no name, or detach from any other, as at this process's end."""
         if self.name is None:
             self.stop()
         elif os.getpid() == self._process:
@@ -346,6 +342,9 @@ class Session:
         if self._found.temporary:
             shutil.rmtree(self._found.folder.parent, ignore_errors=True)
 
+    def _guard(self) -> InterruptGuard:
+        return InterruptGuard(ranks_outlive_us=self.name is not None)
+
     def _check_open(self) -> None:
         if self._closed is not None:
             raise DistributedError(self._closed)
@@ -356,7 +355,7 @@ class Session:
             f"{lost}\nRun `%dist restart` for fresh ranks." if lost else self._closed or _STOPPED
         )
 
-    def _hear(self, message: Any, frames: list[Any]) -> None:
+    def _hear(self, message: object, frames: list[Any]) -> None:
         if isinstance(message, ClusterStatus):
             self._known = message
         elif isinstance(message, requests.Comm) and self.on_comm is not None:
@@ -370,7 +369,7 @@ class Session:
         continues, self._local.continues = self._local.continues, True
         return requests.Submit(spec, transaction, continues)
 
-    def ask(self, question: Any) -> Any:
+    def ask(self, question: object) -> Any:
         return replies.ask(self._connection, question, self._gone)
 
     def submit(
@@ -380,11 +379,14 @@ class Session:
         frames: Sequence[Any] = (),
         guard: InterruptGuard | None = None,
     ) -> tuple[Any, Any]:
-        """Gives what `replies.follow` does."""
+        """Run a job, and give what `replies.follow` does."""
         step = self._as_step(spec)
         if not step.continues:
             syncing.send(getattr(spec, "options", self.options).sync, self.ask)
-        done, received = replies.follow(self._connection, step, self._gone, observer, frames, guard)
+        with nullcontext(guard) if guard else self._guard() as guard:
+            done, received = replies.follow(
+                self._connection, step, self._gone, observer, guard, frames
+            )
         if isinstance(done, requests.Accepted):
             return done, received
         if done.last and not isinstance(spec, requests.Run):  # A start that failed took it along.

@@ -68,7 +68,7 @@ def _changes(folder: str, held: Mapping[str, Stamp]) -> Changes:
 
 
 def import_path(folder: str, path: Sequence[str], directory: str | None) -> list[str]:
-    """The places in a host's copy from which it imports what this process finds in `folder`."""
+    """List the places in a host's copy that stand for this process's imports from `folder`."""
     root = Path(folder)
     places = [Path(os.path.abspath(os.path.join(directory or "/", entry))) for entry in path]
     places.append(root.parent if (root / "__init__.py").exists() else root)
@@ -79,7 +79,7 @@ def import_path(folder: str, path: Sequence[str], directory: str | None) -> list
 def _files(
     root: Path, folder: Path, above: Sequence[Path]
 ) -> Iterator[tuple[Path, os.stat_result]]:
-    """git names a submodule, a repository within and a link to a folder, but not their files."""
+    """List a folder's files, also those in submodules and links, which git only names."""
     if (real := folder.resolve()) in above:
         return
     for name in _not_ignored(root, folder):

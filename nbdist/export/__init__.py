@@ -1,1 +1,1 @@
-"""`nbdist export`: a notebook as a script for torchrun, srun, mpiexec or plain Python."""
+"""`nbdist export` writes a notebook as a script for torchrun, srun, mpiexec or plain Python."""

@@ -1,4 +1,4 @@
-"""A notebook's parameters, as an exported script's command-line flags."""
+"""Turns a notebook's parameters into an exported script's command-line flags."""
 
 import argparse
 import ast

@@ -1,4 +1,4 @@
-"""Turning IPython's syntax into Python, or saying that there is none for it."""
+"""Turns IPython's syntax into Python, or says that there is none for it."""
 
 import ast
 import re
@@ -21,7 +21,7 @@ _INSTALLS = re.compile(r"\s*(sudo |uv |python3? -m )?(pip3?|conda|mamba|apt|apt-
 
 
 class Magic(NamedTuple):
-    """A shell command has the name `!`. Only a cell magic has a body."""
+    """Holds one use of a magic. A shell command has the name `!`."""
 
     name: str
     line: str
@@ -34,7 +34,7 @@ class Magic(NamedTuple):
 
 
 def to_python(cell: str) -> str:
-    """The cell as IPython would run it, with its magics as calls."""
+    """Give the cell as IPython would run it, with its magics as calls."""
     return TransformerManager().transform_cell(cell).rstrip()
 
 
@@ -56,14 +56,14 @@ def magic_in(node: ast.AST) -> Magic | None:
 
 @dataclass
 class Translator:
-    """`imports` and `futures` collect what the script must begin with."""
+    """Translates cells, and collects in `imports` and `futures` what must come first."""
 
     report: Callable[[str], None]
     imports: set[str] = field(default_factory=set)
     futures: set[str] = field(default_factory=set)
 
     def translate(self, code: str) -> str:
-        """Takes the result of `to_python`."""
+        """Translate what `to_python` gave."""
         tree = ast.parse(code)
         edits: list[source.Edit] = []
         notes: dict[int, list[str]] = {}
@@ -91,7 +91,7 @@ class Translator:
         return code
 
     def _statement(self, code: str, node: ast.stmt) -> tuple[str, str] | None:
-        """Python to put in the statement's place, and a note to go beside it."""
+        """Give Python to put in the statement's place, and a note to go beside it."""
         match node:
             case ast.ImportFrom("__future__", aliases):
                 self.futures.update(alias.name for alias in aliases)

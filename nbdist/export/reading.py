@@ -1,4 +1,4 @@
-"""Reading a notebook's cells, however its editor saved them."""
+"""Reads a notebook's cells, however its editor saved them."""
 
 import json
 import re
@@ -15,7 +15,7 @@ class ExportError(Exception):
 
 @dataclass(frozen=True)
 class Cell:
-    """`number` counts every cell from the top, from 1."""
+    """Holds one cell. Its `number` counts every cell from the top, from 1."""
 
     number: int
     kind: str

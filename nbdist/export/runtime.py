@@ -1,4 +1,4 @@
-"""What a script from `nbdist export` uses in place of the notebook's own process."""
+"""Stands in for the notebook's own process, in a script from `nbdist export`."""
 
 import os
 import random
@@ -178,7 +178,7 @@ def _set_random_state(pythons: Any, numpys: Any, torchs: Any) -> None:
 
 
 def _reseed() -> None:
-    """Otherwise rank 0 would draw the same numbers as the notebook."""
+    """Seed the generators afresh, or rank 0 would draw the same numbers as the notebook."""
     random.seed()
     np.random.seed()
     torch.default_generator.manual_seed(int.from_bytes(os.urandom(7)))

@@ -1,4 +1,4 @@
-"""Deciding where each cell runs, and writing the script."""
+"""Decides where each cell runs, and writes the script."""
 
 import argparse
 import ast
@@ -22,7 +22,7 @@ _CHECKPOINT = "Use torch.distributed.checkpoint, which also loads a folder that 
 
 @dataclass(frozen=True)
 class Script:
-    """Each problem names its cell, and says what the script lacks."""
+    """Holds the script, and its problems: each names a cell, and says what is lacking."""
 
     text: str
     problems: list[str]
@@ -91,8 +91,9 @@ class _Writer:
             "\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line))),
             "\n".join(f"os.environ[{k!r}] = {v!r}" for k, v in self._environment.items()),
             "import torch\nimport torch.distributed as dist",
-            "import nbdist\nfrom nbdist.exported import Notebook" + ", parameters" * bool(defaults),
-            f"{self._flags} = parameters(\n{defaults})" * bool(defaults),
+            "import nbdist\nfrom nbdist.exported import "
+            + ("Notebook, parameters" if defaults else "Notebook"),
+            f"{self._flags} = parameters(\n{defaults})" if defaults else "",
             f"{handle} = Notebook(globals())\n"
             f"rank, world_size = {handle}.rank, {handle}.world_size\n"
             f"local_rank, device = {handle}.local_rank, {handle}.device",
@@ -120,7 +121,7 @@ class _Writer:
         return f"# %% Cell {cell.number}\n{text}"
 
     def _code(self, cell: str, home: str | None = None) -> str:
-        """`home` is "notebook" or "ranks", once a cell magic has settled that."""
+        """Translate code. `home` is "notebook" or "ranks" once a cell magic has settled that."""
         code = to_python(cell)
         compile(code, "cell", "exec", dont_inherit=True)
         if self._has_parameters:
@@ -144,7 +145,7 @@ class _Writer:
         return "\n".join(filter(None, parts))
 
     def _with_flags(self, code: str) -> str:
-        """In place, so that what the cell derives from a parameter follows its flag."""
+        """Put flags in the place of parameters, so that what is derived from one follows it."""
         literals = source.literals_in(code)
         self._parameters |= {name: value for name, _, value in literals}
         return source.replace(code, [(node, f"{self._flags}.{name}") for name, node, _ in literals])

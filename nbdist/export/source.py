@@ -1,4 +1,4 @@
-"""Editing Python source as text, so that its comments and layout survive."""
+"""Edits Python source as text, so that its comments and layout survive."""
 
 import ast
 import re
@@ -15,7 +15,7 @@ def comment(text: str) -> str:
 
 
 def indent(code: str) -> str:
-    """One level deeper, except for lines that continue a string."""
+    """Indent by one level, except for lines that continue a string."""
     continued = {
         number
         for node in ast.walk(ast.parse(code))
@@ -29,7 +29,7 @@ def indent(code: str) -> str:
 
 
 def block(header: str, code: str) -> str:
-    """`code` under a header such as `if x:`. Comments alone need none."""
+    """Put `code` under a header such as `if x:`. Comments alone need none."""
     return f"{header}\n{indent(code)}" if ast.parse(code).body else code
 
 
@@ -75,7 +75,7 @@ _RETURNS_NOTHING = re.compile(
 
 
 def literals_in(code: str) -> list[tuple[str, ast.expr, Any]]:
-    """Each name that a statement sets to a literal, with that node and its value."""
+    """Give each name that a statement sets to a literal, with that node and its value."""
     found = []
     for statement in ast.parse(code).body:
         match statement:
@@ -91,7 +91,7 @@ def literals_in(code: str) -> list[tuple[str, ast.expr, Any]]:
 
 
 def definitions_in(code: str) -> list[str] | None:
-    """The names that `code` binds, if it only imports, defines, and names constants."""
+    """Give the names that `code` binds, if it only imports, defines, and names constants."""
     names = []
     for statement in ast.parse(code).body:
         match statement:

@@ -1,4 +1,4 @@
-"""The magics' command lines. Their help and completion come from here too."""
+"""Parses the magics' command lines. Their help and completion come from here too."""
 
 import argparse
 import difflib
@@ -11,13 +11,12 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
+from nbdist.client.jobs import check_flags
 from nbdist.notebook import expressions
 from nbdist.protocol.options import BACKENDS, DEVICES, LAUNCHERS, Options
+from nbdist.ranksets import BadOption
 
 START_OPTIONS = tuple(option.name for option in fields(Options))
-_CLASHES = (
-    ("background", "setup"), ("background", "trace"), ("background", "local"), ("restarts", "setup")
-)  # fmt: skip
 
 
 class Parser(argparse.ArgumentParser):
@@ -30,7 +29,7 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}\n{self.format_usage().strip()}")
 
     def choices_after(self, word: str) -> list[str]:
-        """What may follow `word` on a line."""
+        """List what may follow `word` on a line."""
         for action in self._actions:
             if word in action.option_strings and action.nargs != 0:
                 return list(action.choices or ())
@@ -39,7 +38,7 @@ class Parser(argparse.ArgumentParser):
 
 
 class _Joined(argparse.Action):
-    """So that `0 1` and `[0, 1]` are one value."""
+    """Joins words, so that `0 1` and `[0, 1]` are one value."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
         setattr(namespace, self.dest, " ".join(values))
@@ -48,11 +47,10 @@ class _Joined(argparse.Action):
 def parse_cell(line: str) -> argparse.Namespace:
     parser = cell_parser()
     given = _parse(parser, _words(line))
-    for first, second in _CLASHES:
-        if getattr(given, first) and getattr(given, second):
-            parser.error(f"--{first} cannot go with --{second}. Leave one out.")
-    if given.restarts < 0:
-        parser.error(f"--restarts {given.restarts}: give a number from 0 up.")
+    try:
+        check_flags(vars(given))
+    except BadOption as error:
+        parser.error(str(error))
     return given
 
 

@@ -1,4 +1,4 @@
-"""Tab completion and Shift-Tab help: for the magics' lines, and for names on the ranks."""
+"""Gives Tab completion and Shift-Tab help, for the magics' lines, and for names on the ranks."""
 
 import re
 import shlex
@@ -51,14 +51,14 @@ def install(shell: Any, auto: AutoMode) -> None:
 
 
 def _first_answer(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
-    """Not a coroutine: Colab's kernel does not await it, and any other awaits only if need be."""
+    """Try ours and then theirs. This is no coroutine, which Colab's kernel would not await."""
     return lambda *args: ours(*args) or theirs(*args)
 
 
 def _ask_the_ranks(
     auto: AutoMode, code: str, cursor: int | None, detail: int | None
 ) -> tuple[Any, int]:
-    """Their answers, and where in the cell the code in question begins."""
+    """Give their answers, and where in the cell the code in question begins."""
     magic = _MAGIC_LINE.match(code)
     cursor = len(code) if cursor is None else cursor
     shift = magic.end() if magic else 0

@@ -1,4 +1,4 @@
-"""`%dist auto on`, and knowing which cell runs."""
+"""Carries out `%dist auto on`, and knows which cell runs."""
 
 import re
 from typing import Any
@@ -13,12 +13,12 @@ _LOCAL = re.compile(r"%%local\s*(#.*)?\s*")
 
 
 def goes_to_ranks(code: str) -> bool:
-    """In auto mode."""
+    """Say whether auto mode sends this cell to the ranks."""
     return bool(code.strip()) and not _STAYS_HERE.search(code) and not _HELP.fullmatch(code)
 
 
 class AutoMode:
-    """An input transformer on the kernel's main thread, which sends plain cells to the ranks."""
+    """Sends plain cells to the ranks. It is an input transformer, on the kernel's main thread."""
 
     has_side_effects = True  # Tells IPython not to apply this when it only checks a cell.
 
@@ -42,7 +42,7 @@ class AutoMode:
         return lines
 
     def _from_user(self) -> bool:
-        """Front ends run code of their own, such as a variable viewer's."""
+        """Tell the user's cells from a front end's own code, such as a variable viewer's."""
         kernel = getattr(self._shell, "kernel", None)
         request = kernel.get_parent().get("content", {}) if kernel else {}
         return not request.get("silent") and request.get("store_history", True)

@@ -1,4 +1,4 @@
-"""The Python on a line of `%dist show` or `%dist pull`, which no shell's quoting may touch."""
+"""Reads the Python on a line of `%dist show` or `%dist pull`, without a shell's quoting."""
 
 import ast
 import io
@@ -19,7 +19,7 @@ def has_python(line: str) -> bool:
 
 
 def words(line: str) -> list[str]:
-    """The command, its flag, and then the expression or each NAME and NAME=EXPR."""
+    """Split a line into the command, its flag, and the expression or each NAME or NAME=EXPR."""
     command, _, rest = re.sub(r"\s", " ", _without_comment(line).strip(), count=1).partition(" ")
     flag: list[str] = []
     if found := _FLAG.search(rest):
@@ -30,7 +30,7 @@ def words(line: str) -> list[str]:
 
 
 def _bindings(text: str) -> list[str]:
-    """An expression ends at the next NAME= before which it is complete."""
+    """Split names and bindings. An expression ends at the next NAME= before which it is whole."""
     starts = list(_BINDING.finditer(text))
     if not starts:
         return text.replace(",", " ").split()

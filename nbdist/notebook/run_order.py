@@ -1,4 +1,4 @@
-"""What to run first, when a cell needs a variable that the ranks do not have."""
+"""Says what to run first, when a cell needs a variable that the ranks do not have."""
 
 import ast
 import builtins
@@ -61,14 +61,14 @@ class RunOrder:
         """Raises if the cell is sure to read a variable that ended with the last ranks."""
         lost = [name for name in needs(code) if self._makers(name)]
         if lost and _stopped():
-            more = ", among others" * (len(lost) > _MAX_NAMES)
+            more = ", among others" if len(lost) > _MAX_NAMES else ""
             raise UsageError(
                 f"This cell needs {wording.quoted(lost[:_MAX_NAMES])}{more}, but the ranks were "
                 f"stopped, and their variables went with them.\n{self._from_the_start()}"
             )
 
     def same_ranks_again(self) -> str:
-        """For when a cell has started ranks by itself, without the last ones' options."""
+        """Say how to get ranks like the last, when a cell has started others by itself."""
         options = self._start[1] if self._start else ""
         if not options or "--name" in options:
             return ""
@@ -104,7 +104,7 @@ class RunOrder:
 
 
 def needs(code: str) -> list[str]:
-    """Names that the cell is sure to read, and that neither it nor a new rank provides."""
+    """List names that the cell is sure to read, and that neither it nor a new rank provides."""
     tree = _parse(code)
     mentioned = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     provided = {*_bound(tree), *_ON_EVERY_RANK, *vars(builtins)}
@@ -119,7 +119,7 @@ def _stopped() -> bool:
 
 
 def _parse(code: str) -> ast.Module:
-    """Empty if it cannot be read: the ranks will say why."""
+    """Parse a cell, or give an empty tree if it cannot be read: the ranks will say why."""
     try:
         return ast.parse(TransformerManager().transform_cell(code))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
@@ -127,7 +127,7 @@ def _parse(code: str) -> ast.Module:
 
 
 def _bound(tree: ast.Module) -> Iterator[str]:
-    """Errs towards too many: a comprehension's variables count, but a function's do not."""
+    """Give the names that a cell may bind: a comprehension's count, but a function's do not."""
     pending: list[ast.AST] = [tree]
     while pending:
         node = pending.pop()
@@ -145,7 +145,7 @@ def _bound(tree: ast.Module) -> Iterator[str]:
 
 
 def _read(tree: ast.Module) -> Iterator[str]:
-    """Leaves out what is read only in a branch, in a function or under a handler."""
+    """Give the names that a cell reads outside any branch, function or handler."""
     pending: list[ast.AST] = [tree]
     while pending:
         match node := pending.pop():

@@ -1,4 +1,4 @@
-"""Magics that are typed in the wrong place or form, for which IPython would say "not found"."""
+"""Explains magics typed in the wrong place or form, for which IPython would say "not found"."""
 
 import re
 
@@ -20,7 +20,7 @@ _ON_RANKS = _ANYWHERE | {
 
 
 def replace_slips(lines: list[str]) -> list[str]:
-    """An input transformer. An error of its own would come with IPython's traceback."""
+    """Turn a cell with a slip into one that raises. Raising here would add a traceback."""
     if slip := _find("".join(lines), _ANYWHERE):
         return [f"raise __import__('IPython.core.error').core.error.UsageError({slip!r})\n"]
     return lines

@@ -34,9 +34,9 @@ def test_starting_again_keeps_the_ranks_or_says_to_restart():
     with nbdist.start(2, device="cpu") as cluster:
         cluster.run("keep = 41")
         assert nbdist.start(2, device="cpu", backend="native") is cluster is nbdist.current()
-        with pytest.raises(ValueError, match=r"another -n and --backend.*%dist restart"):
+        with pytest.raises(ValueError, match=r"another `n` and `backend`.*cluster\.restart\(\)"):
             nbdist.start(3, device="cpu", backend="gloo")
-        with pytest.raises(ValueError, match="--gpus"):
+        with pytest.raises(ValueError, match="`gpus`"):
             cluster.restart(device="auto", gpus=[99])
         assert cluster.pull("keep") == [41, 41]
         cluster.restart(n=3)
@@ -51,7 +51,7 @@ def test_run_push_and_call_take_ranks(cluster, capsys):
     cluster.run("print(only + rank)", ranks="1")
     assert capsys.readouterr().out == "[1] 6\n"
     assert cluster.call(lambda a, b: a + b + nbdist.get_rank(), 1, b=2, ranks=1) == [4]
-    with pytest.raises(RankError, match=r"`only` is not defined on rank 0.*--rank 1") as caught:
+    with pytest.raises(RankError, match=r"`only` is not defined on rank 0.*rank=1") as caught:
         cluster.pull("only")
     assert caught.value.ranks == [0]
 
@@ -154,15 +154,15 @@ def test_rebinding_the_given_names_is_harmless(ranks):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"n": 0}, "-n 0: .* from 1 to 64"),
-        ({"n": "two"}, "-n two"),
-        ({"n": 5000}, "-n 5000: .* from 1 to 64"),
-        ({"n": 5000, "launcher": "slurm"}, "-n 5000: .* from 1 to 1024"),
-        ({"backend": "mpi"}, "--backend mpi: use auto, nccl"),
+        ({"n": 0}, "n=0: .* from 1 to 64"),
+        ({"n": "two"}, "n='two'"),
+        ({"n": 5000}, "n=5000: .* from 1 to 64"),
+        ({"n": 5000, "launcher": "slurm"}, "n=5000: .* from 1 to 1024"),
+        ({"backend": "mpi"}, "backend='mpi': use auto, nccl"),
         ({"device": "cpu", "backend": "nccl"}, "contradict"),
-        ({"env": ["A"]}, "--env A: .*KEY=VALUE"),
-        ({"gpus": "0,x"}, "--gpus 0,x"),
-        ({"hosts": "a:2"}, "--hosts needs --launcher"),
+        ({"env": ["A"]}, "env='A': .*KEY=VALUE"),
+        ({"gpus": "0,x"}, "gpus='0,x'"),
+        ({"hosts": "a:2"}, "`hosts` needs `launcher='ssh'`"),
     ],
 )
 def test_bad_options_are_refused_at_once(options, message):

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import time
 
 import pytest
 
@@ -62,6 +63,59 @@ def test_variables_the_dashboard_and_tab_survive_a_restart(tmp_path):
         processes = processes_of("my run")
         kernel.ok("%dist stop 'my run'")
         leaks.assert_all_end(processes)
+
+
+@pytest.mark.parametrize(
+    ("ending", "flags", "waits"),
+    [
+        ("restart", "", "until('gate')"),
+        ("shutdown", "--trace", "until('gate')"),
+        ("kill", "", "until('gate')"),
+        ("restart", "", "rank and input('Go on? ')"),
+    ],
+)
+def test_a_cell_goes_on_when_jupyter_ends_its_kernel(watcher, tmp_path, ending, flags, waits):
+    """Each of these begins with an interrupt, as a press of stop does."""
+    code = f"ended = False; print('begun'); {waits}; dist.barrier(); ended = True"
+    prompts = "input" in waits
+    with Kernel(tmp_path) as kernel:
+        kernel.ok("%dist attach lab")
+        cell = kernel.begin(f"%%distributed {flags}\n{code}", allow_stdin=True)
+        kernel.until(lambda: "begun" in cell.text)
+        if prompts:
+            kernel.client.get_stdin_msg(timeout=60)
+        process = kernel.manager.provisioner.process
+        kernel.manager.shutdown_wait_time = 60
+        if ending == "restart":
+            kernel.manager.restart_kernel()
+        else:
+            kernel.manager.shutdown_kernel(now=ending == "kill")
+        assert process.returncode == (-signal.SIGKILL if ending == "kill" else 0)
+    leaks.wait_until(lambda: watcher.cluster_status().clients == 1)
+    assert watcher.cluster_status().job.state == "running"
+    (tmp_path / "gate").touch()
+    if prompts:
+        with Kernel(tmp_path) as kernel:
+            following = kernel.begin("%dist attach lab\n%dist output --follow", allow_stdin=True)
+            kernel.answer("yes")
+            kernel.finish(following)
+    assert Cluster(watcher).pull("ended") == [True, True]
+
+
+def test_a_real_stop_is_quick_and_is_never_lost(watcher, tmp_path):
+    with Kernel(tmp_path) as kernel:
+        kernel.ok("%dist attach lab")
+        times = []
+        for finishes in (False, False, False, True):
+            cell = kernel.begin("%%distributed\nprint('begun'); until('gate')")
+            kernel.until(lambda cell=cell: "begun" in cell.text)
+            began = time.monotonic()
+            kernel.interrupt()
+            if finishes:  # While the press waits to see if a shutdown follows.
+                (tmp_path / "gate").touch()
+            assert kernel.finish(cell).error["ename"] == "KeyboardInterrupt"
+            times.append(time.monotonic() - began)
+        assert min(times[:3]) < 1
 
 
 def test_a_cell_goes_on_and_is_healed_after_kill_9(watcher, tmp_path):

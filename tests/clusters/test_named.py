@@ -69,7 +69,7 @@ def test_what_cannot_be_a_name_is_refused(name):
 
 @pytest.mark.parametrize("seconds", [0, -1, float("nan"), float("inf"), "5"])
 def test_a_bad_idle_timeout_is_refused(seconds):
-    with pytest.raises(ValueError, match=f"--idle-timeout {seconds}: give a number"):
+    with pytest.raises(ValueError, match=f"idle_timeout={seconds}: give a number"):
         nbdist.start(name="never", idle_timeout=seconds)
 
 
@@ -80,7 +80,9 @@ def test_an_unknown_name_lists_the_known_ones(cluster, capsys, word):
 
 
 def test_other_options_are_refused(cluster):
-    with pytest.raises(ValueError, match=r"2 ranks on the CPU.*another -n and --env.*%dist attach"):
+    with pytest.raises(
+        ValueError, match=r"2 ranks on the CPU.*another `n` and `env`.*nbdist.attach"
+    ):
         nbdist.start(3, device="cpu", name=NAME)
     assert nbdist.current() is None
 

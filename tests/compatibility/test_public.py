@@ -9,6 +9,8 @@ import nbdist
 import nbdist.exported
 from nbdist.notebook import arguments
 
+NEVER_CALLED = nbdist.Cluster, nbdist.Document, nbdist.Job
+
 
 def call(name, function):
     parameters = inspect.signature(function).parameters.values()
@@ -21,10 +23,10 @@ def describe(name, item):
         yield call(name, item)
     elif isinstance(item, enum.EnumType):
         yield f"{name}: {' '.join(item.__members__)}"
-    elif dataclasses.is_dataclass(item):
+    elif dataclasses.is_dataclass(item) and item not in NEVER_CALLED:
         yield f"{name}: {' '.join(field.name for field in dataclasses.fields(item))}"
     elif inspect.isclass(item):
-        yield name if item in (nbdist.Cluster, nbdist.Job) else call(name, item)  # Never called.
+        yield name if item in NEVER_CALLED else call(name, item)
         for member, value in vars(item).items():
             if not member.startswith("_"):
                 yield from describe(f"{name}.{member}", value)

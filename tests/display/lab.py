@@ -164,7 +164,7 @@ class Lab:
         env |= {"JUPYTER_TOKEN": self._token, "IPYTHONDIR": str(home / "ipython")}
         command = [
             *(sys.executable, "-m", "jupyterlab", "--no-browser", "--ip=127.0.0.1", "--port=0"),
-            *["--allow-root"] * (os.geteuid() == 0),
+            *(["--allow-root"] if os.geteuid() == 0 else []),
             "--expose-app-in-browser",
             "--LabApp.news_url=None",
             "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",

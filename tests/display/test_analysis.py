@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
+from nbdist.client.views.timeline import chrome, summary
+from nbdist.client.views.timeline.analysis import analyse
+from nbdist.client.views.timeline.picture import Picture
 from nbdist.notebook.display import timeline
-from nbdist.notebook.display.timeline import chrome, packing, picture, summary
-from nbdist.notebook.display.timeline.analysis import analyse
 from nbdist.protocol.reports import Signature, Site
 from nbdist.ranksets import BadOption
 from tests.display.samples import loop, span, traces
@@ -87,7 +88,7 @@ def test_a_send_to_an_earlier_cells_receive_does_not_shift_the_pairs():
 def test_a_call_that_never_completed_waits_for_who_never_came(call):
     found = analyse(traces([[call._replace(blocked=(2, 10))], []], 10))
     assert summary.sentence(found) == "rank 0 spent 80% of the cell waiting for rank 1"
-    message, _ = packing.pack(found, 2)
+    message, _ = timeline.pack(found, 2)
     assert message["kinds"][0]["failure"] == "never completed: rank 1 did not come"
 
 
@@ -108,7 +109,7 @@ def test_ranks_that_take_turns_at_being_late_accuse_nobody():
 def test_a_cell_without_calls():
     found = analyse(traces([[], []], 1))
     assert summary.sentence(found) == "ranks 0-1 made no calls to other ranks"
-    assert packing.pack(found, 1)[1] == [b""] * 4
+    assert timeline.pack(found, 1)[1] == [b""] * 4
 
 
 moments = st.floats(0, 10)
@@ -143,7 +144,7 @@ def test_every_form_accounts_for_the_same_time_once(raw):
 
 def test_the_terminals_form():
     lanes = [[span(0, 12, before="[1]", after="[3]")], [span(9, 12, before="[2]", after="[3]")]]
-    assert summary.text(analyse(traces(lanes, 16)), 2).splitlines() == [
+    assert Picture(analyse(traces(lanes, 16)), 2).text().splitlines() == [
         "rank 0 spent 56% of the cell waiting for rank 1 (cell 2 · 16.0 s · 1 call)",
         f"rank 0 |{'.' * 27}{'#' * 9}{'=' * 12}| waited 9.0 s",
         f"rank 1 |{'=' * 27}{'#' * 9}{'=' * 12}| waited 0 µs",
@@ -156,13 +157,13 @@ def test_the_terminals_form():
 
 @pytest.mark.parametrize(("size", "calls"), [(2, 20_000), (64, 12), (64, 300)])
 def test_the_saved_picture_stays_small(size, calls):
-    assert len(picture.html(analyse(loop(size, calls)), 2, "view")) < 130_000
+    assert len(Picture(analyse(loop(size, calls)), 2).html()) < 130_000
 
 
 def test_a_users_text_stays_text():
     site = Site("<script>a\udcff.py", 1, "f", "<script>b")
     call = span(0, 1, signature=Signature("x", label="<script>c"), site=site, after="<script>d")
-    html = picture.html(analyse(traces([[call]], 1)), 1, "view")
+    html = Picture(analyse(traces([[call]], 1)), 1).html()
     assert "<script>" not in html
     assert all(f"&lt;script&gt;{mark}".encode() in html.encode() for mark in "acd")
 
@@ -188,4 +189,4 @@ def test_the_chrome_trace_joins_a_call_across_ranks():
 )
 def test_saving_where_nothing_can_be_written(tmp_path, name, reason):
     with pytest.raises(BadOption, match=f"--save '{tmp_path}.*{reason}.*Name a file"):
-        timeline.save(loop(2, 1), str(tmp_path / name))
+        chrome.save(analyse(loop(2, 1)), str(tmp_path / name))

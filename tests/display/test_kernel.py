@@ -11,7 +11,7 @@ import nbformat
 import pytest
 import torch
 
-from nbdist.notebook.display.timeline.analysis import analyse
+from nbdist.client.views.timeline.analysis import analyse
 
 HOLD = """%%distributed
 import os, time

@@ -16,7 +16,7 @@ pytest.importorskip("jupyterlab")
 from playwright.sync_api import expect
 
 from nbdist.client.comparison import Comparison
-from nbdist.notebook.display.show import memory, value
+from nbdist.client.views.show import memory, value
 from nbdist.protocol.summaries import Held, Holdings, Part, Sharding, Summary
 from nbdist.rank.inspect import parts
 from tests.display.lab import CHROMIUM, Lab

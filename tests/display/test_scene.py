@@ -4,16 +4,16 @@ from dataclasses import replace
 
 import pytest
 
+from nbdist.client.views.dashboard import page, straggler
+from nbdist.client.views.dashboard.scene import SYMBOLS, Scene, Watch
 from nbdist.diagnostics import wording
-from nbdist.notebook.display.dashboard import page, straggler, strip, text
-from nbdist.notebook.display.dashboard.scene import SYMBOLS, Scene, Watch
 from tests.display.samples import statuses
 
 
 def test_one_long_wait_names_the_straggler():
-    scene = Watch().look(statuses(4, [3], waited=4.2))
+    scene = Watch().sample(statuses(4, [3], waited=4.2))
     assert scene.alert() == "rank 3 is the straggler: ranks 0-2 have waited 4.2 s for it"
-    scene = Watch().look(statuses(3, [0, 2]))
+    scene = Watch().sample(statuses(3, [0, 2]))
     assert scene.alert() == "ranks 0,2 are the stragglers: rank 1 has waited 3.0 s for them"
 
 
@@ -33,24 +33,24 @@ def test_a_chain_of_waits_leads_to_its_end():
 )
 def test_short_waits_name_only_a_rank_that_is_usually_last(late, alert):
     watch = Watch()
-    scenes = [watch.look(statuses(3, [rank], waited=0.01)) for rank in late]
+    scenes = [watch.sample(statuses(3, [rank], waited=0.01)) for rank in late]
     assert scenes[-1].alert() == alert
 
 
 def test_a_straggler_is_forgotten_when_the_cell_ends():
     watch = Watch()
-    for _ in range(straggler.LOOKS):
-        assert watch.look(statuses(2, [1])).stragglers == {1}
+    for _ in range(straggler.SAMPLES):
+        assert watch.sample(statuses(2, [1])).stragglers == {1}
     idle = [replace(rank, state="idle", waiting_for=()) for rank in statuses(2, [1])]
-    assert watch.look(idle).stragglers == set()
+    assert watch.sample(idle).stragglers == set()
 
 
 def test_memory_history_is_kept_for_each_process(monkeypatch):
-    monkeypatch.setattr("nbdist.notebook.display.dashboard.scene._HISTORY_SECONDS", 0)
+    monkeypatch.setattr("nbdist.client.views.dashboard.scene._HISTORY_SECONDS", 0)
     watch, (rank,) = Watch(), statuses(1, [0])
 
     def history(**changes):
-        return [cpu for cpu, _ in watch.look([replace(rank, **changes)]).history[0]]
+        return [cpu for cpu, _ in watch.sample([replace(rank, **changes)]).history[0]]
 
     assert [history(memory=5), history(memory=5)] == [[5], [5, 5]]
     assert history(memory=5, state="idle") == [5, 5]
@@ -60,7 +60,7 @@ def test_memory_history_is_kept_for_each_process(monkeypatch):
 
 def test_the_terminals_form():
     ranks = [replace(rank, note="Staged through the CPU.") for rank in statuses(2, [1])]
-    lines = text.table(Watch().look(ranks, "2 ranks")).splitlines()
+    lines = page.document(Watch().sample(ranks, "2 ranks"), "now").text().splitlines()
     assert [" ".join(line.split()) for line in lines] == [
         "2 ranks",
         "rank state host device transport calls moved memory GPU memory GPU use time line waits",
@@ -82,7 +82,7 @@ def test_states_differ_without_colour():
 def test_of_a_thousand_ranks_the_troubled_and_the_straggler_get_rows():
     ranks = statuses(1024, [700])
     ranks[900] = replace(ranks[900], state="dead", waiting_for=(), note="It exited with code 1.")
-    scene = Watch().look(ranks)
+    scene = Watch().sample(ranks)
     html = "".join(page.pieces(scene))
     assert [rank.rank for rank in scene.rows()] == [*range(62), 700, 900]
     assert 'title="rank 1023: waiting"' in html
@@ -93,9 +93,9 @@ def test_a_users_text_stays_text():
     fields = ("host", "line", "source", "call", "note", "device")
     hostile = {name: f'"><script>{name}\udcff' for name in fields}
     ranks = [replace(rank, **hostile) for rank in statuses(2, [1])]
-    scene = replace(Watch().look(ranks, "<script>title"), stacks={0: "<script>stack"})
+    scene = replace(Watch().sample(ranks, "<script>title"), stacks={0: "<script>stack"})
     html = "".join(page.pieces(scene))
-    assert b"<script>" not in (html + strip.html(scene, 1)).encode()
+    assert b"<script>" not in (html + page.strip(scene, 1).html()).encode()
     assert all(f"&lt;script&gt;{name}" in html for name in (*fields, "title", "stack"))
 
 

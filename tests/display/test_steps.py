@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 import pytest
 
 from nbdist.client.observer import Observer
-from nbdist.notebook.display.timeline import chrome, picture, steps, summary
-from nbdist.notebook.display.timeline.analysis import analyse
+from nbdist.client.views.timeline import chrome, picture, steps, summary
+from nbdist.client.views.timeline.analysis import analyse
 from nbdist.protocol.reports import Mark
 from tests.display import samples
 from tests.gpu.support import needs_gpu, on_nccl
@@ -48,7 +48,7 @@ def test_a_step_is_divided_and_the_waiting_is_explained():
         "3 steps took on average 10.0 s: 75% compute, 10% communication and 15% waiting, mostly "
         "for rank 1. Rank 1 spends 3.0 s more than the others in “load”."
     )
-    assert summary.step_table(found)[1:] == [
+    assert summary.step_table(found).rows == [
         ["“load”", "2.5 s", "25%", "2.5 s", "—", "—", "rank 1, +3.0 s"],
         ["forward", "1.0 s", "10%", "1.0 s", "—", "—", ""],
         ["backward", "5.5 s", "55%", "3.0 s", "1.0 s", "1.5 s", ""],
@@ -79,11 +79,11 @@ def test_a_step_whose_beginning_was_dropped_is_left_out():
 
 def test_a_ranges_name_stays_text_and_the_picture_stays_small():
     timeline = analyse([replace(trace, end=10) for trace in training(1, "<b>&\0")])
-    assert "<b>& " in "".join(ElementTree.fromstring(picture.svg(timeline)).itertext())
-    assert "<b>&" not in picture.html(timeline, 1, "view", steps.of(timeline))
+    assert "<b>& " in "".join(ElementTree.fromstring(picture.lanes(timeline)).itertext())
+    assert "<b>&" not in picture.Picture(timeline, 1).html()
     assert "<b>&\0" in {event["name"] for event in chrome.events(timeline)}
     timeline = analyse(training(2000))
-    assert len(picture.html(timeline, 1, "view", steps.of(timeline))) < 30_000
+    assert len(picture.Picture(timeline, 1).html()) < 30_000
 
 
 def traced(cluster, code):

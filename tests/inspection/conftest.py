@@ -2,7 +2,7 @@ import pytest
 
 from nbdist.client import inspection
 from nbdist.client.observer import Observer
-from nbdist.notebook.display.show import value
+from nbdist.client.views.show import value
 from tests.gpu.support import needs_gpu, on_nccl
 
 PRELUDE = """

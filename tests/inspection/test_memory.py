@@ -4,8 +4,8 @@ import re
 
 import pytest
 
+from nbdist.client.views.show import memory
 from nbdist.errors import RankError
-from nbdist.notebook.display.show import memory
 
 MIB = 2**20
 BLOCK = "def block(mib): return torch.zeros(mib * 2**18, device=device)\n"

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from nbdist.client.comparison import Comparison
-from nbdist.notebook.display.show import value
+from nbdist.client.views.show import value
 from nbdist.rank.inspect import parts, scanning
 
 VALUES = arrays.arrays(np.float32, arrays.array_shapes(max_dims=3, max_side=7))

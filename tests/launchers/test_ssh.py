@@ -212,7 +212,7 @@ def test_a_named_cluster_outlives_its_kernel_but_not_its_coordinator(lab, ssh_co
         f"--launcher ssh --hosts alpha:1,beta:1 --launcher-arg {shlex.quote(f'-F{ssh_config}')}"
     )
     with outliving_its_kernel(lab, options) as cluster:
-        assert "alpha cpu; beta cpu" in overview.clusters()
+        assert "alpha cpu; beta cpu" in overview.clusters().text()
         processes_of("lasting")[0].kill()
         assert "coordinator has died" in fails(nbdist.DistributedError, cluster, "pass")
     lab.assert_tidy()

@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nbdist
+from nbdist.client.views.chart import panels, picture
 from nbdist.coordinator.cluster.metrics import Metrics
-from nbdist.notebook.display.chart import panels, picture
 from nbdist.protocol.metrics import POINT, Logged
 from nbdist.protocol.thinning import extremes
 from tests.gpu.support import needs_gpu
@@ -167,7 +167,7 @@ def test_steps_that_were_run_again_are_set_apart_and_names_stay_text():
     assert list(panel.curve.mean) == [1] * 5 + [2] * 3
     assert list(panel.undone.steps) == [5, 6, 7, 8, 9]
     assert panel.summary == "2 at step 7 (rank 0), from 1 to 2"
-    assert key not in picture.html([panel], [], "now", False)
+    assert key not in picture.document([panel], [], "now", False).html()
 
 
 def test_a_picture_makes_no_copy_of_all_its_points():

@@ -65,7 +65,8 @@ class Kernel:
 
     def __exit__(self, *exception):
         self.client.stop_channels()
-        self.manager.shutdown_kernel(now=True)
+        if self.manager.has_kernel:
+            self.manager.shutdown_kernel(now=True)
 
     def ok(self, code):
         cell = self.run(code)

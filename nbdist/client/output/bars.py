@@ -23,7 +23,7 @@ class _State(NamedTuple):
 
 
 def key(text: str) -> Hashable:
-    """Bars are alike whatever their timing, and while under way whatever their count and notes."""
+    """Give what alike bars share: not their timing, nor while under way their count or notes."""
     if len(text) < _LONGEST and "]" in text:
         if bar := _BAR.match(text):
             return "bar", bar[1], bar[4], bar[5] if bar[2] == "100" else ""
@@ -37,7 +37,7 @@ def is_bar(text: str) -> bool:
 
 
 def slowest(bars: Mapping[int, str]) -> tuple[list[int], str]:
-    """The ranks that are furthest behind, and their bar with how the others stand."""
+    """Give the ranks that are furthest behind, and their bar with how the others stand."""
     alike: dict[_State, list[int]] = {}
     for rank, text in bars.items():
         bar = _BAR.match(text)
@@ -48,7 +48,7 @@ def slowest(bars: Mapping[int, str]) -> tuple[list[int], str]:
     others.sort(key=_is_finite)
     words = [
         f"{ranksets.named(alike[state])} at {state.done}/{state.total}"
-        + state.postfix * (state.postfix != first.postfix)
+        + (state.postfix if state.postfix != first.postfix else "")
         for state in others[:_MAX_OTHERS]
     ]
     if rest := sorted(others[_MAX_OTHERS:]):

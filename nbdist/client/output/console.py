@@ -1,4 +1,4 @@
-"""Output for a terminal or a script, where what has been printed cannot be changed."""
+"""Prints output for a terminal or a script, where what has been printed cannot be changed."""
 
 import getpass
 import sys
@@ -41,7 +41,7 @@ class Console(Observer):
                 self._print(everything=False)
 
     def notice(self, text: str) -> None:
-        """Only a fault is worth a line that stays. Progress is not."""
+        """Print a notice of a fault. Progress is not worth a line that stays."""
         headline = text.partition("\n")[0]
         if "\n" in text and headline != self._noticed:
             self._noticed = headline
@@ -68,7 +68,7 @@ class Console(Observer):
             self._print(everything=True)
 
     def _display(self, rank: int, message: Displayed) -> None:
-        """Of one that keeps changing, such as a progress bar, only the first and the last."""
+        """Take in a display. Of one that keeps changing, only the first and the last count."""
         if message.update and not self._closed:
             self._updates[rank, message.display_id] = message
         elif message.data:

@@ -16,7 +16,7 @@ class Row(NamedTuple):
 
 
 def merge(outputs: Mapping[int, Sequence[Item]]) -> list[Row]:
-    """Items that every rank has, in the same order, are anchors. Between them each has a run."""
+    """Merge the ranks' items. Those that all have in one order anchor the runs between them."""
     items = {rank: own for rank, own in sorted(outputs.items()) if own}
     keys = {rank: [_key(item) for item in own] for rank, own in items.items()}
     rows: list[Row] = []
@@ -85,7 +85,7 @@ def _timed(alike: Mapping[int, Item]) -> tuple[Timestamp, list[Row]]:
 
 
 def _rows(alike: Mapping[int, Item]) -> list[Row]:
-    """A row names only the ranks for which it is true."""
+    """Make rows that each name only the ranks for which they are true."""
     ranks = list(alike)
     first = alike[ranks[0]]
     if len(ranks) > 1 and bars.is_bar(_text(first) or ""):

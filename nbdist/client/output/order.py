@@ -18,7 +18,7 @@ _AT_ONCE_SHARE = 0.25  # Of the work before it: ranks drift apart in a long comp
 
 
 class _Burst(NamedTuple, Generic[T]):
-    """What one rank printed with no pause or call between."""
+    """Holds what one rank printed with no pause or call between."""
 
     timestamp: Timestamp
     slack: float
@@ -26,7 +26,7 @@ class _Burst(NamedTuple, Generic[T]):
 
 
 def interleave(runs: Sequence[Sequence[tuple[Timestamp, T]]]) -> Iterator[T]:
-    """Each run is one rank's, and keeps its own order. They are given in rank order."""
+    """Interleave the ranks' runs, which are given in rank order. Each keeps its own order."""
     queues = [_bursts(run) for run in runs]
     while queues := [queue for queue in queues if queue]:
         first = min(

@@ -1,4 +1,4 @@
-"""One rank's output in a cell, as a terminal would hold it."""
+"""Holds one rank's output in a cell, as a terminal would hold it."""
 
 import hashlib
 import re
@@ -61,7 +61,7 @@ Item = str | Rich  # Text is one print, without its last line end.
 
 
 class Transcript:
-    """Finished items and the unfinished line, with `\\r` applied. Its owner does the locking."""
+    """Holds finished items and the unfinished line, with `\\r` applied. Its owner does the locking."""
 
     def __init__(self) -> None:
         self.head: list[Item] = []
@@ -86,7 +86,7 @@ class Transcript:
         finished = []
         timestamps = message.timestamps or [self._timestamp] * len(message.pieces)
         # A piece with a digest is written alone, as is one that finishes such a print.
-        alone = {*message.digests, *[0] * bool(self._digest)}
+        alone = {0, *message.digests} if self._digest else {*message.digests}
         keys = ((timestamp, at if at in alone else None) for at, timestamp in enumerate(timestamps))
         for (timestamp, at), some in groupby(zip(keys, message.pieces, strict=True), itemgetter(0)):
             self._clear_if_due()
@@ -108,7 +108,8 @@ class Transcript:
             self.unfinished = ""
             if not text.endswith("\n"):
                 finished, newline, self.unfinished = pieces.pop().rpartition("\n")
-                pieces += [finished + newline] * bool(newline)
+                if newline:
+                    pieces.append(finished + newline)
             self.items += [self._stamped(piece.removesuffix("\n")) for piece in pieces]
         prints: list[str] = self.items[before:]  # type: ignore[assignment]
         self.characters += sum(map(len, prints))
@@ -151,7 +152,7 @@ class Transcript:
                 self.omitted += item.text.count("\n") + 1
 
     def _update(self, name: str, message: Displayed) -> None:
-        """With no data it removes the display, as for a progress bar that is not to be left."""
+        """Change a display, or with no data remove it, as for a bar that is not to be left."""
         rich = self._named[name]
         self.characters -= len(rich.text) if rich.is_text else 0
         rich.show(message)

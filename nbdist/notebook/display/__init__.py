@@ -1,1 +1,1 @@
-"""What a cell shows: output, the dashboard and the timeline."""
+"""Puts output and views under a cell, and keeps them live."""

@@ -1,4 +1,4 @@
-"""What appears under a cell while the ranks work, and stays when they have finished."""
+"""Draws what appears under a cell while the ranks work, and stays when they have finished."""
 
 import importlib
 import threading
@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from nbdist import ranksets
 from nbdist.client.observer import Observer
 from nbdist.client.output import merge
-from nbdist.client.output.console import Console, ask_user
+from nbdist.client.output.console import ask_user
 from nbdist.client.session import Session
-from nbdist.notebook.display import front_end, slots
-from nbdist.notebook.display.dashboard import Strip
+from nbdist.notebook.display import output_area
+from nbdist.notebook.display.output_area import Block, OutputArea
 from nbdist.notebook.display.page import Page
-from nbdist.notebook.display.slots import Block, Slots
+from nbdist.notebook.display.strip import Strip
 from nbdist.protocol.tasks import Output
 
 if TYPE_CHECKING:
@@ -26,21 +26,8 @@ _NOTICE_SECONDS = 0.2  # Progress that is over sooner is not worth a flicker.
 _ROWS_PER_BLOCK = 50  # A new line then resends only the last block.
 
 
-def observer(
-    shell: Any, session: Session | None, shown: list[int] | None, merged: bool
-) -> Observer:
-    if getattr(shell, "kernel", None) is None or front_end.is_plain():
-        return Console(shown, merged)
-    return CellView(shell, session, shown, merged)
-
-
-def slots_after(observer: Observer) -> Slots | None:
-    """Where the next thing goes, once `observer` has closed. None outside a notebook."""
-    return observer.spare() if isinstance(observer, CellView) else None
-
-
 class CellView(Observer):
-    """One job's outputs under its cell. A lock lets any thread use it.
+    """Shows one job's outputs under its cell. A lock lets any thread use it.
 
     With a `session`, a cell that takes a while also gets a strip of the ranks' states.
     """
@@ -50,7 +37,7 @@ class CellView(Observer):
     ) -> None:
         self._shell = shell
         self._new_page = lambda: Page(shown, merged)
-        self._page, self._slots = self._new_page(), Slots(shell)
+        self._page, self._area = self._new_page(), OutputArea(shell)
         self._strip = Strip(session) if session is not None else None
         self._strip_block: Block | None = None
         self._session = session
@@ -69,7 +56,7 @@ class CellView(Observer):
         with self._lock:
             self._page.add(rank, message)
             self._changed(_HOLD_SECONDS)
-            if self._closed and self._slots.can_afford_more:
+            if self._closed and self._area.can_afford_more:
                 self._draw()
 
     def notice(self, text: str) -> None:
@@ -90,7 +77,7 @@ class CellView(Observer):
             self._chart = Chart(self._session, run_id)
 
     def footer(self, text: str) -> None:
-        """The last line, which says how a background job stands."""
+        """Set the last line, which says how a background job stands."""
         with self._lock:
             self._footer = text
             self._draw()
@@ -100,7 +87,7 @@ class CellView(Observer):
         with self._lock:
             self._notice, self._strip_block, self._chart_block = "", None, None
             self._draw(final=True)
-            self._page, self._slots, self._messages = self._new_page(), Slots(self._shell), []
+            self._page, self._area, self._messages = self._new_page(), OutputArea(self._shell), []
         return ask_user(prompt, password)
 
     def tick(self) -> None:
@@ -114,7 +101,7 @@ class CellView(Observer):
                 self._strip_block, self._chart_block = block, chart
                 self._changed(0)
             due = self._due is not None and time.monotonic() >= max(self._due, self._not_before)
-            if due and self._slots.can_afford_more:
+            if due and self._area.can_afford_more:
                 self._draw()
 
     def close(self, footer: str = "") -> None:
@@ -124,9 +111,9 @@ class CellView(Observer):
             self._closed, self._notice, self._strip_block = True, "", None
             self._draw(final=True)
 
-    def spare(self) -> Slots:
+    def spare(self) -> OutputArea:
         with self._lock:
-            return self._slots.spare()
+            return self._area.spare()
 
     def _changed(self, delay: float) -> None:
         due = time.monotonic() + delay
@@ -135,9 +122,11 @@ class CellView(Observer):
     def _draw(self, final: bool = False) -> None:
         began = time.monotonic()
         blocks = list(_blocks(self._page.rows(final)))
-        blocks += [slots.text(text) for text in (*self._messages, self._notice) if text]
-        footer = slots.text(self._footer)._replace(live=not self._closed) if self._footer else None
-        self._slots.show([*blocks, *filter(None, [self._chart_block, self._strip_block, footer])])
+        blocks += [output_area.text(text) for text in (*self._messages, self._notice) if text]
+        blocks += filter(None, [self._chart_block, self._strip_block])
+        if self._footer:
+            blocks.append(output_area.text(self._footer)._replace(live=not self._closed))
+        self._area.show(blocks)
         now = time.monotonic()
         self._due, self._not_before = None, now + max(_REDRAW_SECONDS, 4 * (now - began))
 
@@ -148,11 +137,11 @@ def _blocks(rows: Sequence[merge.Row]) -> Iterator[Block]:
         if isinstance(item, str) or item.is_text:
             lines.append(merge.labelled(ranks, item if isinstance(item, str) else item.text))
             if len(lines) == _ROWS_PER_BLOCK:
-                yield slots.text("\n".join(lines))
+                yield output_area.text("\n".join(lines))
                 lines = []
         else:
-            yield slots.text("\n".join([*lines, f"[{ranksets.label(ranks)}]"]))
+            yield output_area.text("\n".join([*lines, f"[{ranksets.label(ranks)}]"]))
             yield Block(item.data, item.metadata)
             lines = []
     if lines:
-        yield slots.text("\n".join(lines))
+        yield output_area.text("\n".join(lines))

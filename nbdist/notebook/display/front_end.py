@@ -1,4 +1,4 @@
-"""What the front end that shows this kernel's output can do."""
+"""Finds out what the front end that shows this kernel's output can do."""
 
 import os
 import sys
@@ -21,13 +21,13 @@ def is_plain() -> bool:
 
 
 def isolates_outputs() -> bool:
-    """Colab puts each in a frame of its own, which no widget's script can reach from outside."""
+    """Say whether each output has a frame of its own, as in Colab, which no widget can reach."""
     return "google.colab._kernel" in sys.modules
 
 
 @cache
 def _was_started_by_a_log() -> bool:
-    """The protocol does not say what a front end can do, so only its command can."""
+    """Judge the front end by its command, since the protocol does not say what it can do."""
     with suppress(psutil.Error):
         words = psutil.Process(os.getppid()).cmdline()
         programs = {PurePath(word).name for word in words[:3]}

@@ -1,4 +1,4 @@
-"""The one widget behind every live view.
+"""Holds the one widget behind every live view.
 
 It is never displayed. Outputs hold static HTML, which the widget's script replaces in the page.
 So a saved notebook has pictures, and no reference to a widget that has gone. What the views show
@@ -7,12 +7,14 @@ travels in messages and not in the widget's state, which nbclient would save.
 
 import threading
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import anywidget
 import traitlets
 
-from nbdist.notebook.display import front_end, markup
+from nbdist.client.views import markup
+from nbdist.notebook.display import front_end
 
 # Those that others import come first.
 _MODULES = (
@@ -28,13 +30,13 @@ _VIEWS_KEPT = 8
 
 
 def _source(name: str) -> str:
-    return (markup.BROWSER / name).read_text(encoding="utf-8")
+    return (Path(__file__).with_name("browser") / name).read_text(encoding="utf-8")
 
 
 class Bridge(anywidget.AnyWidget):
     _esm = _source("live.js")
     # An untrusted notebook loses the styles in its outputs, yet its views may be live.
-    _css = markup.css("common", "dashboard", "timeline", "chart")
+    _css = str(markup.css("common", "document", "dashboard", "timeline", "chart"))
     modules: Any = traitlets.List([[name, _source(name)] for name in _MODULES]).tag(sync=True)
 
     def __init__(self) -> None:
@@ -48,7 +50,7 @@ class Bridge(anywidget.AnyWidget):
         self.send(message, list(buffers))
 
     def on_reload(self, view: str, resend: Callable[[], None]) -> None:
-        """A reloaded page gets the newest views again. Older ones stay as pictures."""
+        """Have a view sent again to a reloaded page. All but the newest stay as pictures."""
         others = [item for item in self._resenders.items() if item[0] != view]
         self._resenders = dict([*others[1 - _VIEWS_KEPT :], (view, resend)])
 
@@ -92,7 +94,7 @@ def bridge() -> Bridge | NoBridge:
 
 
 def reopen() -> None:
-    """A page cannot fetch the widget while a cell runs, but it takes in any that is new."""
+    """Replace the widget. While a cell runs a page cannot fetch one, but takes in a new one."""
     global _bridge
     with _lock:
         if (old := _bridge) is None:

@@ -1,4 +1,4 @@
-"""All the ranks' output in one cell, cut down to what a browser can take."""
+"""Cuts all the ranks' output in one cell down to what a browser can take."""
 
 import os
 import tempfile
@@ -18,7 +18,7 @@ _KEPT_CHARACTERS = 40_000
 
 
 class Page:
-    """Each rank's transcript, merged into rows of bounded size. Its owner does the locking."""
+    """Merges the ranks' transcripts into rows of bounded size. Its owner does the locking."""
 
     def __init__(self, shown: Collection[int] | None = None, merged: bool = True) -> None:
         self._shown = shown
@@ -61,13 +61,15 @@ class Page:
         return self._merge({rank: self._items(own) for rank, own in self._transcripts.items()})
 
     def _items(self, transcript: Transcript) -> list[Item]:
-        items = [*transcript.items, *[transcript.last_line] * bool(transcript.unfinished.strip())]
+        items = list(transcript.items)
+        if transcript.unfinished.strip():
+            items.append(transcript.last_line)
         while items and isinstance(items[-1], str) and not items[-1].strip() and transcript.redrawn:
             items.pop()  # What nested progress bars leave behind.
         if not self._flooded:
             return items
         where = f"The full text is in {self._file}" if self._file else "No file could be written"
-        gap = [f"… {transcript.omitted:,} lines left out. {where} …"] * bool(transcript.omitted)
+        gap = [f"… {transcript.omitted:,} lines left out. {where} …"] if transcript.omitted else []
         count = len(self._transcripts) * max(1, len(transcript.head) + len(items))
         room = max(80, _KEPT_CHARACTERS // count)
 
@@ -110,7 +112,7 @@ def _text(item: Item) -> str:
 
 
 def _new_log() -> Path | None:
-    """Beside the notebook, where its file browser shows it and it outlasts the ranks."""
+    """Make a file beside the notebook, where its file browser shows it."""
     for folder in (Path(LOGS), Path(tempfile.gettempdir())):
         try:
             folder.mkdir(exist_ok=True)

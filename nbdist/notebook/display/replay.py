@@ -18,7 +18,7 @@ lock = threading.RLock()  # Held while an output is sent, so that no replay over
 
 @dataclass
 class Run:
-    """One run of a cell. Its fields are read and written under `lock`."""
+    """A Run records one run of a cell. Its fields are read and written under `lock`."""
 
     id: str  # The cell's.
     request: str
@@ -26,10 +26,10 @@ class Run:
     count: int
     running: bool = True
     error: dict[str, Any] | None = None
-    outputs: dict[str, dict[str, Any]] = field(default_factory=dict)  # By slot.
+    outputs: dict[str, dict[str, Any]] = field(default_factory=dict)  # By display id.
 
-    def keep(self, slot: str, data: dict[str, Any], metadata: dict[str, Any]) -> None:
-        self.outputs[slot] = {"data": data, "metadata": metadata}
+    def keep(self, display_id: str, data: dict[str, Any], metadata: dict[str, Any]) -> None:
+        self.outputs[display_id] = {"data": data, "metadata": metadata}
         _trim(self.outputs, _OUTPUTS_KEPT)
         if _runs.get(self.id, self) is self:  # Those that still change are dropped last.
             _runs[self.id] = _runs.pop(self.id, self)
@@ -55,7 +55,7 @@ def install(shell: Any) -> None:
 
 
 def run_of(shell: Any, request: dict[str, Any]) -> Run | None:
-    """None unless the front end names its cells, as JupyterLab does."""
+    """Find or begin a request's run, if the front end names its cells as JupyterLab does."""
     cell = request.get("metadata", {}).get("cellId")
     if cell is None or not hasattr(shell.display_pub, "session"):  # %%capture's has none.
         return None

@@ -1,4 +1,4 @@
-"""The state of the ranks' widgets, kept in the kernel, where a reloaded page asks for it.
+"""Keeps the state of the ranks' widgets in the kernel, where a reloaded page asks for it.
 
 A rank could not answer in their place: it may be busy, or gone.
 """
@@ -15,7 +15,7 @@ _MODEL = ("_model_name", "_model_module", "_model_module_version")
 
 
 class StandIn(Widget):
-    """Any thread may use it: its state is replaced, and never changed in place."""
+    """Holds one widget's state. That is only ever replaced, so any thread may use it."""
 
     def __init__(self, comm: Any) -> None:
         self.state: dict[str, Any] = {}

@@ -18,7 +18,7 @@ const outputsOf = (cell) => Array.from({ length: cell.outputs.length }, (_, i) =
 class Follower {
   #context;
   #adopted = new Map(); // By an earlier page's request: its cell, and its execution count.
-  #live = new Set(); // The slots that this kernel keeps redrawing.
+  #live = new Set(); // The ids of the displays that this kernel keeps redrawing.
   #ending = null; // Why the kernel is going. Its last outputs may still come.
 
   constructor(context) {
@@ -117,23 +117,23 @@ class Follower {
   }
 
   #noteLiveness(output) {
-    const { slot, live } = tagOf(output);
-    if (live) this.#live.add(slot);
-    else this.#live.delete(slot);
+    const { display_id: id, live } = tagOf(output);
+    if (live) this.#live.add(id);
+    else this.#live.delete(id);
   }
 
-  /** Whether the notebook has this output's slot. */
+  /** Whether the notebook has an output with this one's display id. */
   #rewrite({ data, metadata }) {
-    const found = this.#find(metadata.nbdist.slot);
+    const found = this.#find(metadata.nbdist.display_id);
     if (found && JSON.stringify(found.output.data) !== JSON.stringify(data)) {
       found.cell.outputs.set(found.index, { output_type: "display_data", data, metadata });
     }
     return Boolean(found);
   }
 
-  #find(slot) {
+  #find(id) {
     for (const cell of this.#cells) {
-      const index = outputsOf(cell).findIndex((output) => tagOf(output)?.slot === slot);
+      const index = outputsOf(cell).findIndex((output) => tagOf(output)?.display_id === id);
       if (index >= 0) return { cell, index, output: cell.outputs.get(index).toJSON() };
     }
   }
@@ -150,8 +150,8 @@ class Follower {
     const now = new Date();
     const time = now.toLocaleTimeString("en-GB", { hour: "2-digit", minute: "2-digit", second: "2-digit", timeZoneName: "short" });
     const words = `Not live: ${why} at ${now.toLocaleDateString("sv-SE")} ${time}.`; // Year first.
-    for (const slot of this.#live) {
-      const { data, metadata } = this.#find(slot)?.output ?? {};
+    for (const id of this.#live) {
+      const { data, metadata } = this.#find(id)?.output ?? {};
       if (!data) continue;
       const text = (data["text/plain"] ?? "").replace(/^Not live: .*\n/, "");
       const marked = { "text/plain": `${words}\n${text}` };

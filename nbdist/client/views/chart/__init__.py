@@ -1,0 +1,1 @@
+"""The chart shows what `nbdist.log` was given."""

@@ -1,0 +1,1 @@
+"""The dashboard shows how the ranks stand at one moment."""

@@ -1,0 +1,1 @@
+"""These views show what the ranks hold, for `show` and `memory`."""

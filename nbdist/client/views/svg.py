@@ -1,0 +1,45 @@
+"""Draws the views' SVG images. Their colours are mid-tones, which suit either theme."""
+
+import base64
+import re
+from collections.abc import Iterable
+
+from nbdist.client.views.markup import Markup, tag, void
+
+GREY, INK, BLUE = "#7c7c7c", "#111", "#3d8bd9"
+LETTER = 7  # About how wide one is.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\ufffe\uffff]")  # XML refuses them.
+
+
+def image(width: float, height: float, shapes: Iterable[Markup], font_size: int = 12) -> Markup:
+    width, height = round(width), round(height)
+    return tag(
+        "svg",
+        *shapes,
+        xmlns="http://www.w3.org/2000/svg",
+        width=width,
+        height=height,
+        viewBox=f"0 0 {width} {height}",
+        fill=GREY,
+        font_family="sans-serif",
+        font_size=font_size,
+    )
+
+
+def path(outline: str, **attributes: str | float) -> Markup:
+    return void("path", d=outline, **attributes)
+
+
+def box(left: float, right: float, top: float, bottom: float, **attributes: str | float) -> Markup:
+    return path(f"M{left:.1f} {top:.1f}H{right:.1f}V{bottom:.1f}H{left:.1f}z", **attributes)
+
+
+def text(x: float, y: float, words: str, anchor: str = "start", **attributes: str) -> Markup:
+    words = _UNPRINTABLE.sub(" ", words)
+    return tag("text", words, x=round(x), y=round(y), text_anchor=anchor, **attributes)
+
+
+def embedded(drawing: str, description: str) -> Markup:
+    """Put an image in a page as an `img`, since sanitisers remove inline SVG."""
+    source = base64.b64encode(drawing.encode()).decode()
+    return void("img", alt=description, src=f"data:image/svg+xml;base64,{source}")

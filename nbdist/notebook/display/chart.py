@@ -1,0 +1,120 @@
+"""Keeps the chart live in the page, and a picture of it in the notebook."""
+
+import threading
+import time
+import uuid
+from contextlib import suppress
+
+from nbdist.client.metrics import Mirror
+from nbdist.client.session import Session
+from nbdist.client.views import markup
+from nbdist.client.views.chart import panels, picture
+from nbdist.errors import DistributedError
+from nbdist.notebook.display.output_area import Block, OutputArea, drawn
+
+_REFRESH_SECONDS = 0.5
+_PICTURE_SECONDS, _PICTURE_SECONDS_UNDER_LIVE_VIEW = 2.0, 15.0
+_MAX_OF_A_CORE = 0.02
+_MESSAGE_BYTES = 4 * 2**20  # A whole number of points.
+
+
+class Chart:
+    """Sends the page every logged point, so that it can zoom while the kernel is busy, or gone.
+
+    It has no thread: whoever shows it asks for its block. A reload may come on another.
+    """
+
+    def __init__(self, session: Session, run_id: int) -> None:
+        self.mirror = Mirror(session, run_id)
+        self._name = uuid.uuid4().hex
+        self._lock = threading.Lock()
+        self._block: Block | None = None
+        self._next_refresh = self._next_picture = 0.0
+        self._stamp = "live"
+        self._sent = -1  # Bytes of points that the page has. It has not heard of the chart yet.
+        self._pictured = True
+
+    def block(self) -> Block | None:
+        from nbdist.notebook.display import live
+
+        if time.monotonic() >= self._next_refresh:
+            self._refresh()
+            self._next_refresh = time.monotonic() + _REFRESH_SECONDS
+        if not self._pictured and time.monotonic() >= self._next_picture:
+            began, mounted = time.thread_time(), live.bridge().mounted
+            self._draw(live=True)
+            period = _PICTURE_SECONDS_UNDER_LIVE_VIEW if mounted else _PICTURE_SECONDS
+            rest = (time.thread_time() - began) / _MAX_OF_A_CORE
+            self._next_picture = time.monotonic() + max(period, rest)
+        return self._block
+
+    def last_block(self) -> Block | None:
+        self._stamp = markup.as_of()
+        self._refresh(tell=True)
+        self._draw(live=False)
+        return self._block
+
+    def _refresh(self, tell: bool = False) -> None:
+        with self._lock:
+            marks = self.mirror.marks
+            with suppress(DistributedError):  # The cluster has gone, and the chart stays as it is.
+                news = self.mirror.refresh()
+                self._sent = -1 if news.whole else self._sent
+                tell |= bool(news.records) or news.marks != marks
+            if tell:
+                self._pictured = False
+                self._tell()
+
+    def _resend(self) -> None:
+        with self._lock:
+            self._sent = -1
+            self._tell()
+
+    def _tell(self) -> None:
+        from plotly.offline import get_plotlyjs
+
+        from nbdist.notebook.display import live
+
+        bridge, mirror = live.bridge(), self.mirror
+        about: dict[str, object] = {"kind": "chart", "name": self._name, "views": [self._name]}
+        if not bridge.has_plotly:
+            bridge.tell(about | {"name": "plotly"}, [get_plotlyjs().encode()])
+            bridge.has_plotly = True
+        if self._sent < 0:
+            bridge.on_reload(self._name, self._resend)
+        about |= {"keys": mirror.keys, "marks": mirror.marks, "stamp": self._stamp}
+        about |= {"note": picture.THINNED if mirror.thinned else ""}
+        start, end = max(self._sent, 0), len(mirror.records)
+        for at in range(start, end, _MESSAGE_BYTES) or [start]:
+            bridge.tell(about | {"at": at}, [bytes(mirror.records[at : at + _MESSAGE_BYTES])])
+        self._sent = end
+
+    def _draw(self, live: bool) -> None:
+        with self._lock:
+            found, when = panels.of(self.mirror), markup.as_of()
+            self._pictured = True
+            if found:
+                document = picture.document(found, self.mirror.marks, when, self.mirror.thinned)
+                self._block = drawn(document, self._name, when, live)
+
+
+def show(session: Session, area: OutputArea) -> None:
+    """Chart everything so far, and follow a job that is running until that ends."""
+    chart = Chart(session, 0)
+    chart.mirror.refresh()
+    chart.mirror.check_logged()
+    if session.cluster_status().job is None:
+        area.show([*filter(None, [chart.last_block()])])
+        return
+    chart._refresh(tell=True)
+    area.show([*filter(None, [chart.block()])])
+    threading.Thread(
+        target=_follow, args=(session, chart, area), name="nbdist-chart", daemon=True
+    ).start()
+
+
+def _follow(session: Session, chart: Chart, area: OutputArea) -> None:
+    while session.cluster_status().job is not None:
+        area.show([*filter(None, [chart.block()])])
+        time.sleep(_REFRESH_SECONDS)
+    area.show([*filter(None, [chart.last_block()])])

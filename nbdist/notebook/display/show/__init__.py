@@ -1,1 +1,0 @@
-"""What the ranks hold: the pictures of `%dist show` and `%dist memory`."""
