@@ -1,4 +1,4 @@
-"""All that the magics do, from a real script that cannot import IPython or any widget."""
+"""All that the magics do, from a real script that never imports IPython or any widget."""
 
 import inspect
 import json
@@ -15,9 +15,7 @@ from nbdist.notebook import arguments
 from nbdist.ranksets import BadOption
 
 SCRIPT = '''
-import contextlib, io, json, os, pathlib, signal, sys, time
-for name in ("IPython", "ipykernel", "ipywidgets", "anywidget", "plotly"):
-    sys.modules[name] = None
+import contextlib, io, json, os, pathlib, sys
 import nbdist
 
 found = {}
@@ -91,6 +89,7 @@ with nbdist.start(2, device="cpu") as cluster:
     with step("debug"): cluster.debug()
     for call in json.loads(sys.argv[1]):
         with step(call): eval(f"cluster.{call}")
+assert not {"IPython", "ipykernel", "ipywidgets", "anywidget", "plotly"} & set(sys.modules)
 pathlib.Path("found.json").write_text(json.dumps(found))
 '''
 
@@ -109,8 +108,8 @@ PRINTED = {
     "memory": r"\Amemory: of ranks 0-1.*\nx +1 MiB",
     "free": r"rank 0 +2 MiB of tensors\n\Z",
     "pull": r"{'step': \[0, 0\], 'twice': \[0, 2\]}",
-    "snapshot": "`model`, `opt` and `step`.*kept",
-    "kept": "`model`, `opt` and `step`",
+    "snapshot": "Kept model, opt, step .*written to .*kept",
+    "kept": "ago: model, opt, step ",
     "restore": r"\[0, 0\]",
     "restarts": r"\[5, 5\] True",
     "chart": r"\Aloss: 0.2 at step 5",

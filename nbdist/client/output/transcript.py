@@ -61,7 +61,7 @@ Item = str | Rich  # Text is one print, without its last line end.
 
 
 class Transcript:
-    """Holds finished items and the unfinished line, with `\\r` applied. Its owner does the locking."""
+    """Holds finished items and the last line, with `\\r` applied. Its owner does the locking."""
 
     def __init__(self) -> None:
         self.head: list[Item] = []

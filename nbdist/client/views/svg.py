@@ -31,7 +31,8 @@ def path(outline: str, **attributes: str | float) -> Markup:
 
 
 def box(left: float, right: float, top: float, bottom: float, **attributes: str | float) -> Markup:
-    return path(f"M{left:.1f} {top:.1f}H{right:.1f}V{bottom:.1f}H{left:.1f}z", **attributes)
+    left, right, top, bottom = (round(edge, 1) for edge in (left, right, top, bottom))
+    return path(f"M{left:g} {top:g}H{right:g}V{bottom:g}H{left:g}z", **attributes)
 
 
 def text(x: float, y: float, words: str, anchor: str = "start", **attributes: str) -> Markup:
