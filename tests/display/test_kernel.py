@@ -217,3 +217,11 @@ def test_gpu_times_come_from_the_stream_and_not_from_the_host(notebook):
     )
     assert re.match(r"rank 0 spent [5-9]\d% of the cell waiting for rank 1", cell.text)
     assert "GPU memory" in notebook.ok("%dist status").text
+
+
+def test_what_cluster_gives_is_drawn_in_a_notebook(notebook):
+    notebook.ok("%%distributed\ndist.barrier()")
+    for call, words in ("show('rank')", "different values"), ("timeline()", "1 call"):
+        cell = notebook.ok(f"import nbdist\nnbdist.current().{call}")
+        assert words in cell.text
+        assert words in cell.shown("text/html")[0]

@@ -1,6 +1,7 @@
 """Lays out the dashboard and the strip. Stripped of its styles, the dashboard is still a table."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 from nbdist.client.views import markup, svg
 from nbdist.client.views.dashboard.scene import BUSY, HISTORY, SYMBOLS, Scene, named, wait_of
@@ -39,7 +40,7 @@ def pieces(scene: Scene, when: str = "live") -> list[Markup]:
     body = around("tbody", [_row(scene, rank, gpu) for rank in rows])
     return [
         head,
-        *around("div.tiles", [_tile(rank, rank.rank in scene.stragglers) for rank in tiled]),
+        *around("div.tiles", [_tile(r.rank, r.state, r.rank in scene.stragglers) for r in tiled]),
         *around("div.scroll", around("table.ranks", [_columns(gpu), *body])),
         _alert(scene),
         joined(*(tag("div.note", note) for note in notes)),
@@ -92,12 +93,12 @@ def _alert(scene: Scene) -> Markup:
     return tag("div.alert", f"▲ {text}") if text else Markup()
 
 
-def _tile(rank: RankStatus, straggles: bool) -> Markup:
-    name, symbol = f"span.state.{rank.state}", SYMBOLS[rank.state]
-    title = f"rank {rank.rank}: {rank.state}"
+@cache  # There may be a thousand, four times a second.
+def _tile(rank: int, state: str, straggles: bool) -> Markup:
+    name, symbol, title = f"span.state.{state}", SYMBOLS[state], f"rank {rank}: {state}"
     if straggles:
         name, symbol, title = f"{name}.straggler", "▲", f"{title}, a straggler"
-    return joined(tag(name, tag("i", symbol), str(rank.rank), title=title), " ")
+    return joined(tag(name, tag("i", symbol), str(rank), title=title), " ")
 
 
 def _columns(gpu: bool) -> Markup:
