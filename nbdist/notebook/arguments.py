@@ -40,7 +40,9 @@ class Parser(argparse.ArgumentParser):
 class _Joined(argparse.Action):
     """Joins words, so that `0 1` and `[0, 1]` are one value."""
 
-    def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
+    def __call__(
+        self, parser: object, namespace: argparse.Namespace, values: Any, option: str | None = None
+    ) -> None:
         setattr(namespace, self.dest, " ".join(values))
 
 

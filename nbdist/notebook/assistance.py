@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
 
 from nbdist import ranksets
 from nbdist.client import api
@@ -19,7 +20,7 @@ from nbdist.protocol.tasks import Assist
 _MAGIC_LINE = re.compile(r"\s*%%distributed\b(.*)\n")
 
 
-def install(shell: Any, auto: AutoMode) -> None:
+def install(shell: InteractiveShell, auto: AutoMode) -> None:
     shell.set_hook("complete_command", _complete_dist, str_key="%dist")
     shell.set_hook("complete_command", _complete_flags, re_key=r"^\s*%%distributed\b")
     kernel = getattr(shell, "kernel", None)
@@ -80,7 +81,7 @@ def _ask_the_ranks(
     return session.assist(Assist(code[shift:], cursor - shift, detail), ranks), shift
 
 
-def _complete_dist(shell: Any, event: Any) -> list[str]:
+def _complete_dist(shell: InteractiveShell, event: Any) -> list[str]:
     commands = arguments.dist_parser().commands
     words = event.text_until_cursor.split(" ")
     typed = [word for word in words[:-1] if word]
@@ -92,7 +93,7 @@ def _complete_dist(shell: Any, event: Any) -> list[str]:
     return commands[typed[1]].choices_after(typed[-1]) + names
 
 
-def _complete_flags(shell: Any, event: Any) -> list[str]:
+def _complete_flags(shell: InteractiveShell, event: Any) -> list[str]:
     previous = event.text_until_cursor.split(" ")[-2:][0]
     if previous == "--on":
         return _cluster_names()

@@ -5,9 +5,9 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
 
 from nbdist.client import jobs
 from nbdist.client.caller import Caller, Origin
@@ -33,7 +33,7 @@ class CellCaller(Caller):
 
     namespace: dict[str, object]
 
-    def __init__(self, shell: Any, auto: AutoMode) -> None:
+    def __init__(self, shell: InteractiveShell, auto: AutoMode) -> None:
         self.namespace = shell.user_ns
         self._shell, self._auto = shell, auto
         self._kernel = getattr(shell, "kernel", None)

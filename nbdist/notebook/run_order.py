@@ -7,10 +7,10 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.inputtransformer2 import TransformerManager
+from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
 from nbdist.client import api
 from nbdist.diagnostics import wording
@@ -38,7 +38,7 @@ class _Cell:
 class RunOrder:
     """Remembers which cell made which variable on the ranks. The kernel's main thread owns it."""
 
-    def __init__(self, shell: Any) -> None:
+    def __init__(self, shell: InteractiveShell) -> None:
         self._cells: dict[str, _Cell] = {}  # By their code, in the order in which they first ran.
         self._start: tuple[int, str] | None = None  # The last `%dist start`: its cell and options.
         shell.events.register("post_run_cell", self._advise)
@@ -84,8 +84,10 @@ class RunOrder:
             first = f"cell {self._start[0]} (`%dist start{self._start[1]}`)"
         return f"Run the cells again in order, from {first} down to this one."
 
-    def _advise(self, result: Any) -> None:
-        error = getattr(result, "error_in_exec", None)
+    def _advise(self, result: ExecutionResult | None) -> None:
+        if result is None:
+            return
+        error = result.error_in_exec
         if isinstance(error, UsageError) and str(error) == NO_RANKS and self._cells and _stopped():
             print(f"The last ones were stopped. {self._from_the_start()}", file=sys.stderr)
         elif isinstance(error, RankError) and (found := _MISSING.search(str(error))):
@@ -94,7 +96,7 @@ class RunOrder:
             if not has_remedy and name not in _ON_EVERY_RANK:
                 print(self._where_from(name, result.execution_count), file=sys.stderr)
 
-    def _where_from(self, name: str, failed: int) -> str:
+    def _where_from(self, name: str, failed: int | None) -> str:
         if makers := [number for number in self._makers(name) if number != failed]:
             return (
                 f"Cell {makers[0]} makes `{name}`. Run that one first, and if these ranks are new, "

@@ -3,13 +3,15 @@
 from functools import partial
 from typing import Any
 
+from IPython.core.interactiveshell import InteractiveShell
+
 from nbdist.client.session import Session
 from nbdist.protocol.requests import Comm
 
 _WIDGET = "jupyter.widget"
 
 
-def connect(shell: Any, session: Session) -> None:
+def connect(shell: InteractiveShell, session: Session) -> None:
     kernel = getattr(shell, "kernel", None)
     if kernel is not None:
         session.on_comm = partial(_to_browser, kernel, kernel.get_parent(), session)

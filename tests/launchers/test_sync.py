@@ -77,10 +77,10 @@ def test_a_folder_past_a_limit_is_refused_by_what_fills_it(tmp_path):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"sync": "nowhere", "launcher": "mpi"}, "nowhere: there is no such folder"),
+        ({"sync": "nowhere", "launcher": "mpi"}, "nowhere': there is no such folder"),
         ({"sync": ".", "launcher": "mpi"}, "it has no files"),
         ({"sync": "/", "launcher": "mpi"}, "name the folder of your modules"),
-        ({"sync": "."}, "--sync needs --launcher"),
+        ({"sync": "."}, "`sync` needs `launcher='ssh'`"),
     ],
 )
 def test_a_bad_folder_is_refused(tmp_path, monkeypatch, options, words):
