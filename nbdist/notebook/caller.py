@@ -15,11 +15,10 @@ from nbdist.client.observer import Observer
 from nbdist.client.output.console import Console
 from nbdist.client.session import Session
 from nbdist.client.views.document import Document
-from nbdist.client.views.timeline.picture import Picture
 from nbdist.diagnostics import wording
 from nbdist.notebook import widget_relay
 from nbdist.notebook.auto import AutoMode
-from nbdist.notebook.display import front_end, timeline
+from nbdist.notebook.display import front_end
 from nbdist.notebook.display.cell import CellView
 from nbdist.notebook.display.output_area import OutputArea, drawn
 from nbdist.protocol import requests
@@ -68,6 +67,9 @@ class CellCaller(Caller):
         return OutputArea(self._shell) if self._draws() else None
 
     def draw(self, document: Document) -> None:
+        from nbdist.client.views.timeline.picture import Picture
+        from nbdist.notebook.display import timeline
+
         if (area := self.area()) is None:
             print(document)
         elif isinstance(document, Picture):

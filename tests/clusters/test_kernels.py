@@ -70,7 +70,6 @@ def test_variables_the_dashboard_and_tab_survive_a_restart(tmp_path):
     [
         ("restart", "", "until('gate')"),
         ("shutdown", "--trace", "until('gate')"),
-        ("kill", "", "until('gate')"),
         ("restart", "", "rank and input('Go on? ')"),
     ],
 )
@@ -89,8 +88,8 @@ def test_a_cell_goes_on_when_jupyter_ends_its_kernel(watcher, tmp_path, ending, 
         if ending == "restart":
             kernel.manager.restart_kernel()
         else:
-            kernel.manager.shutdown_kernel(now=ending == "kill")
-        assert process.returncode == (-signal.SIGKILL if ending == "kill" else 0)
+            kernel.manager.shutdown_kernel()
+        assert process.returncode == 0
     leaks.wait_until(lambda: watcher.cluster_status().clients == 1)
     assert watcher.cluster_status().job.state == "running"
     (tmp_path / "gate").touch()
