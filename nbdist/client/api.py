@@ -3,14 +3,17 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from nbdist.client import overview, spelling
 from nbdist.client.cluster import Cluster
 from nbdist.client.observer import Observer
 from nbdist.client.session import Session
-from nbdist.client.views.document import Document
 from nbdist.protocol import registry
 from nbdist.protocol.options import Options, read
+
+if TYPE_CHECKING:
+    from nbdist.client.views.document import Document
 
 _clusters: dict[str | None, Cluster] = {}  # By name. At most one has none.
 _current: Cluster | None = None
@@ -72,7 +75,7 @@ def current() -> Cluster | None:
     return _current if _current is not None and _current._session.running else None
 
 
-def clusters() -> Document:
+def clusters() -> "Document":
     """List your clusters on this host, as `%dist list` does. That does not count as using one."""
     running = session()
     return overview.clusters(running.cluster_status().name if running else None)

@@ -2,14 +2,16 @@
 
 from collections.abc import Collection
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from nbdist.client import jobs, spelling
 from nbdist.client.observer import Observer
 from nbdist.client.output.console import Console
 from nbdist.client.session import Session
-from nbdist.client.views.document import Document
 from nbdist.protocol import requests
+
+if TYPE_CHECKING:
+    from nbdist.client.views.document import Document
 
 
 class Origin(NamedTuple):
@@ -42,7 +44,7 @@ class Caller:
     def origin(self) -> Origin:
         return Origin()
 
-    def draw(self, document: Document) -> None:
+    def draw(self, document: "Document") -> None:
         print(document)
 
     def start_job(self, session: Session, cell: requests.Run, observer: Observer) -> jobs.Job:

@@ -11,14 +11,13 @@ from nbdist.client.caller import Caller
 from nbdist.client.jobs import Path
 from nbdist.client.observer import Observer
 from nbdist.client.session import Session
-from nbdist.client.views import markup
-from nbdist.client.views.document import Document, Text
 from nbdist.protocol import requests
 from nbdist.protocol.options import Options, read
 from nbdist.protocol.status import RankStatus
 from nbdist.ranksets import BadOption, Ranks
 
-if TYPE_CHECKING:  # Each view is imported on first use, since some need NumPy.
+if TYPE_CHECKING:  # Each view is imported on first use, so that starting pays for none.
+    from nbdist.client.views.document import Document
     from nbdist.client.views.timeline.picture import Picture
 
 _NO_RECORD = "No timeline: no rank has a record of this cell. Without a backend, none is kept."
@@ -68,7 +67,10 @@ class Cluster:
                     session.submit(cell, observer)
             finally:
                 if trace and session.running and self._last_cell() != before:
-                    self._caller.draw(self._timeline() or Document(blocks=[Text(_NO_RECORD)]))
+                    if picture := self._timeline():
+                        self._caller.draw(picture)
+                    else:
+                        print(_NO_RECORD)
 
     def submit(
         self,
@@ -146,7 +148,7 @@ class Cluster:
             values = push_pull.pull(self._session, names, rank, observer, self._caller.namespace)
         return values if isinstance(name, list) else values.popitem()[1]
 
-    def show(self, expression: str, ranks: Ranks = None) -> Document:
+    def show(self, expression: str, ranks: Ranks = None) -> "Document":
         """Compare an expression's value across the ranks."""
         from nbdist.client.views.show import value
 
@@ -158,7 +160,7 @@ class Cluster:
             found = inspection.show(self._session, expression, chosen, observer, names)
         return value.document(found)
 
-    def memory(self, ranks: Ranks = None) -> Document:
+    def memory(self, ranks: Ranks = None) -> "Document":
         """List the largest tensors, and what holds them."""
         from nbdist.client.views.show import memory
 
@@ -198,8 +200,9 @@ class Cluster:
         """Say how each rank stands now."""
         return self._session.status()
 
-    def dashboard(self) -> Document:
+    def dashboard(self) -> "Document":
         """Draw how the ranks stand now, as `%dist status` does."""
+        from nbdist.client.views import markup
         from nbdist.client.views.dashboard import page, scene
 
         status = self._session.cluster_status()
@@ -210,11 +213,11 @@ class Cluster:
         """Give every rank's Python stack, merged where alike."""
         return self._session.stacks().text
 
-    def events(self, all: bool = False) -> Document:
+    def events(self, all: bool = False) -> "Document":
         """List starts, jobs, verdicts and recoveries in order, or with `all` routine steps too."""
         return overview.events(self._session.events(all))
 
-    def timeline(self, save: Path | None = None) -> Document:
+    def timeline(self, save: Path | None = None) -> "Document":
         """Draw the last cell's collectives. With `save`, also write them there for Perfetto."""
         from nbdist.client.views.timeline import chrome
 
@@ -230,8 +233,9 @@ class Cluster:
         """Give a dict for each call of `nbdist.log`, with its `rank`, `step`, `time` and values."""
         return metrics.rows(self._session)
 
-    def chart(self) -> Document:
+    def chart(self) -> "Document":
         """Draw all that `nbdist.log` was given, as `%dist metrics` does."""
+        from nbdist.client.views import markup
         from nbdist.client.views.chart import panels, picture
 
         mirror = metrics.Mirror(self._session)

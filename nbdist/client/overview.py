@@ -7,21 +7,26 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 from queue import Empty
+from typing import TYPE_CHECKING
 
 from nbdist import ranksets
 from nbdist.client.connection import Connection
 from nbdist.client.session import Session
-from nbdist.client.views.document import Document, Table, Text
 from nbdist.diagnostics.wording import counted, duration
 from nbdist.protocol import registry, requests
 from nbdist.protocol.status import ClusterStatus, HistoryEvent, JobStatus, RankStatus
+
+if TYPE_CHECKING:
+    from nbdist.client.views.document import Document
 
 _ANSWER_SECONDS = 3.0
 _MAX_HOSTS = 4
 
 
-def clusters(current: str | None = None) -> Document:
+def clusters(current: str | None = None) -> "Document":
     """List this user's clusters on this host, with a star by the `current` one."""
+    from nbdist.client.views.document import Document, Table, Text
+
     running = registry.running()
     if not running:
         return Document(blocks=[Text("No clusters are running.")])
@@ -105,7 +110,9 @@ def unfinished_business(job: JobStatus | None) -> str:
     return f"{label} is still running. `%dist output --follow` follows it, and can stop it."
 
 
-def events(history: Sequence[HistoryEvent]) -> Document:
+def events(history: Sequence[HistoryEvent]) -> "Document":
+    from nbdist.client.views.document import Document, Table
+
     def moment(seconds: float) -> str:
         return time.strftime("%b %d %H:%M:%S", time.localtime(seconds)) + f"{seconds % 1:.6f}"[1:5]
 

@@ -27,7 +27,7 @@ export class Timeline {
       element("span", "nbdist-hint", "Ctrl+scroll zooms, double-click fits a call"),
       button("+", "Zoom in", () => this.#zoom(0.5)),
       button("−", "Zoom out", () => this.#zoom(2)),
-      button("All", "Show the whole cell", () => this.#look(0, TICKS)),
+      button("All", "Show the whole cell", () => this.#showRange(0, TICKS)),
     );
     this.element = element("div", "nbdist-live", this.#canvas, tools, this.#tooltip);
     this.#tooltip.popover = "manual"; // The top layer, where the output's edge cannot clip it.
@@ -65,24 +65,24 @@ export class Timeline {
       const lanes = this.#lanes;
       if (this.#grabbed === null) return this.#hover(lanes.at(event.offsetX, event.offsetY), event);
       const shift = this.#grabbed - lanes.time(event.offsetX);
-      this.#look(lanes.from + shift, lanes.to + shift);
+      this.#showRange(lanes.from + shift, lanes.to + shift);
     };
     canvas.ondblclick = ({ offsetX, offsetY }) => {
       const part = this.#lanes.at(offsetX, offsetY);
-      if (!part) return this.#look(0, TICKS);
+      if (!part) return this.#showRange(0, TICKS);
       const members = this.#lanes.members(part);
       const from = Math.min(...members.map(({ lane, i }) => lane.start[i]));
       const to = Math.max(...members.map(({ lane, i }) => lane.end[i]));
-      this.#look(from - (to - from) / 4, to + (to - from) / 4);
+      this.#showRange(from - (to - from) / 4, to + (to - from) / 4);
     };
   }
 
   #zoom(factor, about = (this.#lanes.from + this.#lanes.to) / 2) {
     const { from, to } = this.#lanes;
-    this.#look(about + (from - about) * factor, about + (to - about) * factor);
+    this.#showRange(about + (from - about) * factor, about + (to - about) * factor);
   }
 
-  #look(from, to) {
+  #showRange(from, to) {
     const lanes = this.#lanes;
     const length = Math.min(Math.max(to - from, SHORTEST_SECONDS / lanes.tick, 16), TICKS);
     lanes.from = Math.min(Math.max((from + to - length) / 2, 0), TICKS - length);
