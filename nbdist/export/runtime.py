@@ -17,7 +17,7 @@ from nbdist.collectives.group_view import GroupView
 from nbdist.collectives.lockstep import Lockstep
 from nbdist.collectives.objects import broadcast_object, gather_object
 from nbdist.group.world import join
-from nbdist.rank.evaluation import evaluate
+from nbdist.rank.isolation import isolated
 from nbdist.serialization import payload
 
 Environ = dict[str, str | None]  # None removes a variable.
@@ -124,7 +124,7 @@ class Notebook:
             needed = source in (None, self.rank)
             value = {name: None if expression else self._globals.get(name)}
             if expression:  # As in a notebook, it may fail on a rank whose value is not wanted.
-                work = partial(evaluate, expression, self._globals, self.device)
+                work = partial(self._evaluate, expression)
                 with suppress(Exception):
                     value[name] = lockstep.attempt(work) if needed else work()
             elif needed:
@@ -143,6 +143,11 @@ class Notebook:
                         payload.unpack(*one, namespace=scope)[name] for one in gathered if one
                     ]
                     scope[name] = values if only is None else values[0]
+
+    def _evaluate(self, expression: str) -> Any:
+        """Give an expression's value as `%dist pull` does, changing nothing that training uses."""
+        with isolated(self._globals, self.device), torch.no_grad():
+            return eval(expression, dict(self._globals))  # A copy, so that `:=` binds nothing.
 
     def _look_up(self, names: Any, where: str) -> dict[str, Any]:
         if missing := [name for name in names if name not in self._globals]:
