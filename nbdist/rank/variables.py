@@ -8,6 +8,7 @@ from nbdist.protocol import tasks
 from nbdist.protocol.work import Frames, Work
 from nbdist.rank import tracebacks
 from nbdist.rank.scope import Scope
+from nbdist.rank.state.pushes import Pushes
 from nbdist.serialization import payload
 
 
@@ -18,6 +19,7 @@ class Variables:
         self._scope = scope
         self._device = device
         self._nearby = nearby
+        self._pushes = Pushes(scope, device)
         self._held: dict[str, Any] = {}
         self._lent: payload.Packed | None = None
         self._incoming: Frames = ()
@@ -36,11 +38,9 @@ class Variables:
             case tasks.Deliver(first):
                 self._incoming = frames if first else [*delivered, *frames]
             case tasks.Push():
-                self._held = payload.unpack(
-                    work.payload, frames, device=self._device, namespace=names.globals
-                )
-            case tasks.Commit(keep=True):
-                names.update(held)
+                self._held = {"": self._pushes.receive(work.payload, frames)}
+            case tasks.Commit(keep=True) if held:
+                self._pushes.commit(held[""])
             case tasks.CallFunction():
                 function, args, kwargs = payload.unpack(work.payload, frames, device=self._device)
                 return self._lend(function(*args, **kwargs), "the result")

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from nbdist.client.comparison import Compared, Copy
 from nbdist.client.views import svg
 from nbdist.client.views.markup import Markup, void
 from nbdist.client.views.show import phrases
+from nbdist.diagnostics.comparison import Compared, Copy
 
 _DARK_TO_LIGHT = np.array([[38, 26, 92], [42, 110, 160], [74, 184, 140], [252, 236, 120]])
 _PASTELS = ("#9ecbf0", "#f8c98a", "#a5dcb4", "#e3b5dc", "#f3e88e", "#b9b7ee", "#f2b0a4", "#a3dfe0")
