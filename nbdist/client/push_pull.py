@@ -166,7 +166,7 @@ def _sharded(
     namespace: Container[str] | None = None,
 ) -> list[bool]:
     """Say whether each name is sharded, and raise if one of these ranks lacks it."""
-    answers = session.perform(dict.fromkeys(ranks, tasks.Look(names)), observer).values
+    answers = session.perform(dict.fromkeys(ranks, tasks.LookUp(names)), observer).values
     for index, name in enumerate(names):
         if lacking := [rank for rank in ranks if answers[rank][index] is None]:
             having = holders(session, name)
@@ -187,7 +187,7 @@ def _sharded(
 
 def holders(session: Session, name: str) -> dict[int, bool]:
     """Find the free ranks that have this variable, and whether it is sharded there."""
-    answers = session.query(dict.fromkeys(range(session.size), tasks.Look([name])), _HINT_SECONDS)
+    answers = session.query(dict.fromkeys(range(session.size), tasks.LookUp([name])), _HINT_SECONDS)
     return {rank: found[0] for rank, found in answers.items() if found and found[0] is not None}
 
 
