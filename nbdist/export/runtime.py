@@ -1,4 +1,4 @@
-"""What a script from `nbdist export` uses in place of the notebook's own process."""
+"""Stands in for the notebook's own process, in a script from `nbdist export`."""
 
 import os
 import random
@@ -17,7 +17,8 @@ from nbdist.collectives.group_view import GroupView
 from nbdist.collectives.lockstep import Lockstep
 from nbdist.collectives.objects import broadcast_object, gather_object
 from nbdist.group.world import join
-from nbdist.rank.evaluation import evaluate
+from nbdist.rank.isolation import isolated
+from nbdist.rank.scope import Scope
 from nbdist.rank.state import randomness
 from nbdist.rank.state.pushes import Pushes
 from nbdist.serialization import payload
@@ -51,7 +52,7 @@ class Notebook:
             join(dist.HashStore(), 0, 1, device=env.device)
             os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
         self._globals = script_globals
-        self._pushes = Pushes(script_globals, self.device)
+        self._pushes = Pushes(Scope(script_globals), self.device)
         self._other_globals = dict(script_globals)
         self._other_random = randomness.capture(_HOST)
         self._inside = self._started = self._moved = False
@@ -128,7 +129,7 @@ class Notebook:
             needed = source in (None, self.rank)
             value = {name: None if expression else self._globals.get(name)}
             if expression:  # As in a notebook, it may fail on a rank whose value is not wanted.
-                work = partial(evaluate, expression, self._globals, self.device)
+                work = partial(self._evaluate, expression)
                 with suppress(Exception):
                     value[name] = lockstep.attempt(work) if needed else work()
             elif needed:
@@ -147,6 +148,11 @@ class Notebook:
                         payload.unpack(*one, namespace=scope)[name] for one in gathered if one
                     ]
                     scope[name] = values if only is None else values[0]
+
+    def _evaluate(self, expression: str) -> Any:
+        """Give an expression's value as `%dist pull` does, changing nothing that training uses."""
+        with isolated(self._globals, self.device), torch.no_grad():
+            return eval(expression, dict(self._globals))  # A copy, so that `:=` binds nothing.
 
     def _look_up(self, names: Any, where: str) -> dict[str, Any]:
         if missing := [name for name in names if name not in self._globals]:
@@ -172,7 +178,7 @@ def _pack(variables: dict[str, Any], whole: bool = False) -> Any:
 
 
 def _reseed() -> None:
-    """Otherwise rank 0 would draw the same numbers as the notebook."""
+    """Seed the generators afresh, or rank 0 would draw the same numbers as the notebook."""
     random.seed()
     np.random.seed()
     torch.default_generator.manual_seed(int.from_bytes(os.urandom(7)))

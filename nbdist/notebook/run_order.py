@@ -1,4 +1,4 @@
-"""What to run first, when a cell needs a variable that the ranks do not have."""
+"""Says what to run first, when a cell needs a variable that the ranks do not have."""
 
 import ast
 import builtins
@@ -7,10 +7,10 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.inputtransformer2 import TransformerManager
+from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
 from nbdist.client import api
 from nbdist.diagnostics import wording
@@ -38,7 +38,7 @@ class _Cell:
 class RunOrder:
     """Remembers which cell made which variable on the ranks. The kernel's main thread owns it."""
 
-    def __init__(self, shell: Any) -> None:
+    def __init__(self, shell: InteractiveShell) -> None:
         self._cells: dict[str, _Cell] = {}  # By their code, in the order in which they first ran.
         self._start: tuple[int, str] | None = None  # The last `%dist start`: its cell and options.
         shell.events.register("post_run_cell", self._advise)
@@ -61,14 +61,14 @@ class RunOrder:
         """Raises if the cell is sure to read a variable that ended with the last ranks."""
         lost = [name for name in needs(code) if self._makers(name)]
         if lost and _stopped():
-            more = ", among others" * (len(lost) > _MAX_NAMES)
+            more = ", among others" if len(lost) > _MAX_NAMES else ""
             raise UsageError(
                 f"This cell needs {wording.quoted(lost[:_MAX_NAMES])}{more}, but the ranks were "
                 f"stopped, and their variables went with them.\n{self._from_the_start()}"
             )
 
     def same_ranks_again(self) -> str:
-        """For when a cell has started ranks by itself, without the last ones' options."""
+        """Say how to get ranks like the last, when a cell has started others by itself."""
         options = self._start[1] if self._start else ""
         if not options or "--name" in options:
             return ""
@@ -84,8 +84,10 @@ class RunOrder:
             first = f"cell {self._start[0]} (`%dist start{self._start[1]}`)"
         return f"Run the cells again in order, from {first} down to this one."
 
-    def _advise(self, result: Any) -> None:
-        error = getattr(result, "error_in_exec", None)
+    def _advise(self, result: ExecutionResult | None) -> None:
+        if result is None:
+            return
+        error = result.error_in_exec
         if isinstance(error, UsageError) and str(error) == NO_RANKS and self._cells and _stopped():
             print(f"The last ones were stopped. {self._from_the_start()}", file=sys.stderr)
         elif isinstance(error, RankError) and (found := _MISSING.search(str(error))):
@@ -94,7 +96,7 @@ class RunOrder:
             if not has_remedy and name not in _ON_EVERY_RANK:
                 print(self._where_from(name, result.execution_count), file=sys.stderr)
 
-    def _where_from(self, name: str, failed: int) -> str:
+    def _where_from(self, name: str, failed: int | None) -> str:
         if makers := [number for number in self._makers(name) if number != failed]:
             return (
                 f"Cell {makers[0]} makes `{name}`. Run that one first, and if these ranks are new, "
@@ -104,7 +106,7 @@ class RunOrder:
 
 
 def needs(code: str) -> list[str]:
-    """Names that the cell is sure to read, and that neither it nor a new rank provides."""
+    """List names that the cell is sure to read, and that neither it nor a new rank provides."""
     tree = _parse(code)
     mentioned = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     provided = {*_bound(tree), *_ON_EVERY_RANK, *vars(builtins)}
@@ -119,7 +121,7 @@ def _stopped() -> bool:
 
 
 def _parse(code: str) -> ast.Module:
-    """Empty if it cannot be read: the ranks will say why."""
+    """Parse a cell, or give an empty tree if it cannot be read: the ranks will say why."""
     try:
         return ast.parse(TransformerManager().transform_cell(code))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
@@ -127,7 +129,7 @@ def _parse(code: str) -> ast.Module:
 
 
 def _bound(tree: ast.Module) -> Iterator[str]:
-    """Errs towards too many: a comprehension's variables count, but a function's do not."""
+    """Give the names that a cell may bind: a comprehension's count, but a function's do not."""
     pending: list[ast.AST] = [tree]
     while pending:
         node = pending.pop()
@@ -145,7 +147,7 @@ def _bound(tree: ast.Module) -> Iterator[str]:
 
 
 def _read(tree: ast.Module) -> Iterator[str]:
-    """Leaves out what is read only in a branch, in a function or under a handler."""
+    """Give the names that a cell reads outside any branch, function or handler."""
     pending: list[ast.AST] = [tree]
     while pending:
         match node := pending.pop():

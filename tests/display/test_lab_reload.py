@@ -15,8 +15,8 @@ pytest.importorskip("jupyterlab")
 
 from playwright.sync_api import expect
 
+from nbdist.client.views.show import memory, value
 from nbdist.diagnostics.comparison import Comparison
-from nbdist.notebook.display.show import memory, value
 from nbdist.protocol.summaries import Held, Holdings, Part, Sharding, Summary
 from nbdist.rank.inspect import summarising
 from tests.display.lab import CHROMIUM, Lab

@@ -22,8 +22,8 @@ from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
 
+from nbdist.client.views.show import value
 from nbdist.diagnostics.comparison import Comparison
-from nbdist.notebook.display.show import value
 from nbdist.rank.inspect.summarising import summarise
 from nbdist.rank.state import leaves
 

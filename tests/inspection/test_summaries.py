@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from nbdist.client.views.show import value
 from nbdist.diagnostics.comparison import Comparison
-from nbdist.notebook.display.show import value
 from nbdist.rank.inspect import scanning, summarising
 
 VALUES = arrays.arrays(np.float32, arrays.array_shapes(max_dims=3, max_side=7))
