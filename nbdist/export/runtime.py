@@ -18,7 +18,6 @@ from nbdist.collectives.lockstep import Lockstep
 from nbdist.collectives.objects import broadcast_object, gather_object
 from nbdist.group.world import join
 from nbdist.rank.isolation import isolated
-from nbdist.rank.scope import Scope
 from nbdist.rank.state import randomness
 from nbdist.rank.state.pushes import Pushes
 from nbdist.serialization import payload
@@ -52,7 +51,7 @@ class Notebook:
             join(dist.HashStore(), 0, 1, device=env.device)
             os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
         self._globals = script_globals
-        self._pushes = Pushes(Scope(script_globals), self.device)
+        self._pushes = Pushes(script_globals, self.device)
         self._other_globals = dict(script_globals)
         self._other_random = randomness.capture(_HOST)
         self._inside = self._started = self._moved = False

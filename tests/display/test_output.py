@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from nbdist import ranksets
 from nbdist.client.output import merge
+from nbdist.notebook.display import page
 from nbdist.notebook.display.page import Page
 from nbdist.protocol.tasks import Cleared, Displayed, Printed
 from nbdist.protocol.timestamps import Timestamp
@@ -121,3 +122,18 @@ def test_ways_to_write_ranks(text):
 def test_bad_ranks_name_what_is_allowed(text):
     with pytest.raises(ValueError, match="0 to 3"):
         ranksets.parse(text, 4)
+
+
+def test_the_files_of_floods_are_bounded(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(page, "MAX_LOG_BYTES", 100_000)
+    monkeypatch.setattr(page, "MAX_LOGS_BYTES", 250_000)
+    (folder := tmp_path / page.LOGS).mkdir()
+    (folder / "mine.log").write_text("x" * 10**6)
+    for _ in range(5):
+        flooded = page.Page()
+        for line in range(300):
+            flooded.add(0, Printed(1, [f"{line:<1000}\n"]))
+    sizes = sorted(file.stat().st_size for file in folder.iterdir())
+    assert len(sizes) == 4 and sizes[-2] < 102_000 and sizes[-1] == 10**6
+    assert any("The first 97.7 KiB is in" in row.item for row in flooded.rows())

@@ -1,6 +1,7 @@
 """Cuts all the ranks' output in one cell down to what a browser can take."""
 
 import os
+import re
 import tempfile
 import time
 from collections.abc import Collection
@@ -8,9 +9,13 @@ from pathlib import Path
 
 from nbdist.client.output import merge
 from nbdist.client.output.transcript import Item, Transcript
+from nbdist.diagnostics import wording
 from nbdist.protocol.tasks import Cleared, Displayed, Output, Printed
 
 LOGS = "nbdist-logs"
+MAX_LOG_BYTES = 64 * 2**20  # Of one cell's file,
+MAX_LOGS_BYTES = 256 * 2**20  # and of the earlier ones together.
+_OURS = re.compile(r"\d{8}-\d{6}-\w{8}\.log")
 _MAX_ITEMS = 2000
 _MAX_CHARACTERS = 50_000  # Up to four bytes each, and sent more than once.
 _KEPT_ITEMS = 200
@@ -26,6 +31,7 @@ class Page:
         self._transcripts: dict[int, Transcript] = {}
         self._file: Path | None = None
         self._flooded = False
+        self._whole = True  # The file has all of it.
 
     def add(self, rank: int, message: Output) -> None:
         if self._shown is not None and rank not in self._shown:
@@ -68,7 +74,8 @@ class Page:
             items.pop()  # What nested progress bars leave behind.
         if not self._flooded:
             return items
-        where = f"The full text is in {self._file}" if self._file else "No file could be written"
+        part = "full text" if self._whole else f"first {wording.size(MAX_LOG_BYTES)}"
+        where = f"The {part} is in {self._file}" if self._file else "No file could be written"
         gap = [f"… {transcript.omitted:,} lines left out. {where} …"] if transcript.omitted else []
         count = len(self._transcripts) * max(1, len(transcript.head) + len(items))
         room = max(80, _KEPT_CHARACTERS // count)
@@ -101,8 +108,13 @@ class Page:
             return
         text = "\n".join([item if isinstance(item, str) else item.text for item in items])
         try:
+            if self._file.stat().st_size > MAX_LOG_BYTES:
+                return
             with self._file.open("a", encoding="utf-8", errors="replace") as file:
                 file.write(f"[{rank}] " + text.replace("\n", f"\n[{rank}] ") + "\n")
+                if file.tell() > MAX_LOG_BYTES:
+                    file.write("… the rest is left out …\n")
+                    self._whole = False
         except OSError:
             self._file = None
 
@@ -113,12 +125,21 @@ def _text(item: Item) -> str:
 
 def _new_log() -> Path | None:
     """Make a file beside the notebook, where its file browser shows it."""
-    for folder in (Path(LOGS), Path(tempfile.gettempdir())):
+    for folder in (Path(LOGS), Path(tempfile.gettempdir(), f"{LOGS}-{os.getuid()}")):
         try:
             folder.mkdir(exist_ok=True)
+            _remove_oldest(folder)
             fd, name = tempfile.mkstemp(".log", time.strftime("%Y%m%d-%H%M%S-"), folder)
         except OSError:
             continue
         os.close(fd)
         return Path(name)
     return None
+
+
+def _remove_oldest(folder: Path) -> None:
+    """Keep earlier cells' files within their bound. One that the user has renamed stays."""
+    total = 0
+    for file in sorted(folder.iterdir(), reverse=True):
+        if _OURS.fullmatch(file.name) and (total := total + file.stat().st_size) > MAX_LOGS_BYTES:
+            file.unlink(missing_ok=True)
