@@ -144,6 +144,15 @@ kept = subprocess.getoutput("echo $TORCH_NCCL_ASYNC_ERROR_HANDLING $NCCL_RUNTIME
     assert "finalized" not in "".join(capsys.readouterr())
 
 
+def test_the_watchdogs_settings_do_not_outlast_the_making_of_a_backend(ranks, healing):
+    ranks(2, fresh=True, **on_nccl(2))
+    cluster = healing()
+    cluster.run("""import subprocess; dist.all_reduce(x); x.tolist()
+inherited = [line.partition("=")[0] for line in subprocess.getoutput("env").splitlines()]
+left = [name for name in inherited if name.startswith("TORCH_NCCL_") and name not in os.environ]""")
+    assert cluster.pull("left") == [[], []]
+
+
 @pytest.mark.parametrize(
     "code",
     [

@@ -106,5 +106,14 @@ def _without_watchdog() -> Iterator[None]:
     finally:
         with _counting:
             _builders -= 1
-            for name in () if _builders else WITHOUT_WATCHDOG.keys() & os.environ.keys():
-                os.putenv(name, os.environ[name])
+            if not _builders:
+                _restore_users_settings()
+
+
+def _restore_users_settings() -> None:
+    """Make the C environment agree with `os.environ` again, which `putenv` leaves alone."""
+    for name in WITHOUT_WATCHDOG:
+        if name in os.environ:
+            os.putenv(name, os.environ[name])
+        else:
+            os.unsetenv(name)
