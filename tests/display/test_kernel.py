@@ -13,6 +13,8 @@ import torch
 
 from nbdist.client.views.timeline.analysis import analyse
 
+pytestmark = pytest.mark.slow
+
 HOLD = """%%distributed
 import os, time
 while rank == 1 and not os.path.exists({!r}):

@@ -6,6 +6,8 @@ from nbdist import MismatchError, RankError
 from tests.faults.conftest import NCCL, options
 from tests.faults.healthy import fails
 
+pytestmark = pytest.mark.slow
+
 SETUP = """import time
 from datetime import timedelta
 short, x = timedelta(seconds=0.3), torch.ones(1, device=device)

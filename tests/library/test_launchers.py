@@ -17,6 +17,8 @@ import nbdist
 from nbdist.collectives.launch import Launch, first_host, read_launch
 from tests.library.support import refused
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = [sys.executable, str(Path(__file__).with_name("launched.py"))]
 ALLOCATION = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_JOB_NODELIST": "gpu[03-04]"}
 BATCH = {**ALLOCATION, "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}

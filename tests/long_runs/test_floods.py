@@ -9,6 +9,8 @@ import pytest
 from tests.long_runs.support import set_up
 from tests.support.leaks import wait_until
 
+pytestmark = pytest.mark.slow
+
 MIB = 2**20
 
 
@@ -21,7 +23,6 @@ def peaks(driver):
     return peak_of(driver.session._found.record.pid), peak_of(driver.cluster.status()[0].pid)
 
 
-@pytest.mark.slow
 def test_two_million_numbers_a_rank_stay_within_the_bound(start):
     driver = start()
     before = peaks(driver)
@@ -50,7 +51,6 @@ def test_trimming_a_ranks_file_loses_no_line(two):
     assert lines == [*map(str, range(1_200_000))]
 
 
-@pytest.mark.slow
 def test_a_restart_names_a_rank_that_froze_in_a_write(start, tmp_path):
     driver = start()
     driver.run(set_up("plain"), setup=True)
