@@ -15,7 +15,8 @@ $(foreach part,$(filter-out quick $(ALL_PARTS) $(LONG_PARTS),$(PARTS)),\
 
 .PHONY: test test-all test-long
 
-test: lint part-quick ## Lint, and run the tests for everyday use, in five minutes
+test: setup ## Lint, and run the tests for everyday use, in five minutes
+	$(MAKE) --keep-going --jobs=2 lint part-quick
 
 # Ranks spend much of their time waiting, and the installs compile on one core, so three lanes run.
 test-all: setup ## Run the rest of what CI does; needs root, nvcc and micromamba

@@ -150,15 +150,6 @@ def stream_writer() -> Callable[[Any, Any, int, int], int]:
     return ctypes.CDLL("libcuda.so.1").cuStreamWriteValue32_v2
 
 
-@functools.cache
-def stream_waiter() -> Callable[[Any, Any, int, int], int]:
-    """Likewise, the one by which a stream waits for a value. It takes 1 last, for "equal"."""
-    if torch.version.hip:
-        wait = ctypes.CDLL("libamdhip64.so").hipStreamWaitValue32
-        return lambda *arguments: wait(*arguments, -1)  # A mask of all the bits.
-    return ctypes.CDLL("libcuda.so.1").cuStreamWaitValue32_v2
-
-
 class Stream:
     """A stream, with the forms of it that take torch microseconds to give."""
 

@@ -1,9 +1,9 @@
 """Keeps an aborted NCCL call's garbage out of the weights, without making the host wait for it.
 
-Before an optimiser's step, the host waits until every peer has *launched* the calls that the step
-depends on. Such calls complete unless a rank dies, so the step is queued behind them, and the host
-keeps its lead over the GPU. If they do fail, the step is taken back: see step_undo.py. An
-optimiser whose step cannot be taken back waits for the calls to complete instead.
+Before a fused optimiser's step, the host waits until every peer has *launched* the calls that the
+step depends on. Such calls complete unless a rank dies, so the step is queued behind them, and the
+host keeps its lead over the GPU. If they do fail, the GPU skips the step: see step_undo.py. Any
+other optimiser waits for the calls to complete, before its step or else after its CUDA graph.
 """
 
 import functools
@@ -72,7 +72,6 @@ class _Track:
     """One optimiser's steps."""
 
     flags: list[torch.Tensor] = field(default_factory=list)  # For Skip, used in turn.
-    can_copy: tuple[int, bool] = (-1, False)  # For so many states.
     last_end: Any = None  # An event at the end of the step before `step`.
     step: _Step | None = None
 
@@ -147,17 +146,16 @@ class StepGuard:
 
     @contextmanager
     def _replaying(self, optimizer: Optimizer, queues: Sequence[Any]) -> Iterator[None]:
-        """A graph's step comes behind the graph's own calls, for which the host cannot wait.
+        """Guard a graph's step, which comes behind the graph's own calls.
 
-        The next launch on each of `queues` will stand for those calls.
+        The next launch on each of `queues` will stand for those calls. The host waits for them
+        after the replay, so that it holds no lock of the driver's if the step must be rescued.
         """
         track, device = self._finish_last_step(optimizer), self._world.device
         self._world.complete_inputs()
         self._await_listening()
         track.last_end = torch.cuda.current_stream(device).record_event()
         undo = step_undo.Copy(optimizer, device) if step_undo.is_torchs_own(optimizer) else None
-        if undo is not None:
-            undo.has_leaked = True  # No gate stands between the step and the rest of its graph.
         step = track.step = _Step(ref(optimizer), undo, torch.cuda.current_stream(device))
         # Before the replay, which may block in a full queue while an abort comes.
         step.launches = {queue: queue.launched + 1 for queue in queues}
@@ -171,6 +169,10 @@ class StepGuard:
         finally:
             step.calls.update(self._awaited_calls())
             self._after_step(optimizer)
+        try:
+            self._world.complete(step.calls.__contains__)
+        finally:
+            self._conclude(step)
 
     def _finish_last_step(self, optimizer: Optimizer) -> _Track:
         """Wait for this optimiser's last step, which bounds the host's lead."""
@@ -194,17 +196,13 @@ class StepGuard:
     def _way_to_undo(
         self, optimizer: Optimizer, track: _Track
     ) -> Callable[[], step_undo.Undo] | None:
-        device = self._world.device
-        if track.last_end is None or not step_undo.is_torchs_own(optimizer):
+        skips = step_undo.is_torchs_own(optimizer) and step_undo.is_fused(optimizer)
+        if track.last_end is None or not skips:
             return None
-        if step_undo.is_fused(optimizer):
-            while len(track.flags) < 2:
-                track.flags.append(torch.zeros((), dtype=torch.float32, device="cpu").pin_memory())
-            track.flags.reverse()
-            return functools.partial(step_undo.Skip, optimizer, track.flags[0], device)
-        if track.can_copy[0] != len(optimizer.state):
-            track.can_copy = len(optimizer.state), step_undo.can_copy(optimizer)
-        return functools.partial(step_undo.Copy, optimizer, device) if track.can_copy[1] else None
+        while len(track.flags) < 2:
+            track.flags.append(torch.zeros((), dtype=torch.float32, device="cpu").pin_memory())
+        track.flags.reverse()
+        return functools.partial(step_undo.Skip, optimizer, track.flags[0], self._world.device)
 
     def _await_peers(self, calls: list[Record]) -> bool:
         """Wait until each call that writes has been launched by all, or has completed.
@@ -345,8 +343,6 @@ class StepGuard:
         # Only the GPU knows whether a flag was in time. A copy is of no use if the step has begun.
         if isinstance(undo, step_undo.Skip) or step.is_stuck():
             step.phase = "secured" if is_secured else "spoiled"
-            if undo is not None and is_secured:
-                undo.hold_later_work(optimizer)
 
     # On any thread.
 

@@ -7,8 +7,6 @@ still stuck, and `undo`ne after the abort has let the step run.
 import functools
 import os
 import threading
-import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +14,6 @@ from torch import Tensor
 from torch.optim import SGD, Adam, Optimizer
 
 from nbdist import cgroups
-from nbdist.group import gates
 from nbdist.group.transports.base import TransportThread
 
 _STAGING_BYTES = 8 * 2**20
@@ -37,7 +34,7 @@ def is_fused(optimizer: Optimizer) -> bool:
     return fused and isinstance(optimizer, Adam | SGD)
 
 
-def can_copy(optimizer: Optimizer) -> bool:
+def _can_copy(optimizer: Optimizer) -> bool:
     """Whether the host has room for every local rank's copy of such an optimiser's tensors."""
     connections = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "")
     if connections.isdecimal() and int(connections) < _DEFAULT_CONNECTIONS:
@@ -67,9 +64,6 @@ class Undo:
     def secure(self, optimizer: Optimizer, after: Any) -> bool:
         """False if that failed. `after` is an event at the end of the optimiser's previous step."""
         raise NotImplementedError
-
-    def hold_later_work(self, optimizer: Optimizer) -> None:
-        """It is secured and still stuck. Keep what it will write from the work behind it."""
 
     def undo(self, optimizer: Optimizer) -> bool:
         """False if the step turns out to have run in time, and so stands."""
@@ -110,69 +104,38 @@ class Skip(Undo):
 
 
 class Copy(Undo):
-    """Copies the weights and the state to the host, which works while a kernel is stuck.
+    """Copies the weights and the state to the host while a kernel is stuck, and back afterwards.
 
-    They are copied back while a gate holds the work behind the step, such as an average of the
-    weights, or the next forward pass with its running statistics.
+    A thread that is blocked in a pageable copy, a full launch queue or a kernel's first load holds
+    a lock of the driver's, which stalls every other thread's copies. So this works only while the
+    thread that steps does nothing but wait for the step's calls.
     """
+
+    has_leaked = True  # It serves CUDA graphs, in which later work follows the step at once.
 
     def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
         super().__init__(optimizer)
         self._device = device
         self._staging, self._stream = _staging(device)
         self._parameters = _trained(optimizer)
-        self._gate = gates.Gate(device)
-        self._restorers: list[threading.Thread] = []
         self._copies: list[tuple[Tensor, Tensor]] = []
-        self._progress = 0
         self._is_whole = False
 
-    def after_step(self, optimizer: Optimizer) -> None:
-        self._gate.queue()
-
     def secure(self, optimizer: Optimizer, after: Any) -> bool:
-        if can_copy(optimizer):
-            self._run_while_it_advances(lambda: self._copy_out(after))
+        if not _can_copy(optimizer):
+            return False
+        # On a thread that can be left behind, since one of the user's may hold that lock.
+        copier, copied = TransportThread(self._copy_out, "nbdist-rescue", after), -1
+        copier.start()
+        while copier.is_alive() and copied != len(self._copies):
+            copied = len(self._copies)
+            copier.join(_STALL_SECONDS)
         return self._is_whole
 
-    def hold_later_work(self, optimizer: Optimizer) -> None:
-        self._gate.close()
-        self._restorers.append(TransportThread(self._restore, "nbdist-rescue", optimizer))
-        self._restorers[0].start()
-
     def undo(self, optimizer: Optimizer) -> bool:
-        for thread in self._restorers:  # The first adds the second.
-            thread.join()
-        self._copy_back()  # What a failure of theirs has left.
+        for chunk, copy in self._copies:
+            chunk.copy_(copy)
         return super().undo(optimizer)
-
-    def _run_while_it_advances(self, copy: Callable[[], None]) -> threading.Thread:
-        """On a thread that can be left behind: another may hold a lock of the driver's."""
-        copier, progress = TransportThread(copy, "nbdist-rescue"), -1
-        copier.start()
-        while copier.is_alive() and progress != self._progress:
-            progress = self._progress
-            copier.join(_STALL_SECONDS)
-        return copier
-
-    def _restore(self, optimizer: Optimizer) -> None:
-        """It keeps `optimizer` alive, so that a step that raised still gets its gate."""
-        try:
-            while not self._gate.is_reached():
-                time.sleep(gates.POLL_SECONDS)
-            self._restorers.append(self._run_while_it_advances(self._copy_back))
-        finally:
-            self.has_leaked |= bool(self._copies)
-            self._gate.open()
-
-    def _copy_back(self) -> None:
-        with _staging_lock, torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            while self._copies:
-                chunk, copy = self._copies[-1]
-                chunk.copy_(self._staging[: len(chunk)].copy_(copy), non_blocking=True)
-                self._stream.synchronize()
-                self._copies.pop()
-                self._progress += 1
 
     def _copy_out(self, after: Any) -> None:
         torch.cuda.set_device(self._device)
@@ -185,7 +148,6 @@ class Copy(Undo):
                     self._stream.synchronize()
                     self._copies.append((chunk, torch.empty_like(staged, pin_memory=False)))
                     self._copies[-1][1].copy_(staged)
-                    self._progress += 1
         self._is_whole = True
 
 
@@ -203,7 +165,7 @@ def _staging(device: torch.device) -> tuple[Tensor, torch.cuda.Stream]:
 
 
 def _trained(optimizer: Optimizer) -> list[Tensor]:
-    """Its parameters as they are now: FSDP1 points them at other memory during a pass."""
+    """Give the parameters that it trains, as plain tensors."""
     trained = (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad)
     return [p.data if type(p) is torch.nn.Parameter else p for p in trained]
 

@@ -59,6 +59,7 @@ def cluster():
 
 
 @pytest.mark.parametrize("user", [None, NOBODY], ids=["the same user", "another user"])
+@pytest.mark.slow
 def test_the_address_and_the_public_key_are_not_enough(cluster, user):
     if user is not None and os.geteuid() != 0:
         pytest.skip("needs root, to become another user")

@@ -11,6 +11,8 @@ from tests.faults.healthy import fails
 from tests.gpu.support import needs_gpu
 from tests.support.leaks import wait_until
 
+pytestmark = pytest.mark.slow
+
 # In the fork server, holds the import half way until the test lets it go on.
 HOLD = """
 import importlib.util, os, sys, time

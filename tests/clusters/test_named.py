@@ -26,6 +26,8 @@ from tests.faults.healthy import fails, press_stop, states, when
 from tests.support import leaks
 from tests.support.processes import processes_of
 
+pytestmark = pytest.mark.slow
+
 NAME = "../it's a/name $(x) é"
 
 
@@ -142,7 +144,6 @@ def test_the_folders_of_ended_clusters_are_bounded(monkeypatch, tmp_path):
     os.close(held)
 
 
-@pytest.mark.slow
 def test_without_a_usable_home_only_a_named_cluster_is_refused(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("NBDIST_HOME", str(tmp_path / "file"))
@@ -243,7 +244,6 @@ def test_a_client_that_reads_nothing_costs_bounded_memory(cluster):
     assert "some was skipped" in message.text and heard[-1].error is None
 
 
-@pytest.mark.slow
 def test_a_suspended_coordinator_hangs_no_client(cluster, capsys):
     coordinator = processes_of(NAME)[0]
     coordinator.suspend()
@@ -269,7 +269,6 @@ def test_a_client_that_comes_as_the_cluster_ends_is_not_told_of_a_death(monkeypa
         client("ending")
 
 
-@pytest.mark.slow
 def test_two_starts_at_once_give_one_cluster_which_ends_when_unused():
     code = """import nbdist, os, sys
 print(flush=True); sys.stdin.readline()
@@ -290,7 +289,6 @@ print(cluster.call(os.getpid), flush=True); sys.stdin.read()"""
     assert "no client and no job for 2.0 s" in "".join(logs.merged(registry.folder_of("race")))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("end", "said"),
     [

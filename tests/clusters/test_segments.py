@@ -11,6 +11,8 @@ from nbdist import RankDiedError
 from tests.faults.healthy import fails
 from tests.support.leaks import wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def segments_of(rank):
     mapped = psutil.Process(rank.pid).memory_maps()

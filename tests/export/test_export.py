@@ -7,6 +7,8 @@ import pytest
 
 from nbdist.cli import main
 
+pytestmark = pytest.mark.slow
+
 LESSON = [
     ("markdown", '# A lesson\n\nWith “quotes”, """ and a backslash \\'),
     "import os, sys; os.environ['EARLY'] = 'yes'; os.makedirs('inner', exist_ok=True)\n"

@@ -21,14 +21,19 @@ FAULTS = {
     "differs": "dist.all_reduce(torch.ones(7, device=device))",
     "dies": "os._exit(1)",
 }
-OPTIMIZERS = ("AdamW(p)", "AdamW(p, fused=True)", "SGD(p, 0.1, 0.9)", "Unknown(p, 0.1, 0.9)")
+OPTIMIZERS = (
+    "AdamW(p)",
+    "AdamW(p, fused=True)",
+    "Adam(p, fused=True)",
+    "Unknown(p, 0.1, 0.9)",
+)
 PLACES = ("step", "backward")  # Before which the fault comes.
 LATENESS = (0, 0.3, 0.3, 2.6)  # The last is beyond the coordinator's usual patience.
 SETUP = """
 import gc, hashlib, os, time
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.optim import SGD, AdamW
+from torch.optim import SGD, Adam, AdamW
 from nbdist.rank.recovery.healing import Recovery
 from nbdist.protocol.control import Abort
 

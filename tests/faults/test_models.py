@@ -16,6 +16,7 @@ def transport(request):
 @pytest.mark.parametrize("steps_before", [0, 1, 3])
 @pytest.mark.parametrize("where", ["forward", "backward"])
 @pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.slow
 def test_an_error_in_the_middle_of_a_step(cluster, build, wrapper, where, steps_before):
     build(wrapper)
     cluster.run(f"for step in range({steps_before}): train(step)")

@@ -286,6 +286,15 @@ def test_a_fault_while_a_graph_is_alive(cluster, error, code):
     assert values(cluster) == [20, 20]
 
 
+def test_a_call_works_after_a_capture_that_followed_a_completed_one(cluster):
+    cluster.run("dist.all_reduce(x, async_op=True).wait(); x.tolist()")
+    cluster.run("""graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    for _ in range(8): dist.all_reduce(x, async_op=True).wait()
+dist.all_reduce(x); del graph""")
+    assert values(cluster) == [4, 4]
+
+
 def test_a_transfer_is_captured_once_it_has_run(unused):
     cluster = unused()
     transfer = "dist.send(x.add_(1), 1) if rank == 0 else dist.recv(x, 0)"

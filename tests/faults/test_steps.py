@@ -1,4 +1,4 @@
-"""An optimiser's step on NCCL: the host runs ahead of it, and no garbage reaches the weights."""
+"""An optimiser's step on NCCL: no garbage reaches the weights."""
 
 import pytest
 
@@ -9,7 +9,7 @@ from tests.faults.healthy import fails
 from tests.gpu.support import on_nccl
 
 SETUP = """
-import copy, gc, io
+import copy, gc, io, threading
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.optim import SGD, AdamW, NAdam
@@ -57,8 +57,15 @@ OPTIMIZERS = {
     "closure": "SGD(p, 0.1, 0.9); with_closure = True",
     "scaled": "AdamW(p, fused=True); scaler = torch.amp.GradScaler()",
 }
+FUSED = ("fused", "scaled")
+GRAPH = """graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    for each in model.parameters(): dist.all_reduce(each.grad)
+    optimizer.step()
+graph.replay(); before = state()"""
 # Rank 1 launches its calls behind a long kernel, so they have yet to run when it dies.
 DIE_AHEAD = "step(LONG)\nif rank: time.sleep(0.1); os._exit(1)\n"
+DIE_WAITING = "if rank: threading.Timer(0.2, os._exit, [1]).start()\nstep(LONG)\n"
 
 
 @pytest.fixture(scope="module", params=[NCCL])
@@ -83,10 +90,18 @@ def is_as_before(cluster):
     return cluster.pull("same", rank=0)
 
 
-@pytest.mark.parametrize("optimizer", ["AdamW", "fused", "closure"])
+def survives(cluster, optimizer, after):
+    """Rank 1 dies with its calls launched, and rank 0 goes on to `after`, if it can."""
+    death = DIE_AHEAD if optimizer in FUSED else DIE_WAITING
+    message = fails(RankDiedError, cluster, death + after, [1])
+    undone = "The last step of `optimizer` was undone on rank 0" in message
+    assert undone == (optimizer in FUSED) and "may have run on" not in message, message
+    assert is_as_before(cluster)
+
+
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
-def test_the_host_runs_one_step_ahead_and_no_more(cluster, trained, kind, optimizer):
-    trained(kind, OPTIMIZERS[optimizer])
+def test_with_a_fused_optimiser_the_host_runs_one_step_ahead_and_no_more(cluster, trained, kind):
+    trained(kind, OPTIMIZERS["fused"])
     cluster.run("""ends = []
 for _ in range(2):
     torch.cuda._sleep(LONG); ends.append(torch.cuda.current_stream().record_event())
@@ -97,60 +112,29 @@ for _ in range(2):
 @pytest.mark.parametrize(
     ("kind", "optimizer"), [*(("ddp", o) for o in OPTIMIZERS), ("fsdp", "AdamW"), ("fsdp", "fused")]
 )
-def test_a_step_behind_a_dead_peers_call_is_undone(cluster, trained, kind, optimizer):
+def test_a_step_behind_a_dead_peers_call_changes_nothing(cluster, trained, kind, optimizer):
     trained(kind, OPTIMIZERS[optimizer])
-    message = fails(RankDiedError, cluster, f"{DIE_AHEAD}batch.tolist()", [1])
-    assert "The last step of `optimizer` was undone on rank 0" in message
-    assert is_as_before(cluster)
+    survives(cluster, optimizer, "batch.tolist()")
 
 
 @pytest.mark.parametrize("optimizer", ["AdamW", "fused"])
-def test_a_step_is_undone_while_the_host_is_blocked_in_a_full_queue(cluster, trained, optimizer):
-    """On hardware, the blocked thread may hold a lock of the driver's that the copy needs."""
+def test_nor_does_it_while_the_host_is_blocked_in_a_full_queue(cluster, trained, optimizer):
     trained("ddp", OPTIMIZERS[optimizer])
-    message = fails(RankDiedError, cluster, f"{DIE_AHEAD}for _ in range(10**4): x += 1", [1])
-    assert "was undone on rank 0" in message and is_as_before(cluster)
+    survives(cluster, optimizer, "for _ in range(10**4): x += 1")
 
 
-@pytest.mark.parametrize("optimizer", ["AdamW", "fused"])
-def test_work_behind_such_a_step_sees_the_weights_as_they_were(cluster, trained, optimizer):
-    trained("ddp", OPTIMIZERS[optimizer])
+def test_work_behind_such_a_step_sees_the_weights_as_they_were(cluster, trained):
+    trained("ddp", OPTIMIZERS["fused"])
     cluster.run("average = [each.detach().clone() for each in model.parameters()]")
     later = """for mean, each in zip(average, model.parameters()): mean.lerp_(each.detach(), 0.5)
 saved = [each.detach().cpu() for each in model.parameters()]"""
-    message = fails(RankDiedError, cluster, DIE_AHEAD + later, [1])
-    assert "was undone on rank 0" in message and "running statistics" not in message
+    survives(cluster, "fused", later)
     cluster.run("seen = [each.tolist() for each in average + saved]", ranks=0)
     assert cluster.pull("seen", rank=0) == cluster.pull("before", rank=0)[:4] * 2
 
 
-def test_a_copy_back_that_stalls_holds_nothing_for_ever_and_is_said(cluster, trained):
-    """As it would behind a lock of the driver's."""
-    trained("ddp", "AdamW(p)")
-    cluster.run("""from nbdist.group.step_undo import Copy
-def stall(self, original=Copy._copy_back):
-    Copy._copy_back = original
-    torch.cuda.default_stream(device).synchronize()
-    original(self)
-Copy._copy_back = stall""")
-    message = fails(RankDiedError, cluster, f"{DIE_AHEAD}batch.tolist()", [1])
-    assert "computed from the weights after it may hold garbage" in message
-    assert is_as_before(cluster)
-
-
-def test_a_step_is_undone_while_the_parameters_point_at_other_memory(cluster, trained):
-    """FSDP1's do, in the next forward pass."""
-    trained("ddp", "AdamW(p)")
-    swap = """own = [each.data for each in model.parameters()]
-for each in model.parameters(): each.data = torch.empty_like(each)
-batch.tolist()"""
-    fails(RankDiedError, cluster, DIE_AHEAD + swap, [1])
-    cluster.run("for each, data in zip(model.parameters(), own): each.data = data", ranks=0)
-    assert is_as_before(cluster)
-
-
 def test_a_checkpoint_after_such_a_step_holds_no_garbage(cluster, trained):
-    trained("ddp", "AdamW(p)")
+    trained("ddp", OPTIMIZERS["fused"])
     save = "saved = [each.tolist() for each in model.state_dict().values()]"
     fails(RankDiedError, cluster, DIE_AHEAD + save, [1])
     assert cluster.pull("saved", rank=0) == cluster.pull("before", rank=0)[:4]
@@ -158,13 +142,9 @@ def test_a_checkpoint_after_such_a_step_holds_no_garbage(cluster, trained):
 
 def test_a_step_in_a_cuda_graph_is_undone(cluster, trained):
     trained("ddp", "AdamW(p, capturable=True)")
-    cluster.run("""graph = torch.cuda.CUDAGraph()
-with torch.cuda.graph(graph):
-    for each in model.parameters(): dist.all_reduce(each.grad)
-    optimizer.step()
-graph.replay(); before = state()""")
+    cluster.run(GRAPH)
     message = fails(RankError, cluster, "assert rank == 0\ngraph.replay(); batch.tolist()", [1])
-    assert "was undone on rank 0" in message and is_as_before(cluster)
+    assert "was undone on rank 0" in message and is_as_before(cluster), message
 
 
 @pytest.mark.parametrize(
@@ -172,7 +152,7 @@ graph.replay(); before = state()""")
     [(RankError, "1 / 0"), (MismatchError, "pass"), (MismatchError, "dist.all_reduce(x)")],
 )
 def test_a_step_whose_peer_never_launches_is_not_taken(cluster, trained, error, slip):
-    trained("ddp", "AdamW(p)")
+    trained("ddp", OPTIMIZERS["fused"])
     with pytest.raises(error) as caught:
         cluster.run(f"went_on = False\nif rank: {slip}\nelse: step(); went_on = True")
     assert "undone" not in str(caught.value) and not cluster.pull("went_on", rank=0)
@@ -180,29 +160,26 @@ def test_a_step_whose_peer_never_launches_is_not_taken(cluster, trained, error, 
 
 
 def test_a_step_that_all_have_launched_outlasts_a_later_fault(cluster, trained):
-    trained("ddp", "AdamW(p)")
+    trained("ddp", OPTIMIZERS["fused"])
     message = fails(RankError, cluster, "step(LONG); assert rank == 0; step()", [1])
     cluster.run("after = state()")
     assert "undone" not in message
     assert cluster.pull("after")[0] == cluster.pull("after")[1] != cluster.pull("before")[0]
 
 
-@pytest.mark.parametrize(
-    "optimizer", ["Unknown(p, 0.1)", "AdamW(p); os.environ['LOCAL_WORLD_SIZE'] = str(10**12)"]
-)
-def test_a_step_that_could_not_be_undone_waits_for_its_calls(cluster, trained, optimizer):
-    """One of a class that may write anything, and one whose copies would not fit on the host."""
+@pytest.mark.parametrize("optimizer", ["Unknown(p, 0.1, fused=True)", "AdamW(p)"])
+def test_a_step_that_the_gpu_could_not_skip_waits_for_its_calls(cluster, trained, optimizer):
     trained("ddp", optimizer)
     cluster.run("""torch.cuda._sleep(LONG); end = torch.cuda.current_stream().record_event()
-step(); waited = end.query(); os.environ["LOCAL_WORLD_SIZE"] = "2" """)
+step(); waited = end.query()""")
     assert cluster.pull("waited") == [True, True]
 
 
 def test_a_step_whose_rescue_fails_is_named_and_is_the_last(cluster, trained):
-    trained("ddp", "AdamW(p)")
-    cluster.run("step(LONG // 10); kept = copy.deepcopy(optimizer.state_dict())")
+    trained("ddp", "AdamW(p, capturable=True)")
+    cluster.run(f"{GRAPH}\nkept = copy.deepcopy(optimizer.state_dict())")
     fill_the_host = "os.environ['LOCAL_WORLD_SIZE'] = str(10**12)\n"
-    message = fails(RankDiedError, cluster, f"{fill_the_host}{DIE_AHEAD}batch.tolist()", [1])
+    message = fails(RankError, cluster, f"assert rank == 0\n{fill_the_host}graph.replay()", [1])
     cluster.run("os.environ['LOCAL_WORLD_SIZE'] = '2'", ranks=0)
     assert "may have run on an aborted call's garbage on rank 0. Load a checkpoint" in message
     with pytest.raises(RankError, match="Load a checkpoint into it"):

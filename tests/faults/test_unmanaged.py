@@ -5,6 +5,8 @@ import pytest
 from nbdist import RankDiedError, RankError
 from tests.faults.healthy import assert_healthy, fails
 
+pytestmark = pytest.mark.slow
+
 INIT = "dist.init_process_group('gloo'); keep = 41; x = torch.ones(1)"
 
 
@@ -39,6 +41,5 @@ def test_a_waiting_rank_comes_back(cluster, fault, kind, timeout):
     assert_healthy(cluster)
 
 
-@pytest.mark.slow
 def test_an_error_before_the_group_is_made(cluster):
     fails(RankError, cluster, f"assert rank == 1\n{INIT}", [0])

@@ -6,6 +6,8 @@ from nbdist import MismatchError, RankError
 from tests.faults.conftest import NOT_ON_IPC
 from tests.faults.healthy import fails
 
+pytestmark = pytest.mark.slow
+
 FORWARD = "loss = model(batch(0, rank)).square().mean()"
 NO_SYNC = {
     "ddp": "model.require_backward_grad_sync = {}",

@@ -89,6 +89,7 @@ def test_a_call_that_one_rank_has_refused_leaves_the_group_in_step(ranks, backen
 
 
 @pytest.mark.parametrize("backend", ["native", "gloo"])
+@pytest.mark.slow
 def test_a_groups_own_timeout_is_the_users_error(ranks, backend):
     cluster = ranks(2, backend)
     cluster.run(

@@ -27,6 +27,7 @@ UNGUARDED = {"widget_internals.py", "ipyparallel_internals.py", "progress_bars.p
 UNGUARDED |= {"stand_ins.py", "errors.py"}
 
 
+@pytest.mark.slow
 def test_every_probe_holds():
     failed = subprocess.check_output([sys.executable, "-m", "nbdist.agent.checkup"], text=True)
     assert json.loads(failed.splitlines()[-1])["failed_probes"] == []

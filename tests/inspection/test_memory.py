@@ -7,6 +7,8 @@ import pytest
 from nbdist.client.views.show import memory
 from nbdist.errors import RankError
 
+pytestmark = pytest.mark.slow
+
 MIB = 2**20
 BLOCK = "def block(mib): return torch.zeros(mib * 2**18, device=device)\n"
 

@@ -8,6 +8,8 @@ from nbdist.doctor import examine, findings, machine, main
 from nbdist.protocol.control import Checkup
 from tests.launchers.support import healthy
 
+pytestmark = pytest.mark.slow
+
 WELL = Checkup(
     hostname="a",
     versions={"torch": "2"},
@@ -52,7 +54,6 @@ def test_an_mpi4py_that_does_not_match_mpiexec():
     assert "mpi4py" in findings.of_mpi("mpiexec", True, None).remedy
 
 
-@pytest.mark.slow
 def test_the_command_starts_ranks_and_never_imports_torch():
     code = "import sys, nbdist.cli; sys.exit(nbdist.cli.main(['doctor']) or 'torch' in sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=100)

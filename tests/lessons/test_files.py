@@ -10,6 +10,8 @@ import pytest
 
 from tests.lessons.course import LESSONS, cells, code_cells
 
+pytestmark = pytest.mark.slow
+
 RUN = LESSONS[1].with_name("run.py")
 
 
@@ -42,7 +44,6 @@ def test_distributed_cells_are_formatted(number):
             assert formatted.rstrip() == code
 
 
-@pytest.mark.slow
 def test_the_runner_prints_results_saves_plots_and_stops_at_an_error(tmp_path):
     in_two_parts = "print(4, end='', flush=True); print(1); 6 * 7"
     plot = "import matplotlib.pyplot as plt; plt.plot([1]);"
@@ -60,7 +61,6 @@ def test_the_runner_prints_results_saves_plots_and_stops_at_an_error(tmp_path):
     assert "lesson.ipynb stopped at the ZeroDivisionError above." in done.stderr
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("content", [None, "print(1)", "[]"])
 def test_the_runner_refuses_what_is_not_a_notebook(tmp_path, content):
     file = tmp_path / "lesson.ipynb"

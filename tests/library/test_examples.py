@@ -3,9 +3,12 @@ import inspect
 import subprocess
 import sys
 
+import pytest
 import torch
 
 import nbdist
+
+pytestmark = pytest.mark.slow
 
 
 def run_examples():

@@ -82,6 +82,7 @@ def test_a_pass_on_one_rank_of_a_sharded_model_fails_alone(two):
         "sampler=Rotating()",
     ],
 )
+@pytest.mark.slow
 def test_reading_the_loader_leaves_its_order_alone(two, settings):
     visits = "next(iter(loader))", "for batch in loader: pass", "loader.dataset[0]"
     disturbed(two, settings, *visits, lambda driver: driver.pull("b=next(iter(loader))"))

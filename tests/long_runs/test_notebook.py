@@ -8,10 +8,12 @@ import signal
 import pytest
 
 import nbdist
-from tests.gpu.support import needs_gpu
+from tests.gpu.support import needs_gpu, on_nccl
 from tests.long_runs.support import TRAIN, Driver, set_up
 from tests.support.kernel import Kernel
 from tests.support.leaks import wait_until
+
+pytestmark = pytest.mark.slow
 
 # Its `state_dict` runs in the middle of each snapshot, when a peer may have committed already.
 TRIPWIRE = """
@@ -27,7 +29,6 @@ tripwire = Tripwire()
 START = "%dist start --name long -n 2"
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize(
     ("flags", "kills"),
@@ -35,6 +36,8 @@ START = "%dist start --name long -n 2"
 )
 def test_a_run_that_is_visited_killed_and_left_ends_with_the_same_bits(tmp_path, flags, kills):
     dice = random.Random(14)
+    if "nccl" in flags:
+        flags += "".join(f" --env {k}={v}" for k, v in (on_nccl(2)["env"] or {}).items())
     with Kernel(tmp_path) as kernel:
         kernel.ok(f"{START} {flags}")
         kernel.ok(f"%%distributed --setup\n{set_up('fsdp')}{TRIPWIRE}")

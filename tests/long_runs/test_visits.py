@@ -30,6 +30,7 @@ def undisturbed(driver, kind, steps):
 
 @CPU_AND_GPU
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.slow
 def test_visits_that_read_or_fail_leave_the_bits_alone(two, kind):
     two.run(set_up(kind))
     job = two.background(TRAIN)
@@ -96,6 +97,7 @@ def test_a_visit_is_outside_the_jobs_contexts_and_can_await(two):
     assert two.value("after, own.getvalue()") == [((True, True), "")] * 2
 
 
+@pytest.mark.slow
 def test_output_stays_with_its_own_cell(two):
     job = two.background(f"print('before')\n{COUNT}print('after')\n1 / rank")
     for _ in range(105):  # More than the coordinator and the client keep.
@@ -242,6 +244,7 @@ def test_a_halted_job_is_cancelled_where_it_stands(two):
 
 
 @CPU_AND_GPU
+@pytest.mark.slow
 def test_the_timeline_during_a_job_has_its_latest_calls(two):
     """It needs no safe point, and leaves out the calls of visits."""
     two.run("import time; x = torch.ones(1, device=device); marked = True")

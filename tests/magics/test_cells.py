@@ -133,6 +133,7 @@ view.tick()
 assert not printer.is_alive()""")
 
 
+@pytest.mark.slow
 def test_a_flood(cell, notebook):
     done = cell("for n in range(200_000): print(rank, n)")
     assert done.bytes_sent < 1_000_000

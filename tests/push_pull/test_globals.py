@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 DEFINITIONS = """import torch
 WIDTH, TABLE, seen = {0}, torch.full((2,), {0}), []
 class Size:

@@ -232,6 +232,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
     });
     return cudaSuccess;
   }
+  const std::lock_guard lock(launch_lock(stream.device));
   stream.launch([=] { memmove(target, source, bytes); });
   return to_device < 0 && !is_pinned(to) ? cudaStreamSynchronize(handle) : cudaSuccess;
 }
@@ -491,17 +492,6 @@ CUresult cuStreamWriteValue32(CUstream handle, CUdeviceptr address, cuuint32_t v
   if (!has_context) return CUDA_ERROR_INVALID_CONTEXT;
   if (!is_pinned(word)) return CUDA_ERROR_INVALID_VALUE;
   Stream::of(handle).launch([=] { *word = value; });
-  return CUDA_SUCCESS;
-}
-
-CUresult cuStreamWaitValue32(CUstream handle, CUdeviceptr address, cuuint32_t value, unsigned how) {
-  auto* word = reinterpret_cast<std::atomic<uint32_t>*>(address);
-  if (how != CU_STREAM_WAIT_VALUE_EQ) fatal("only a wait for an equal value is written");
-  if (!has_context) return CUDA_ERROR_INVALID_CONTEXT;
-  if (!is_pinned(word)) return CUDA_ERROR_INVALID_VALUE;
-  Stream::of(handle).launch([=] {
-    while (*word != value) std::this_thread::sleep_for(std::chrono::microseconds(100));
-  });
   return CUDA_SUCCESS;
 }
 

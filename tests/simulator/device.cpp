@@ -222,6 +222,11 @@ int& current_device() {
   return device;
 }
 
+std::recursive_mutex& launch_lock(int device) {
+  static auto* const locks = new std::recursive_mutex[64];
+  return locks[device];
+}
+
 cudaError_t kernel_failure() { return state().failure; }
 
 bool Mark::reached() const {
@@ -269,6 +274,7 @@ void Stream::launch(Kernel kernel) {
     follows.insert(capture->kernels.size());
     return capture->kernels.push_back(std::move(kernel));
   }
+  const std::lock_guard driver(launch_lock(device));
   if (const Mark room{this, end().count - kLaunchQueue + 1}; !room.reached()) {
     const Blocked blocked("the launch queue");
     room.wait();

@@ -97,6 +97,8 @@ struct Stream {
 // The GPUs that CUDA_VISIBLE_DEVICES left when the process first used CUDA, by their real numbers.
 const std::vector<int>& visible_gpus();
 int& current_device();
+// The driver's. A thread keeps it while it waits for room in a queue, or for a pageable copy.
+std::recursive_mutex& launch_lock(int device);
 cudaError_t kernel_failure();  // Once a kernel has thrown, for the rest of the process.
 
 }  // namespace simulator

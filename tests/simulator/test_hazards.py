@@ -137,3 +137,20 @@ def list_gpus():
 @pytest.mark.parametrize(("visible", "gpus"), [("3,1", "[3, 1]"), ("2,9,1", "[2]")])
 def test_cuda_visible_devices_renumbers_the_gpus_once(visible, gpus):
     assert in_new_process(list_gpus, CUDA_VISIBLE_DEVICES=visible) == (0, gpus)
+
+
+def test_a_thread_in_a_pageable_copy_stalls_anothers_copy_on_any_stream():
+    x, side, pinned = ones(0), torch.cuda.Stream(0), torch.zeros(ones(0).shape).pin_memory()
+
+    def copy_aside():
+        with torch.cuda.stream(side):
+            pinned.copy_(x, non_blocking=True)
+            side.synchronize()
+        return slept.query()
+
+    torch.cuda.synchronize(0)
+    torch.cuda._sleep(10**9)
+    slept = torch.cuda.current_stream(0).record_event()
+    assert not on(0, copy_aside).result()
+    blocks_in("cudaStreamSynchronize", listing := on(0, x.tolist))
+    assert on(0, copy_aside).result() and listing.result()

@@ -85,7 +85,10 @@ class Case:
         actual, expected = actual.cpu(), expected.cpu()
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), self
         if self.op == "avg":
-            torch.testing.assert_close(actual, expected, msg=lambda text: f"{self}: {text}")
+            # NCCL divides each term first, so it rounds as finely as those, not the sum.
+            slack = 4 * torch.finfo(actual.dtype).eps if actual.dtype.is_floating_point else None
+            limits = {} if slack is None else {"rtol": slack, "atol": slack}
+            torch.testing.assert_close(actual, expected, msg=lambda t: f"{self}: {t}", **limits)
         else:
             assert torch.equal(actual, expected), (self, actual, expected)
 

@@ -20,7 +20,7 @@ from nbdist.group.transports import native
 from nbdist.group.transports.base import Aborted, TransportContext, Unavailable
 from tests.transports.threads import CPU, OPENERS, issue, members, recv, run, send, together
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")]
 
 
 def mapped_bytes():

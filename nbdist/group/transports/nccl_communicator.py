@@ -18,7 +18,7 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 
-from nbdist.group import cuda_internals, gates, torch_internals
+from nbdist.group import cuda_internals, torch_internals
 from nbdist.group.cuda_internals import (
     Event,
     Stream,
@@ -39,7 +39,6 @@ from nbdist.group.transports.nccl_rendezvous import Rendezvous
 
 _LAUNCH_GRACE_SECONDS = 0.2
 _REVOKE_SECONDS = 2.0
-_GATE_SECONDS = 20.0
 _POOLED_STREAMS = 32
 _MAX_IN_FLIGHT = 128  # Where NCCL cannot revoke. So many always fit a stream's launch queue.
 
@@ -141,7 +140,8 @@ class Communicator:
             finally:
                 caller.make_current()
             launch = launch or Launch(self, (inputs, outputs))
-            end = self.spare_events.pop() if self.spare_events else Event()
+            # A spare one may still be `_last_end`, which a capture would make unusable outside it.
+            end = self.spare_events.pop() if self.spare_events and not capturing else Event()
             if not capturing:
                 self._count_launch(stream)
                 self._last_end = end
@@ -323,10 +323,6 @@ class Communicator:
             try:
                 if backend is not None:
                     torch.cuda.set_device(self.context.device)
-                    if gates.any_closed() and nccl_backend.can_revoke():
-                        # An abort frees memory, which would stall the copies that open a gate.
-                        nccl_backend.revoke(backend)
-                        gates.wait_until_open(_GATE_SECONDS)
                     self._evict_caller(backend)
                     backend.shutdown() if orderly else backend.abort()
             finally:
