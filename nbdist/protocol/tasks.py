@@ -129,7 +129,7 @@ class LookUp(Work[list[bool | None]]):
 
 
 @dataclass(frozen=True)
-class Pull(Work[Payload | None], kind=Kind.ON_VARIABLES):
+class Pull(Work[Payload | None], kind=Kind.SENDING):
     name: str
     send: bool  # Otherwise the rank only takes part in gathering shards.
     evaluated: bool = False  # Take what Evaluate holds, and not a variable.

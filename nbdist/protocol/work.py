@@ -19,6 +19,8 @@ class Traits:
     program: bool = False
     # When models, loaders and random state are shielded from what it does in passing.
     isolated: Literal["never", "as a visit", "always"] = "never"
+    # It runs only the user's pickling code, so as a visit only the random state is shielded.
+    pickles: bool = False
     # It needs memory, so what an out-of-memory error still holds is freed first.
     allocates: bool = False
     # It runs on a thread of its own, beside whatever the main thread does.
@@ -30,7 +32,8 @@ class Kind(Enum):
 
     PROGRAM = Traits(users=True, program=True, isolated="as a visit", allocates=True)
     EXPRESSION = Traits(users=True, isolated="always")
-    RECEIVING = Traits(users=True, allocates=True)
+    SENDING = Traits(users=True, pickles=True)
+    RECEIVING = Traits(users=True, pickles=True, allocates=True)
     ON_VARIABLES = Traits(users=True)
     INTERNAL = Traits()
     CONCURRENT = Traits(concurrent=True)

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import FrameType
@@ -19,7 +19,7 @@ from nbdist.group.dispatch import Released
 from nbdist.group.world import World
 from nbdist.protocol import control, tasks
 from nbdist.protocol.reports import Ending, Report
-from nbdist.protocol.work import Frames, Work
+from nbdist.protocol.work import Frames, Traits, Work
 from nbdist.rank import activity, isolation, link, settings, tracebacks
 from nbdist.rank.environment import Environment
 from nbdist.rank.halt import SafePoints
@@ -205,13 +205,18 @@ class Runtime:
                 if self._late_settings is not None:
                     self._late_settings.after_cell()
 
-        when = work.traits.isolated
-        isolated = when == "always" or (when == "as a visit" and self._halted)
         # Outside the interruptible part, so that no press can leave it half undone.
-        with isolation.isolated(self._scope, self.device) if isolated else nullcontext():
+        with self._isolation(work.traits):
             value = self.interrupts.allow(task.id, do)
             self.recovery.settle()
         return value
+
+    def _isolation(self, traits: Traits) -> AbstractContextManager[None]:
+        if traits.isolated == "always" or (traits.isolated == "as a visit" and self._halted):
+            return isolation.isolated(self._scope, self.device)
+        if traits.pickles and self._halted:
+            return isolation.same_random_state(self.device)
+        return nullcontext()
 
     def _begin(self, task: tasks.Task, resumes: int = 0) -> None:
         users = task.work.traits.users

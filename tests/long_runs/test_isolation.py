@@ -1,5 +1,7 @@
 """A visit that only reads or evaluates leaves the job's bits alone. What it sets stays."""
 
+import sys
+
 import pytest
 import torch
 
@@ -23,6 +25,11 @@ while step < limit:
             break
 """
 STATE = "bits(*model.state_dict().values()), step"
+
+
+class DrawsOnArrival:
+    def __reduce__(self):
+        return torch.rand, (3,)
 
 
 def disturbed(driver, building, *visits):
@@ -58,6 +65,7 @@ def test_passes_and_modes_leave_the_bits_alone(two, wrap):
         lambda driver: driver.pull(f"y=model({PROBE})"),
         lambda driver: driver.show(f"model({PROBE})"),
         lambda driver: driver.cluster.call(lambda: torch.rand(3)),
+        lambda driver: driver.cluster.push({"gift": DrawsOnArrival()}),
     )
 
 
@@ -117,6 +125,9 @@ def test_copies_are_true_and_what_is_set_stays(two):
     pulled = two.pull("norm", rank=0)
     pulled(torch.ones(2, 6))
     assert pulled.num_batches_tracked == 1
+    returned = two.cluster.call(lambda: sys.modules["__main__"].net, ranks=0)[0]
+    returned(torch.ones(5, 6))
+    assert returned.calls == 1
     two.run("going = False")
     job.wait(30)
     two.run(f"file.seek(0); loaded = torch.load(file, weights_only=False); loaded({PROBE})")

@@ -30,8 +30,7 @@ def isolated(namespace: Mapping[str, Any], device: torch.device) -> Iterator[Non
     values = [each.value for each in found]
     known = [*values, *(model for model, _ in models.everyone())]
     own = modules.all_parts(each for each in known if isinstance(each, Module))
-    with ExitStack() as undo:
-        undo.callback(randomness.restore, randomness.capture(device), device)
+    with same_random_state(device), ExitStack() as undo:
         journal = Journal()
         undo.callback(journal.undo)
         for generator in (each for each in values if isinstance(each, _GENERATORS)):
@@ -42,6 +41,16 @@ def isolated(namespace: Mapping[str, Any], device: torch.device) -> Iterator[Non
         if "torch._dynamo" in sys.modules:
             _run_eagerly(undo)
         yield
+
+
+@contextmanager
+def same_random_state(device: torch.device) -> Iterator[None]:
+    """Put the global random generators back afterwards."""
+    state = randomness.capture(device)
+    try:
+        yield
+    finally:
+        randomness.restore(state, device)
 
 
 @contextmanager
