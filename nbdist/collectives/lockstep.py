@@ -59,7 +59,8 @@ def raise_first(failures: dict[int, Failure | None]) -> None:
     """Raise the first of the ranks' failures, naming all the ranks that had it."""
     if first := next(filter(None, failures.values()), None):
         ranks = [str(rank) for rank, failure in failures.items() if failure == first]
-        where = f"On rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}: " if len(failures) > 1 else ""
+        noun = "ranks" if len(ranks) > 1 else "rank"
+        where = f"On {noun} {', '.join(ranks)}: " if len(failures) > 1 else ""
         raise first[0](where + first[1])
 
 

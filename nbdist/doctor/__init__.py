@@ -107,4 +107,4 @@ def _row(finding: Finding) -> str:
 
 def _verdict(found: list[Finding]) -> str:
     count = sum(finding.remedy is not None for finding in found)
-    return f"{count} problem{'s' * (count > 1)} found." if count else "No problems found."
+    return f"{count} problem{'s' if count > 1 else ''} found." if count else "No problems found."

@@ -38,7 +38,9 @@ def for_bug_report(seconds: float, env: Mapping[str, str]) -> list[Finding]:
         if name.startswith(("NCCL_", "TORCH_NCCL_", "CUDA_VISIBLE_DEVICES"))
     ]
     system = Finding("System", platform.platform() + _driver(seconds))
-    return [system, *found, *[Finding("Settings", " ".join(settings))] * bool(settings)]
+    if settings:
+        found = [*found, Finding("Settings", " ".join(settings))]
+    return [system, *found]
 
 
 def _driver(seconds: float) -> str:

@@ -70,7 +70,7 @@ def _unwell(session: Session) -> Iterator[Finding]:
         by_state.setdefault(rank.state, []).append(rank.rank)
     for state, ranks in by_state.items():
         if state != "idle":
-            some = f" --ranks {ranksets.label(ranks)}" * status.can_replace
+            some = f" --ranks {ranksets.label(ranks)}" if status.can_replace else ""
             remedy = f"Look with `%dist stacks`, or run `%dist restart{some}`."
             yield Finding("State", f"{ranksets.named(ranks, 'is', 'are')} {state}", remedy, True)
 

@@ -177,7 +177,8 @@ class ReconfigurableGroup(ProcessGroup):
             late = [
                 r for r, key in keys.items() if not store.check([key]) or store.get(key) != here
             ]
-            who = f"Rank{'s' * (len(late) > 1)} {', '.join(map(str, late))}" if late else "A rank"
+            noun = "Ranks" if len(late) > 1 else "Rank"
+            who = f"{noun} {', '.join(map(str, late))}" if late else "A rank"
             raise RuntimeError(
                 f"{who} did not reach monitored_barrier within {seconds} s."
             ) from None

@@ -37,7 +37,7 @@ def connect(url: str, key: str, name: str) -> zmq.Socket:
     return socket
 
 
-def send(socket: zmq.Socket, message: Any) -> None:
+def send(socket: zmq.Socket, message: object) -> None:
     with suppress(zmq.Again):  # The coordinator has long been out of reach, and the queue is full.
         socket.send(pickle.dumps(message), zmq.NOBLOCK)
 

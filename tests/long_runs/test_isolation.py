@@ -116,6 +116,7 @@ def test_a_compiled_model_is_not_compiled_again_for_a_visit(two):
 @CPU_AND_GPU
 def test_copies_are_true_and_what_is_set_stays(two):
     two.run(f"{SET_UP}\nnorm, net = nn.BatchNorm1d(6).to(device), Restless().to(device)")
+    two.run("merging = net.layers[3]")
     job = two.background("going = True\nwhile going: nbdist.safe_point()")
     two.run(
         f"twin = copy.deepcopy(norm); torch.save(norm, file := io.BytesIO()); twin({PROBE})\n"
@@ -125,9 +126,8 @@ def test_copies_are_true_and_what_is_set_stays(two):
     pulled = two.pull("norm", rank=0)
     pulled(torch.ones(2, 6))
     assert pulled.num_batches_tracked == 1
-    returned = two.cluster.call(lambda: sys.modules["__main__"].net, ranks=0)[0]
-    returned(torch.ones(5, 6))
-    assert returned.calls == 1
+    returned = two.cluster.call(lambda: sys.modules["__main__"].merging, ranks=0)[0]
+    assert returned.cpu().eval()(torch.ones(5, 6)).shape == (5, 6) and returned.merged
     two.run("going = False")
     job.wait(30)
     two.run(f"file.seek(0); loaded = torch.load(file, weights_only=False); loaded({PROBE})")
