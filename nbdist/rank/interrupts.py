@@ -4,7 +4,7 @@ import asyncio
 import signal
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import CodeType, FrameType, ModuleType
 from typing import Any, TypeVar
@@ -140,16 +140,28 @@ class Interrupts:
             self.task = self._awaiting = None
             self.install()
 
-    async def allow_awaiting(self, work: Callable[[], Awaitable[object]]) -> BaseException | None:
-        """Await work that `allow` has handed to an event loop, and give what it raised."""
-        self._awaiting = asyncio.current_task()
-        try:
-            await _interruptible_coroutine(work)
-        except BaseException as error:
-            return error
-        finally:
-            self._awaiting = None
-        return None
+    def allow_awaiting(
+        self,
+        work: Callable[[], Awaitable[object]],
+        run: Callable[[Coroutine[Any, Any, None]], None],
+    ) -> None:
+        """Have `run` await work in an event loop, inside `allow`, and raise what it raised."""
+        # Not as the task's result: on Python 3.12 an error's frames lead back to that task, and
+        # the cycle would keep their tensors.
+        errors: list[BaseException] = []
+
+        async def guarded() -> None:
+            self._awaiting = asyncio.current_task()
+            try:
+                await _interruptible_coroutine(work)
+            except BaseException as error:
+                errors.append(error)
+            finally:
+                self._awaiting = None
+
+        run(guarded())
+        if errors:
+            raise errors.pop()
 
 
 def _interruptible(work: Callable[[], T]) -> T:

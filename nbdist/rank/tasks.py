@@ -115,9 +115,4 @@ class Handlers:
         shell, loop = self._engine.shell, self._engine.loop
         tracing = self.tracer.cell(cell.trace) if self.tracer else nullcontext()
         with tracing, shell.within(self._scope):
-            error = loop.run(self._interrupts.allow_awaiting(lambda: shell.run(cell)))
-        try:
-            if error is not None:
-                raise error
-        finally:
-            del error  # In a cycle with this frame, it would keep the failed frames' tensors.
+            self._interrupts.allow_awaiting(lambda: shell.run(cell), loop.run)

@@ -60,6 +60,7 @@ def test_sizes_around_the_buffer_boundaries(ranks, kind, size):
 @pytest.mark.hardware  # The simulator takes minutes over these sizes.
 @pytest.mark.parametrize("size", [pytest.param(size, marks=needs_gpu) for size in (2, 5)])
 @pytest.mark.long_if(when=lambda size: size == 5)
+@pytest.mark.timeout(240)  # Most of it goes to making the inputs.
 def test_sizes_around_the_boundaries_of_full_gpu_buffers(ranks, size):
     run_around_boundaries(ranks, "cuda-ipc", size)
 
