@@ -6,9 +6,9 @@ WHEELS_ARCH ?= x86_64
 .PHONY: gpu-wheels test-gpu
 
 gpu-wheels: ## Gather in .wheels what test-gpu needs besides torch, for a machine with no network
-	$(GPU_PYTHON) -m tests.gpu.visit.offline $(WHEELS_FOR) $(WHEELS_ARCH)
+	$(GPU_PYTHON) -m tests.gpu.staged.offline $(WHEELS_FOR) $(WHEELS_ARCH)
 
 # Values go through the environment, since ONLY may hold quotes and brackets.
 test-gpu: ## Build, test and benchmark on real GPUs, with no network. STAGE=NAME runs one stage
-	@$(GPU_PYTHON) -m tests.gpu.visit $(STAGE) $(if $(REPORT),--report "$$REPORT") \
+	@$(GPU_PYTHON) -m tests.gpu.staged $(STAGE) $(if $(REPORT),--report "$$REPORT") \
 		$(if $(MINUTES),--minutes "$$MINUTES") $(if $(ONLY),-k "$$ONLY")

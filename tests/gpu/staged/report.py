@@ -1,4 +1,4 @@
-"""A stage's results. Its file is whole and true at every moment, since the visit may be cut off."""
+"""A stage's results. Its file is whole and true at every moment, since the run may be cut off."""
 
 import re
 import time
@@ -18,7 +18,7 @@ class Result:
 
 class Report:
     def __init__(self, file, setting_up):
-        """`setting_up` holds the results that all of a visit's stages share."""
+        """`setting_up` holds the results that all of a run's stages share."""
         self.file = file
         self.results = {}
         self.state = "Not started"

@@ -1,6 +1,6 @@
 """The stacks of every rank below a process, whoever started it and whatever it is stuck in.
 
-`python -m tests.gpu.visit.stacks MODULE` runs a module so that it and its forks give theirs too.
+`python -m tests.gpu.staged.stacks MODULE` runs a module so that it and its forks give theirs too.
 """
 
 import faulthandler

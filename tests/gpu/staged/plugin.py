@@ -7,19 +7,19 @@ from pathlib import Path
 
 import pytest
 
-from tests.gpu.visit import stacks
+from tests.gpu.staged import stacks
 
 _SECONDS = 60  # For a test with no `timeout` marker. One marked `slow` has twice that.
 
 
 def pytest_addoption(parser):
-    parser.addoption("--visit-events", type=Path)
+    parser.addoption("--staged-events", type=Path)
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_configure(config):
     stacks.enable("pytest")
-    config.pluginmanager.register(Events(config.getoption("--visit-events")))
+    config.pluginmanager.register(Events(config.getoption("--staged-events")))
 
 
 def most_telling_first(items, paths):

@@ -7,9 +7,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.gpu.visit import ROOT, offline, stages
-from tests.gpu.visit.child import Child
-from tests.gpu.visit.report import (
+from tests.gpu.staged import ROOT, offline, stages
+from tests.gpu.staged.child import Child
+from tests.gpu.staged.report import (
     CUT_SHORT,
     FAILED,
     HUNG,
@@ -27,7 +27,7 @@ _NCCL_SECONDS = 60
 _NO_TESTS = 5  # pytest's exit code.
 
 
-def visit(chosen, folder, began, only=""):
+def run_stages(chosen, folder, began, only=""):
     """Gives the exit code: 0 only if everything was reached, and nothing failed."""
     folder.mkdir(parents=True, exist_ok=True)
     setting_up = {"Installing": Result(PASSED, time.monotonic() - began)}
@@ -83,11 +83,11 @@ def _set_up(report, results, until, needs_nccl):
 
 
 def _module(*words):
-    return [sys.executable, "-m", "tests.gpu.visit.stacks", *words]
+    return [sys.executable, "-m", "tests.gpu.staged.stacks", *words]
 
 
 def _probe(question):
-    return _module("tests.gpu.visit.probe", question)
+    return _module("tests.gpu.staged.probe", question)
 
 
 def _step(name, command, report, results, until, env=None, quiet=False):
@@ -118,8 +118,8 @@ def run_tests(arguments, report, until, env):
     """A test that hangs or crashes takes its pytest and ranks with it, and new ones go on."""
     with tempfile.NamedTemporaryFile("r") as events:
         command = [sys.executable, "-m", "pytest", "-c", "pyproject.toml", *arguments]
-        command += ["-p", "pytest_timeout", "-p", "tests.gpu.visit.plugin"]
-        command += [f"--visit-events={events.name}", "--continue-on-collection-errors"]
+        command += ["-p", "pytest_timeout", "-p", "tests.gpu.staged.plugin"]
+        command += [f"--staged-events={events.name}", "--continue-on-collection-errors"]
         command += ["-qq", "--capture=no", "--tb=short", "-p", "no:cacheprovider"]
         while True:
             # The machine's own plugins are none of our business.

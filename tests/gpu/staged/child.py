@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 
-from tests.gpu.visit import ROOT, stacks
+from tests.gpu.staged import ROOT, stacks
 
 _MAX_OUTPUT_BYTES = 12_000
 _TIDYING_SECONDS = 4
@@ -17,7 +17,7 @@ class Child:
     """Leaving its `with` block ends it and its descendants."""
 
     def __init__(self, command, env):
-        self._folder = tempfile.TemporaryDirectory(prefix="gpu-visit-")
+        self._folder = tempfile.TemporaryDirectory(prefix="gpu-staged-")
         self._log = open(f"{self._folder.name}/log", "ab+")  # noqa: SIM115
         self._process = psutil.Popen(
             command,

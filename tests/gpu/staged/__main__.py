@@ -7,8 +7,8 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from tests.gpu.visit import ROOT, offline
-from tests.gpu.visit.stages import STAGES
+from tests.gpu.staged import ROOT, offline
+from tests.gpu.staged.stages import STAGES
 
 
 def main():
@@ -27,7 +27,7 @@ def main():
     if not offline.entered():
         offline.enter(["-m", __package__, *sys.argv[1:], f"--began={given.began}"])
 
-    from tests.gpu.visit import runner
+    from tests.gpu.staged import runner
 
     stages = [
         replace(stage, minutes=given.minutes or stage.minutes)
@@ -35,7 +35,7 @@ def main():
         if stage.name in (given.stages or names) and (stage.paths or not given.k)
     ]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    return runner.visit(stages, given.report.resolve(), given.began, given.k)
+    return runner.run_stages(stages, given.report.resolve(), given.began, given.k)
 
 
 sys.exit(main())

@@ -9,9 +9,9 @@ import psutil
 import pytest
 import torch
 
+from tests.gpu.staged import ROOT, runner, stages
+from tests.gpu.staged.report import Report, Result
 from tests.gpu.support import on_nccl
-from tests.gpu.visit import ROOT, runner, stages
-from tests.gpu.visit.report import Report, Result
 from tests.support import leaks
 
 HEADER = "import ctypes, os, time, pytest, nbdist\npytestmark = pytest.mark.gpu\n"
@@ -31,7 +31,7 @@ def run(report, tests, seconds=100):
     return [(name.rpartition(":")[2], result.outcome) for name, result in report.results.items()]
 
 
-def test_the_stages_fit_a_short_visit():
+def test_the_stages_fit_half_an_hour():
     assert sum(stage.minutes for stage in stages.STAGES) < 25
     assert max(stages.seconds_for(stage, saved=1e9) for stage in stages.STAGES) < 8 * 60
     assert stages.seconds_for(stages.Stage("short", 2), saved=30) == 150
@@ -141,7 +141,7 @@ def test_only_a_stage_that_ran_and_passed_is_well(report):
 @pytest.mark.slow
 def test_without_a_gpu_it_stops_at_once(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert runner.visit(stages.STAGES, tmp_path, time.monotonic()) == 1
+    assert runner.run_stages(stages.STAGES, tmp_path, time.monotonic()) == 1
     text = (tmp_path / "hardware.md").read_text()
     assert "torch sees no GPU." in text and f"torch {torch.__version__}" in text
     assert "Not started" in (tmp_path / "faults.md").read_text()

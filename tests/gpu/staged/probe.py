@@ -11,7 +11,7 @@ from importlib import metadata
 import torch
 import torch.distributed as dist
 
-from tests.gpu.visit import stacks
+from tests.gpu.staged import stacks
 
 _PACKAGES = ("ipykernel", "ipyparallel", "ipython", "numpy", "pytest", "pyzmq")
 _MAX_RANKS = 5  # That any test asks for.

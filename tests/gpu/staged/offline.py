@@ -14,7 +14,7 @@ import tomllib
 import venv
 from pathlib import Path
 
-from tests.gpu.visit import ROOT
+from tests.gpu.staged import ROOT
 
 WHEELS = ROOT / ".wheels"
 BUILD = ROOT / "build" / f"gpu-{sys.implementation.cache_tag}"
