@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from nbdist.protocol.options import Options
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
