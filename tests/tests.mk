@@ -26,11 +26,11 @@ test-long: ## Run what is too long for CI; takes hours
 	$(MAKE) --keep-going $(addprefix part-,$(or $(PARTS),$(LONG_PARTS)))
 
 lane-1:
-	$(MAKE) --jobs=1 part-slow part-hosted part-launchers
+	$(MAKE) --jobs=1 part-slow
 lane-2:
 	$(MAKE) --jobs=1 part-simulated part-newest
 lane-3:
-	nice -n 5 $(MAKE) --jobs=1 part-install
+	$(MAKE) --jobs=1 part-install part-hosted part-launchers
 
 part-quick: setup
 	$(PYTEST) -m 'not (slow or gpu or $(ELSEWHERE) or $(LONG))'

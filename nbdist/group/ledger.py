@@ -135,6 +135,8 @@ class Ledger:
         record.waited_from = perf_counter()
         record.awaited_ticket = self.calls
         record.log.awaited = max(record.log.awaited, record.seq)
+        if not record.seq:
+            self._count_late_wait(record)
         self.progress += 1
 
     def gives_up(self, record: Record) -> None:
@@ -274,6 +276,14 @@ class Ledger:
                 via, frame = frame.f_code, frame.f_back
             if frame is not None and via is not None and via.co_name in ("backward", "grad"):
                 record.code, record.line, record.via = frame.f_code, frame.f_lineno, via
+
+    def _count_late_wait(self, record: Record) -> None:
+        """Note a wait for a transfer that a sweep has already counted as complete."""
+        tallies = record.log.sent if record.signature.name == "send" else record.log.received
+        with self._closing:
+            for peer, (number, digest, last, _) in list(tallies.items()):
+                if last is record:
+                    tallies[peer] = number, digest, last, number
 
     def _count_transfer(self, record: Record, pending: Pending) -> None:
         log = record.log

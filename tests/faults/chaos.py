@@ -20,6 +20,7 @@ import nbdist
 from nbdist import MismatchError, RankDiedError, RankError
 from nbdist.client.observer import Observer
 from nbdist.client.session import Session
+from nbdist.protocol import requests
 from tests.support.leaks import wait_until
 from tests.support.processes import coordinator_of
 
@@ -117,7 +118,7 @@ def run_for_a_killed_client(cluster, code, delay, when_followed):
         doomed.kill()
     heir = Session(None, Observer(), before.name)
     try:
-        _, error = heir.output(None, FirstTick(when_followed), follow=True)
+        _, error = heir.follow(requests.GetOutput(follow=True), FirstTick(when_followed))
     finally:
         heir.detach()
     if error is not None:

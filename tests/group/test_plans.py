@@ -77,6 +77,21 @@ def test_both_roads_write_the_same_ledger(ranks, transport):
     ranks(2, **options(transport, 2)).call(body)
 
 
+@pytest.mark.parametrize("transport", BOTH)
+def test_a_wait_counts_whether_or_not_its_transfer_was_seen_to_end_first(ranks, transport):
+    def body():
+        group, x = dist.new_group([0, 1]), torch.ones(1, device=own_device())
+        ledger = group.dispatcher.world.ledger
+        work = dist.irecv(x, 0, group) if dist.get_rank() else dist.isend(x, 1, group)
+        while ledger.open:
+            ledger.sweep()
+        work.wait()
+        report = ledger.read()[0][group.dispatcher.log.name]
+        return [tally.awaited for tally in (*report.sent.values(), *report.received.values())]
+
+    assert ranks(2, **options(transport, 2)).call(body) == [[1], [1]]
+
+
 def test_a_plan_serves_only_tensors_of_its_own_kind(ranks):
     def body():
         base = lambda: torch.arange(4.0).view(2, 2) * (dist.get_rank() + 1)  # noqa: E731

@@ -27,6 +27,7 @@ from nbdist.rank.tracebacks import escaped
 
 _BATCH_SECONDS = 0.01
 _BUSY_POLL_SECONDS, _IDLE_POLL_SECONDS = 0.03, 0.5
+_RELAY_SECONDS = 0.03  # For a rank that has printed after one transfer to make its next.
 _BURST_SECONDS = 0.0002
 _SHORT = 64  # Python cannot write lines like these at the rate below.
 _MAX_QUEUED = 50_000
@@ -170,6 +171,8 @@ class Output:
             if self._wake.wait(_BUSY_POLL_SECONDS if self.busy else _IDLE_POLL_SECONDS):
                 time.sleep(_BATCH_SECONDS)
                 self._wake.clear()
+            if self._queue and self.timestamps.follows_transfer:
+                time.sleep(_RELAY_SECONDS)
             time.sleep(min(max(0, self._paid_until - perf_counter()), _CREDIT_SECONDS))
             self.flush()
 

@@ -41,6 +41,11 @@ class Timestamps:
             self._calls, self._transfers = calls, transfers
         return self._last
 
+    @property
+    def follows_transfer(self) -> bool:
+        """Whether the last timestamp came after a transfer, and so may yet lie between two."""
+        return self._transfers > 0
+
     def settle(self) -> list[int]:
         """Note whether a transfer has followed the last timestamp, before that is sent."""
         counts = [now - first for now, first in zip(self._counts(), self._first, strict=True)]
