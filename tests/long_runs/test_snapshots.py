@@ -13,9 +13,7 @@ from tests.support.leaks import wait_until
 
 
 def memory_of(driver):
-    return Path(
-        driver.value("get_ipython().before_statement.__self__.on_pause.__self__.order.memory")[0]
-    )
+    return Path(driver.value("get_ipython().before_statement.__self__._server.order.memory")[0])
 
 
 @CPU_AND_GPU

@@ -99,6 +99,7 @@ def start(order: Spawn, url: str, key: str, folder: Path, output: RankOutput) ->
             content = {"status": "ok", "id": order.rank, "hb_period": 0}
             reply = self.session.serialize(self.session.msg("registration_reply", content))
             connect = self.init_connector()[0]
+            self._abort_timeout = self.loop.call_later(0, lambda: None)  # 8.8 cancels this.
 
             def connect_if_served(socket: Any, address: str, **keys: Any) -> None:
                 if urlsplit(address).port:
