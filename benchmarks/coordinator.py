@@ -20,7 +20,7 @@ from benchmarks.notebook import Ours, timed
 from nbdist.protocol import registry
 from tests.support.kernel import Kernel
 
-SLACK = 1.05  # No worse, within this machine's noise.
+SLACK = 1.05  # No worse, within the noise of a shared machine.
 CELLS, WARM_UP_CELLS = 10_000, 2000
 FAULTS = {
     "a rank raises": "raise ValueError",

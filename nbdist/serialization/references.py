@@ -16,6 +16,7 @@ from nbdist.frames import OURS, is_users
 SCALARS = frozenset({int, float, bool, str, bytes, complex, type(None)})
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _EMPTY = SCALARS | {CodeType, FrameType}
+_CONTAINERS = frozenset({dict, OrderedDict, list, tuple, set})
 _MAX_KEY = 40
 _FIRST_STEPS, _LAST_STEPS = 12, 4
 
@@ -58,7 +59,8 @@ def search(
             for form, items in inside(value, trail):
                 add = queues.get(form, public).append
                 for key, item in items:
-                    if type(item) not in _EMPTY:
+                    # Every module has a dozen empty dicts, for its hooks.
+                    if (kind := type(item)) not in _EMPTY and (kind not in _CONTAINERS or item):
                         add((item, (trail, form, key, trail[3]) if form else trail))
         except Exception:  # An odd object, or one that a thread is changing, hides no others.
             continue
