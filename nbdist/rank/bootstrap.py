@@ -48,6 +48,7 @@ def preload_compiler(between_modules: Callable[[], None]) -> None:
     sys.meta_path.insert(0, bystander)
     try:
         importlib.import_module("torch._dynamo")
+        probes.check(on_gpu=False)  # It reads the classes that this has loaded, for every rank.
         log.info("Process %d has imported torch's compiler.", os.getpid())
     except Exception:
         log.exception("torch's compiler cannot be imported.")
