@@ -8,7 +8,7 @@ from nbdist.coordinator import events
 from nbdist.coordinator.checkpoints import snapshots, writing
 from nbdist.coordinator.cluster import status
 from nbdist.coordinator.cluster.listener import Listener
-from nbdist.coordinator.cluster.phases import ClusterPhase
+from nbdist.coordinator.cluster.phases import ClusterPhase, DeploymentPhase
 from nbdist.coordinator.cluster.state import Clock, ClusterState, Steps
 from nbdist.coordinator.jobs import lifecycle, procedures, syncing
 from nbdist.coordinator.jobs.audience import Follower
@@ -156,7 +156,7 @@ class StateMachine:
             case events.LauncherStatus():
                 self._listener.launcher_says(event)
             case events.LauncherStopped():
-                cluster.deployment.launched = False
+                cluster.deployment.phase = DeploymentPhase.STOPPED
             case events.Terminate(cause):
                 self._stop(cause)
 

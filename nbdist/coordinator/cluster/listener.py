@@ -1,7 +1,7 @@
 """Changes what is known of the cluster, by what its ranks, agents and launcher say."""
 
 from nbdist.coordinator import events
-from nbdist.coordinator.cluster.phases import RankPhase
+from nbdist.coordinator.cluster.phases import DeploymentPhase, RankPhase
 from nbdist.coordinator.cluster.records import RankState
 from nbdist.coordinator.cluster.state import LOST_SECONDS, SILENCE_SECONDS, ClusterState, headline
 from nbdist.diagnostics import wording
@@ -34,7 +34,7 @@ class Listener:
                 cluster.replies[ticket] = value
             case _ if rank is not None:
                 self._from_rank(rank, message, frames)
-            case _ if cluster.deployment.launched and not cluster.deployment.stopping:
+            case _ if cluster.deployment.phase is DeploymentPhase.RUNNING:
                 self._from_agent(sender, message)
 
     def launcher_says(self, status: events.LauncherStatus) -> None:
@@ -57,7 +57,7 @@ class Listener:
             heard.update({agent: min(now, at + pause) for agent, at in heard.items()})
             for rank in self._cluster.ranks:
                 rank.heard_at = min(now, rank.heard_at + pause)
-        if deployment.traits.nearby or deployment.stopping:
+        if deployment.traits.nearby or deployment.phase is not DeploymentPhase.RUNNING:
             return
         for agent in [agent for agent, at in heard.items() if now - at > LOST_SECONDS]:
             if agent not in deployment.lost and agent != control.LOCAL_AGENT:

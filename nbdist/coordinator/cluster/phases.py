@@ -1,4 +1,4 @@
-"""The states of a rank, the cluster and a job, and every change between them that is allowed."""
+"""The states of a rank, the cluster, a launcher's run and a job, and the changes allowed."""
 
 from enum import StrEnum
 
@@ -20,6 +20,12 @@ class ClusterPhase(StrEnum):
     BROKEN = "broken"  # Only a restart helps.
     STOPPING = "stopping"
     STOPPED = "stopped"
+
+
+class DeploymentPhase(StrEnum):
+    RUNNING = "running"  # From the order to launch.
+    STOPPING = "stopping"
+    STOPPED = "stopped"  # Or never launched.
 
 
 class JobPhase(StrEnum):

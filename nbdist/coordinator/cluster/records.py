@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nbdist.coordinator import events
-from nbdist.coordinator.cluster.phases import RankPhase
+from nbdist.coordinator.cluster.phases import DeploymentPhase, RankPhase
 from nbdist.coordinator.halt import Halt
 from nbdist.coordinator.placement import Place
 from nbdist.protocol import control, tasks
@@ -72,8 +72,7 @@ class Deployment:
 
     traits: events.LauncherTraits = field(default_factory=events.LauncherTraits)
     environment: Environment = field(default_factory=Environment)
-    launched: bool = False
-    stopping: bool = False
+    phase: DeploymentPhase = DeploymentPhase.STOPPED
     ports: tuple[int, int] = (0, 0)
     status: events.LauncherStatus = field(default_factory=events.LauncherStatus)
     hosts: dict[str, control.HostReady] = field(default_factory=dict)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from nbdist import ranksets
 from nbdist.coordinator import events, placement
+from nbdist.coordinator.cluster.phases import DeploymentPhase
 from nbdist.coordinator.cluster.records import Deployment
 from nbdist.coordinator.cluster.state import ClusterState, Steps
 from nbdist.coordinator.jobs.job import Job
@@ -55,7 +56,7 @@ def prepare(
 
 def launch(job: Job, traits: events.LauncherTraits, environment: Environment) -> Steps[None]:
     """Returns when every agent is ready to fork ranks."""
-    deployment = job.cluster.deployment = Deployment(traits, environment, launched=True)
+    deployment = job.cluster.deployment = Deployment(traits, environment, DeploymentPhase.RUNNING)
     job.cluster.post(events.Launch(traits))
     yield from _until(job, lambda: deployment.status.offers, lambda: deployment.status.progress)
 
@@ -120,12 +121,12 @@ def shut_down(cluster: ClusterState, cause: str, restarts: bool = False) -> Step
     """Returns when all that the launcher started has ended. It may be begun again meanwhile."""
     deployment = cluster.deployment
     cluster.forget_ranks(cause)
-    if deployment.launched and not deployment.stopping:
-        deployment.stopping = True
+    if deployment.phase is DeploymentPhase.RUNNING:
+        deployment.phase = DeploymentPhase.STOPPING
         order = control.Shutdown(keep_snapshots=restarts and deployment.traits.nearby)
         cluster.commands += [events.ToHost(agent, order) for agent in deployment.heard_at]
         cluster.post(events.StopLauncher(deployment.heard_at.keys() - deployment.lost))
-    while deployment.launched:
+    while deployment.phase is not DeploymentPhase.STOPPED:
         yield
 
 

@@ -5,7 +5,7 @@ from dataclasses import fields
 
 from nbdist import ranksets
 from nbdist.coordinator.cluster import status
-from nbdist.coordinator.cluster.phases import ClusterPhase, JobPhase
+from nbdist.coordinator.cluster.phases import ClusterPhase, DeploymentPhase, JobPhase
 from nbdist.coordinator.cluster.state import SILENCE_SECONDS, ClusterState, Steps
 from nbdist.coordinator.jobs import lifecycle, recovery
 from nbdist.coordinator.jobs.job import Job
@@ -53,7 +53,8 @@ def start(job: Job, options: Options, environment: requests.Environment) -> Step
     job.move(JobPhase.RUNNING, "its turn has come")
     # Before anything is ended, so that a bad option costs no variables.
     traits = yield from lifecycle.prepare(cluster, options, environment)
-    if cluster.deployment.launched and lifecycle.same_hosts(cluster.options, options):
+    is_running = cluster.deployment.phase is DeploymentPhase.RUNNING
+    if is_running and lifecycle.same_hosts(cluster.options, options):
         places = lifecycle.place(cluster, options)
     cluster.move(ClusterPhase.STARTING, job.label)
     if places is not None and lifecycle.suits(cluster, options, environment):
