@@ -205,6 +205,7 @@ VARIANTS = {
     "parametrised": lambda n: nn.utils.parametrizations.weight_norm(linear(n)),
     "recurrent": lambda n: nn.LSTM(2, 2).train(not n),
     "transformer": lambda n: llama(rms_norm_eps=1e-6 * (1 + n)),
+    "exported": lambda n: torch.export.export(nn.LeakyReLU(n / 2), (torch.ones(2),)).module(),
     "optimiser's own key": lambda n: after(adam(), lambda o: o.state.update(count=n)),
     "scheduler": lambda n: changed(lr_scheduler.StepLR(adam(), 5), last_epoch=n),
     "schedule": lambda n: lr_scheduler.LambdaLR(adam(), lambda step: 1 / (1 + n * step)),

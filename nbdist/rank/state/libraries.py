@@ -83,6 +83,8 @@ class Libraries:
             return _module(value)
         if issubclass(kind, Optimizer):
             return Whole(kind.__name__), self._optimizer(value)
+        if issubclass(kind, torch.fx.Graph):  # Its nodes' notes hold addresses.
+            return Whole(kind.__name__), [Child((".<code>",), "detail", str(value))]
         if kind is torch.device:
             return Whole(repr(value), self.why_own("", str(value))), ()
         if issubclass(kind, dist.ProcessGroup):
