@@ -169,3 +169,82 @@ def test_an_expression_changes_nothing_with_no_job_either(two):
     two.run("norm, dice = torch.nn.BatchNorm1d(3), torch.Generator(); seed = dice.get_state()")
     two.pull("y=norm(torch.randn(4, 3, generator=dice))")
     assert two.value("int(norm.num_batches_tracked), dice.get_state().equal(seed)")[0] == (0, True)
+
+
+WRITER = """
+class Writer(nn.Module):
+    def __init__(self, write):
+        super().__init__()
+        self.query, self.key, self.write = nn.Linear(6, 6), nn.Linear(6, 200_000), write
+        self.twin = nn.Linear(6, 6)
+        self.key.requires_grad_(False)
+    def forward(self, x):
+        with torch.no_grad():
+            exec(self.write, globals(), dict(q=self.query.weight, k=self.key.weight, net=self))
+        return self.query(x).relu_() + self.key(x)[:, :6]
+"""
+
+
+@CPU_AND_GPU
+def test_a_pass_that_writes_to_its_weights_is_undone(two):
+    writes = [
+        "k.data = k.data * 0.9 + 0.1",  # A momentum encoder.
+        "q.data *= torch.ones_like(q).tril()",  # A masked convolution.
+        "q.data = torch.renorm(q.data, 2, 0, 0.1)",
+        "q.clamp_(-0.1, 0.1)",
+        "q[0] = 3",
+        "k.detach().view(-1)[5:].mul_(2)",
+        "torch._foreach_mul_([q, k], 0.5)",
+        "torch.add(q, 1, out=q)",
+        "nn.init.uniform_(k)",
+        "net.twin.weight.data = q.data",
+    ]
+    two.run(f"{SET_UP}{WRITER}\nnet = Writer('').to(device)")
+    before = two.value("bits(*net.parameters())")
+    two.background("while True: nbdist.safe_point()")
+    for write in writes:
+        two.run(
+            f"net.write = {write!r}; net({PROBE}); net({PROBE}); then = bits(*net.parameters())"
+        )
+        assert two.value("then") != before, write
+        assert two.value("bits(*net.parameters())") == before, write
+    two.run(f"net.write = 'q.mul_(2)'; net({PROBE}); net.query.weight.data.fill_(4);")
+    assert two.value("net.query.weight.unique().tolist()") == [[4], [4]]
+
+
+def test_torchs_transformer_evaluates_as_in_any_cell(two):
+    two.run(
+        "layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)\n"
+        "net, x = torch.nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, 3, 8)\n"
+        "padding = torch.tensor([[False, False, True], [False] * 3])\n"
+        "with torch.no_grad(): plain = net(x, src_key_padding_mask=padding)"
+    )
+    assert two.pull("same=net(x, src_key_padding_mask=padding).equal(plain)") == [True, True]
+
+
+@pytest.mark.parametrize("convert", ["script(net)", "trace(net, x, check_trace=False)"])
+def test_a_pass_through_torchscript_is_undone(two, convert):
+    two.run(
+        f"{SET_UP}\nnet, x = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)), torch.randn(4, 3)\n"
+        f"net = torch.jit.{convert}"
+    )
+    state = "bits(*net.state_dict().values()), net.training"
+    before = two.value(state)
+    two.background("while True: nbdist.safe_point()")
+    two.run(f"net(x); net.eval(); then = {state}")
+    assert two.value("then[0]") != [each[0] for each in before]
+    assert two.value(state) == before
+
+
+def test_no_odd_variable_keeps_an_expression_from_running(two):
+    two.run(
+        f"""{SET_UP}
+class Stateless(random.Random):
+    def getstate(self): raise NotImplementedError
+half_built = [nn.Linear, torch.jit.ScriptModule, DDP, DataLoader, random.Random,
+              type(iter(DataLoader([0])))]
+odd = [kind.__new__(kind) for kind in half_built] + [Stateless(), random.SystemRandom()]
+frozen, packed = torch.jit.freeze(torch.jit.script(nn.Linear(3, 2).eval())), nn.Identity()
+packed.register_buffer("codes", torch.empty(4, dtype=torch.uint4))"""
+    )
+    assert two.pull("n=len(packed(frozen(torch.ones(3))))") == [2, 2]

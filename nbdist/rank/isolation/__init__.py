@@ -8,7 +8,7 @@ import functools
 import random
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO
 
 import numpy as np
@@ -34,7 +34,8 @@ def isolated(namespace: Mapping[str, Any], device: torch.device) -> Iterator[Non
         journal = Journal()
         undo.callback(journal.undo)
         for generator in (each for each in values if isinstance(each, _GENERATORS)):
-            _rewind_afterwards(generator, undo)
+            with suppress(NotImplementedError, AttributeError):  # Such as a SystemRandom.
+                _rewind_afterwards(generator, undo)
         gradients.shield(own.values(), undo)
         modules.shield(own, journal, undo)
         loaders.shield(found, journal, undo)
@@ -85,8 +86,6 @@ def _run_eagerly(undo: ExitStack) -> None:
 
 def _rewind_afterwards(generator: object, undo: ExitStack) -> None:
     match generator:
-        case random.SystemRandom():
-            pass
         case random.Random():
             undo.callback(generator.setstate, generator.getstate())
         case np.random.Generator(bit_generator=bits):

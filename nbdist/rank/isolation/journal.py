@@ -4,7 +4,7 @@ import operator
 import threading
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import copy
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ class _Change(NamedTuple):
     key: object
     before: Any
     after: Any
+    moved: bool = False  # A tensor was given other memory, which may be another tensor's too.
 
 
 class Journal:
@@ -30,7 +31,8 @@ class Journal:
 
     def __init__(self) -> None:
         self._changes: dict[tuple[int, object], _Change] = {}
-        self._watched: dict[int, tuple[Any, Any]] | None = None  # Each with a copy of its contents.
+        # Each with a copy of its contents, and their address.
+        self._watched: dict[int, tuple[Any, Any, int]] | None = None
         self._thread = threading.get_ident()
 
     @property
@@ -51,19 +53,20 @@ class Journal:
             yield
         finally:
             self._watched = None
-            for holder, before in watched.values():
-                self._compare(holder, before)
+            for holder, before, address in watched.values():
+                self._compare(holder, before, address)
 
     def watch(self, holder: object) -> None:
         """Add to those of the call under way, before it changes this one."""
-        if self._watched is not None and id(holder) not in self._watched and _is_readable(holder):
-            self._watched[id(holder)] = holder, _contents(holder)
+        if self._watched is not None and id(holder) not in self._watched and is_readable(holder):
+            with suppress(NotImplementedError):  # torch cannot copy a type such as uint4.
+                self._watched[id(holder)] = holder, _contents(holder), _address(holder)
 
     def undo(self) -> None:
-        for holder, key, before, after in reversed(self._changes.values()):
+        for holder, key, before, after, moved in reversed(self._changes.values()):
             if key is _WHOLE:
                 if _holds(holder, after):
-                    _fill(holder, before)
+                    _fill(holder, before, moved)
             elif holder.get(key, _ABSENT) is after:
                 if before is _ABSENT:
                     del holder[key]
@@ -71,14 +74,15 @@ class Journal:
                     holder[key] = before
         self._changes.clear()
 
-    def _compare(self, holder: Any, before: Any) -> None:
+    def _compare(self, holder: Any, before: Any, address: int) -> None:
         if type(holder) not in _DICTS:
-            if _is_readable(holder) and not _holds(holder, before):
+            if is_readable(holder) and not _holds(holder, before):
                 earlier = self._changes.get((id(holder), _WHOLE))
+                moved = _address(holder) != address
                 if earlier is not None and _holds(before, earlier.after):
-                    before = earlier.before
+                    before, moved = earlier.before, moved or earlier.moved
                 self._changes[id(holder), _WHOLE] = _Change(
-                    holder, _WHOLE, before, _contents(holder)
+                    holder, _WHOLE, before, _contents(holder), moved
                 )
         elif not _holds(holder.values(), before.values()):
             for key in {*holder, *before}:
@@ -94,7 +98,8 @@ def _is_shard(value: object) -> bool:
     return isinstance(value, Tensor) and hasattr(type(value), "placements")
 
 
-def _is_readable(holder: object) -> bool:
+def is_readable(holder: object) -> bool:
+    """Say whether its contents can be copied and compared."""
     if not isinstance(holder, Tensor):
         return type(holder) in (*_DICTS, *_COLLECTIONS, np.ndarray)
     if type(holder) not in _TENSORS or holder.is_meta or holder.is_quantized or holder.is_nested:
@@ -103,6 +108,10 @@ def _is_readable(holder: object) -> bool:
         return holder.untyped_storage().nbytes() > 0  # FSDP frees some beneath their tensors.
     except RuntimeError:  # It is sparse, or inside a transform such as vmap.
         return False
+
+
+def _address(holder: object) -> int:
+    return holder.data_ptr() if isinstance(holder, Tensor) else 0
 
 
 def _contents(holder: Any) -> Any:
@@ -114,7 +123,7 @@ def _contents(holder: Any) -> Any:
 def _holds(holder: Any, contents: Any) -> bool:
     """Say whether these are its contents: the same bits, or the same objects."""
     if isinstance(holder, Tensor):
-        alike = _is_readable(holder) and _form(holder) == _form(contents)
+        alike = is_readable(holder) and _form(holder) == _form(contents)
         return alike and torch.equal(_bits(holder), _bits(contents))
     if isinstance(holder, np.ndarray):
         return holder.tobytes() == contents.tobytes()
@@ -123,10 +132,10 @@ def _holds(holder: Any, contents: Any) -> bool:
     return len(holder) == len(contents) and all(map(operator.is_, holder, contents))
 
 
-def _fill(holder: Any, contents: Any) -> None:
+def _fill(holder: Any, contents: Any, moved: bool) -> None:
     if isinstance(holder, Tensor):
         with torch.inference_mode(holder.is_inference()):
-            if _form(holder)[:3] == _form(contents)[:3]:
+            if not moved and _form(holder)[:3] == _form(contents)[:3]:
                 holder.data.copy_(contents.data)  # Through `data`, which leaves its version.
             else:
                 holder.data = contents.data

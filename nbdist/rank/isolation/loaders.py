@@ -48,7 +48,7 @@ def shield(found: Sequence[Found[Any]], journal: Journal, undo: ExitStack) -> No
 
     patching.wrap(set(map(type, own.values())), "__iter__", begin, undo)
     for each in (each for each in found if isinstance(each.value, iterators)):
-        if probes.ISOLATION.holds():
+        if probes.ISOLATION.holds() and "_num_yielded" in vars(each.value):
             undo.callback(_report_draws, each, each.value._num_yielded)
 
 

@@ -7,12 +7,12 @@ from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
+from torch.jit import ScriptModule
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
-from torch.overrides import TorchFunctionMode
 
 from nbdist.rank.integrations import models
-from nbdist.rank.isolation import patching
+from nbdist.rank.isolation import patching, weights
 from nbdist.rank.isolation.journal import Journal
 
 _MODES = "The job's modules are back in the train or eval mode that it had them in."
@@ -26,7 +26,7 @@ def all_parts(roots: Iterable[Module]) -> dict[int, Module]:
     found: dict[int, Module] = {}
     todo = list(roots)
     while todo:
-        if id(module := todo.pop()) not in found and "_modules" in vars(module):
+        if id(module := todo.pop()) not in found and _is_built(module):
             found[id(module)] = module
             todo += (part for part in module._modules.values() if part is not None)
     return found
@@ -37,52 +37,40 @@ def shield(own: Mapping[int, Module], journal: Journal, undo: ExitStack) -> None
 
     def watched(original: Callable[..., Any], module: Module, /, *args: Any, **kwargs: Any) -> Any:
         if not journal.can_watch or id(_uncompiled(module)) not in own:
-            return original(module, *args, **kwargs)
-        with journal.call(_holders(module)):
-            return original(module, *args, **kwargs)
-
-    def watched_writes(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Watch weights too: some modules merge an adapter into them for evaluation."""
-        with _Writes(journal):
-            return original(*args, **kwargs)
+            return weights.call(original, module, *args, **kwargs)
+        parts = all_parts([module]).values()
+        with journal.call(_holders(parts)), weights.watching(parts, journal):
+            return weights.call(original, module, *args, **kwargs)
 
     if not own:
         return
     classes = set(map(type, own.values()))
     for name in ("train", "eval"):
         overriding = [each for each in classes if getattr(each, name) is not getattr(Module, name)]
-        patching.wrap(overriding, name, watched_writes, undo)
         patching.wrap(overriding, name, watched, undo)
     patching.wrap([Module], "__call__", watched, undo)
     patching.wrap(classes, "forward", watched, undo)
-    undo.callback(_restore_modes, [(module, module.training) for module in own.values()])
+    modal = [each for each in own.values() if hasattr(each, "training")]  # A frozen one is not.
+    undo.callback(_restore_modes, [(module, module.training) for module in modal])
     for module in models.sharded_modules():
         if not models.is_gathered(module):
             undo.callback(module.reshard)
 
 
-class _Writes(TorchFunctionMode):
-    """Has the journal watch each tensor just before it is written to."""
-
-    def __init__(self, journal: Journal) -> None:
-        super().__init__()
-        self._journal = journal
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        special = name.startswith(("__i", "__set"))
-        if args and (special or (name.endswith("_") and not name.endswith("__"))):
-            self._journal.watch(args[0])
-        return func(*args, **(kwargs or {}))
+def _is_built(module: Module) -> bool:
+    if isinstance(module, ScriptModule):  # A traced one forwards this to another.
+        return hasattr(module, "_modules")
+    return "_modules" in vars(module)
 
 
 def _uncompiled(module: Module) -> Module | None:
-    return vars(module).get("_modules", {}).get("_orig_mod", module)
+    parts = vars(module).get("_modules")  # TorchScript's is no dict.
+    return parts.get("_orig_mod", module) if isinstance(parts, dict) else module
 
 
-def _holders(root: Module) -> Iterator[object]:
-    """Give all that a pass through a module may change: attributes, buffers and a few weights."""
-    for module in all_parts([root]).values():
+def _holders(parts: Iterable[Module]) -> Iterator[object]:
+    """Give what a pass may change unannounced: attributes, buffers and a few weights."""
+    for module in parts:
         yield (attributes := vars(module))
         for name, value in attributes.items():
             if isinstance(value, Tensor):
