@@ -83,12 +83,12 @@ def beside(peer: str, folder: Path) -> Iterator[list[str]]:
         tools = [Ours(stack.enter_context(kernel)) for kernel in kernels]
         for tool in tools:
             tool.start(2)
-        yield row("Restart", *in_turns(tools, 15, lambda t, _: timed(lambda: t.restart(2))))
+        yield row("Restart", *in_turns(tools, 30, lambda t, _: timed(lambda: t.restart(2))))
         empty = in_turns(tools, 300, lambda t, _: timed(lambda: t.kernel.ok(t.cell + "pass")))
         yield row("Empty cell", *empty)
         yield row("A print's delay", *in_turns(tools, 15, lambda t, _: notebook.print_delay(t)))
         for name, fault in FAULTS.items():  # noqa: B007
-            yield row(f"Fault to message: {name}", *in_turns(tools, 10, to_message))
+            yield row(f"Fault to message: {name}", *in_turns(tools, 40, to_message))
         for tool in tools:
             tool.kernel.ok(JOB)
         yield row(

@@ -46,7 +46,8 @@ class Runtime:
     def __init__(
         self, order: control.Spawn, device: torch.device, url: str, key: str, folder: Path
     ) -> None:
-        probes.check(on_gpu=device.type == "cuda")
+        if device.type == "cuda":  # The fork server has tried the others.
+            probes.check(on_gpu=True)
         self.order, self.device = order, device
         self.ending: Ending | None = "ok"  # The last task's, or None while it runs.
         self.interrupts = Interrupts(

@@ -43,8 +43,12 @@ def preload() -> None:
         del sys.modules["debugpy"]
     for name in (
         "IPython.core.completerlib",
+        "IPython.core.logger",
+        "IPython.core.oinspect",
         "IPython.extensions.storemagic",
         "IPython.lib.pretty",
+        "importlib.resources.readers",
+        "tornado.platform.asyncio",
     ):
         importlib.import_module(name)
 
@@ -108,6 +112,9 @@ def start(order: Spawn, url: str, key: str, folder: Path, output: RankOutput) ->
             if (pending := self.complete_registration(reply, connect_if_served, str)) is not None:
                 await pending
 
+        def parse_command_line(self, argv: Any = None) -> None:
+            """It has no command line, and building the parser takes milliseconds."""
+
         def start_heartbeat(self, *args: Any) -> None:
             """The rank's reports are its heartbeat."""
 
@@ -121,7 +128,13 @@ def start(order: Spawn, url: str, key: str, folder: Path, output: RankOutput) ->
             pass
 
     ipyparallel.engine.app.Kernel = Kernel
+    # A profile of its own, so that the user's start-up files do not run on every rank.
+    profile = folder / f"profile{order.rank}"
+    profile.mkdir(exist_ok=True)
     config = Config()
+    config.ProfileDir.location = str(profile)
+    config.BaseIPythonApplication.ipython_dir = str(folder)
+    config.Application.log_level = "ERROR"
     config.HistoryManager.enabled = False
     config.Session.session = order.engine
     engine = Application.instance(
@@ -131,10 +144,7 @@ def start(order: Spawn, url: str, key: str, folder: Path, output: RankOutput) ->
         curve_publickey=channel.public_half(key),
         enable_nanny=False,
     )
-    # A profile of its own, so that the user's start-up files do not run on every rank.
-    profile = folder / f"profile{order.rank}"
-    profile.mkdir(exist_ok=True)
-    engine.initialize([f"--profile-dir={profile}", f"--ipython-dir={folder}", "--log-level=ERROR"])
+    engine.initialize()
     engine.loop.run_sync(engine.register_alone)
     kernel = engine.kernel
     kernel.set_parent([], kernel.session.msg(MESSAGE_TYPE), "shell")  # Output widgets need one.
