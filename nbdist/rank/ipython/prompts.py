@@ -2,6 +2,7 @@
 
 import builtins
 import getpass
+import pdb
 import sys
 from bdb import Bdb
 from collections.abc import Callable
@@ -75,6 +76,10 @@ def stop_debugging() -> None:
     """End any debugger's tracing, since a cell may end in the middle of a `next` or `step`."""
     if isinstance(getattr(sys.gettrace(), "__self__", None), Bdb):
         sys.settrace(None)
+    # From Python 3.14 `pdb.set_trace` takes up the last debugger again, in whatever state it is.
+    if sys.version_info >= (3, 14) and (last := getattr(pdb.Pdb, "_last_pdb_instance", None)):
+        last.stop_trace()
+        pdb.Pdb._last_pdb_instance = None
 
 
 class _Debugger(Pdb):
