@@ -137,7 +137,7 @@ def test_a_named_job_outlives_its_kernel_and_ends_when_unused(lab):
         assert queue("%T") == ["RUNNING"]
         cluster.detach()
         wait_until(lambda: not queue(), 30, "the idle timeout to cancel the job")
-        wait_until(lambda: not registry.running(), 30, "the coordinator to end")
+        wait_until(lambda: "lasting" not in {each.name for each in registry.running().values()})
 
 
 def test_a_named_job_stays_queued_without_its_kernel_until_it_is_stopped(lab):

@@ -222,6 +222,7 @@ def test_torchs_transformer_evaluates_as_in_any_cell(two):
     assert two.pull("same=net(x, src_key_padding_mask=padding).equal(plain)") == [True, True]
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 15), reason="torch has no TorchScript there")
 @pytest.mark.parametrize("convert", ["script(net)", "trace(net, x, check_trace=False)"])
 def test_a_pass_through_torchscript_is_undone(two, convert):
     two.run(
@@ -244,7 +245,23 @@ class Stateless(random.Random):
 half_built = [nn.Linear, torch.jit.ScriptModule, DDP, DataLoader, random.Random,
               type(iter(DataLoader([0])))]
 odd = [kind.__new__(kind) for kind in half_built] + [Stateless(), random.SystemRandom()]
-frozen, packed = torch.jit.freeze(torch.jit.script(nn.Linear(3, 2).eval())), nn.Identity()
+frozen, packed = nn.Linear(3, 2).eval(), nn.Identity()
+if hasattr(torch.jit, "freeze"):
+    frozen = torch.jit.freeze(torch.jit.script(frozen))
 packed.register_buffer("codes", torch.empty(4, dtype=torch.uint4))"""
     )
     assert two.pull("n=len(packed(frozen(torch.ones(3))))") == [2, 2]
+
+
+def test_a_fault_says_nothing_of_a_model_that_has_been_dropped(two):
+    two.run(f"{SET_UP}\nimport gc; old = DDP(nn.Linear(6, 6)); old.module.bias.data += rank")
+    kept = two.background("while True: nbdist.safe_point()")
+    two.run(f"output = old({PROBE})")
+    kept.cancel()
+    two.run("gc.disable(); old.itself = [old]; del old")
+    try:
+        with pytest.raises(nbdist.RankError) as raised:
+            two.run("if rank: typo\ndist.barrier()")
+    finally:
+        two.run("gc.enable()")
+    assert "differ" not in str(raised.value)

@@ -1,6 +1,7 @@
 """Keeps a visit's passes out of the job's gradients, and out of DDP's account of them."""
 
 import sys
+import weakref
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from typing import Any
@@ -63,8 +64,9 @@ class _Passes:
         if torch.is_grad_enabled() and model.require_backward_grad_sync:
             outputs = [t for t in tree_leaves(output) if isinstance(t, Tensor) and t.grad_fn]
             self._outputs[id(model)] = outputs
+            weak = weakref.ref(model)  # An output may be kept for long after its model is dropped.
             for tensor in outputs:
-                tensor.register_hook(lambda _: self._prepare_reducer(model))
+                tensor.register_hook(lambda _: self._prepare_reducer(weak()))
         return output
 
     def backward(self, *args: Any, **kwargs: Any) -> None:

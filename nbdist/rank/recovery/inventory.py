@@ -1,5 +1,6 @@
 """Describes this rank's models and optimisers, for the coordinator to compare with its peers'."""
 
+import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
@@ -21,6 +22,8 @@ def take(namespace: Mapping[str, Any], checksums: bool) -> described.Inventory:
     """Describes every model, optimiser and scheduler. With `checksums` it reads every weight."""
     found = walk.find(namespace, (torch.nn.Module, Optimizer, LRScheduler), nearby=True)
     names = defaultdict(str, {id(each.value): each.path for each in found})
+    if checksums and not all(names[id(model)] for model, _ in models.everyone()):
+        gc.collect()  # A model that the user has dropped may linger in a cycle.
 
     def of_type(kind: type) -> list[Any]:
         return [value for value, _ in found if issubclass(type(value), kind)]
