@@ -58,6 +58,7 @@ ENGINE = Probe(
         "asyncio": "_enter_task _leave_task _get_running_loop _set_running_loop",
         "multiprocessing.context": "_default_context._default_context",
         "multiprocessing.process": "BaseProcess._config",
+        "pdb": "Pdb._last_pdb_instance?",
         "sys": "_getframe _current_frames _current_exceptions",
     },
 )

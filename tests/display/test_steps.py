@@ -1,11 +1,11 @@
 """A step's phases on the timeline: worked out from made-up traces, and marked on real ranks."""
 
 import re
-import sys
 from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
 from nbdist.client.observer import Observer
 from nbdist.client.views.timeline import chrome, picture, steps, summary
@@ -152,7 +152,7 @@ both = [torch.compile(each, backend=backend, fullgraph=True) for each in (net, f
     cluster.run("assert torch._dynamo.utils.unpatched_nn_module_call is nn.Module.__call__")
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 15), reason="torch has no TorchScript there")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_range_can_be_scripted_during_a_trace(ranks):
     cluster = ranks(2, fresh=True)
     code = """@torch.jit.script

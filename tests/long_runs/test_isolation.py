@@ -222,12 +222,16 @@ def test_torchs_transformer_evaluates_as_in_any_cell(two):
     assert two.pull("same=net(x, src_key_padding_mask=padding).equal(plain)") == [True, True]
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 15), reason="torch has no TorchScript there")
-@pytest.mark.parametrize("convert", ["script(net)", "trace(net, x, check_trace=False)"])
-def test_a_pass_through_torchscript_is_undone(two, convert):
+CONVERSIONS = ["fx.symbolic_trace(net)"]
+if hasattr(torch.jit, "script"):  # torch 2.16 has no TorchScript.
+    CONVERSIONS += ["jit.script(net)", "jit.trace(net, x, check_trace=False)"]
+
+
+@pytest.mark.parametrize("convert", CONVERSIONS)
+def test_a_pass_through_a_converted_model_is_undone(two, convert):
     two.run(
         f"{SET_UP}\nnet, x = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)), torch.randn(4, 3)\n"
-        f"net = torch.jit.{convert}"
+        f"net = torch.{convert}"
     )
     state = "bits(*net.state_dict().values()), net.training"
     before = two.value(state)
