@@ -36,6 +36,8 @@ def run(job: Job, spec: requests.Run) -> Steps[dict[int, object]]:
                 cluster.cell_ranks = [*job.visited.spec.work]  # The timeline stays the job's.
     if cell.setup:
         return (yield from _set_up(job, spec, cell))
+    ranks = None if len(spec.work) == spec.size else list(spec.work)
+    job.progress.enter(checkpoints.JobCell(cell.code, cell.first_line, ranks), spec.restarts > 0)
     if spec.restarts:
         yield from _prepare_for_restarts(job, cell)
     cluster.metrics.begin_run()
@@ -45,6 +47,7 @@ def run(job: Job, spec: requests.Run) -> Steps[dict[int, object]]:
             break
         except RankDiedError as death:
             yield from _restart(job, spec, death)
+    job.progress.leave()
     yield from _keep_the_result(job)
     return values
 

@@ -31,6 +31,14 @@ class StoredCell(NamedTuple):
     names: Collection[str]
 
 
+class JobCell(NamedTuple):
+    """The cell that a snapshot can go on with."""
+
+    code: str
+    first_line: int
+    ranks: Sequence[int] | None  # None means all.
+
+
 @dataclass(frozen=True)
 class Save(Work["Saved | Refusal"], kind=Kind.ON_VARIABLES):
     """Copy these variables into memory that outlives the rank."""
@@ -40,6 +48,8 @@ class Save(Work["Saved | Refusal"], kind=Kind.ON_VARIABLES):
     by_user: bool = True  # Any other is refused if a weight is NaN.
     folder: str | None = None  # It will be written there, if that is free or holds one of `runs`.
     runs: Collection[str] = ()
+    cell: JobCell | None = None  # That which is halted, or is about to begin.
+    must_resume: bool = False  # Refuse a snapshot from which that cell could not go on.
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,8 @@ class Saved:
     nbytes: int
     built: Collection[str]  # Those of the names that only a cell can make.
     absent: Collection[str]  # Those that this rank does not have.
+    names: Sequence[str] = ()  # Those that it chose, if it was given none.
+    unresumable: str = ""  # Why the cell could not go on from it.
 
 
 @dataclass(frozen=True)

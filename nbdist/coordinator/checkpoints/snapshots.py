@@ -60,7 +60,8 @@ def take(job: Job, plan: requests.TakeSnapshot, by_user: bool = False) -> Steps[
     if not by_user and state.would_lose(cluster.engines):
         raise BadOption(_NEW_RANKS)
     buffer = state.begin(len(cluster.ranks))
-    order = checkpoints.Save(plan.names, buffer, by_user, plan.folder, state.runs)
+    cell, strict = progress.cell, progress.may_restart and not by_user
+    order = checkpoints.Save(plan.names, buffer, by_user, plan.folder, state.runs, cell, strict)
     saved = accepted((yield from cells.on_all(job, order)), last).values()
     if unknown := [name for name in plan.names if all(name in each.absent for each in saved)]:
         raise BadOption(
@@ -69,12 +70,13 @@ def take(job: Job, plan: requests.TakeSnapshot, by_user: bool = False) -> Steps[
         )
     record = CheckpointRecord(
         buffer,
-        plan.names,
+        plan.names or [*dict.fromkeys(name for each in saved for name in each.names)],
         {name for each in saved for name in each.built},
         sum(each.nbytes for each in saved),
         cluster.clock.time(),
         cluster.metrics.step,
         progress.steps,
+        None if any(each.unresumable for each in saved) else cell,
     )
     state.commit(record, cluster.engines)
     progress.take_visits()

@@ -81,6 +81,7 @@ def _write(cluster: ClusterState, ranks: list[RankState], write: Write) -> Steps
             "ranks": buffer.size,
             "time": record.time,
             "names": list(record.names),
+            "job": record.cell and record.cell._asdict() | {"steps": record.steps},
             "setup": [
                 {"code": cell.work.code, "ranks": cell.ranks, "names": sorted(cell.names)}
                 for cell in cluster.setup.cells

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from nbdist.diagnostics import wording
-from nbdist.protocol.checkpoints import Buffer
+from nbdist.protocol.checkpoints import Buffer, JobCell
 from nbdist.protocol.requests import TakeSnapshot
 
 
@@ -20,6 +20,7 @@ class CheckpointRecord:
     time: float
     step: int | None  # The last that had been logged.
     steps: int  # How many the cell that it halted had taken.
+    cell: JobCell | None = None  # That which can go on from it.
 
     def describe(self) -> str:
         step = "" if self.step is None else f", after step {self.step:,}"

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from nbdist.coordinator.cluster.records import RankState, TaskState
+from nbdist.protocol.checkpoints import JobCell
 
 _MAX_VISITS = 20
 
@@ -18,6 +19,8 @@ class Progress:
         self.began_at: float | None = None  # and when. A restart begins it again.
         self.steps = self.restarts = 0
         self.visits: deque[int] = deque(maxlen=_MAX_VISITS)  # Cells since the last snapshot.
+        self.cell: JobCell | None = None  # While it has yet to end.
+        self.may_restart = False
         self._steps_before = 0
 
     @property
@@ -28,6 +31,13 @@ class Progress:
     @property
     def lost_a_member(self) -> bool:
         return any(rank.exit for rank in self.members)
+
+    def enter(self, cell: JobCell, may_restart: bool) -> None:
+        """Note the cell that snapshots are to go on with, from now until `leave`."""
+        self.cell, self.may_restart = cell, may_restart
+
+    def leave(self) -> None:
+        self.cell, self.may_restart = None, False
 
     def begin(self, members: Sequence[RankState], now: float) -> None:
         self.members, self.began_at, self._steps_before = members, now, self.steps

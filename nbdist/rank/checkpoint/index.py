@@ -64,6 +64,7 @@ class Index:
     plain: dict[str, tuple[Path, Any]] = field(default_factory=dict)  # For torch's own loader.
     random: Mapping[str, Any] = field(default_factory=dict)
     log: tuple[int, Sequence[str]] = (0, ())
+    image: bytes = b""  # All that a job needs to go on, apart from what is among the pieces.
 
     def dumps(self) -> bytes:
         tables = {
