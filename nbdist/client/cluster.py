@@ -177,17 +177,22 @@ class Cluster:
             observer.say(memory.freed(found))
 
     def snapshot(
-        self, *names: str, every: float | None = None, dir: Path | None = None, off: bool = False
+        self,
+        *names: str,
+        every: float | None = None,
+        dir: Path | None = None,
+        off: bool = False,
+        keep: int | None = None,
     ) -> None:
-        """Keep these variables' state in memory that outlives a rank. With none, say what is kept.
+        """Keep variables' state in memory that outlives a rank. With no argument, say what is kept.
 
-        It is taken again `every` so many seconds of training, and each is written to `dir` too.
-        `off` takes no more, and frees their memory.
+        It is taken again `every` so many seconds of training, and each is written to `dir` too,
+        which holds the last `keep`. `off` takes no more, and frees their memory.
         """
         if any(isinstance(name, list | tuple) for name in names):
             raise TypeError('snapshot takes each name by itself, as in snapshot("model", "opt").')
         with self._job() as observer:
-            jobs.snapshot(self._session, names, every, dir, off, observer)
+            jobs.snapshot(self._session, names, every, dir, off, observer, keep)
 
     def restore(self, dir: Path | None = None) -> None:
         """Put the last snapshot back, or the one in `dir`."""

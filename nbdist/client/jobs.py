@@ -125,18 +125,21 @@ def snapshot(
     folder: Path | None,
     off: bool,
     observer: Observer,
+    keep: int | None = None,
 ) -> None:
     push_pull.check_names(names)
-    if off and (names or every is not None or folder is not None):
+    takes = bool(names) or any(each is not None for each in (every, folder, keep))
+    if off and takes:
         raise BadOption("--off goes alone: it ends all snapshots.")
-    if not names and (every is not None or folder is not None):
-        raise BadOption("Name the variables to keep, as in `%dist snapshot model opt step`.")
     if every is not None:
         check_seconds("--every", every)
-    if names or off:
-        session.submit(
-            requests.TakeSnapshot([*dict.fromkeys(names)], every, _absolute(folder)), observer
-        )
+    if keep is not None and (type(keep) is not int or keep < 2):
+        raise BadOption(f"--keep {keep!r}: give a number from 2 up, so that one can be bad.")
+    if keep is not None and folder is None:
+        raise BadOption("--keep says how many snapshots a folder holds. Add --dir.")
+    if takes or off:
+        spec = requests.TakeSnapshot([*dict.fromkeys(names)], every, _absolute(folder), keep, off)
+        session.submit(spec, observer)
     else:
         observer.say(session.ask(requests.GetSnapshots()))
 

@@ -176,7 +176,7 @@ def _patience(job: Job, visitor: Job) -> float:
     if isinstance(spec, requests.Run) and spec.timeout:
         return spec.timeout
     if not progress.recent_steps or progress.began_at is None:
-        return _FIRST_STEP_SECONDS
+        return float("inf") if isinstance(spec, requests.DueSnapshot) else _FIRST_STEP_SECONDS
     pace = (job.cluster.clock.monotonic() - progress.began_at) / progress.recent_steps
     return max(_STEP_SECONDS, 3 * pace)
 

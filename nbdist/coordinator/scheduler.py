@@ -234,7 +234,10 @@ class Scheduler:
         cluster.check_health()
         if isinstance(spec, requests.Restart) or (isinstance(spec, requests.Start) and not error):
             self._on_new_ranks()
-        unseen = job.background and not (job.cancelled or job.audience.present)
+        if job.refusal and (error is None or isinstance(error, KeyboardInterrupt)):
+            error = job.refusal
+        wished = job.cancelled and not job.refusal
+        unseen = job.background and not (wished or job.audience.present)
         if error and unseen and job.progress.began_at is not None:
             self._unseen_failure = job
         job.end(value, error)

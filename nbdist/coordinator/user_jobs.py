@@ -66,12 +66,7 @@ def _set_up(job: Job, spec: requests.Run, work: tasks.RunCell) -> Steps[dict[int
 
 def _prepare_for_restarts(job: Job, cell: tasks.RunCell) -> Steps[None]:
     """Take a snapshot, so that a restart comes back to this cell's own past."""
-    cluster, plan = job.cluster, job.cluster.checkpoints.plan
-    if plan is None:
-        raise BadOption(
-            "--restarts needs a snapshot to go back to. First name what to keep, as in "
-            "`%dist snapshot model opt step --every 60`."
-        )
+    cluster, plan = job.cluster, job.cluster.checkpoints.plan_for_restarts
     if obstacle := cluster.cannot_replace():
         raise BadOption(
             f"{obstacle} Leave out --restarts. After a death, `%dist restart --restore` goes "

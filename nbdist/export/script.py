@@ -205,7 +205,7 @@ class _Writer:
                 return self._call("pull", options.names, *rank)
             case "auto":
                 self._auto = options.mode == "on"
-            case "snapshot" if options.names:
+            case "snapshot" if options.names or options.every or options.dir:
                 self._report(f"{magic}: a script takes no snapshot. {_CHECKPOINT}")
             case "restore":
                 self._report(f"{magic}: a script restores nothing. {_CHECKPOINT}")

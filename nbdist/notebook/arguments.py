@@ -167,10 +167,11 @@ def _long_runs(command: Callable[[str, str], Parser]) -> None:
     command("cancel", "Stop the background job, as the stop button would.")
     command("metrics", "Chart all that nbdist.log has been given.")
     add = command("snapshot", "Keep variables' state, in memory that outlives a rank.").add_argument
-    add("names", nargs="*", metavar="NAME", help="with none, say what is kept")
+    add("names", nargs="*", metavar="NAME", help="with no argument at all, say what is kept")
     add("--every", type=float, metavar="S", help="and again every S seconds, while a cell trains")
     add("--dir", metavar="PATH", help="write each to this folder too")
     add("--off", action="store_true", help="take no more, and free their memory")
+    add("--keep", type=_count, metavar="K", help="how many the folder holds; 2 by default")
     restore = command("restore", "Put the last snapshot back.")
     restore.add_argument("--dir", metavar="PATH", help="the one in this folder")
 

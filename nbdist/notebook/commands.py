@@ -102,7 +102,9 @@ class Commands:
 
     def snapshot(self) -> None:
         given = self._given
-        self._cluster.snapshot(*given.names, every=given.every, dir=given.dir, off=given.off)
+        self._cluster.snapshot(
+            *given.names, every=given.every, dir=given.dir, off=given.off, keep=given.keep
+        )
 
     def restore(self) -> None:
         self._cluster.restore(self._given.dir)

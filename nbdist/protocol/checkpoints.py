@@ -13,6 +13,7 @@ from nbdist.protocol.work import Kind, Work
 @dataclass(frozen=True)
 class Refusal:
     text: str
+    later: bool = False  # Only not at this safe point. The next is tried, and nothing is said.
 
 
 class Buffer(NamedTuple):
@@ -45,7 +46,7 @@ class Save(Work["Saved | Refusal"], kind=Kind.ON_VARIABLES):
 
     names: Sequence[str]
     buffer: Buffer
-    by_user: bool = True  # Any other is refused if a weight is NaN.
+    by_user: bool = True
     folder: str | None = None  # It will be written there, if that is free or holds one of `runs`.
     runs: Collection[str] = ()
     cell: JobCell | None = None  # That which is halted, or is about to begin.
@@ -59,6 +60,7 @@ class Saved:
     absent: Collection[str]  # Those that this rank does not have.
     names: Sequence[str] = ()  # Those that it chose, if it was given none.
     unresumable: str = ""  # Why the cell could not go on from it.
+    nan: str = ""  # The key of a weight that holds NaN.
 
 
 @dataclass(frozen=True)

@@ -81,16 +81,18 @@ class Restart:
 
 @dataclass(frozen=True)
 class TakeSnapshot:
-    """Take a snapshot of these variables. With none, stop taking them and free their memory."""
+    """Take a snapshot of these variables. With none, the ranks choose."""
 
-    names: Sequence[str]
+    names: Sequence[str] = ()
     every: float | None = None
     folder: str | None = None
+    keep: int | None = None  # How many the folder holds.
+    off: bool = False  # Instead, stop taking them and free their memory.
 
 
 @dataclass(frozen=True)
 class DueSnapshot:
-    """The coordinator's own job, for a snapshot that `every` calls for."""
+    """The coordinator's own job, for a snapshot that `every` or `restarts` calls for."""
 
 
 @dataclass(frozen=True)
@@ -280,7 +282,8 @@ class JobError:
     @classmethod
     def of(cls, error: BaseException) -> Self:
         ranks, verbose = getattr(error, "ranks", ()), getattr(error, "_verbose", "")
-        return cls(type(error).__name__, str(error), ranks, verbose)
+        kind = BadOption if isinstance(error, BadOption) else type(error)
+        return cls(kind.__name__, str(error), ranks, verbose)
 
     def exception(self) -> BaseException:
         kind = _ERRORS[self.kind]

@@ -131,7 +131,6 @@ REFUSED = {
     "run('1', output='mixed')": "`output` (merged, all or ranks) 'mixed' is not a list",
     "run('1', restarts=True)": "restarts=True: give a number from 0 up.",
     "run('1', restarts=1, setup=True)": "`restarts` cannot go with `setup=True`. Leave one out.",
-    "submit('1', restarts=1)": "`cluster.snapshot('model', 'opt', 'step', every=60)`",
     "submit(print)": "TypeError: Give the code as text, not as <built-in function print>.",
     "show([1])": 'TypeError: show takes an expression as text, such as "model", not a list.',
     "show('nowhere')": "RankError: `nowhere` failed on ranks 0-1.",

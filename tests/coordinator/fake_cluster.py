@@ -40,6 +40,8 @@ class FakeCluster:
         self.frozen = set()  # Clients that send no heartbeats.
         self.inbox = defaultdict(list)  # What clients have heard, by (client, ticket).
         self.memory, self.folders = {}, {}  # The snapshots that the ranks hold.
+        self.saves = []  # The step of each of rank 0's attempts.
+        self.on_save = lambda rank, order: None  # It may give another answer.
         self.meetings = defaultdict(set)  # The steps at which the ranks stood, for each halt.
         self.restored = defaultdict(set)  # The snapshots that the ranks read, for each restore.
         self.cells_on_top = defaultdict(set)  # Whether each cell ran as a visit, on each rank.

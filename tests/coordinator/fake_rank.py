@@ -211,8 +211,10 @@ class FakeRank:
         memory, rank = self.world.memory, self.order.rank
         match work:
             case checkpoints.Save(_, place):
+                if rank == 0 and self.halted:
+                    self.world.saves.append(self.halted.steps)
                 memory[rank, place.number] = place.serial, self.weights
-                return checkpoints.Saved(8, (), ())
+                return self.world.on_save(self, work) or checkpoints.Saved(8, (), (), ["weights"])
             case checkpoints.Locate(source):
                 wanted = self.world.folders.get(source) if isinstance(source, str) else source
                 serial, self.located = memory.get((rank, wanted and wanted.number), (None, None))

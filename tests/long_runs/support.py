@@ -106,8 +106,9 @@ class Driver:
         cell = self.session.cell(code, range(self.session.size), background=True, **flags)
         return jobs.start(self.session, cell, self.heard, lambda error: None)
 
-    def snapshot(self, names=NAMES, every=None, folder=None, off=False):
-        jobs.snapshot(self.session, names, every, folder and str(folder), off, heard := Heard())
+    def snapshot(self, names=NAMES, every=None, folder=None, off=False, keep=None):
+        folder, heard = folder and str(folder), Heard()
+        jobs.snapshot(self.session, names, every, folder, off, heard, keep)
         return heard.text
 
     def restore(self, folder=None):

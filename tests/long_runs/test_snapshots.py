@@ -311,8 +311,6 @@ def test_with_nothing_kept_nothing_is_given_up(start):
     for attempt in (two.restore, lambda: two.restart(n=3)):
         with pytest.raises(BadOption, match="There is no snapshot"):
             attempt()
-    with pytest.raises(BadOption, match="--restarts needs a snapshot"):
-        two.run("x = 2", restarts=1)
     two.run(set_up("plain"))
     assert "no cell is marked `%%distributed --setup`" in two.snapshot()
     with pytest.raises(BadOption, match="could not make `model`, `opt` and `schedule`"):
@@ -329,7 +327,7 @@ class TestRestarts:
         die = f"    if (rank, step) == (1, 6) and not os.path.exists({str(tmp_path / 'died')!r}):"
         code = f"{TRAIN}{die}\n        open({str(tmp_path / 'died')!r}, 'w'); os._exit(7)"
         told = ranks.run(code, restarts=2).text
-        assert "rank 1 " in told and "Restart 1 of 2" in told and "repeats 6 steps" in told
+        assert "rank 1 " in told and "Restart 1 of 2" in told and "repeats 5 steps" in told
         state = ranks.state()
         ranks.run(set_up("fsdp", limit=9) + TRAIN)
         assert state == ranks.state()
@@ -379,3 +377,12 @@ stuck, going = Stuck(), False
     wait_until((tmp_path / "stuck").exists)
     job.cancel()
     assert two.pull("going") == [True, True]
+
+
+def test_a_job_that_could_not_be_resumed_is_stopped_after_its_first_step(two):
+    two.run(set_up("ddp") + "import threading; held = None")
+    two.snapshot(["held"])
+    with pytest.raises(BadOption, match=r"stopped at its first snapshot.*`held` cannot be kept"):
+        two.run(f"held = threading.Lock()\n{TRAIN}", restarts=1)
+    assert two.pull("step") == [1, 1]
+    two.train(1)

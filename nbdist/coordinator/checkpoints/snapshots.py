@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from nbdist import ranksets
 from nbdist.coordinator.checkpoints import writing
 from nbdist.coordinator.cluster.checkpoint_state import CheckpointRecord
+from nbdist.coordinator.cluster.phases import JobPhase
 from nbdist.coordinator.cluster.state import ClusterState, Steps
 from nbdist.coordinator.jobs import cells
 from nbdist.coordinator.jobs.job import Job
@@ -17,11 +18,24 @@ _NEW_RANKS = (
     "Ranks are new since the last snapshot, which theirs would replace. Go back to it with "
     "`%dist restore`, or give it up by naming the variables to `%dist snapshot` again."
 )
+_STOPPED = (
+    "--restarts could not resume this cell after a death, so it was stopped at its first "
+    "snapshot. The ranks keep their variables."
+)
+_HALT_SECONDS = 0.02  # What a halt costs beyond its task, which the coordinator cannot time.
+_FIRST_SHARE = 0.1  # Most of a job's first snapshot is imports and allocation, which do not recur.
+_MAX_PUT_OFF = 100
+
+
+class _Refused(BadOption):
+    """A rank has refused, and `later` says that it may not at the next safe point."""
+
+    later = False
 
 
 def take_for_user(job: Job, spec: requests.TakeSnapshot) -> Steps[None]:
     cluster, state = job.cluster, job.cluster.checkpoints
-    if not spec.names:
+    if spec.off:
         yield from writing.wait(job)
         yield from cells.on_all(job, checkpoints.Discard())
         state.discard()
@@ -41,15 +55,27 @@ def take_for_user(job: Job, spec: requests.TakeSnapshot) -> Steps[None]:
 
 def take_due(job: Job) -> Steps[None]:
     """Take the snapshot for which another job has been halted."""
-    visited, plan = job.visited, job.cluster.checkpoints.plan
+    visited, state, now = job.visited, job.cluster.checkpoints, job.cluster.clock.monotonic
     assert visited is not None
-    if plan is None:
+    progress, began, put_off = visited.progress, now(), False
+    if state.plan is None and not progress.may_restart:
         raise KeyboardInterrupt("A visit has turned snapshots off.")
+    first = progress.may_restart and not progress.snapshots
     try:
-        yield from take(job, plan)
+        yield from take(job, state.plan_for_restarts)
+        progress.note_snapshot()
     except Exception as error:
-        missed(visited, str(error))
+        put_off = isinstance(error, _Refused) and error.later and progress.put_off < _MAX_PUT_OFF
+        if put_off:
+            return
+        if first and isinstance(error, _Refused):
+            visited.refuse(BadOption(f"{_STOPPED} {error}"))
+        else:
+            missed(visited, str(error))
         raise
+    finally:
+        progress.note_try(put_off)
+        state.note_cost((now() - began) * (_FIRST_SHARE if first else 1) + _HALT_SECONDS)
 
 
 def take(job: Job, plan: requests.TakeSnapshot, by_user: bool = False) -> Steps[CheckpointRecord]:
@@ -68,6 +94,8 @@ def take(job: Job, plan: requests.TakeSnapshot, by_user: bool = False) -> Steps[
             f"The ranks have no variable {wording.quoted(unknown, 'or')}. Run the cell that makes "
             f"it, or leave it out.{_stands(last)}"
         )
+    if not by_user and (nan := next((each.nan for each in saved if each.nan), "")):
+        raise BadOption(f"`{nan}` holds NaN.{_stands(last)}")
     record = CheckpointRecord(
         buffer,
         plan.names or [*dict.fromkeys(name for each in saved for name in each.names)],
@@ -79,6 +107,11 @@ def take(job: Job, plan: requests.TakeSnapshot, by_user: bool = False) -> Steps[
         None if any(each.unresumable for each in saved) else cell,
     )
     state.commit(record, cluster.engines)
+    if progress.may_restart and job.visited is not None and record.cell is None:
+        progress.note_try(put_off=True)  # A user's has replaced that which a restart needs.
+    why = next((each.unresumable for each in saved if each.unresumable), "")
+    if why and progress.is_news("unresumable"):
+        (job.visited or job).audience.say(f"The cell could not go on from its snapshot. {why}")
     progress.take_visits()
     cluster.metrics.mark("snapshot", f"snapshot {buffer.serial}")
     if plan.folder is not None:
@@ -91,27 +124,36 @@ def accepted(
 ) -> dict[int, Answer]:
     """Give the ranks' answers, or raise the first refusal among them."""
     values: dict[int, Answer] = {}
-    refusals: dict[str, list[int]] = {}
+    refusals: dict[checkpoints.Refusal, list[int]] = {}
     for rank, answer in answers.items():
         if isinstance(answer, checkpoints.Refusal):
-            refusals.setdefault(answer.text, []).append(rank)
+            refusals.setdefault(answer, []).append(rank)
         else:
             values[rank] = answer
-    for text, ranks in refusals.items():
-        where = "" if len(ranks) == len(answers) else f"On {ranksets.named(ranks)}: "
-        raise BadOption(f"{where}{text}{_stands(last)}")
-    return values
+    if not refusals:
+        return values
+    refusal = min(refusals, key=lambda each: each.later)
+    ranks = refusals[refusal]
+    where = "" if len(ranks) == len(answers) else f"On {ranksets.named(ranks)}: "
+    error = _Refused(f"{where}{refusal.text}{_stands(last)}")
+    error.later = refusal.later
+    raise error
 
 
 def is_due(job: Job) -> bool:
-    progress = job.progress
-    if job.cancelled or not progress.steps or progress.began_at is None:
+    """Say whether a cell should be halted for a snapshot. One that may restart is at once."""
+    progress, state = job.progress, job.cluster.checkpoints
+    tried = job.phase is JobPhase.HALTED and progress.has_tried_here
+    if job.cancelled or progress.began_at is None or tried:
         return False
-    return job.cluster.checkpoints.is_due(progress.began_at)
+    if progress.wants_snapshot:
+        return state.writing is None
+    return bool(progress.steps) and state.is_due(progress.began_at, progress.may_restart)
 
 
 def missed(job: Job, why: str) -> None:
     """Say, once, that a snapshot was due in this job and was not taken."""
+    job.progress.note_try()
     if job.cluster.checkpoints.note_miss("" if job.progress.lost_a_member else why):
         job.cluster.record("snapshot", "missed", f"during {job.label}")
         job.audience.say(f"A snapshot that was due was not taken. {why}")

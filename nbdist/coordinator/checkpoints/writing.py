@@ -73,7 +73,7 @@ def _write(cluster: ClusterState, ranks: list[RankState], write: Write) -> Steps
         write.record.buffer,
         cluster.checkpoints.run,
     )
-    part = f"snapshot-{run}-{buffer.serial}"
+    part, began = f"snapshot-{run}-{buffer.serial}", cluster.clock.monotonic()
     error: str | None = f"A snapshot was not written to {folder}, which keeps what it had."
     try:
         manifest = {
@@ -103,6 +103,7 @@ def _write(cluster: ClusterState, ranks: list[RankState], write: Write) -> Steps
         cluster.record("snapshot", "written", f"number {buffer.serial}", routine=True)
         error = None
     finally:
+        cluster.checkpoints.note_cost(cluster.clock.monotonic() - began)
         cluster.checkpoints.end_write(error)
 
 

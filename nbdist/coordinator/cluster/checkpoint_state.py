@@ -8,6 +8,8 @@ from nbdist.diagnostics import wording
 from nbdist.protocol.checkpoints import Buffer, JobCell
 from nbdist.protocol.requests import TakeSnapshot
 
+_SHARE = 0.01  # Of the time, for snapshots that no `every` has timed.
+
 
 @dataclass(frozen=True)
 class CheckpointRecord:
@@ -25,7 +27,8 @@ class CheckpointRecord:
     def describe(self) -> str:
         step = "" if self.step is None else f", after step {self.step:,}"
         size = f"{wording.size(self.nbytes)} on {wording.counted(self.buffer.size, 'rank')}"
-        return f"{', '.join(self.names)} and the random state{step} ({size})"
+        names = f"{', '.join(self.names)} and " if self.names else ""
+        return f"{names}the random state{step} ({size})"
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class CheckpointState:
         self._now, self._time = now, time
         self._serial = 0
         self._tried_at = 0.0
+        self._cost = 0.0  # The last one's seconds, in the pause and beside the training.
         self._holders: Collection[str] = ()  # The engines that carry on from `last`.
         self._missed = ""  # Why the last one that was due was not taken.
         self._write_error = ""
@@ -59,11 +63,17 @@ class CheckpointState:
     def memory(self) -> str:
         return f"/dev/shm/nbdist-snapshots-{self.run}"
 
-    def is_due(self, began_at: float) -> bool:
+    @property
+    def plan_for_restarts(self) -> TakeSnapshot:
+        """The user's plan, or else that of a job which keeps itself with nothing named."""
+        return self.plan or TakeSnapshot()
+
+    def is_due(self, began_at: float, may_restart: bool) -> bool:
         """Say whether a cell that began then should be halted for a snapshot."""
-        if self.plan is None or self.plan.every is None or self.writing is not None:
+        every = self.plan_for_restarts.every
+        if self.writing is not None or not (every or may_restart):
             return False
-        return self._now() - max(self._tried_at, began_at) >= self.plan.every
+        return self._now() - max(self._tried_at, began_at) >= (every or self._cost / _SHARE)
 
     def would_lose(self, engines: Collection[str]) -> bool:
         """Say whether some of these processes are new since the last snapshot, and lack it."""
@@ -77,12 +87,15 @@ class CheckpointState:
 
     def begin(self, size: int) -> Buffer:
         """Give the place for a new snapshot, which is not the last one's."""
-        self._serial, self._tried_at = self._serial + 1, self._now()
+        self._serial, self._tried_at, self._cost = self._serial + 1, self._now(), 0.0
         return Buffer(1 - self.last.buffer.number if self.last else 0, self._serial, size)
 
     def commit(self, record: CheckpointRecord, engines: Collection[str]) -> None:
         self.last, self._missed = record, ""
         self._holders, self._tried_at = engines, self._now()
+
+    def note_cost(self, seconds: float) -> None:
+        self._cost += seconds
 
     def note_restore(self, run: str, engines: Collection[str]) -> None:
         self.runs |= {run}

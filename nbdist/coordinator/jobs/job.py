@@ -55,6 +55,7 @@ class Job:
         self.cell: int | None = None
         self.visited: Job | None = None  # The job at whose safe point it runs.
         self.error: requests.JobError | None = None
+        self.refusal: Exception | None = None  # Why the coordinator itself has stopped it.
         self.audience = Audience(cluster.post, submitter, self.background)
         self.progress = Progress()
         self._frames = frames
@@ -89,6 +90,11 @@ class Job:
     def cancel(self, cause: str) -> None:
         self._cancels += 1
         self.cluster.record(self.label, "asked to stop", cause)
+
+    def refuse(self, error: Exception) -> None:
+        """Stop it as a cancel would, and have it end with this error."""
+        self.refusal = error
+        self.cancel("it could not be resumed")
 
     def take_cancel(self) -> bool:
         """Say whether it was asked to stop since this was last called."""

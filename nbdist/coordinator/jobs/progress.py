@@ -21,7 +21,11 @@ class Progress:
         self.visits: deque[int] = deque(maxlen=_MAX_VISITS)  # Cells since the last snapshot.
         self.cell: JobCell | None = None  # While it has yet to end.
         self.may_restart = False
+        self.snapshots = 0  # Those that were due at its safe points, and were taken.
+        self.put_off = 0  # How many safe points in a row a due snapshot has passed over.
         self._steps_before = 0
+        self._tried_in: TaskState | None = None
+        self._said: set[str] = set()
 
     @property
     def recent_steps(self) -> int:
@@ -32,6 +36,29 @@ class Progress:
     def lost_a_member(self) -> bool:
         return any(rank.exit for rank in self.members)
 
+    @property
+    def wants_snapshot(self) -> bool:
+        """Whether one is owed at the next safe point, whatever the time."""
+        first = self.may_restart and not self.snapshots and self._tried_in is None
+        return first or self.put_off > 0
+
+    @property
+    def has_tried_here(self) -> bool:
+        """Whether a snapshot has been tried since its cell last went on."""
+        return self._tried_in is self.task
+
+    def note_try(self, put_off: bool = False) -> None:
+        self._tried_in, self.put_off = self.task, self.put_off + 1 if put_off else 0
+
+    def note_snapshot(self) -> None:
+        self.snapshots += 1
+
+    def is_news(self, topic: str) -> bool:
+        """Say whether this job has yet to be told of a topic, and note that now it has."""
+        news = topic not in self._said
+        self._said.add(topic)
+        return news
+
     def enter(self, cell: JobCell, may_restart: bool) -> None:
         """Note the cell that snapshots are to go on with, from now until `leave`."""
         self.cell, self.may_restart = cell, may_restart
@@ -41,6 +68,7 @@ class Progress:
 
     def begin(self, members: Sequence[RankState], now: float) -> None:
         self.members, self.began_at, self._steps_before = members, now, self.steps
+        self._tried_in = None
 
     def note_task(self, task: TaskState) -> None:
         self.task = task

@@ -138,6 +138,8 @@ class CellSupervisor(Supervisor):
         job, run = self.job, self._run
         job.progress.note_task(self.task)
         self._heed_cancel()  # First, so that a halted cell stops where it stands.
+        if self._haltable and self.task.cell == self.task.id and job.progress.wants_snapshot:
+            self._attend_visitors()  # Before the cell begins, so that it halts at its first step.
         self.cluster.send(self.task.id, run.work, job.take_frames(), run.directory, run.path)
         outcome = yield from self.wait()
         if outcome.verdict is not None and not outcome.ended("interrupted"):

@@ -19,6 +19,14 @@ class Refused(Exception):
     """Bad input. Nothing has been changed."""
 
 
+class NotYet(Refused):
+    """A snapshot cannot be taken at this safe point, and may be at the next."""
+
+
+class NoRoom(Refused):
+    """There is too little memory for a snapshot of this size."""
+
+
 class Piece(NamedTuple):
     """This rank's part of a tensor: a shard, or else all of it."""
 

@@ -13,7 +13,7 @@ from nbdist.protocol import checkpoints
 from nbdist.protocol.control import Spawn
 from nbdist.protocol.work import Work
 from nbdist.rank.checkpoint import folder, saving, state
-from nbdist.rank.checkpoint.index import Index, Refused, Source
+from nbdist.rank.checkpoint.index import Index, NotYet, Refused, Source
 from nbdist.rank.checkpoint.memory import Buffers, MemorySource
 from nbdist.rank.checkpoint.restoring import Restoration
 from nbdist.rank.state import randomness
@@ -70,7 +70,7 @@ class CheckpointManager:
                     return self._apply()
         except Refused as refusal:
             self._source = self._restoration = None
-            return checkpoints.Refusal(str(refusal))
+            return checkpoints.Refusal(str(refusal), later=isinstance(refusal, NotYet))
         return None
 
     def adopt(self, names: Collection[str]) -> None:
@@ -104,16 +104,13 @@ class CheckpointManager:
             importlib.import_module(_WRITING)
             if order.by_user:
                 folder.check_for_writing(order.folder, order.runs, nbytes)
-        try:
-            saving.copy(index, tensors, self._slots.open(order.buffer, nbytes), not order.by_user)
-            self._slots.commit(order.buffer, index)
-        except OSError as error:
-            raise Refused(f"{self._slots.folder} cannot hold it: {error.strerror}.") from None
+        nan = saving.copy(order, index, tensors, self._slots)
         self._note_identities(index, tensors)
         return checkpoints.Saved(
             nbytes + sum(len(each.skeleton) for each in index.variables.values()),
             [name for name, each in index.variables.items() if each.kind != "value"],
             [name for name in order.names if name not in variables],
+            nan=nan,
         )
 
     def _locate(self, where: checkpoints.Buffer | str) -> checkpoints.Found:

@@ -12,7 +12,7 @@ import torch
 
 from nbdist.diagnostics import wording
 from nbdist.protocol.checkpoints import Buffer
-from nbdist.rank.checkpoint.index import Index, Piece, Refused
+from nbdist.rank.checkpoint.index import Index, NoRoom, Piece, Refused
 
 ALIGNMENT = 64
 _FILE = re.compile(r"rank(\d+)-buffer(\d)\.")
@@ -56,13 +56,13 @@ class Buffers:
             more = nbytes - os.fstat(data.fileno()).st_size
             free = min(psutil.virtual_memory().available, psutil.disk_usage(str(self.folder)).free)
             if more > free:
-                raise Refused(_too_little(nbytes, f"{wording.size(free)} is free"))
+                raise NoRoom(_too_little(nbytes, f"{wording.size(free)} is free"))
             try:
                 data.truncate(min(nbytes, nbytes - more))
                 os.posix_fallocate(data.fileno(), 0, nbytes)  # Or a full /dev/shm means SIGBUS.
             except OSError as error:
                 file.unlink()
-                raise Refused(_too_little(nbytes, f"it got: {error.strerror}")) from None
+                raise NoRoom(_too_little(nbytes, f"it got: {error.strerror}")) from None
             fcntl.flock(lock, fcntl.LOCK_UN)
             mapped = mmap.mmap(data.fileno(), nbytes, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         mapped.madvise(mmap.MADV_DONTFORK)  # A DataLoader's worker would keep it alive.

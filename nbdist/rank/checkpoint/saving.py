@@ -3,13 +3,13 @@
 import pickle
 from collections.abc import Container, Mapping
 from functools import cache, lru_cache
-from mmap import mmap
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nbdist import probes
+from nbdist.protocol.checkpoints import Save
 from nbdist.rank.checkpoint import memory, state
 from nbdist.rank.checkpoint.index import Index, Path, Piece, Refused, Variable
 from nbdist.rank.state import shards
@@ -69,13 +69,22 @@ def layout(value: Any, own: Any) -> Any:
     return None
 
 
-def copy(index: Index, tensors: Mapping[str, Tensor], data: mmap, unless_nan: bool) -> None:
-    for key, tensor in tensors.items():
-        piece = index.pieces[key]
-        target = memory.view(data, piece)
-        target.copy_(local(tensor).view(piece.sizes))
-        if unless_nan and piece.role and target.view(-1)[:_SAMPLE].isnan().any():
-            raise Refused(f"`{key}` holds NaN.")
+def copy(order: Save, index: Index, tensors: Mapping[str, Tensor], buffers: memory.Buffers) -> str:
+    """Copies the tensors and their index into a buffer. Gives the key of a weight that is NaN."""
+    end = max((piece.at + piece.nbytes for piece in index.pieces.values()), default=0)
+    nan = ""
+    try:
+        data = buffers.open(order.buffer, end)
+        for key, tensor in tensors.items():
+            piece = index.pieces[key]
+            target = memory.view(data, piece)
+            target.copy_(local(tensor).view(piece.sizes))
+            if not nan and piece.role and target.view(-1)[:_SAMPLE].isnan().any():
+                nan = key
+        buffers.commit(order.buffer, index)
+    except OSError as error:
+        raise Refused(f"{buffers.folder} cannot hold it: {error.strerror}.") from None
+    return nan
 
 
 def _piece(path: Path, tensor: Any, gradient: str, at: int) -> Piece:
