@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from nbdist import ranksets
-from nbdist.coordinator.checkpoints import restoring, snapshots, writing
+from nbdist.coordinator.checkpoints import checking, restoring, snapshots, writing
 from nbdist.coordinator.cluster.setup_cells import SetupCell
 from nbdist.coordinator.cluster.state import Steps
 from nbdist.coordinator.jobs import cells
@@ -47,6 +47,7 @@ def run(job: Job, spec: requests.Run) -> Steps[dict[int, object]]:
             break
         except RankDiedError as death:
             yield from _restart(job, spec, death)
+            spec = replace(spec, work=dict.fromkeys(spec.work, replace(cell, resumes=True)))
     job.progress.leave()
     yield from _keep_the_result(job)
     return values
@@ -103,6 +104,7 @@ def _restart(job: Job, spec: requests.Run, death: RankDiedError) -> Steps[None]:
         try:
             restore = requests.Restore(None, spec.directory, spec.path)
             lines = yield from restoring.restore(job, restore)
+            repeated = yield from checking.begin(job, cluster.checkpoints.last)
             break
         except RankDiedError as another:
             job.audience.say(f"{headline} Restart {count} was cut short.")
@@ -112,6 +114,7 @@ def _restart(job: Job, spec: requests.Run, death: RankDiedError) -> Steps[None]:
             raise RankDiedError(text, death.ranks) from None
     last = cluster.checkpoints.last
     lost = progress.rewind(last.steps if last else 0)
+    lost = lost if repeated is None else repeated
     lines.append(f"The cell runs again, and repeats {wording.counted(lost, 'step')}.")
     if visits := ", ".join(map(str, progress.take_visits())):
         lines.append(f"What visits have changed since that snapshot is undone: cell {visits}.")

@@ -226,6 +226,14 @@ MARKS = Probe(
         "torch._dynamo.utils": "unpatched_nn_module_call",
     },
 )
+REPEATS = Probe(
+    "optimisation",
+    "A resume compares only the rates of the steps that it repeats",
+    {
+        "torch": f"""autograd._engine_run_backward _C._functorch.is_functorch_wrapped_tensor
+            {_FRAMES}""",
+    },
+)
 COMPILED_NAMES = Probe(
     "optimisation",
     "A compiled model's weights are saved and shown under its wrapper's names",

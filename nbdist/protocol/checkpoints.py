@@ -104,6 +104,20 @@ class Apply(Work[list[str]], kind=Kind.ON_VARIABLES):
 
 
 @dataclass(frozen=True)
+class Recall(Work["Recalled"]):
+    """Have the cell that is resumed next compare its steps with those after this snapshot."""
+
+    serial: int
+    steps: int  # How many the cell had taken by then.
+    ticket: int
+
+
+@dataclass(frozen=True)
+class Recalled:
+    repeated: int | None  # None if this host has no record of that snapshot.
+
+
+@dataclass(frozen=True)
 class Examine(Work["Flow"], kind=Kind.ON_VARIABLES):
     """Say what a cell does with names, without running it."""
 

@@ -137,6 +137,22 @@ class SafePoint(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Repeats:
+    """What a rank found when it compared the steps that ran again with their first run."""
+
+    ticket: int  # That of the Recall which began it.
+    compared: int = 0  # Steps that matched. Quick ones are only sampled.
+    losses: bool = False  # Whether it saw any.
+    noise: float = 0.0  # The most that a loss differed, as a share of it, soon after one first did.
+    matched: int = 0  # The last of them.
+    step: int = 0  # The first that differs,
+    difference: str = ""  # and how.
+    whole: bool = True  # The cell got to the last of them.
+    visit: int | None = None  # After this step a visit may have made the runs differ.
+    reordered: bool = False  # It has a DDP model whose sums depend on its buckets.
+
+
+@dataclass(frozen=True)
 class Report:
     rank: int
     serial: int = 0  # Orders one process's reports, which travel by two routes.
@@ -158,6 +174,7 @@ class Report:
     handling: bool = False  # and whether that code is in an `except` or `finally` for it.
     safe_point: SafePoint | None = None
     steps: int = 0  # Those of the cell's training loop so far.
+    repeats: Repeats | None = None  # Once the last restart's steps have been compared.
     halted: int = 0  # The task in which a cell began that stands at a safe point.
     site: Site | None = None
     in_distributed: bool = False  # Its innermost frame is torch.distributed's.

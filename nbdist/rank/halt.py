@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Protocol
 
+from torch.optim import Optimizer
+
 from nbdist import training
 from nbdist.group.ledger import Ledger
 from nbdist.group.records import Record
@@ -23,6 +25,7 @@ from nbdist.protocol.reports import SafePoint
 from nbdist.rank.integrations import optimizers, passes
 from nbdist.rank.interrupts import Interrupts, is_task_boundary
 from nbdist.rank.loop_top import LoopTop
+from nbdist.rank.repeats.step_log import StepLog
 
 _CATCH_UP_SECONDS = 0.2
 _POLL_SECONDS = 0.02
@@ -78,10 +81,12 @@ class SafePoints:
     finds the halt.
     """
 
-    def __init__(self, interrupts: Interrupts, ledger: Ledger | None, server: Server) -> None:
+    def __init__(
+        self, interrupts: Interrupts, ledger: Ledger | None, server: Server, log: StepLog
+    ) -> None:
         self.reached: SafePoint | None = None
         self._interrupts, self._ledger, self._server = interrupts, ledger, server
-        self._loop_top = LoopTop()
+        self._loop_top, self._log = LoopTop(), log
         self._main = threading.get_ident()
         self._cell = _Cell(0)
         self._cells: dict[int, _Cell] = {}  # That one, any that it visits, and any yet to begin.
@@ -118,7 +123,8 @@ class SafePoints:
         if halt and halt.hold.then == "stop" and isinstance(halt.order, control.HaltAt):
             self._stop(sys._getframe(1))
 
-    def _after_step(self, turn: int) -> None:
+    def _after_step(self, optimizer: Optimizer, turn: int) -> None:
+        self._log.after_turn(optimizer, turn)
         cell = self._cell
         if cell.marks or not self._count():
             return
@@ -127,6 +133,7 @@ class SafePoints:
             self._loop_top.arm(_frames_around_step(), self._at_safe_point)
 
     def _at_mark(self, frame: FrameType) -> None:
+        self._log.at_mark()
         if self._count():
             self._cell.marks += 1
             if self._cell.halt is not None:

@@ -17,7 +17,7 @@ import torch
 from nbdist import group, probes, training
 from nbdist.group.dispatch import Released
 from nbdist.group.world import World
-from nbdist.protocol import control, tasks
+from nbdist.protocol import checkpoints, control, tasks
 from nbdist.protocol.reports import Ending, Report
 from nbdist.protocol.work import Frames, Traits, Work
 from nbdist.rank import activity, isolation, link, settings, tracebacks
@@ -29,6 +29,7 @@ from nbdist.rank.interrupts import Interrupts
 from nbdist.rank.ipython import engine, event_loop, output, progress_bars, prompts
 from nbdist.rank.metrics import MetricsLog
 from nbdist.rank.recovery.healing import Recovery
+from nbdist.rank.repeats.step_log import StepLog
 from nbdist.rank.scope import Scope
 from nbdist.rank.signals import SignalGuard
 from nbdist.rank.store import CoordinatorStore
@@ -69,7 +70,8 @@ class Runtime:
         store = CoordinatorStore(self._link.ask)
         self._world = world = self._make_world(store)
         self.recovery = Recovery(world, store, self._link.meet)
-        self.safe_points = SafePoints(self.interrupts, world.ledger if world else None, self)
+        self._steps = steps = StepLog(folder / f"rank{order.rank}.steps")
+        self.safe_points = SafePoints(self.interrupts, world.ledger if world else None, self, steps)
 
         self._engine = engine.start(order, url, key, folder, self._output)
         self._scope = scope = Scope(self._engine.shell.user_ns)
@@ -116,6 +118,7 @@ class Runtime:
                 handling=running and self.interrupts.is_being_handled(),
                 safe_point=self.safe_points.reached,
                 steps=self.safe_points.steps,
+                repeats=self._steps.repeats,
                 halted=self._halted,
                 elapsed=(self._ended or time.monotonic()) - self._began if self._began else 0.0,
                 usage=self._gauge.read(*((ledger.calls, ledger.bytes_moved) if ledger else (0, 0))),
@@ -173,6 +176,8 @@ class Runtime:
         try:
             if work.traits.users:
                 value = self._do_users(task, frames)
+            elif isinstance(work, checkpoints.Recall):
+                value = self._steps.recall(work)
             else:
                 value = self._handlers.do(work, frames)
         except BaseException as raised:
@@ -221,6 +226,7 @@ class Runtime:
 
     def _begin(self, task: tasks.Task, resumes: int = 0) -> None:
         users = task.work.traits.users
+        self._steps.begin(task.work, bool(self._halted))
         with self._reporting:
             self._task, self.ending, self.interrupts.delivered = task, None, 0
             self.safe_points.begin(resumes or task.id, self._halted)
@@ -248,6 +254,7 @@ class Runtime:
         failure = where = None
         if error is not None:
             failure, where = self._failure(work, error), tracebacks.innermost_users_line(error)
+        self._steps.end(bool(halted), error is None, self.safe_points.steps)
         self._log.await_gpu()
         self._output.end()
         with self._reporting:

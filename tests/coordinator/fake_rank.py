@@ -224,6 +224,8 @@ class FakeRank:
                 return checkpoints.Found(["weights"], (), self.order.size, self.world.clock.time())
             case checkpoints.Apply():
                 self.weights = self.located
+            case checkpoints.Recall():
+                return checkpoints.Recalled(None)
             case checkpoints.Examine():
                 return checkpoints.Flow()
         return []

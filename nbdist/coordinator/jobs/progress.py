@@ -1,7 +1,7 @@
 """How far a job's cell has got, through its halts and restarts."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from nbdist.coordinator.cluster.records import RankState, TaskState
 from nbdist.protocol.checkpoints import JobCell
@@ -26,6 +26,7 @@ class Progress:
         self._steps_before = 0
         self._tried_in: TaskState | None = None
         self._said: set[str] = set()
+        self._check: Iterator[None] = iter(())
 
     @property
     def recent_steps(self) -> int:
@@ -77,6 +78,13 @@ class Progress:
     def note_steps(self, recent: int) -> None:
         self.steps = max(self.steps, self._steps_before + recent)
 
+    def begin_check(self, check: Iterator[None]) -> None:
+        """Keep the steps that check a restart, in place of any others, for `advance_check`."""
+        self._check = check
+
+    def advance_check(self) -> None:
+        next(self._check, None)
+
     def note_visit(self, cell: int) -> None:
         self.visits.append(cell)
 
@@ -95,4 +103,4 @@ class Progress:
         return lost
 
     def end(self) -> None:
-        self.task, self.members = None, ()
+        self.task, self.members, self._check = None, (), iter(())

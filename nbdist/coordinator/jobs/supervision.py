@@ -209,6 +209,7 @@ class CellSupervisor(Supervisor):
         job, outcome, cluster, task = self.job, self.outcome, self.cluster, self.task
         steps = (rank.report.steps for rank in cluster.ranks if rank.report.task == task.id)
         job.progress.note_steps(max(steps, default=0))
+        job.progress.advance_check()
         wanted = job.visitors.are_waiting(job, self._sent_at)
         if not wanted or self._stop or cluster.aborted or outcome.failed:
             self._withdraw_halt()

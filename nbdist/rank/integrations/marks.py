@@ -4,7 +4,6 @@ The patches are in place only during a traced cell. torch's profiler would cost 
 target, and a module hook would make `torch.compile` compile again.
 """
 
-import functools
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -23,6 +22,7 @@ from nbdist import probes
 from nbdist.frames import is_users
 from nbdist.group.torch_internals import not_compiled
 from nbdist.protocol.reports import BACKWARD, DATA, FORWARD, OPTIMISER, Mark
+from nbdist.rank.integrations.wrapping import Wrappers
 from nbdist.rank.tracebacks import escaped
 
 _MAX_NAME = 80
@@ -49,7 +49,7 @@ class Marks:
         self._event = event
         self._open: dict[int, _Open] = {}
         self._closed: deque[_Open] = deque(maxlen=room)
-        self._replaced: list[tuple[Any, str, Any, Any]] = []
+        self._wrappers = Wrappers()
 
     def install(self) -> None:
         probes.MARKS.run(self._install)
@@ -61,19 +61,12 @@ class Marks:
             (record_function, "__enter__", _enter),
             (record_function, "__exit__", _exit),
         ):
-            original = getattr(owner, name)
-            ours = functools.wraps(original)(_frame_not_compiled(wrap(original)))
-            self._replaced.append((owner, name, original, ours))
-            setattr(owner, name, ours)
-            _tell_the_compiler(original, ours)
+            self._wrappers.add(owner, name, wrap)
         _current[0] = self
 
     def remove(self) -> None:
         _current[0] = None
-        for owner, name, original, ours in self._replaced:
-            if getattr(owner, name) is ours:  # Else the cell has put its own over it.
-                setattr(owner, name, original)
-                _tell_the_compiler(ours, original)
+        self._wrappers.remove()
 
     def open(self, key: int, name: str, own: bool = False) -> None:
         mark = self._open[key] = _Open(name, own, len(self._open))
@@ -189,18 +182,3 @@ def _open_range(span: Any, caller: FrameType) -> None:
 def _close_range(span: Any) -> None:
     if (marks := _current[0]) is not None:
         marks.close(id(span))
-
-
-def _frame_not_compiled(function: Any) -> Any:
-    """Unlike `not_compiled`, what it calls is still compiled."""
-    frames: Any = torch._C._dynamo.eval_frame
-    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-    frames.set_code_exec_strategy(function.__code__, strategy)
-    return function
-
-
-def _tell_the_compiler(old: Any, new: Any) -> None:
-    """Have the compiler take our `__call__` for torch's own, and so compile no guard on it."""
-    for name in ("torch._dynamo.utils", "torch._dynamo.variables.nn_module"):
-        if getattr(sys.modules.get(name), "unpatched_nn_module_call", None) is old:
-            vars(sys.modules[name])["unpatched_nn_module_call"] = new

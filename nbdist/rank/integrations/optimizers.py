@@ -44,10 +44,10 @@ class History:
 histories: WeakKeyDictionary[Optimizer, History] = WeakKeyDictionary()
 task = 0  # The user's that runs, or ran last.
 steps_taken = 0  # By every optimiser.
-_after_turn: Callable[[int], None]
+_after_turn: Callable[[Optimizer, int], None]
 
 
-def watch(after_turn: Callable[[int], None]) -> None:
+def watch(after_turn: Callable[[Optimizer, int], None]) -> None:
     """Follow every optimiser.
 
     `after_turn` is told how many turns that optimiser has had in this task.
@@ -86,14 +86,14 @@ def count_skipped_step(optimizer: Optimizer) -> None:
     history = history_of(optimizer)
     if not history.uncounted:
         history.turns += 1
-        _after_turn(history.turns)
+        _after_turn(optimizer, history.turns)
 
 
 @opaque
 def count_step(optimizer: Optimizer) -> None:
     history = history_of(optimizer)
     history.steps, history.turns = history.steps + 1, history.turns + 1
-    _after_turn(history.turns)
+    _after_turn(optimizer, history.turns)
 
 
 def note_fate(optimizer: Optimizer, fate: Fate) -> None:

@@ -1,0 +1,1 @@
+"""Checks a resume: the steps that run twice are compared with their first run."""
