@@ -36,18 +36,29 @@ def reduce_class(kind: type, recipe: Any) -> Any:
     return _make_class, (make, arguments, tracker, twin), *rest
 
 
-def reduce_code(code: types.CodeType) -> Any:
-    """A cell's source is only in memory, and tracebacks, inspect and TorchScript need it."""
+def source_in_memory(code: types.CodeType) -> Any:
+    """Give a cell's source, which tracebacks, inspect and TorchScript need, or else None."""
     entry = linecache.cache.get(code.co_filename, ())
     if len(entry) != 4 or entry[1] is not None or code.co_filename in ("<string>", "<stdin>"):
+        return None
+    return entry
+
+
+def with_source(code: types.CodeType, entry: Any) -> types.CodeType:
+    if entry is not None:
+        linecache.cache[code.co_filename] = entry
+    return code
+
+
+def reduce_code(code: types.CodeType) -> Any:
+    entry = source_in_memory(code)
+    if entry is None:
         return NotImplemented
     return _make_code, (cloudpickle._code_reduce(code)[1], entry)
 
 
 def _make_code(arguments: Any, entry: Any) -> types.CodeType:
-    code = types.CodeType(*arguments)
-    linecache.cache[code.co_filename] = entry
-    return code
+    return with_source(types.CodeType(*arguments), entry)
 
 
 def carry_into_spawned_children() -> None:

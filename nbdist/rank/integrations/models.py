@@ -194,6 +194,18 @@ def _use_python_hooks() -> None:
     DistributedDataParallel._register_builtin_comm_hook = register  # type: ignore[method-assign,assignment]
 
 
+def reducers_inputs(model: Any) -> tuple[Any, ...]:
+    """Give what a DDP model's reducer was built from, for `adopt_replica`."""
+    return _reduced.get(model) or (*model._build_parameters_for_reducer(), {})
+
+
+def adopt_replica(model: Any, inputs: tuple[Any, ...]) -> None:
+    """Give a reducer to a DDP model that was copied without one."""
+    _reduced[model], syncs = inputs, model.require_forward_param_sync
+    _build_reducer(model)
+    model.require_forward_param_sync = syncs
+
+
 def _rebuild_reducer(model: Any) -> None:
     """Give a DDP model a new reducer, on every rank alike, or their buckets would differ."""
     if getattr(model, "reducer", None) is None:
@@ -263,6 +275,11 @@ def _watch_shards(ledger: Ledger, module: ModuleType) -> None:
 
     post_forward.__module__ = after.__module__  # By that, a pull knows to leave this hook behind.
     kind.init, kind._lazy_init, kind._post_forward = note, note_root, post_forward
+
+
+def adopt_shards(module: Any) -> None:
+    """Follow an FSDP2 module that was copied, as if `fully_shard` had made it."""
+    _sharded_keys[module] = next_key(type(module).__name__)
 
 
 def sharded_modules() -> list[Any]:

@@ -151,21 +151,29 @@ def _first_gradient(optimizer: Optimizer) -> torch.Tensor | None:
     return None
 
 
+Counts = list[tuple[History, int, int]]  # Each optimiser's steps and turns in one task.
+
+
+def counts() -> Counts:
+    return [(h, h.steps - h.steps_before, h.turns) for h in histories.values() if h.task == task]
+
+
+def count_on(earlier: Counts) -> None:
+    """Have this task count on from where another had got to."""
+    for history, steps, turns in earlier:
+        history.task, history.steps_before, history.turns = task, history.steps - steps, turns
+
+
 @contextmanager
 def counted_apart() -> Iterator[None]:
     """Let the halted task count on from where it was, after the tasks in this block."""
     global task
-    halted = task
-    counts = {
-        each: (h.steps - h.steps_before, h.turns) for each, h in histories.items() if h.task == task
-    }
+    halted, earlier = task, counts()
     try:
         yield
     finally:
         task = halted
-        for optimizer, (steps, turns) in counts.items():
-            history = histories[optimizer]
-            history.task, history.steps_before, history.turns = task, history.steps - steps, turns
+        count_on(earlier)
 
 
 def restart_count_on_load(optimizer: Optimizer) -> None:

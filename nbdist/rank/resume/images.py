@@ -1,0 +1,266 @@
+"""Takes an image of a rank: its variables, its cell's place, and all that those lead to."""
+
+import importlib
+import os
+import pickle
+import select
+import signal
+import sys
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nbdist import gc_pause
+from nbdist.rank.resume import iterators, loaders, objects, resources, settings, streams  # noqa: F401
+from nbdist.rank.resume import tensors, training, ways  # noqa: F401
+from nbdist.rank.resume.frames import Frame
+from nbdist.rank.resume.places import Place
+from nbdist.rank.resume.recipes import Unkeepable, rebuilder
+from nbdist.rank.resume.slots import Unresumable
+from nbdist.rank.resume.streams import Call, Reader, Writer
+from nbdist.rank.state import walk
+from nbdist.serialization import blame
+
+_TRIAL_SECONDS = 20.0
+_MAX_FAILURES = 100
+_REMEDY = (
+    "Make it in a `%%distributed --setup` cell, which a new rank runs again, or leave it out of "
+    "its owner's `__getstate__`"
+)
+
+
+class Draft(NamedTuple):
+    """An image that has yet to be stored."""
+
+    header: dict[str, Any]  # Of built-in types alone.
+    blobs: list[Tensor]
+    noted: list[Any]
+
+
+@dataclass
+class _Root:
+    """One part of an image, which is written with all that it leads to."""
+
+    call: Call
+    variables: Mapping[str, Any]  # To say where a value is.
+    name: str = ""  # It may be left out, under this name, unless it is `needed`.
+    needed: bool = True
+
+
+class Photographer:
+    """Takes a rank's images. It remembers what it has had to leave out. Main thread only."""
+
+    def __init__(self, namespace: dict[str, Any], hidden: Mapping[str, Any]) -> None:
+        self._namespace, self._hidden = namespace, hidden
+        self._environ, self._modules = dict(os.environ), set(sys.modules)
+        self._set_up: dict[str, set[int]] = {}  # The objects that each set-up variable led to.
+        self._outside: dict[ways.Way, int] = {}  # What a new rank makes for itself, and its id.
+        self._left_out: dict[str, int] = {}
+
+    def note_set_up(self, names: Collection[str]) -> None:
+        """Note that a new rank will have made these variables before it reads an image."""
+        made = {name: self._namespace[name] for name in names if name in self._namespace}
+        reached = {id(each.value) for each in walk.find(made, object)}
+        self._set_up |= dict.fromkeys(made, reached)
+
+    def remade(self) -> dict[str, Any]:
+        """Give what a new rank has before it reads an image: those variables, and the modules."""
+        modules = {f"<{name}>": sys.modules[name] for name in self._users_modules()}
+        return {n: self._namespace[n] for n in self._set_up if n in self._namespace} | modules
+
+    def take(
+        self,
+        place: Place | None,
+        used: Collection[str],
+        named: Mapping[str, Any],
+        others_too: bool,
+        with_trial: bool,
+    ) -> Draft:
+        """Take an image, or raise Unresumable with the variable that cannot be in it.
+
+        It holds the variables that are `used`, and those that their functions use. With
+        `others_too` it holds each of the rest that can be kept. A trial reads it back.
+        """
+        for _ in range(_MAX_FAILURES):
+            writer = Writer(objects.choose, self._stand_ins(), place.running if place else None)
+            written: list[tuple[int, _Root]] = []
+            try:
+                with gc_pause.paused():
+                    for root in self._roots(writer, place, used, named, others_too):
+                        written.append((writer.count, root))
+                        writer.write(root.call.function, *root.call.arguments)
+            except Exception as error:
+                self._do_without(writer.latest, written[-1][1], error)
+                continue
+            header = self._header(writer, [root for _, root in written])
+            if with_trial and (failure := self._try(header, writer.blobs)):
+                root = [root for first, root in written if first <= failure[0]][-1]
+                self._do_without(None, root, Unkeepable(f"it cannot be rebuilt ({failure[1]})"))
+                continue
+            return Draft(header, writer.blobs, writer.noted)
+        raise Unresumable(f"over {_MAX_FAILURES} values cannot be kept. {_REMEDY}")
+
+    def _roots(
+        self,
+        writer: Writer,
+        place: Place | None,
+        used: Collection[str],
+        named: Mapping[str, Any],
+        others_too: bool,
+    ) -> Iterator[_Root]:
+        names, done = self._namespace, set()
+
+        def wanted(needed: bool) -> Iterator[_Root]:
+            while writer.wanted:
+                name = writer.wanted.popleft()
+                if name in done or name not in names or self._hidden.get(name, done) is names[name]:
+                    continue
+                done.add(name)
+                if needed or self._left_out.get(name) != id(names[name]):
+                    yield _Root(Call(bind_name, (name, names[name])), {name: names[name]}, name, needed)
+
+        writer.wanted += sorted(used)
+        yield from wanted(True)
+        frames = place.frames() if place else []
+        own = {name: each for frame in frames for name, each in frame.variables().items()}
+        yield _Root(Call(streams.result, ("place", place)), own)
+        yield _Root(Call(streams.result, ("named", dict(named))), named)
+        process = settings.capture(settings.OF_THE_PROCESS)
+        yield _Root(Call(streams.result, ("settings", process)), process)
+        for owner, values in settings.of_libraries():
+            yield _Root(Call(settings.assign, (owner, values)), values)
+        for module in self._users_modules():
+            for owner, values in settings.of_users_module(sys.modules[module]):
+                variables = {f"{owner.__name__}.{name}": each for name, each in values.items()}
+                if values:
+                    yield _Root(Call(settings.assign, (owner, values)), variables)
+        yield from wanted(True)
+        if "<messages>" not in self._left_out:
+            yield _Root(Call(settings.set_messages, settings.of_messages()), {}, "<messages>", False)
+        if others_too:
+            writer.wanted += [name for name in names if not walk.is_history(name)]
+        yield from wanted(False)
+
+    def _stand_ins(self) -> dict[int, Call]:
+        known = {id(self._namespace): Call(streams.namespace, ())}
+        known |= {id(shared): call for shared, call in settings.shared_dictionaries()}
+        for name in ("stdin", "stdout", "stderr"):
+            known[id(getattr(sys, name))] = Call(streams.attribute_of, ("sys", name))
+        remade = self.remade() if self._outside else {}
+        for way, key in list(self._outside.items()):
+            with suppress(LookupError, AttributeError):
+                if id(ways.follow(remade, way)) == key:
+                    known[key] = Call(streams.outside, (way,))
+                    continue
+            del self._outside[way]
+        return known
+
+    def _do_without(self, culprit: Any, root: _Root, error: Exception) -> None:
+        """Arrange for the next attempt to get round what this one has failed at."""
+        if culprit is not None and (holder := ways.to_holder(culprit, self.remade())):
+            value, way = holder
+            variable = way[0][1]
+            if way not in self._outside and id(value) in self._set_up.get(variable, [id(value)]):
+                self._outside[way] = id(value)
+                return
+        if not root.needed:
+            self._left_out[root.name] = id(self._namespace.get(root.name))
+            return
+        paths = [each.path for each in walk.find(root.variables, type(culprit)) if each.value is culprit]
+        where = f"`{paths[0] if paths else root.name}`" if paths or root.name else "a local variable"
+        why = str(error) if isinstance(error, Unkeepable) else f"{type(error).__name__}: {error}"
+        raise Unresumable(f"{where} cannot be kept ({why}). {_REMEDY}") from None
+
+    def _users_modules(self) -> list[str]:
+        return [name for name in self._imported() if streams.is_users_module(name)]
+
+    def _imported(self) -> list[str]:
+        new = (name for name in list(sys.modules) if name not in self._modules)
+        return [name for name in new if name[:2] != "__" and not name.startswith("nbdist.")]
+
+    def _header(self, writer: Writer, roots: list[_Root]) -> dict[str, Any]:
+        libraries = {each.globals.get("__name__", "") for each in writer.noted if type(each) is Frame}
+        graphs = [way for way in self._outside if _is_torchs(ways.follow(self.remade(), way))]
+        return {
+            "stream": writer.file.getvalue(),
+            "count": writer.count,
+            "versions": versions({"torch", *(name.partition(".")[0] for name in libraries)}),
+            "environ": {k: v for k, v in os.environ.items() if self._environ.get(k) != v},
+            "directory": os.getcwd(),
+            "path": list(sys.path),
+            "imports": self._imported(),
+            "needed": [root.name for root in roots if root.name and root.needed],
+            "others": [root.name for root in roots if root.name and not root.needed],
+            "outside": list(self._outside),
+            "in place": self._ways_to(writer.blobs) if graphs else {},
+        }
+
+    def _ways_to(self, blobs: list[Tensor]) -> dict[int, ways.Way]:
+        """Give the blobs that the set-up makes. A CUDA graph that it captures has their addresses."""
+        found = {}
+        for each in walk.find(self.remade(), Tensor):
+            way = ways.of(each.trail)
+            for tensor, own in ((each.value, way), (each.value.grad, (*way, (".{}", "grad")))):
+                if type(tensor) in (Tensor, torch.nn.Parameter):
+                    found.setdefault(tensor.untyped_storage().data_ptr(), own)
+        addresses = {number: blob.data_ptr() for number, blob in enumerate(blobs)}
+        return {number: found[at] for number, at in addresses.items() if at in found}
+
+    def _try(self, header: dict[str, Any], blobs: list[Tensor]) -> tuple[int, str] | None:
+        """Read an image in a fork, which it may spoil. Give the pickle that fails, and how."""
+        readable, writable = os.pipe()
+        with warnings.catch_warnings(action="ignore"):  # That this process has threads.
+            child = os.fork()
+        if not child:
+            try:
+                os.write(writable, pickle.dumps(self._read_in_trial(header, blobs)))
+            finally:
+                os._exit(0)
+        try:
+            os.close(writable)
+            ready = select.select([readable], [], [], _TRIAL_SECONDS)[0]
+            answer = os.read(readable, 2**16) if ready else b""
+        finally:
+            os.close(readable)
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
+        return pickle.loads(answer) if answer else None
+
+    def _read_in_trial(self, header: dict[str, Any], blobs: list[Tensor]) -> tuple[int, str] | None:
+        torch.set_num_threads(1)
+        gc_pause.paused().__enter__()
+        remade, cpu = self.remade(), torch.device("cpu")
+        reader = Reader(header["stream"], self._namespace, cpu)
+        reader.is_trial, reader.outside = True, lambda way: ways.follow(remade, way)
+        reader.blob = lambda n, on_gpu: torch.empty_like(blobs[n], device=cpu) if on_gpu else blobs[n]
+        for number in range(header["count"]):
+            try:
+                reader.load()
+            except Exception as error:
+                return number, f"{type(error).__name__}: {error}"[:1000]
+        return None
+
+
+@rebuilder
+def bind_name(reader: Reader, name: str, value: Any) -> None:
+    reader.namespace[name] = value
+
+
+def versions(libraries: Collection[str]) -> dict[str, str]:
+    """Give the versions of Python and of these libraries, whose code an image is a place in."""
+    found = {"Python": ".".join(map(str, sys.version_info[:2]))}
+    for name in sorted(libraries):
+        if name not in ("", "__main__", "nbdist") and not streams.is_users_module(name):
+            with suppress(ImportError):
+                version = getattr(importlib.import_module(name), "__version__", "")
+                found[name] = str(version).partition("+")[0]
+    return found
+
+
+def _is_torchs(value: Any) -> bool:
+    return type(value).__module__.startswith("torch.")

@@ -1,0 +1,261 @@
+"""Keeps a data loader's workers at their places, so that no batch is read a second time.
+
+A worker's state is its random generators, its copy of the data set and its iterator over that. A
+request reaches it through its queue of indices: unpickling the request answers it, and then tells
+the worker that the queue was empty. So any loader's workers can be asked, however they began.
+"""
+
+import ctypes
+import os
+import queue
+import sys
+import time
+from collections import deque
+from collections.abc import Iterable
+from itertools import islice
+from types import FrameType, FunctionType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, _utils, dataloader
+
+from nbdist.rank.resume import objects, streams, ways
+from nbdist.rank.resume.recipes import Recipe, Unkeepable, filled, rebuilder, reducer
+from nbdist.rank.resume.streams import WORKERS, Call, Reader, Writer
+from nbdist.rank.state import randomness
+from nbdist.serialization import references
+
+_HOST = torch.device("cpu")
+_ANSWER = "nbdist"
+_PLUMBING = {
+    "_workers", "_index_queues", "_data_queue", "_worker_result_queue", "_workers_done_event",
+    "_pin_memory_thread", "_pin_memory_thread_done_event", "_worker_pids_set", "_shutdown",
+}  # fmt: skip
+_LOCALS = ("dataset", "fetcher", "iteration_end", "shared_rng", "incremental_worker_state")
+_LONG, _LARGE_BYTES, _SAMPLE = 256, 2**16, 64
+_MAX_ATTEMPTS = 20
+MAX_SECONDS = 120.0
+
+
+class Workers(NamedTuple):
+    """What a loader's iterator needs to go on with new workers."""
+
+    own: dict[str, Any]  # Its attributes.
+    fetched: list[Any]  # What the workers had sent ahead.
+    states: dict[int, tuple[int, bytes]]  # A stream of pickles, for each that is still at work.
+    context: str
+
+
+def has_workers(iterator: Any) -> bool:
+    return isinstance(iterator, dataloader._BaseDataLoaderIter) and "_workers" in vars(iterator)
+
+
+@reducer(dataloader._BaseDataLoaderIter)
+def _iterator(writer: Writer, iterator: Any) -> Recipe:
+    if not has_workers(iterator):
+        return objects.instance(writer, iterator)
+    if iterator._shutdown:
+        own = {name: each for name, each in vars(iterator).items() if name not in _PLUMBING}
+        return filled(ended_iterator, (type(iterator),), objects.update_attributes, own)
+    return filled(ended_iterator, (type(iterator),), fill_iterator, *ask(iterator, MAX_SECONDS))
+
+
+@rebuilder
+def ended_iterator(reader: Reader, kind: type) -> Any:
+    iterator = objects.shell(reader, kind)
+    iterator._shutdown = True
+    return iterator
+
+
+@rebuilder
+def fill_iterator(reader: Reader, iterator: Any, state: tuple[Any, ...]) -> None:
+    reader.at_finish(WORKERS, lambda: revive(iterator, Workers(*state)))
+
+
+def ask(iterator: Any, seconds: float) -> Workers:
+    """Get the state of each worker, once it has fetched all that it has been asked for."""
+    if not isinstance(iterator._data_queue, _Ahead):
+        iterator._data_queue = _Ahead(iterator._data_queue, [])
+    inbox, states, ticket = iterator._data_queue, {}, time.monotonic()
+    working = [n for n in range(iterator._num_workers) if _is_at_work(iterator, n)]
+    for number in working:
+        iterator._index_queues[number].put(Call(_answer, (ticket, _large_parts(iterator._dataset))))
+    while len(states) < len(working):
+        try:
+            key, data = inbox.queue.get(timeout=0.1)
+        except queue.Empty:
+            alive = all(iterator._workers[n].is_alive() for n in working)
+            if alive and time.monotonic() - ticket < seconds:
+                continue
+            raise Unkeepable("its workers do not answer") from None
+        if key != _ANSWER:
+            inbox.fetched.append((key, data))
+        elif data[0] == ticket:
+            states[data[1]] = data[2]
+    if failure := next((each for each in states.values() if isinstance(each, str)), None):
+        raise Unkeepable(f"in a worker of it, {failure}")
+    own = {name: each for name, each in vars(iterator).items() if name not in _PLUMBING}
+    context = type(iterator._workers[0])._start_method or ""
+    return Workers(own, list(inbox.fetched), {n: tuple(s) for n, s in states.items()}, context)
+
+
+def revive(iterator: Any, workers: Workers) -> None:
+    """Give an iterator new workers, which go on where those had got to."""
+    own, is_stateful = workers.own, "_snapshot_interval" in workers.own
+    if vars(iterator).get("_workers"):
+        iterator._shutdown_workers()
+    loader = DataLoader(
+        own["_dataset"],
+        1 if own["_auto_collation"] else None,
+        num_workers=own["_num_workers"],
+        collate_fn=own["_collate_fn"],
+        pin_memory=own["_pin_memory"],
+        worker_init_fn=own["_worker_init_fn"],
+        multiprocessing_context=workers.context or None,
+        generator=torch.Generator(),
+    )
+    # With no index to send, it fetches nothing, and leaves the real sampler alone.
+    vars(loader)["batch_sampler" if own["_auto_collation"] else "sampler"] = []
+    vars(loader)["snapshot_every_n_steps"] = None
+    type(iterator).__init__(iterator, loader, *[None] * is_stateful)
+    vars(iterator).update(own)
+    iterator._data_queue = _Ahead(iterator._data_queue, workers.fetched)
+    for number, indices in enumerate(iterator._index_queues):
+        indices.put(Call(_take_over, (workers.states.get(number),)))
+
+
+def _is_at_work(iterator: Any, number: int) -> bool:
+    return bool(iterator._persistent_workers or iterator._workers_status[number])
+
+
+class _Ahead:
+    """An iterator's queue of batches, with those first that were taken out of it early."""
+
+    def __init__(self, rest: Any, fetched: Iterable[Any]) -> None:
+        self.queue, self.fetched = rest, deque(fetched)
+
+    def get(self, timeout: float | None = None) -> Any:
+        while not self.fetched:
+            if (item := self.queue.get(timeout=timeout))[0] != _ANSWER:
+                return item
+        return self.fetched.popleft()
+
+
+def _large_parts(dataset: Any) -> dict[ways.Way, str]:
+    """Give a fingerprint of each part of a data set that a new worker had better inherit."""
+    parts = {}
+
+    def inside(value: Any, trail: Any) -> references.Steps:
+        if fingerprint := _fingerprint(value):
+            way = ways.of(trail)
+            if all(type(key) in references.SCALARS and form != references.UNNAMED for form, key in way):
+                parts[way] = fingerprint
+        elif not isinstance(value, Tensor | type | FunctionType | type(sys)):
+            return references.contents(value)
+        return ()
+
+    deque(references.search(references.roots({"dataset": dataset}), inside, {}), maxlen=0)
+    return parts
+
+
+def _fingerprint(value: Any) -> str:
+    """Describe a large or shared value by a sample, which a shuffle changes. Else give nothing."""
+    kind = type(value)
+    if kind is Tensor and value.is_cpu and value.layout is torch.strided:
+        if value.is_shared():
+            return "shared"
+        if value.nbytes >= _LARGE_BYTES:
+            sample = value.detach().take(torch.arange(0, value.numel(), -(-value.numel() // _SAMPLE)))
+            return f"{value.shape}{sample.tolist()}"
+    elif issubclass(kind, np.ndarray) and value.nbytes >= _LARGE_BYTES:
+        return f"{value.shape}{value.flat[:: -(-value.size // _SAMPLE)].tolist()}"
+    elif kind in (list, tuple, dict) and len(value) >= _LONG:
+        return f"{len(value)}{[_outline(each, 3) for each in islice(value, _SAMPLE)]}"
+    elif kind.__module__.startswith(("multiprocessing.", "pandas", "pyarrow", "datasets.table")):
+        return "shared"
+    return ""
+
+
+def _outline(value: Any, depth: int) -> Any:
+    if isinstance(value, Tensor | np.ndarray):
+        return value.reshape(-1)[:4].tolist()
+    if depth and isinstance(value, list | tuple | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return [_outline(each, depth - 1) for each in islice(items, 4)]
+    is_plain = type(value) in references.SCALARS or isinstance(value, os.PathLike)
+    return repr(value)[-80:] if is_plain else type(value).__name__
+
+
+# In a worker.
+
+
+def _loop() -> FrameType:
+    frame: Any = sys._getframe()
+    while frame.f_code.co_name != "_worker_loop":
+        frame = frame.f_back
+    return frame
+
+
+def _answer(ticket: float, large: dict[ways.Way, str]) -> None:
+    names = dict(_loop().f_locals)
+    try:
+        state: Any = _write_worker(names, large)
+    except Exception as error:
+        state = str(error)
+    names["data_queue"].put((_ANSWER, (ticket, names["worker_id"], state)))
+    raise queue.Empty
+
+
+def _write_worker(names: dict[str, Any], large: dict[ways.Way, str]) -> tuple[int, bytes]:
+    roots = {"dataset": names["dataset"], "collate_fn": names["collate_fn"]}
+    left_out = [(names["collate_fn"], ((references.KEY, "collate_fn"),))]
+    for way, fingerprint in large.items():
+        try:
+            if _fingerprint(part := ways.follow(roots, way)) == fingerprint:
+                left_out.append((part, way))
+        except (LookupError, AttributeError):
+            continue
+    state = {name: names[name] for name in _LOCALS if name in names}
+    state |= {"info": _utils.worker._worker_info, "random": randomness.capture(_HOST)}
+    main = vars(sys.modules["__main__"])
+    # A new worker inherits the cells' variables, and must not get copies of their classes.
+    inherited = {id(v): Call(streams.attribute_of, ("__main__", n)) for n, v in main.items() if isinstance(v, type | FunctionType)}
+    inherited[id(main)] = Call(streams.namespace, ())
+    for _ in range(_MAX_ATTEMPTS):
+        outside = {id(part): Call(streams.outside, (way,)) for part, way in left_out if part is not None}
+        writer = Writer(objects.choose, inherited | outside)
+        writer.in_worker = True
+        try:
+            writer.write(streams.result, "state", state)
+            return writer.count, writer.file.getvalue()
+        except Exception as error:
+            # Such as a handle, which a new worker has its own of, or opens as it needs it.
+            holder = ways.to_holder(writer.latest, roots)
+            if holder is None or len(holder[1]) == 1:
+                raise Unkeepable(f"a {type(writer.latest).__name__} cannot be kept: {error}") from None
+            left_out.append(holder)
+    raise Unkeepable("too many parts of the data set cannot be kept")
+
+
+def _take_over(stream: tuple[int, bytes] | None) -> Any:
+    frame = _loop()
+    names = frame.f_locals
+    state: dict[str, Any] = {"iteration_end": True}
+    if stream is not None:
+        roots = {"dataset": names["dataset"], "collate_fn": names["collate_fn"]}
+        reader = Reader(stream[1], vars(sys.modules["__main__"]), _HOST)
+        reader.outside = lambda way: ways.follow(roots, way)
+        reader.read(stream[0])
+        reader.finish()
+        state = reader.results["state"]
+        _utils.worker._worker_info = state.pop("info")
+        randomness.restore(state.pop("random"), _HOST)
+    for name, value in state.items():
+        names[name] = value
+    if sys.version_info < (3, 13):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+    if stream is not None:
+        raise queue.Empty
+    return None  # This worker had ended, and that is the order to.

@@ -1,0 +1,54 @@
+"""Where a cell stands, and how it goes on from there."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from nbdist.rank.integrations import optimizers
+from nbdist.rank.resume import frames, settings
+from nbdist.rank.resume.frames import Frame
+from nbdist.rank.resume.recipes import Recipe, rebuilder, reducer
+
+
+@dataclass
+class Place:
+    """A place in a cell, with the values that its frames hold. The default is its beginning."""
+
+    statement: int = 0  # Among those at the cell's top level.
+    frame: Frame | None = None  # The outermost, unless that statement has yet to begin.
+    settings: dict[str, Any] = field(default_factory=dict)
+    steps: tuple[int, ...] = ()  # As the cell's safe points count them.
+    turns: optimizers.Counts = field(default_factory=list)
+    running: dict[Any, Frame] = field(default_factory=dict)  # Generators among its frames.
+
+    def frames(self) -> list[Frame]:
+        outermost = [self.frame, *self.running.values()] if self.frame else []
+        return [each for frame in outermost for each in frame.chain()]
+
+
+@dataclass
+class Standing:
+    """A cell at a safe point. Its frames are read only if its place is wanted."""
+
+    statement: int
+    stack: Sequence[FrameType]  # Innermost first.
+    traced: bool
+    steps: tuple[int, ...]
+    settings: dict[str, Any] = field(default_factory=lambda: settings.capture(settings.OF_THE_CELL))
+    turns: optimizers.Counts = field(default_factory=optimizers.counts)
+
+    def place(self) -> Place:
+        """Raises Unresumable if the cell could not go on from here."""
+        frame, running = frames.capture(self.stack, self.traced)
+        return Place(self.statement, frame, self.settings, self.steps, self.turns, running)
+
+
+@reducer(Place)
+def _place(writer: Any, place: Place) -> Recipe:
+    return new_place, (place.statement, place.frame, place.settings, place.steps, place.turns)
+
+
+@rebuilder
+def new_place(reader: Any, *fields: Any) -> Place:
+    return Place(*fields)

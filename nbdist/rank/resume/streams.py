@@ -1,0 +1,247 @@
+"""Writes a heap of objects as a run of pickles with one memo, and reads it back.
+
+Unlike ordinary pickles these keep an object's whole state, and leave bulk data outside, as blobs.
+"""
+
+import functools
+import importlib
+import io
+import pickle
+import re
+import sys
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from inspect import getsource
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import cloudpickle
+import torch
+from torch import Tensor
+
+from nbdist.frames import OURS, is_users
+from nbdist.rank.resume import recipes
+from nbdist.rank.resume.frames import Frame
+from nbdist.rank.resume.recipes import Recipe, rebuilder
+from nbdist.serialization.references import SCALARS
+
+_BULK = {list: 4096, tuple: 4096, dict: 4096, str: 2**16, bytes: 2**16}
+_UNSHARED = (*SCALARS, tuple, frozenset, type, FunctionType, ModuleType)
+_PACKAGE = __name__.rpartition(".")[0]
+
+
+class Call(NamedTuple):
+    """Stands for what a function gives when it is read."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+    def __reduce__(self) -> Recipe:
+        return self.function, self.arguments
+
+
+class Writer(cloudpickle.Pickler):
+    """Writes one heap. Those objects whose ids are in `stand_ins` are written as those instead."""
+
+    def __init__(
+        self,
+        choose: Callable[[type], recipes.Reducer | None],
+        stand_ins: Mapping[int, Call],
+        running: Mapping[Any, Frame] | None = None,
+    ) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file, protocol=5)
+        self.running = running or {}  # The frames of the generators that are running.
+        self.in_worker = False  # It writes a loader's worker, whose tensors stay in the stream.
+        self.blobs: list[Tensor] = []
+        self.wanted: deque[str] = deque()  # The names that the cells' functions mention.
+        self.noted: list[Any] = []  # Objects that its caller must know of.
+        self.latest: Any = None
+        self.count = 0  # Of its pickles.
+        self._choose = functools.cache(choose)
+        self._stand_ins, self._shared = dict(stand_ins), _shared_objects()
+        self._blobs: dict[tuple[int, int], Call] = {}
+        self._kept: list[Any] = []
+        self._later: deque[Call] = deque()
+
+    def write(self, function: Callable[..., Any], *arguments: Any) -> None:
+        """Write a call of a rebuilder, with all that it leads to."""
+        self.later(function, *arguments)
+        while self._later:
+            self.dump(self._later.popleft())
+            self.count += 1
+
+    def later(self, function: Callable[..., Any], *arguments: Any) -> None:
+        """Put off a call until the one at hand is written, so that long chains do not recurse."""
+        self._later.append(Call(function, arguments))
+
+    def blob(self, address: int, nbytes: int, data: Callable[[], Tensor]) -> Call:
+        """Give what stands for some memory, once however often it is met. It reads as bytes."""
+        if (address, nbytes) not in self._blobs:
+            self.blobs.append(tensor := data())
+            self._blobs[address, nbytes] = Call(blob, (len(self.blobs) - 1, not tensor.is_cpu))
+        return self._blobs[address, nbytes]
+
+    def persistent_id(self, value: Any) -> Call | None:
+        key = id(value)
+        if key in self._stand_ins:
+            return self._stand_ins[key]
+        if key in self._shared:
+            found = _by_name(value, *self._shared[key])
+        elif type(value) in _BULK and len(value) >= _BULK[type(value)] and not self.in_worker:
+            found = self._as_bulk(value)
+        else:
+            return None
+        self._kept.append(value)
+        self._stand_ins[key] = found  # type: ignore[assignment]
+        return found
+
+    def reducer_override(self, value: Any) -> Recipe:
+        if (kind := type(value)) is Call:
+            return NotImplemented
+        if kind is not FunctionType and not issubclass(kind, type):
+            self.latest = value
+        reduce = self._choose(kind)
+        return super().reducer_override(value) if reduce is None else reduce(self, value)
+
+    def _as_bulk(self, value: Any) -> Call | None:
+        """Write a large container of built-in values as a blob, which is many times quicker."""
+        items = value.values() if type(value) is dict else () if type(value) in SCALARS else value
+        if not SCALARS.issuperset(map(type, items)):
+            mutable = (each for each in items if type(each) not in (*SCALARS, tuple))
+            if max(map(sys.getrefcount, mutable), default=0) > _count_of_unshared():
+                return None
+        try:
+            _PlainPickler(file := io.BytesIO(), protocol=5).dump(value)
+        except pickle.PicklingError:
+            return None
+        data = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
+        return Call(bulk, (self.blob(data.data_ptr(), len(data), lambda: data),))
+
+
+class _PlainPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Recipe:
+        raise pickle.PicklingError
+
+
+class Reader(pickle.Unpickler):
+    """Reads one heap. What would change anything that exists waits for `finish`."""
+
+    def __init__(self, data: bytes, namespace: dict[str, Any], device: torch.device) -> None:
+        super().__init__(io.BytesIO(data))
+        self.namespace, self.device = namespace, device
+        self.blob: Callable[[int, bool], Tensor] = lambda number, on_gpu: torch.empty(0)
+        self.outside: Callable[[Any], Any] = lambda way: None  # Finds what was left out.
+        self.is_trial = False  # It must touch no file, process or GPU.
+        self.rewinds = False  # A cell will repeat what it has done since.
+        self.results: dict[str, Any] = {}
+        self._finishers: list[tuple[int, Callable[[], object]]] = []
+
+    def read(self, count: int) -> None:
+        for _ in range(count):
+            self.load()
+
+    def at_finish(self, order: int, action: Callable[[], object]) -> None:
+        self._finishers.append((order, action))
+
+    def finish(self) -> None:
+        finishers, self._finishers = sorted(self._finishers, key=lambda each: each[0]), []
+        for _, action in finishers:
+            action()
+
+    def close(self) -> None:
+        """Let go of all that it has read, to which its own rebuilders form a cycle."""
+        self.memo.clear()
+        self._finishers, self.results = [], {}
+
+    def persistent_load(self, value: Any) -> Any:
+        return value
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith(_PACKAGE) and name in recipes.REBUILDERS:
+            return functools.partial(recipes.REBUILDERS[name], self)
+        return super().find_class(module, name)
+
+
+# When a finisher runs.
+DATA, NAMES, MODELS, WORKERS = range(4)
+
+
+@rebuilder
+def blob(reader: Reader, number: int, on_gpu: bool) -> Tensor:
+    return reader.blob(number, on_gpu)
+
+
+@rebuilder
+def bulk(reader: Reader, data: Tensor) -> Any:
+    return pickle.loads(data.numpy().data)
+
+
+@rebuilder
+def result(reader: Reader, name: str, value: Any) -> None:
+    reader.results[name] = value
+
+
+@rebuilder
+def outside(reader: Reader, way: Any) -> Any:
+    return reader.outside(way)
+
+
+@rebuilder
+def module_named(reader: Reader, name: str) -> ModuleType:
+    return sys.modules.get(name) or importlib.import_module(name)
+
+
+@rebuilder
+def attribute_of(reader: Reader, module: str, path: str) -> Any:
+    return functools.reduce(getattr, path.split("."), module_named(reader, module))
+
+
+@rebuilder
+def namespace(reader: Reader) -> dict[str, Any]:
+    return reader.namespace
+
+
+def is_users_module(name: str) -> bool:
+    top = vars(sys.modules.get(name.partition(".")[0], sys))
+    return is_users(top.get("__file__") or next(iter(top.get("__path__") or ()), OURS))
+
+
+_indexed: set[str] = set()
+_shared: dict[int, tuple[str, str]] = {}
+
+
+def _shared_objects() -> dict[int, tuple[str, str]]:
+    """Give, by id, each module's globals, and where a library keeps each of its own objects."""
+    for name in sys.modules.keys() - _indexed - {"__main__", "__mp_main__"}:
+        _indexed.add(name)
+        if not issubclass(type(module := sys.modules[name]), ModuleType):
+            continue
+        names = object.__getattribute__(module, "__dict__")  # A lazy module would load.
+        _shared[id(names)] = name, "__dict__"
+        for key, value in () if is_users_module(name) else list(names.items()):
+            if not issubclass(type(value), _UNSHARED) and key[:2] != "__" and key != "_":
+                _shared[id(value)] = min(_shared.get(id(value), (name, key)), (name, key))
+    return _shared
+
+
+def _by_name(value: Any, module: str, name: str) -> Call | None:
+    """Give what finds a library's own object in another process, if importing makes it."""
+    if getattr(sys.modules.get(module), name, None) is not value or name in set_later(module):
+        return None
+    return Call(attribute_of, (module, name))
+
+
+@functools.cache
+def set_later(module: str) -> list[str]:
+    """Give the globals that importing a module leaves as None."""
+    with suppress(OSError, TypeError):
+        return re.findall(r"^(\w+)(?::.*)? = None\b", getsource(sys.modules[module]), re.M)
+    return []
+
+
+@functools.cache
+def _count_of_unshared() -> int:
+    items: list[Any] = [[]]
+    return max(map(sys.getrefcount, (each for each in items)))
