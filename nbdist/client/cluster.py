@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from nbdist import ranksets
@@ -88,6 +89,29 @@ class Cluster:
         with self._caller.wording():
             cell = self._cell(code, ranks, timeout, restarts=restarts, background=True)
             return self._caller.start_job(self._session, cell, self._cell_observer(output))
+
+    def resume(
+        self,
+        dir: Path | None = None,
+        *,
+        background: bool = False,
+        output: Ranks = "merged",
+        restarts: int = 0,
+    ) -> jobs.Job | None:
+        """Go on with code from where it was stopped, or else from its last snapshot or `dir`'s.
+
+        It may restart as often as it could before, unless `restarts` says otherwise. In the
+        `background` this gives a job, as `submit` does.
+        """
+        session = self._session
+        with self._caller.wording():
+            flags = {"restarts": restarts, "background": background}
+            cell = replace(self._cell("", None, None, **flags), resume=jobs.restoring(session, dir))
+            if background:
+                return self._caller.start_job(session, cell, self._cell_observer(output))
+            with self._cell_observer(output) as observer:
+                session.submit(cell, observer)
+        return None
 
     def call(
         self, function: Callable[..., Any], /, *args: Any, ranks: Ranks = None, **kwargs: Any

@@ -100,7 +100,7 @@ def cell_parser() -> Parser:
     add = parser.add_argument
     add("--background", action="store_true", help="return at once; later cells visit the job")
     add("--setup", action="store_true", help="run it again when a restore meets a new rank")
-    add("--restarts", type=_count, default=0, metavar="N", help="restore and rerun after a death")
+    add("--restarts", type=_count, default=0, metavar="N", help="go on by itself after a death")
     return parser
 
 
@@ -172,6 +172,10 @@ def _long_runs(command: Callable[[str, str], Parser]) -> None:
     add("--dir", metavar="PATH", help="write each to this folder too")
     add("--off", action="store_true", help="take no more, and free their memory")
     add("--keep", type=_count, metavar="K", help="how many the folder holds; 2 by default")
+    add = command("resume", "Go on with a cell, from its stop or its snapshot.").add_argument
+    add("--dir", metavar="PATH", help="from the snapshot in this folder")
+    add("--background", action="store_true", help="return at once, and serve later cells")
+    add("--restarts", type=_count, default=0, metavar="N", help="if not as often as before")
     restore = command("restore", "Put the last snapshot back.")
     restore.add_argument("--dir", metavar="PATH", help="the one in this folder")
 

@@ -109,6 +109,12 @@ class Commands:
     def restore(self) -> None:
         self._cluster.restore(self._given.dir)
 
+    def resume(self) -> None:
+        given = self._given
+        if api.session() is None and given.dir is not None:
+            raise BadOption(f"{NO_RANKS} Start as many as wrote the folder, and then resume.")
+        self._cluster.resume(given.dir, background=given.background, restarts=given.restarts)
+
     def push(self) -> None:
         session, names, variables = _session(), self._given.names, self._caller.namespace
         if missing := [name for name in names if name not in variables]:

@@ -186,6 +186,27 @@ ISOLATION = Probe(
         "torch.utils.data.dataloader": """DataLoader._iterator _BaseDataLoaderIter._num_yielded""",
     },
 )
+IMAGES = Probe(
+    "optimisation",
+    "A cell cannot be resumed from a snapshot",
+    {
+        "torch": """Tensor._make_wrapper_subclass Tensor._neg_view
+            Tensor._post_accumulate_grad_hooks""",
+        "torch.nn.modules.module": "*._non_persistent_buffers_set",
+        "torch.nn.parallel.distributed": "DistributedDataParallel._build_parameters_for_reducer",
+        "torch.distributed._composable_state": "_insert_module_state",
+        "torch.utils.data.dataloader": " ".join(
+            f"_MultiProcessingDataLoaderIter.{name}"
+            for name in """_dataset _num_workers _persistent_workers _workers _workers_status
+            _index_queues _data_queue _shutdown _shutdown_workers""".split()  # noqa: SIM905
+        ),
+        "torch.utils.data._utils.worker": "_worker_info _worker_loop",
+        "multiprocessing.context": "Process._start_method",
+        "concurrent.futures.thread": "ThreadPoolExecutor._max_workers",
+        "contextlib": "_GeneratorContextManager",
+        "dis": "_inline_cache_entries",
+    },
+)
 SHORTENED_REPRS = Probe(
     "safeguard",
     "Printed tensors that differ only where they are shortened are shown as one",

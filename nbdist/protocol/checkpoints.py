@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from nbdist.protocol.reports import GroupSpec
 from nbdist.protocol.work import Kind, Work
 
 
@@ -38,6 +39,7 @@ class JobCell(NamedTuple):
     code: str
     first_line: int
     ranks: Sequence[int] | None  # None means all.
+    restarts: int = 0
 
 
 @dataclass(frozen=True)
@@ -83,24 +85,34 @@ class Found:
     time: float
     run: str = ""
     setup: Sequence[StoredCell] = ()
+    obstacle: str = ""  # Why its image cannot be read, so that only its named variables can.
+    groups: Sequence[GroupSpec] = ()  # Those that its image refers to.
+    needs_set_up: bool = False  # Its image refers to objects that only a set-up cell can make.
+    cell: JobCell | None = None  # A folder's, with its steps and how often it was written.
+    steps: int = 0
+    every: float | None = None
 
 
 @dataclass(frozen=True)
 class MakeWay(Work[None], kind=Kind.ON_VARIABLES):
-    """Free what set-up cells made, and bind what they may need, before they are replayed."""
+    """Set aside what the set-up cells made, and bind what they need, before they are replayed."""
 
     names: Collection[str]
-    groups: Collection[str]
 
 
 @dataclass(frozen=True)
 class Check(Work[Refusal | None], kind=Kind.ON_VARIABLES):
-    """Whether the snapshot that was located fits the variables."""
+    """Get ready to put back the snapshot that was located, and say why if it does not fit."""
+
+    whole: bool = False  # Its image, and not only its named variables.
+    resumes: bool = False  # Its cell is to go on.
 
 
 @dataclass(frozen=True)
-class Apply(Work[list[str]], kind=Kind.ON_VARIABLES):
-    """Put that snapshot back, and give what could not be carried over."""
+class Apply(Work[list[str]]):
+    """Put that snapshot back, and give what could not be carried over. No press interrupts it."""
+
+    outdated_groups: Collection[str] = ()
 
 
 @dataclass(frozen=True)
@@ -118,10 +130,27 @@ class Recalled:
 
 
 @dataclass(frozen=True)
-class Examine(Work["Flow"], kind=Kind.ON_VARIABLES):
-    """Say what a cell does with names, without running it."""
+class Abandon(Work[None]):
+    """Give up any restore or resume that has begun, and put the variables back as they were."""
 
-    code: str
+    outdated_groups: Collection[str] = ()
+
+
+@dataclass(frozen=True)
+class GetOffer(Work["Offer"]):
+    """Say whether a stopped cell could go on."""
+
+
+@dataclass(frozen=True)
+class Offer:
+    code: str = ""  # Of the cell that was last stopped at a safe point.
+    steps: int = 0
+    obstacle: str = ""
+
+
+@dataclass(frozen=True)
+class TakeOffer(Work[None], kind=Kind.ON_VARIABLES):
+    """Get that cell ready to go on."""
 
 
 @dataclass

@@ -114,6 +114,7 @@ class Run:
     background: bool = False
     restarts: int = 0
     cell_id: str | None = None  # The front end's name for the cell, which an edit leaves alone.
+    resume: Restore | None = None  # In the place of its own cell, go on with an earlier one.
 
 
 @dataclass(frozen=True)

@@ -26,10 +26,10 @@ class Environment:
     def __init__(
         self, order: Spawn, device: torch.device, folder: Path, namespace: dict[str, Any]
     ) -> None:
-        self._order, self._namespace = order, namespace
+        self._order, self.givenpace = order, namespace
         self._synced = folder / syncing.FOLDER
         self._path: list[str] = []
-        self._names = {
+        self.given = {
             "rank": order.rank,
             "world_size": order.size,
             "local_rank": order.local_rank,
@@ -38,7 +38,7 @@ class Environment:
             "dist": torch.distributed,
             "nbdist": nbdist,
         }
-        namespace.update(self._names)
+        namespace.update(self.given)
         sys.argv = [""]
 
     def prepare(self, task: Task) -> None:
@@ -54,7 +54,7 @@ class Environment:
             return
         if self._synced.exists():
             importlib.invalidate_caches()
-        for name, value in self._names.items():  # So that they come back after %reset.
-            self._namespace.setdefault(name, value)
+        for name, value in self.given.items():  # So that they come back after %reset.
+            self.givenpace.setdefault(name, value)
         for name in _TORCHRUNS & self._order.env.keys():  # Lightning, for one, removes some.
             os.environ.setdefault(name, self._order.env[name])

@@ -9,10 +9,10 @@ rank has made, which spares an abort.
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch.optim import Optimizer
 
@@ -37,8 +37,21 @@ class Server(Protocol):
     def arrive(self, halt: int) -> None:
         """Tell the coordinator that it stands there."""
 
-    def serve_halted(self, cell: int, frames: list[FrameType]) -> None:
-        """Perform tasks until the cell is resumed. `frames` are the cell's, innermost first."""
+    def serve_halted(self, cell: int, point: "Point") -> None:
+        """Perform tasks until the cell is resumed."""
+
+    def stop_at(self, point: "Point") -> None:
+        """Keep the cell's place, since it is about to be interrupted there."""
+
+    def after_step(self) -> None: ...
+
+
+class Point(NamedTuple):
+    """A safe point that a cell has come to."""
+
+    frames: Sequence[FrameType]  # The cell's, innermost first. None between two statements.
+    traced: bool  # The innermost is at the top of a loop, and not in a call.
+    steps: tuple[int, ...]
 
 
 @dataclass
@@ -110,6 +123,11 @@ class SafePoints:
         if cell != halted:
             self.before_statement()
 
+    def go_on(self, steps: tuple[int, ...]) -> None:
+        """Count on from a Point's steps."""
+        if steps:
+            self._cell.marks, self._cell.last_turn = steps
+
     def end(self) -> None:
         self._loop_top.disarm()
         self._ungate()
@@ -121,7 +139,7 @@ class SafePoints:
         cell.statement_began = time.monotonic()
         halt = self._ordered_halt() if cell.steps else None
         if halt and halt.hold.then == "stop" and isinstance(halt.order, control.HaltAt):
-            self._stop(sys._getframe(1))
+            self._stop(sys._getframe(1), self._point([], False))
 
     def _after_step(self, optimizer: Optimizer, turn: int) -> None:
         self._log.after_turn(optimizer, turn)
@@ -129,6 +147,7 @@ class SafePoints:
         if cell.marks or not self._count():
             return
         cell.last_turn = turn
+        self._server.after_step()
         if cell.halt is not None and self._due_halt():
             self._loop_top.arm(_frames_around_step(), self._at_safe_point)
 
@@ -137,20 +156,22 @@ class SafePoints:
         if self._count():
             self._cell.marks += 1
             if self._cell.halt is not None:
-                self._at_safe_point(frame)
+                self._at_safe_point(frame, traced=False)
 
-    def _at_safe_point(self, frame: FrameType, loop_is_over: bool = False) -> None:
+    def _at_safe_point(
+        self, frame: FrameType, loop_is_over: bool = False, traced: bool = True
+    ) -> None:
         cell = self._cell
         while halt := self._due_halt():  # Another may take its place while the cell stands here.
             if halt.hold.then == "stop":
-                return self._stop(frame)
+                return self._stop(frame, self._point(_frames_from(frame), traced))
             if loop_is_over:
                 return None  # Its counter would still name the step that has just been taken.
             halt.standing = True
             self._server.arrive(halt.hold.halt)
             _wait(halt.decided)
             if halt.serve:
-                self._server.serve_halted(cell.number, _frames_from(frame))
+                self._server.serve_halted(cell.number, self._point(_frames_from(frame), traced))
         return None
 
     def _count(self) -> bool:
@@ -175,7 +196,12 @@ class SafePoints:
                 return halt
         return None
 
-    def _stop(self, frame: FrameType) -> None:
+    def _point(self, frames: Sequence[FrameType], traced: bool) -> Point:
+        return Point(frames, traced, (self._cell.marks, self._cell.last_turn))
+
+    def _stop(self, frame: FrameType, point: Point) -> None:
+        if not self._interrupts.delivered:
+            self._server.stop_at(point)
         self.reached = SafePoint(self.steps, self._cell.marks > 0)
         self._interrupts.deliver(1, frame)
 

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from nbdist.group.torch_internals import not_compiled
+from nbdist.rank.resume.frames import position
 
 _COUNTERS = {"range", "trange", "count"}
 _DRAWERS = {"zip", "enumerate"}
@@ -47,7 +48,7 @@ class LoopTop:
         self.disarm()
         self._action, self._global_tracer = action, sys.gettrace()
         for frame in frames:
-            self._places[frame], self._tracers[frame] = frame.f_lasti, frame.f_trace
+            self._places[frame], self._tracers[frame] = position(frame), frame.f_trace
             # By instruction: a line's event can come at the jump, which no `try` or `with` covers.
             frame.f_trace, frame.f_trace_opcodes = self._trace, True
         sys.settrace(_ignore)

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
@@ -22,14 +21,15 @@ from nbdist.protocol.reports import Ending, Report
 from nbdist.protocol.work import Frames, Traits, Work
 from nbdist.rank import activity, isolation, link, settings, tracebacks
 from nbdist.rank.environment import Environment
-from nbdist.rank.halt import SafePoints
+from nbdist.rank.halt import Point, SafePoints
 from nbdist.rank.inbox import Inbox
-from nbdist.rank.integrations import optimizers
+from nbdist.rank.integrations import compilations, optimizers
 from nbdist.rank.interrupts import Interrupts
 from nbdist.rank.ipython import engine, event_loop, output, progress_bars, prompts
 from nbdist.rank.metrics import MetricsLog
 from nbdist.rank.recovery.healing import Recovery
 from nbdist.rank.repeats.step_log import StepLog
+from nbdist.rank.resume.places import Standing
 from nbdist.rank.scope import Scope
 from nbdist.rank.signals import SignalGuard
 from nbdist.rank.store import CoordinatorStore
@@ -66,6 +66,8 @@ class Runtime:
         self._log = MetricsLog(self._output.flush)
         training.on_log, self._output.metrics = self._log.add, self._log.take
 
+        compilations.watch()
+
         self._link = link.Link(self, url, key)
         store = CoordinatorStore(self._link.ask)
         self._world = world = self._make_world(store)
@@ -77,7 +79,16 @@ class Runtime:
         self._scope = scope = Scope(self._engine.shell.user_ns)
         self._environment = Environment(order, device, folder, scope.globals)
         self._handlers = Handlers(
-            order, device, self._engine, scope, world, self.recovery, self.interrupts, self._log
+            order,
+            device,
+            self._engine,
+            scope,
+            world,
+            self.recovery,
+            self.interrupts,
+            self._log,
+            self._environment.given,
+            lambda place: self.safe_points.go_on(place.steps),
         )
         self.inbox = Inbox(self._perform_beside, self._engine.loop.wake)
 
@@ -132,13 +143,21 @@ class Runtime:
         self.recovery.settle()
         self._link.tell(control.Arrived(halt, self.report()))
 
-    def serve_halted(self, cell: int, frames: list[FrameType]) -> None:
+    def stop_at(self, point: Point) -> None:
+        standing = Standing(self._engine.shell.statement, *point)
+        self._handlers.cursor.stop_at(standing, self.safe_points.steps)
+
+    def after_step(self) -> None:
+        self._handlers.cursor.after_step()
+
+    def serve_halted(self, cell: int, point: Point) -> None:
         began, tracer = self._began, self._handlers.tracer
         with (
+            self._handlers.cursor.halted_at(Standing(self._engine.shell.statement, *point)),
             self.interrupts.halted(),
             self._engine.loop.set_aside(),
             self._output.halted(),
-            self._scope.halted_in(frames),
+            self._scope.halted_in(point.frames),
             optimizers.counted_apart(),
             isolation.outside_the_cell(self.device, self._streams),
             tracer.halted() if tracer else nullcontext(),
@@ -187,6 +206,7 @@ class Runtime:
             os._exit(_exit_code(error))
         if not self._halted:
             self._scope.forget_lent()
+            self._handlers.cursor.end_task()
         rebound = [name for name, was in used.items() if self._scope.get(name, used) is not was]
         self._finish(value, error, self._halted, rebound)
         del error  # Its traceback holds this frame, and a cycle would keep every frame's tensors.

@@ -3,8 +3,10 @@
 import gc
 import pickle
 import time
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from types import CodeType
 
 import torch
 
@@ -12,6 +14,7 @@ from nbdist.group.world import World
 from nbdist.protocol import checkpoints, control, tasks
 from nbdist.protocol.work import Frames, Work
 from nbdist.rank import tracebacks
+from nbdist.rank.checkpoint.describing import Describer
 from nbdist.rank.checkpoint.manager import CheckpointManager
 from nbdist.rank.checkpoint.setup import SetUp
 from nbdist.rank.inspect import Inspector
@@ -22,6 +25,8 @@ from nbdist.rank.ipython import prompts
 from nbdist.rank.ipython.engine import Engine
 from nbdist.rank.metrics import MetricsLog
 from nbdist.rank.recovery.healing import Recovery
+from nbdist.rank.resume.cursor import Cursor
+from nbdist.rank.resume.places import Place
 from nbdist.rank.scope import Scope
 from nbdist.rank.variables import Variables
 
@@ -39,6 +44,8 @@ class Handlers:
         recovery: Recovery,
         interrupts: Interrupts,
         log: MetricsLog,
+        given: Mapping[str, object],
+        go_on: Callable[[Place], None],
     ) -> None:
         self.last_error: BaseException | None = None  # For `%dist debug`.
         self.tracer = Tracer(world) if world else None
@@ -46,17 +53,24 @@ class Handlers:
         self._order, self._engine, self._scope = order, engine, scope
         self._recovery, self._interrupts = recovery, interrupts
         self._inspector = Inspector(engine.shell, scope, device, self)
-        spent = optimizers.spent_gradients
-        self._checkpoints = CheckpointManager(scope.globals, order, device, log, spent)
-        self._set_up = SetUp(engine.shell, world, self._checkpoints)
+        self._go_on, self.cursor = go_on, Cursor(scope.globals, device)
+        self._set_up = SetUp(engine.shell, world)
+        hidden = ChainMap(dict(given), engine.shell.user_ns_hidden)
+        reads, spent = self._set_up.reads, optimizers.spent_gradients
+        self._describer = describer = Describer(scope, hidden, self.cursor, reads, spent)
+        self._checkpoints = CheckpointManager(scope, order, device, log, describer, self.cursor)
+        engine.shell.on_reset = lambda: self.cursor.give_up("the variables have been reset since")
 
     def begin(self, work: Work[object]) -> None:
         """Let go of what earlier tasks hold, and this one has no use for."""
         self._inspector.begin(work)
+        if isinstance(work, tasks.FreeMemory):
+            self.cursor.give_up("`%dist free` has dropped it")
         if self.last_error is None or not work.traits.allocates:
             return
         if tracebacks.is_out_of_memory(self.last_error):
             self.last_error = None  # Its frames may hold the tensors that filled memory.
+            self.cursor.give_up("memory has run out since")
             gc.collect()  # A library may have left the error in a cycle.
         elif isinstance(work, tasks.RunCell):
             self.last_error = None
@@ -68,6 +82,8 @@ class Handlers:
             case tasks.RunCell(setup=True):
                 with self._set_up.cell(work.code) as flow:
                     self._run_cell(work)
+                self._checkpoints.adopt(flow.binds)
+                self._describer.photographer.note_set_up(flow.binds, self._set_up.reads(work.code))
                 return flow
             case tasks.RunCell():
                 self._run_cell(work)
@@ -82,14 +98,20 @@ class Handlers:
                 return self._inspector.do(work)
             case tasks.QueryState() | tasks.Reconfigure() | tasks.Inspect() | tasks.RepairModels():
                 return self._recovery.do(work, self._scope.copy())
-            case checkpoints.Examine():
-                return self._set_up.examine(work.code)
-            case checkpoints.MakeWay():
-                self._set_up.make_way(work)
+            case checkpoints.GetOffer():
+                return self.cursor.offer()
+            case checkpoints.TakeOffer():
+                self.cursor.take_offer()
             case checkpoints.Save() | checkpoints.Discard() | checkpoints.Locate():
                 return self._checkpoints.do(work)
-            case checkpoints.Check() | checkpoints.Apply():
+            case checkpoints.MakeWay() | checkpoints.Check():
+                self._set_up.forget_meshes()
                 return self._checkpoints.do(work)
+            case checkpoints.Apply(groups) | checkpoints.Abandon(groups):
+                answer = self._checkpoints.do(work)
+                if groups:
+                    self._set_up.destroy(groups)
+                return answer
             case _:
                 return self.variables.do(work, frames)
         return None
@@ -114,5 +136,12 @@ class Handlers:
     def _run_cell(self, cell: tasks.RunCell) -> None:
         shell, loop = self._engine.shell, self._engine.loop
         tracing = self.tracer.cell(cell.trace) if self.tracer else nullcontext()
+        place = self.cursor.begin(cell.code, cell.resumes) or Place()
+
+        def go_on(code: CodeType) -> CodeType:
+            self._go_on(place)
+            return place.enter(code)
+
+        start = place.statement, go_on
         with tracing, shell.within(self._scope):
-            self._interrupts.allow_awaiting(lambda: shell.run(cell), loop.run)
+            self._interrupts.allow_awaiting(lambda: shell.run(cell, *start), loop.run)

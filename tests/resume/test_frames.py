@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import opcode
 import sys
 import traceback
 import weakref
@@ -56,7 +57,7 @@ def closures(first=3, *rest, by=2, **more):
 
 def comprehensions():
     value = "kept"
-    return dict(rows=[[note(value * n) for n in (1, 2)] for value in (3, 4)]), value
+    return sorted([[note(value * n) for n in (1, 2)] for value in (3, 4)], reverse=True), value
 
 
 def handlers():
@@ -144,8 +145,6 @@ def outcome(start, stop_after, traced):
 
 
 def is_loop_top(frame):
-    import opcode
-
     return frame.f_globals.get("note") and (
         frame.f_code.co_code[frame.f_lasti] == opcode.opmap["FOR_ITER"]
     )
@@ -221,8 +220,8 @@ def test_a_resumed_frame_does_not_keep_its_old_values():
         lambda: list(map(note, [1])),
         lambda: sum(note(n) for n in [1]),
         lambda: [].extend(map(note, [1])),
-        lambda: [n for n in map(note, [1])],
-        lambda: [n for n in zip([1], (note(n) for n in [1]), strict=True)],
+        lambda: [-n for n in map(note, [1])],
+        lambda: [n[0] for n in zip([1], (note(n) for n in [1]), strict=True)],
     ],
 )
 def test_a_call_through_a_builtin_is_refused(program):

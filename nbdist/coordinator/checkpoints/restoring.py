@@ -1,16 +1,22 @@
 """Puts a snapshot back. All that can be checked is, on every rank, before anything changes."""
 
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from nbdist import ranksets
 from nbdist.coordinator.checkpoints import snapshots, writing
+from nbdist.coordinator.cluster.checkpoint_state import CheckpointRecord
 from nbdist.coordinator.cluster.phases import JobPhase
 from nbdist.coordinator.cluster.setup_cells import SetupCell
 from nbdist.coordinator.cluster.state import SILENCE_SECONDS, ClusterState, Steps
 from nbdist.coordinator.jobs import cells, lifecycle, procedures, recovery
 from nbdist.coordinator.jobs.job import Job
+from nbdist.coordinator.jobs.supervision import Supervisor
 from nbdist.diagnostics import wording
+from nbdist.errors import DistributedError, RankError
 from nbdist.protocol import checkpoints, requests, tasks
+from nbdist.protocol.reports import WORLD, GroupSpec
 from nbdist.ranksets import BadOption
 
 _NONE = (
@@ -19,12 +25,18 @@ _NONE = (
 )
 _IN_A_VISIT = (
     "The job goes on from these values. A `for` loop keeps its place: to rewind that too, "
-    "`%dist cancel`, restore, and run its cell again."
+    "`%dist cancel`, restore, and `%dist resume`."
 )
 
 
+class Restored(NamedTuple):
+    lines: list[str]  # For the user.
+    found: checkpoints.Found
+    record: CheckpointRecord | None  # None for a folder that this cluster has not written.
+
+
 def restore_for_user(job: Job, spec: requests.Restore) -> Steps[None]:
-    lines = yield from restore(job, spec)
+    lines = (yield from restore(job, spec)).lines
     if job.visited is not None:
         lines.append(_IN_A_VISIT)
         job.visited.progress.take_visits()
@@ -41,24 +53,33 @@ def restart(job: Job, spec: requests.Restart) -> Steps[None]:
         yield from restore_for_user(job, spec.restore)
 
 
-def restore(job: Job, spec: requests.Restore) -> Steps[list[str]]:
-    """Put a snapshot back, and give what to tell the user."""
+def restore(job: Job, spec: requests.Restore, resumes: bool = False) -> Steps[Restored]:
+    """Put a snapshot back on every rank, or else on none. With `resumes`, its cell is to go on."""
     cluster, state = job.cluster, job.cluster.checkpoints
     if spec.folder is None and state.last is None and state.written is None:
         raise BadOption(_NONE)
     yield from _replace_the_dead(job)
     source, located = yield from _locate(job, spec.folder)
-    found, size = located[0], len(cluster.ranks)
-    setup = cluster.setup
-    if not setup.cells and any(each.lacking for each in located.values()):
-        setup.adopt([_as_cell(cluster, stored) for stored in found.setup])
-    lines = []
-    if job.visited is None and not setup.have_run_on(cluster.ranks):
-        yield from _replay(job, spec, found)
-        cell = "cell" if len(setup.cells) == 1 else "cells"
-        lines.append(f"Replayed set-up {cell} {setup.numbers}.")
-    snapshots.accepted((yield from cells.on_all(job, checkpoints.Check())))
-    losses = yield from cells.on_all(job, checkpoints.Apply())
+    found, size, record = located[0], len(cluster.ranks), None
+    if not isinstance(source, str) and (record := state.last) is not None:
+        found = replace(found, cell=record.cell, steps=record.steps)
+    try:
+        if resumes:
+            _check_can_resume(found, located.values())
+        lines, outdated = yield from _prepare(job, spec, located, resumes)
+    except (DistributedError, BadOption, KeyboardInterrupt) as error:
+        yield from _abandon(job)
+        if isinstance(error, KeyboardInterrupt):
+            raise KeyboardInterrupt("Stopped. Nothing was restored.") from None
+        raise
+    try:
+        losses = yield from cells.on_all(job, checkpoints.Apply(outdated))
+    except KeyboardInterrupt:
+        state.note_restore(found.run, cluster.engines)
+        raise KeyboardInterrupt("Stopped too late to matter: all of it is restored.") from None
+    cluster.setup.commit_replay(outdated)
+    if job.visited is None:
+        cluster.trained.note(found.cell, finished=False)
     state.note_restore(found.run, cluster.engines)
     yield from recovery.compare_again(job)
 
@@ -67,10 +88,82 @@ def restore(job: Job, spec: requests.Restore) -> Steps[list[str]]:
     cluster.metrics.begin_run()
     cluster.record("snapshot", "restored", f"it was {age} old")
     where = f"in {source}" if isinstance(source, str) else "in memory"
-    lines.append(f"Restored {', '.join(found.names)} from the snapshot of {age} ago, {where}.")
+    what = "the job" if resumes else ", ".join(found.names) or "the variables"
+    lines.append(f"Restored {what} from the snapshot of {age} ago, {where}.")
     if found.size != size:
         lines.append(f"It was resharded from {wording.counted(found.size, 'rank')} to {size}.")
-    return [*lines, *dict.fromkeys(line for each in losses.values() for line in each)]
+    lines += dict.fromkeys(line for each in losses.values() for line in each)
+    return Restored(lines, found, record)
+
+
+def _check_can_resume(found: checkpoints.Found, everyones: Iterable[checkpoints.Found]) -> None:
+    why = next((each.obstacle for each in everyones if each.obstacle), "")
+    if found.cell is None:
+        why = "No cell was running when it was taken, or that one could not be kept."
+    if why:
+        raise BadOption(
+            f"No cell can go on from this snapshot. {why} `%dist restore` puts back its variables."
+        )
+
+
+def _prepare(
+    job: Job, spec: requests.Restore, located: Mapping[int, checkpoints.Found], resumes: bool
+) -> Steps[tuple[list[str], frozenset[str]]]:
+    """Do all that may fail. Give what to tell the user, and the groups that will be outdated."""
+    cluster, setup, everyones = job.cluster, job.cluster.setup, located.values()
+    lacking = any(each.lacking for each in everyones)
+    has_image = job.visited is None and not any(each.obstacle for each in everyones)
+    whole = resumes or (lacking and has_image)
+    if not setup.cells and (lacking or resumes):
+        setup.adopt([_as_cell(cluster, stored) for stored in located[0].setup])
+    wanted = {spec for each in everyones for spec in each.groups} if whole else set()
+    lines, outdated = [], frozenset[str]()
+    if job.visited is None and not setup.have_run_on(cluster.ranks):
+        outdated = setup.groups - {spec.name for spec in wanted}
+        cell = "cell" if len(setup.cells) == 1 else "cells"
+        try:
+            yield from _replay(job, spec)
+            lines.append(f"Replayed set-up {cell} {setup.numbers}.")
+        except RankError as error:
+            if not whole or any(each.needs_set_up for each in everyones):
+                raise
+            cause = str(error).strip().splitlines()[0]
+            lines.append(f"Did without the set-up {cell}, whose replay failed: {cause}")
+    yield from _form(job, wanted)
+    snapshots.accepted((yield from cells.on_all(job, checkpoints.Check(whole, resumes))))
+    return lines, outdated
+
+
+def _form(job: Job, wanted: Collection[GroupSpec]) -> Steps[None]:
+    """Make those of an image's groups that the ranks lack, under the names that it knows."""
+    if all(spec.name == WORLD for spec in wanted):
+        return
+    replies = yield from cells.on_all(job, tasks.QueryState(0))
+    present = recovery.common_groups(job.cluster, replies)
+    known = {(spec.name, tuple(spec.ranks)) for spec in present}
+    missing = [spec for spec in wanted if (spec.name, tuple(spec.ranks)) not in known]
+    taken = {(name, rank) for name, ranks in known for rank in ranks}
+    if any((spec.name, rank) in taken for spec in missing for rank in spec.ranks):
+        raise BadOption(
+            "These ranks have made other process groups than the snapshot's. Start fresh ones "
+            "with `%dist restart`, and try again."
+        )
+    if missing:
+        counts = [reply.group_count for reply in replies.values()]
+        counts += [int(spec.name) + 1 for spec in missing if spec.name.isdigit()]
+        groups = [*present, *sorted(missing, key=lambda spec: (spec.name, tuple(spec.ranks)))]
+        outcome = yield from recovery.form(job, groups, max(counts), [g.name for g in present])
+        if outcome.failed:
+            job.cluster.failed_task = outcome.task
+
+
+def _abandon(job: Job) -> Steps[None]:
+    """Put back the variables that a replay or a check has replaced, on those ranks that live."""
+    cluster = job.cluster
+    order = checkpoints.Abandon(cluster.setup.abandon_replay())
+    supervisor = Supervisor(job, living := [r.rank for r in cluster.ranks if r.exit is None])
+    cluster.send(supervisor.task.id, dict.fromkeys(living, order))
+    yield from supervisor.wait()
 
 
 def _replace_the_dead(job: Job) -> Steps[None]:
@@ -103,13 +196,11 @@ def _as_cell(cluster: ClusterState, stored: checkpoints.StoredCell) -> SetupCell
     return SetupCell(work, stored.ranks, stored.names)
 
 
-def _replay(job: Job, spec: requests.Restore, found: checkpoints.Found) -> Steps[None]:
+def _replay(job: Job, spec: requests.Restore) -> Steps[None]:
     """Run the set-up cells again, on every rank, since they may hold collectives."""
     cluster, setup, size = job.cluster, job.cluster.setup, len(job.cluster.ranks)
-    made = {name for cell in setup.cells for name in cell.names}
-    setup.forget_runs(groups_too=False)
-    yield from cells.on_all(job, checkpoints.MakeWay(made & set(found.names), setup.groups))
-    setup.forget_runs()
+    setup.begin_replay()
+    yield from cells.on_all(job, checkpoints.MakeWay({n for c in setup.cells for n in c.names}))
     for cell in setup.cells:
         if ranks := cell.ranks_among(size):
             job.audience.notice(f"Replaying set-up cell {cell.work.number}…")

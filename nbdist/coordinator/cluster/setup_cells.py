@@ -28,6 +28,7 @@ class SetupCells:
         self.cells: Sequence[SetupCell] = ()
         self.groups: frozenset[str] = frozenset()  # Those that the cells made on these ranks.
         self._runs: set[tuple[str, int]] = set()  # An engine, and a cell's number.
+        self._before: tuple[set[tuple[str, int]], frozenset[str]] | None = None  # A replay.
 
     @property
     def numbers(self) -> str:
@@ -51,10 +52,21 @@ class SetupCells:
         self.groups = self.groups.union(*(flow.groups for flow in flows.values()))
         self._runs |= {(rank.engine, cell.work.number) for rank in flows}
 
-    def forget_runs(self, groups_too: bool = True) -> None:
-        self._runs = set()
-        if groups_too:
-            self.groups = frozenset()
+    def forget_runs(self) -> None:
+        self._runs, self.groups, self._before = set(), frozenset(), None
+
+    def begin_replay(self) -> None:
+        self._before, self._runs = (self._runs, self.groups), set()
+
+    def commit_replay(self, destroyed: Collection[str]) -> None:
+        self.groups, self._before = self.groups.difference(destroyed), None
+
+    def abandon_replay(self) -> frozenset[str]:
+        """Go back to before any replay that has begun, and give the groups that it has made."""
+        groups = self.groups
+        if self._before is not None:
+            (self._runs, self.groups), self._before = self._before, None
+        return groups - self.groups
 
     def have_run_on(self, ranks: Sequence[RankState]) -> bool:
         return all(

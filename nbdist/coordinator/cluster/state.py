@@ -24,6 +24,7 @@ from nbdist.coordinator.cluster.phases import (
 from nbdist.coordinator.cluster.records import Deployment, RankState, TaskState
 from nbdist.coordinator.cluster.setup_cells import SetupCells
 from nbdist.coordinator.cluster.store import Store
+from nbdist.coordinator.cluster.trained import Trained
 from nbdist.coordinator.halt import Halt
 from nbdist.coordinator.placement import Place
 from nbdist.protocol import control, tasks
@@ -86,6 +87,7 @@ class ClusterState:
         self.side_steps: list[Steps[None]] = []  # Those that run beside the jobs.
         self.checkpoints = CheckpointState(clock.monotonic, clock.time)
         self.setup = SetupCells()
+        self.trained = Trained()
         self.metrics = Metrics()
         self.synced: dict[str, dict[str, File]] = {}  # Each --sync folder, as it was last read.
         self.replies: dict[int, Any] = {}  # To our questions that are still open, by ticket.

@@ -75,8 +75,8 @@ class Progress:
         self.task = task
         self.tasks.add(task.cell)
 
-    def note_steps(self, recent: int) -> None:
-        self.steps = max(self.steps, self._steps_before + recent)
+    def note_steps(self, steps: int) -> None:
+        self.steps = max(self.steps, steps)
 
     def begin_check(self, check: Iterator[None]) -> None:
         """Keep the steps that check a restart, in place of any others, for `advance_check`."""

@@ -60,6 +60,7 @@ class Variable(NamedTuple):
     skeleton: bytes  # Its state, pickled, with a key in each tensor's place.
     keys: Sequence[str]
     layout: Any = None  # What the live object must still have, to take that state.
+    attributes: bytes = b""  # Another skeleton, of what that state leaves out.
 
 
 @dataclass

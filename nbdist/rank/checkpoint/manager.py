@@ -1,9 +1,8 @@
 """Performs a rank's tasks for snapshots."""
 
 import importlib
-import time
 import weakref
-from collections.abc import Callable, Collection, Container
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -13,9 +12,12 @@ from nbdist.protocol import checkpoints
 from nbdist.protocol.control import Spawn
 from nbdist.protocol.work import Work
 from nbdist.rank.checkpoint import folder, saving, state
-from nbdist.rank.checkpoint.index import Index, NotYet, Refused, Source
+from nbdist.rank.checkpoint.describing import Describer
+from nbdist.rank.checkpoint.index import Index, NoRoom, NotYet, Refused, Source
 from nbdist.rank.checkpoint.memory import Buffers, MemorySource
-from nbdist.rank.checkpoint.restoring import Restoration
+from nbdist.rank.checkpoint.putting_back import Restore
+from nbdist.rank.resume.cursor import Cursor
+from nbdist.rank.scope import Scope
 from nbdist.rank.state import randomness
 
 _WRITING = (
@@ -35,21 +37,18 @@ class CheckpointManager:
 
     def __init__(
         self,
-        namespace: dict[str, Any],
+        scope: Scope,
         order: Spawn,
         device: torch.device,
         count: StepCount,
-        spent_gradients: Callable[[], Container[int]],
+        describer: Describer,
+        cursor: Cursor,
     ) -> None:
-        """Begin with no snapshot.
-
-        `spent_gradients` gives the ids of the parameters whose gradients a step has used.
-        """
-        self._namespace, self._device, self._count = namespace, device, count
-        self._rank, self._size, self._spent = order.rank, order.size, spent_gradients
+        self._namespace, self._device, self._count = scope, device, count
+        self._rank, self._size = order.rank, order.size
+        self._describer, self._cursor = describer, cursor
         self._slots = Buffers(order.memory, order.rank)
-        self._source: Source | None = None
-        self._restoration: Restoration | None = None
+        self._restore: Restore | None = None
         # What each name and key stood for. One that has been rebound may alias anything.
         self._objects: dict[str, int] = {}
         self._tensors: dict[str, weakref.ref[torch.Tensor]] = {}
@@ -63,13 +62,15 @@ class CheckpointManager:
                     self._slots.discard()
                 case checkpoints.Locate(source):
                     return self._locate(source)
-                case checkpoints.Check():
-                    self._restoration = self._prepare()
-                    self._restoration.check()
+                case checkpoints.MakeWay(names) if self._restore:
+                    self._restore.make_way(names)
+                case checkpoints.Check() if self._restore:
+                    self._restore.check(work, self._describer.originals)
                 case checkpoints.Apply():
                     return self._apply()
+                case checkpoints.Abandon():
+                    self._abandon()
         except Refused as refusal:
-            self._source = self._restoration = None
             return checkpoints.Refusal(str(refusal), later=isinstance(refusal, NotYet))
         return None
 
@@ -82,9 +83,6 @@ class CheckpointManager:
                 found = state.take_apart(name, value)[1] if state.kind_of(value) == "value" else {}
                 self._tensors |= {key: weakref.ref(tensor) for key, (_, tensor) in found.items()}
 
-    def bind_missing_values(self) -> None:
-        self._prepare().bind_missing_values()
-
     def write(self, stage: Work[object]) -> object:
         """Perform one stage of writing a folder. It runs on a thread of its own."""
         try:
@@ -94,10 +92,19 @@ class CheckpointManager:
             return checkpoints.Refusal(f"{getattr(cause, 'strerror', None) or cause}.")
 
     def _save(self, order: checkpoints.Save) -> checkpoints.Saved:
-        self._source = self._restoration = None
-        variables = {n: self._namespace[n] for n in order.names if n in self._namespace}
-        index = Index(order.buffer.serial, time.time(), list(order.names))
-        tensors, nbytes = saving.describe(index, variables, self._spent(), order.folder is not None)
+        lack = None
+        for description in self._describer.descriptions(order):
+            try:
+                return self._keep(order, *description)
+            except NoRoom as error:
+                lack = NoRoom(*error.args)
+        assert lack is not None
+        raise lack
+
+    def _keep(
+        self, order: checkpoints.Save, index: Index, tensors: dict[str, torch.Tensor], why: str
+    ) -> checkpoints.Saved:
+        nbytes = saving.size_of(index)
         index.random = randomness.capture(self._device)  # A loader's `state_dict` may draw some.
         index.log = self._count.step, sorted(self._count.seen)
         if order.folder is not None:
@@ -106,52 +113,65 @@ class CheckpointManager:
                 folder.check_for_writing(order.folder, order.runs, nbytes)
         nan = saving.copy(order, index, tensors, self._slots)
         self._note_identities(index, tensors)
+        built = [name for name, each in index.variables.items() if each.kind != "value"]
         return checkpoints.Saved(
             nbytes + sum(len(each.skeleton) for each in index.variables.values()),
-            [name for name, each in index.variables.items() if each.kind != "value"],
-            [name for name in order.names if name not in variables],
+            [] if index.image else built,
+            [name for name in order.names if name not in index.variables],
+            index.names,
+            why if order.cell else "",
             nan=nan,
         )
 
     def _locate(self, where: checkpoints.Buffer | str) -> checkpoints.Found:
+        self._abandon()
         stored: dict[str, Any] = {}
+        source: Source
         if isinstance(where, str):
-            self._source = on_disk = folder.FolderSource(where)
+            source = on_disk = folder.FolderSource(where)
             on_disk.verify(self._rank, self._size)
-            setup = [checkpoints.StoredCell(**cell) for cell in on_disk.manifest["setup"]]
-            stored = {"run": on_disk.manifest["run"], "setup": setup}
+            stored = _from_manifest(on_disk.manifest)
         else:
-            self._source = MemorySource(self._slots.folder, where)
-        source = self._source
-        for rank in range(source.size) if source.size != self._size else ():
-            source.index(rank)
-        index = self._prepare().index
-        built = [name for name, each in index.variables.items() if each.kind != "value"]
-        lacking = [name for name in built if name not in self._namespace]
-        return checkpoints.Found(index.names, lacking, source.size, index.time, **stored)
+            source = MemorySource(self._slots.folder, where)
+        place = self._rank, self._size, self._device
+        self._restore = Restore(source, *place, self._namespace, self._is_own)
+        return self._restore.describe(**stored)
 
-    def _prepare(self) -> Restoration:
-        assert self._source is not None
-        where = self._rank, self._size, self._device
-        return Restoration(self._source, *where, self._namespace, self._is_own)
+    def _abandon(self) -> None:
+        restore, self._restore, self._cursor.pending = self._restore, None, None
+        if restore is not None:
+            restore.abandon()
 
     def _apply(self) -> list[str]:
-        restoration, self._restoration, self._source = self._restoration, None, None
-        assert restoration is not None
-        index = restoration.index
-        restoration.apply()
-        self._note_identities(index, restoration.tensors)
+        restore, self._restore = self._restore, None
+        assert restore is not None
+        index, named = restore.index, restore.named
+        self._cursor.give_up("a snapshot has been restored since")
+        self._cursor.pending = restore.apply()
+        self._note_identities(index, named.tensors)
         self._count.step, self._count.seen = index.log[0], set(index.log[1])
-        if restoration.reshards:
-            return list(restoration.losses()) if self._rank == 0 else []
+        if named.reshards:
+            return list(named.losses()) if self._rank == 0 else []
         randomness.restore(index.random, self._device)
         return []
 
     def _note_identities(self, index: Index, tensors: dict[str, torch.Tensor]) -> None:
-        self._objects = {name: id(self._namespace[name]) for name in index.variables}
+        self._objects = {
+            name: id(self._namespace[name])
+            for name in index.variables.keys() & self._namespace.keys()
+        }
         self._tensors = {key: weakref.ref(tensor) for key, tensor in tensors.items()}
 
     def _is_own(self, key: str, value: Any) -> bool:
         if isinstance(value, torch.Tensor):
             return key not in self._tensors or self._tensors[key]() is value
         return self._objects.get(key, id(value)) == id(value)
+
+
+def _from_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Give what a folder says of its run, as fields of a Found."""
+    setup = [checkpoints.StoredCell(**cell) for cell in manifest["setup"]]
+    stored = {"run": manifest["run"], "setup": setup, "every": manifest.get("every")}
+    if job := dict(manifest.get("job") or ()):
+        stored |= {"steps": job.pop("steps"), "cell": checkpoints.JobCell(**job)}
+    return stored

@@ -1,25 +1,26 @@
 """Puts a snapshot back into a rank's variables, in place wherever something may refer to them."""
 
+import copy
 import pickle
 import random
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from nbdist.diagnostics import wording
-from nbdist.rank.checkpoint import saving, state
+from nbdist.rank.checkpoint import attributes, optimizer_states, saving, state
 from nbdist.rank.checkpoint.index import Index, Piece, Refused, Source, Variable
-from nbdist.rank.state import names, shards, tensors
+from nbdist.rank.state import shards, tensors
 from nbdist.serialization.sharded import is_dtensor
 
 _MAX_DIFFERENCES = 3
+_MAX_TRIED_BYTES = 2**26
 
 IsOwn = Callable[[str, Any], bool]  # Whether this is the object that the name or key stood for.
 
@@ -33,7 +34,7 @@ class Restoration:
         rank: int,
         size: int,
         device: torch.device,
-        namespace: dict[str, Any],
+        namespace: MutableMapping[str, Any],
         is_own: IsOwn,
     ) -> None:
         self.reshards = source.size != size
@@ -43,6 +44,8 @@ class Restoration:
         self._targets: dict[str, Tensor] = {}  # Written in place.
         self._meshes: dict[str, Any] = {}  # For the other DTensors.
         self.tensors: dict[str, Tensor] = {}
+        self._shares: dict[str, Any] = {}  # The states of ZeRO's optimisers, on other ranks.
+        self._undo = ExitStack()  # Of what checking has changed.
 
     def check(self) -> None:
         variables = self.index.variables
@@ -52,36 +55,76 @@ class Restoration:
         built = {
             n: self._namespace[n] for n, k in variables.items() if k.kind in ("module", "optimizer")
         }
+        for name in (name for name in built if variables[name].kind == "optimizer"):
+            if not (self.reshards and optimizer_states.is_partitioned(built[name])):
+                own = self._outline(name, variables[name])
+                optimizer_states.regroup(built[name], own, built.values(), self._undo)
         states = state.of_variables(built, {name: variables[name].layout for name in built})
         for name, kept in variables.items():
+            if self.reshards and optimizer_states.is_partitioned(built.get(name)):
+                self._shares[name] = optimizer_states.share_of(self._source, name, states[name])
+                continue
             if kept.kind != "value":
                 live = saving.layout(self._namespace[name], states.get(name))
                 _compare(name, kept.layout, live)
-            try:
-                state.rebuild(kept.skeleton, self._stand_in)
-            except Exception as error:
-                raise Refused(
-                    f"`{name}` cannot be rebuilt ({type(error).__name__}: {error}). Define its "
-                    "class in a set-up cell."
-                ) from None
+            self._outline(name, kept)
             self._plan(name, kept, states.get(name))
+        for name, kept in variables.items():
+            if kept.kind == "stateful":
+                self._try_loading(name, kept)
+
+    def abandon(self) -> None:
+        self._undo.close()
 
     def apply(self) -> None:
         for name, kept in self.index.variables.items():
             live: Any = self._namespace.get(name)
             if self.reshards and isinstance(live, DataLoader):
                 continue
-            own = state.rebuild(kept.skeleton, self._filled)
+            own = self._shares.get(name) or state.rebuild(kept.skeleton, self._filled)
+            if kept.attributes:  # First, since a loader begins again from its sampler's epoch.
+                (table,) = state.rebuild(kept.attributes, self._filled)
+                attributes.put_back(live, table, only_modes=self.reshards)
             if kept.kind == "module":
                 state.load_module(live, own)
             elif kept.kind == "optimizer":
-                _load_optimizer(live, own)
+                optimizer_states.load(live, own)
+            elif isinstance(live, DataLoader) and kept.kind == "stateful":
+                state.load_loader(live, own)
             elif kept.kind == "stateful":
                 live.load_state_dict(own)
-                if isinstance(live, DataLoader):  # Or its next `iter` would draw a seed.
-                    live.state_dict()  # type: ignore[attr-defined]
             elif not (self._is_own(name, live) and _overwrite(live, own)):
                 self._namespace[name] = own
+
+    def _outline(self, name: str, kept: Variable) -> Any:
+        """Gives a variable's state, with no data in its tensors."""
+        try:
+            return state.rebuild(kept.skeleton, self._stand_in)
+        except Exception as error:
+            raise Refused(
+                f"`{name}` cannot be rebuilt ({type(error).__name__}: {error}). Define its "
+                "class in a set-up cell."
+            ) from None
+
+    def _try_loading(self, name: str, kept: Variable) -> None:
+        """Has an object load a small state now, so that its refusal leaves nothing half done."""
+        live, pieces = self._namespace[name], [self.index.pieces[key] for key in kept.keys]
+        sharded, nbytes = any(p.mesh_size for p in pieces), sum(p.nbytes for p in pieces)
+        if isinstance(live, DataLoader) or sharded or nbytes > _MAX_TRIED_BYTES:
+            return
+
+        def copied(key: str) -> Tensor:
+            tensor = self._source.piece(self._rank, key)
+            return tensor.to(self._device if self.index.pieces[key].on_gpu else "cpu", copy=True)
+
+        try:
+            self._undo.callback(live.load_state_dict, copy.deepcopy(live.state_dict()))
+            live.load_state_dict(state.rebuild(kept.skeleton, copied))
+        except Exception as error:
+            raise Refused(
+                f"`{name}` does not take the state that it had ({type(error).__name__}: {error}). "
+                "Nothing was restored."
+            ) from None
 
     def bind_missing_values(self) -> None:
         for name, kept in self.index.variables.items():
@@ -97,7 +140,7 @@ class Restoration:
         for name, kept in self.index.variables.items():
             if isinstance(self._namespace.get(name), DataLoader):
                 yield f"`{name}` cannot keep its place in the data, and is as the set-up left it."
-            elif self._differed(name, kept):
+            elif name not in self._shares and self._differed(name, kept):
                 differing.append(name)
         if differing:
             yield (
@@ -113,7 +156,11 @@ class Restoration:
             other = source.index(rank).variables.get(name)
             if other is None or other.skeleton != kept.skeleton:
                 return True
-            for key in (key for key in kept.keys if not self.index.pieces[key].mesh_size):
+            for key in (
+                k
+                for k in kept.keys
+                if not (self.index.pieces[k].mesh_size or k.startswith("nbdist.rest."))
+            ):
                 ours, theirs = (source.piece(r, key).reshape(-1) for r in (0, rank))
                 if not torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8)):
                     return True
@@ -145,7 +192,7 @@ class Restoration:
             live = {key: tensor for key, (_, tensor) in found.items()}
         owners = state.parameters_of(value, own) if kept.kind == "optimizer" else {}
         owners = {str(key): parameter for key, parameter in owners.items()}
-        for key in kept.keys:
+        for key in (key for key in kept.keys if not key.startswith("nbdist.rest.")):
             piece, tensor = self.index.pieces[key], live.get(key)
             shared = tensor is not None and (kept.kind != "value" or tensor.requires_grad)
             if (
@@ -275,27 +322,6 @@ def _compare(name: str, kept: Mapping[str, str], live: Mapping[str, str]) -> Non
             f"`{name}` has changed since the snapshot: {listed}. Nothing was restored. Build it "
             "as it was, or take a new snapshot."
         )
-
-
-def _load_optimizer(wrapper: Optimizer, own: dict[str, Any]) -> None:
-    """Loads an optimiser's state, and undoes torch's new groups and its casts of the state."""
-    optimizer = names.unwrapped(wrapper)
-    groups, parameters = list(optimizer.param_groups), state.parameters_of(optimizer, own)
-    optimizer.load_state_dict(own)
-    for number, (old, kept) in enumerate(zip(groups, own["param_groups"], strict=True)):
-        new = optimizer.param_groups[number] | {k: v for k, v in kept.items() if torch.is_tensor(v)}
-        old.clear()
-        old.update(new)
-        optimizer.param_groups[number] = old
-    for key, parameter in parameters.items():
-        for name, kept in own["state"].get(key, {}).items():
-            if torch.is_tensor(kept) and torch.is_tensor(
-                loaded := optimizer.state[parameter].get(name)
-            ):
-                optimizer.state[parameter][name] = kept.to(loaded.device)
-    if optimizer is not wrapper:  # It hands its own settings down at each step.
-        for outer, inner in zip(wrapper.param_groups, optimizer.param_groups, strict=False):
-            outer.update({key: value for key, value in inner.items() if key != "params"})
 
 
 def _overwrite(live: Any, own: Any) -> bool:

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from nbdist import probes
 from nbdist.protocol.checkpoints import Save
-from nbdist.rank.checkpoint import memory, state
+from nbdist.rank.checkpoint import attributes, memory, state
 from nbdist.rank.checkpoint.index import Index, Path, Piece, Refused, Variable
 from nbdist.rank.state import shards
+from nbdist.rank.state.names import unwrapped
 from nbdist.rank.state.tensors import local
+from nbdist.serialization.references import SCALARS
 from nbdist.serialization.sharded import is_dtensor
 
 _SAMPLE = 1024  # A NaN spreads to every weight in a step or two, so a few will show it.
@@ -22,29 +24,50 @@ _require_shards = cache(probes.SHARDS.require)
 
 def describe(
     index: Index, variables: Mapping[str, Any], spent: Container[int], with_plain: bool
-) -> tuple[dict[str, Tensor], int]:
-    """Fills in `index`. Gives the tensors by key, and the bytes that they take in a buffer."""
+) -> dict[str, Tensor]:
+    """Fills in `index` for the named variables, and gives their tensors by key."""
     tensors: dict[str, Tensor] = {}
-    end = 0
 
-    def add(path: Path, tensor: Tensor) -> str:
-        nonlocal end
-        key, gradient = state.key_of(path), ""
+    def add_with_gradient(path: Path, tensor: Tensor) -> str:
+        gradient = ""
         if tensor.requires_grad and tensor.is_leaf and (grad := tensor.grad) is not None:
-            unused = id(tensor) not in spent and grad.layout is torch.strided
-            gradient = add((f"nbdist.gradient.{key}",), grad) if unused else "spent"
-        piece = index.pieces[key] = _piece(path, tensor, gradient, end)
-        tensors[key], end = tensor, end + -(-piece.nbytes // memory.ALIGNMENT) * memory.ALIGNMENT
-        return key
+            gradient = "spent"
+            if id(tensor) not in spent and grad.layout is torch.strided:
+                gradient = add(index, tensors, (f"nbdist.gradient.{state.key_of(path)}",), grad)
+        return add(index, tensors, path, tensor, gradient)
 
-    for name, own in state.of_variables(variables).items():
-        skeleton, found = state.take_apart(name, own)
-        kind, keys = state.kind_of(variables[name]), [add(*each) for each in found.values()]
-        index.variables[name] = Variable(kind, skeleton, keys, layout(variables[name], own))
-        for path, leaf in state.entries(own, (name,)) if with_plain else ():
+    states = state.of_variables(variables)
+    parts = {name: state.take_apart(name, own) for name, own in states.items()}
+    known = {id(each) for _, found in parts.values() for _, each in found.values()}
+    known.update(id(unwrapped(each)) for each in variables.values() if type(each) not in SCALARS)
+    for name, (skeleton, found) in parts.items():
+        value, rest = variables[name], b""
+        if (kind := state.kind_of(value)) != "value":
+            rest, more = state.take_apart(
+                f"nbdist.rest.{name}", (attributes.collect(value, known),)
+            )
+            found = found | more
+        keys = [add_with_gradient(*each) for each in found.values()]
+        index.variables[name] = Variable(kind, skeleton, keys, layout(value, states[name]), rest)
+        for path, leaf in state.entries(states[name], (name,)) if with_plain else ():
             if state.is_plain(leaf):
                 index.plain[state.key_of(path)] = path, leaf
-    return tensors, end
+    return tensors
+
+
+def add(
+    index: Index, tensors: dict[str, Tensor], path: Path, tensor: Tensor, gradient: str = ""
+) -> str:
+    """Makes a tensor a piece of a snapshot, and gives its key."""
+    key = state.key_of(path)
+    index.pieces[key], tensors[key] = _piece(path, tensor, gradient, size_of(index)), tensor
+    return key
+
+
+def size_of(index: Index) -> int:
+    """Gives the bytes that its pieces take in a buffer."""
+    last = next(reversed(index.pieces.values()), None)
+    return last.at + -(-last.nbytes // memory.ALIGNMENT) * memory.ALIGNMENT if last else 0
 
 
 def layout(value: Any, own: Any) -> Any:
@@ -57,14 +80,14 @@ def layout(value: Any, own: Any) -> Any:
     match state.kind_of(value):
         case "module":
             return {key: shape(each) for key, each in own.items()}
-        case "optimizer":
+        case "optimizer" if "param_groups" in own:
             parameters = state.parameters_of(value, own)
             return {"its class": type(value).__name__} | {
                 f"parameter {key} of group {number}": shape(parameters[key])
                 for number, group in enumerate(own["param_groups"])
                 for key in group["params"]
             }
-        case "stateful":
+        case "stateful" | "optimizer":
             return {"its class": type(value).__name__}
     return None
 

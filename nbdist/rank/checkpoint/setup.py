@@ -1,9 +1,8 @@
-"""A rank's part in set-up cells: what each one makes, and clearing that away before a replay."""
+"""A rank's part in set-up cells: what each one reads and makes, with its process groups."""
 
 import ast
-import gc
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -11,8 +10,7 @@ import torch
 
 from nbdist.group import torch_internals
 from nbdist.group.world import World
-from nbdist.protocol.checkpoints import Flow, MakeWay
-from nbdist.rank.checkpoint.manager import CheckpointManager
+from nbdist.protocol.checkpoints import Flow
 from nbdist.rank.ipython.shell import RankShell
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -20,35 +18,40 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 class SetUp:
-    """Notes what a set-up cell makes, and clears that away before a replay. Main thread only."""
+    """Notes what set-up cells make, and destroys their outdated groups. Main thread only."""
 
-    def __init__(self, shell: RankShell, world: World | None, manager: CheckpointManager) -> None:
-        self._shell, self._manager = shell, manager
+    def __init__(self, shell: RankShell, world: World | None) -> None:
+        self._shell = shell
         self._groups: Callable[[], dict[str, Any]] = world.every_group if world else dict
 
-    def examine(self, code: str) -> Flow:
-        flow = Flow()
-        with suppress(SyntaxError):  # Running the cell says so.
-            _follow(ast.parse(self._shell.transform_cell(code)), flow)
-        return flow
+    def reads(self, code: str) -> set[str]:
+        """Give the names that a cell, or a function of it, may read before the cell binds them."""
+        flow, tree = self._examine(code)
+        inner = (n for n in ast.walk(tree) if isinstance(n, (*_SCOPES, ast.Lambda)))
+        names = (n for scope in inner for n in ast.walk(scope) if isinstance(n, ast.Name))
+        return flow.needs | ({each.id for each in names} - flow.binds)
 
     @contextmanager
     def cell(self, code: str) -> Iterator[Flow]:
-        flow, before = self.examine(code), set(self._groups())
+        flow, before = self._examine(code)[0], set(self._groups())
         yield flow
         flow.groups = self._groups().keys() - before
-        self._manager.adopt(flow.binds)
 
-    def make_way(self, order: MakeWay) -> None:
-        """Free the old model before the new one is built, since a GPU may not hold both."""
-        dropped = [self._shell.user_ns.pop(name, None) is not None for name in order.names]
-        for group in reversed([g for name, g in self._groups().items() if name in order.groups]):
+    def destroy(self, groups: Collection[str]) -> None:
+        for group in reversed([g for name, g in self._groups().items() if name in groups]):
             torch.distributed.destroy_process_group(group)
-        if order.groups and "torch.distributed.tensor" in sys.modules:
+        self.forget_meshes()
+
+    def forget_meshes(self) -> None:
+        """Keep DTensor from taking a new mesh for an equal old one, whose groups are others."""
+        if len(self._groups()) > 1 and "torch.distributed.tensor" in sys.modules:
             torch_internals.forget_meshes()
-        if any(dropped):
-            gc.collect()
-        self._manager.bind_missing_values()
+
+    def _examine(self, code: str) -> tuple[Flow, ast.AST]:
+        flow, tree = Flow(), ast.Module([], [])
+        with suppress(SyntaxError):  # Running the cell says so.
+            _follow(tree := ast.parse(self._shell.transform_cell(code)), flow)
+        return flow, tree
 
 
 def _follow(node: ast.AST, flow: Flow) -> None:

@@ -34,7 +34,7 @@ def kind_of(value: Any) -> str:
     if isinstance(value, Optimizer):
         return "optimizer"
     methods = (getattr(type(value), name, None) for name in ("state_dict", "load_state_dict"))
-    return "stateful" if all(map(callable, methods)) else "value"
+    return "stateful" if isinstance(value, DataLoader) or all(map(callable, methods)) else "value"
 
 
 def of_variables(
@@ -50,22 +50,49 @@ def of_variables(
                 f"`{name}` cannot be kept: DeepSpeed holds its own shards of the weights and of "
                 "the optimiser's state. Use the engine's save_checkpoint()."
             )
-    modules = {
-        name: _of_module(unwrapped(value), (layouts or {}).get(name))
-        for name, value in variables.items()
-        if kind_of(value) == "module"
-    }
-    names = [{id(t): key for key, t in reversed(each.items())} for each in modules.values()]
-    states = dict(modules)
-    for name, value in variables.items():
-        match kind_of(value):
-            case "optimizer":
-                states[name] = _by_name(value, names)
-            case "stateful":
-                states[name] = value.state_dict()
-            case "value":
-                states[name] = value
+    states: dict[str, Any] = {}
+    names: list[dict[int, str]] = []
+    for name, value in sorted(variables.items(), key=lambda each: kind_of(each[1]) != "module"):
+        try:
+            match kind_of(value):
+                case "module":
+                    states[name] = _of_module(unwrapped(value), (layouts or {}).get(name))
+                    names.append({id(t): key for key, t in reversed(states[name].items())})
+                case "optimizer":
+                    states[name] = _by_name(value, names)
+                case "stateful":
+                    states[name] = (
+                        _of_loader(value) if isinstance(value, DataLoader) else value.state_dict()
+                    )
+                case "value":
+                    states[name] = value
+        except Exception as error:
+            raise Refused(
+                f"`{name}` cannot be kept: its `state_dict` raises {type(error).__name__}: "
+                f"{error}. Leave it out."
+            ) from None
     return {name: states[name] for name in variables}
+
+
+def _of_loader(loader: Any) -> dict[str, Any]:
+    """Gives a loader's place, if it has one. Asking one that has yet to begin would begin it."""
+    own = vars(vars(loader).get("base_dataloader", loader))  # accelerate's wraps another.
+    if "next_iter_state" in own and own["_iterator"] is None:
+        return own["next_iter_state"] or {}
+    return loader.state_dict() if "next_iter_state" in own or _has_own_state(loader) else {}
+
+
+def _has_own_state(loader: Any) -> bool:
+    return hasattr(type(loader), "state_dict") and "base_dataloader" not in vars(loader)
+
+
+def load_loader(loader: Any, kept: dict[str, Any]) -> None:
+    if "next_iter_state" in vars(vars(loader).get("base_dataloader", loader)):
+        loader.load_state_dict(kept)
+        if kept:
+            loader.state_dict()  # Or its next `iter` would draw a seed.
+    elif _has_own_state(loader):
+        loader.load_state_dict(kept)
 
 
 def _of_module(module: Module, layout: Mapping[str, str] | None) -> dict[str, Any]:
@@ -106,6 +133,8 @@ def _is_deepspeeds(value: Any) -> bool:
 
 def parameters_of(optimizer: Optimizer, state: Mapping[str, Any]) -> dict[Any, Tensor]:
     """Gives an optimiser's parameters, by what `state` calls them."""
+    if "param_groups" not in state:  # It holds others, as torchtitan's does.
+        return {}
     pairs = zip(state["param_groups"], unwrapped(optimizer).param_groups, strict=True)
     return {k: p for own, live in pairs for k, p in zip(own["params"], live["params"], strict=True)}
 
@@ -118,7 +147,7 @@ def _by_name(optimizer: Optimizer, modules: list[dict[int, str]]) -> dict[str, A
             own |= {key: value for key, value in outer.items() if key != "params"}
     parameters = parameters_of(optimizer, state)
     names = next((m for m in modules if all(id(p) in m for p in parameters.values())), None)
-    if names is None:
+    if names is None or not parameters:
         return state
     name = {number: names[id(parameter)] for number, parameter in parameters.items()}
     return state | {
@@ -204,8 +233,8 @@ class _Pickler(pickle.Pickler):
             raise Refused("a model or optimiser inside another value could not be put back in "
                           "place. Give it a variable of its own, and name that.")  # fmt: skip
         if isinstance(value, DataLoader):
-            raise Refused("a DataLoader has no state. Use torchdata's StatefulDataLoader, or draw "
-                          "each batch by its step.")  # fmt: skip
+            raise Refused("a loader inside another value could not be put back in place. Give "
+                          "it a variable of its own, and name that.")  # fmt: skip
         if isinstance(value, torch.Generator):  # It takes its state as it is unpickled.
             return pickle.loads, (pickle.dumps(value),)
         ordinary = type(value) in (Tensor, Parameter) and value.layout is torch.strided

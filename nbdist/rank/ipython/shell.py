@@ -4,6 +4,8 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 from ipykernel.zmqshell import ZMQInteractiveShell
@@ -19,12 +21,24 @@ from nbdist.rank.ipython import prompts
 from nbdist.rank.scope import Scope
 
 
+@dataclass
+class _Run:
+    """How far one cell has got among the statements at its top level."""
+
+    first: int
+    go_on: Callable[[CodeType], CodeType]
+    statement: int = -1
+    depth: int = 0  # More than 1 in a cell that a statement runs.
+
+
 class RankShell(ZMQInteractiveShell):
     """The shell in which the main thread runs cells. It raises their errors, unshown."""
 
     _shown: BaseException | None = None
     _autoreload: Any = ()
     before_statement: Callable[[], None]
+    on_reset: Callable[[], None] = staticmethod(lambda: None)
+    _run = _Run(0, lambda code: code)
     ast_transformers: list[Any]
     display_formatter: Any
     extension_manager: Any
@@ -74,8 +88,9 @@ class RankShell(ZMQInteractiveShell):
             self.user_ns = self.Completer.namespace = scope.globals
             self.ast_transformers[:] = [each for each in self.ast_transformers if each is not scope]
 
-    async def run(self, cell: RunCell) -> None:
-        """Run a cell, and raise what it raised."""
+    async def run(self, cell: RunCell, first: int, go_on: Callable[[CodeType], CodeType]) -> None:
+        """Run a cell from its `first` statement, whose code `go_on` replaces. Raise its error."""
+        halted, self._run = self._run, _Run(first, go_on)
         self._shown = None
         code = self.transform_cell(cell.code)
         # Keep the line numbers that the user sees, which count the magic's own line.
@@ -86,6 +101,7 @@ class RankShell(ZMQInteractiveShell):
         try:
             result = await self.run_cell_async(cell.code, store_history=True, transformed_cell=code)
         finally:
+            self._run = halted
             self.events.trigger("post_execute")
             self.events.trigger("post_run_cell", result)
             self.payload_manager.clear_payload()
@@ -100,9 +116,29 @@ class RankShell(ZMQInteractiveShell):
         finally:
             del error  # In a cycle with this frame, it would keep the failed frames' tensors.
 
-    async def run_code(self, *args: Any, **kwargs: Any) -> Any:
-        self.before_statement()
-        return await super().run_code(*args, **kwargs)
+    @property
+    def statement(self) -> int | None:
+        """The number of the statement that runs, unless that runs a cell of its own."""
+        return self._run.statement if self._run.depth <= 1 else None
+
+    async def run_code(self, code: CodeType, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        run = self._run
+        run.statement += not run.depth
+        if run.statement < run.first:
+            return False
+        run.depth += 1
+        try:
+            if run.statement > run.first or run.depth > 1:
+                self.before_statement()
+            else:
+                code = run.go_on(code)
+            return await super().run_code(code, *args, **kwargs)
+        finally:
+            run.depth -= 1
+
+    def reset(self, *args: Any, **kwargs: Any) -> None:
+        self.on_reset()
+        super().reset(*args, **kwargs)
 
     def assist(self, request: Assist) -> Any:
         if request.detail is not None:

@@ -7,7 +7,7 @@ import select
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,15 +16,23 @@ import torch
 from torch import Tensor
 
 from nbdist import gc_pause
-from nbdist.rank.resume import iterators, loaders, objects, resources, settings, streams  # noqa: F401
-from nbdist.rank.resume import tensors, training, ways  # noqa: F401
+from nbdist.rank.resume import (  # noqa: F401  # noqa: F401
+    iterators,
+    loaders,
+    objects,
+    resources,
+    settings,
+    streams,
+    tensors,
+    training,
+    ways,
+)
 from nbdist.rank.resume.frames import Frame
 from nbdist.rank.resume.places import Place
 from nbdist.rank.resume.recipes import Unkeepable, rebuilder
 from nbdist.rank.resume.slots import Unresumable
 from nbdist.rank.resume.streams import Call, Reader, Writer
 from nbdist.rank.state import walk
-from nbdist.serialization import blame
 
 _TRIAL_SECONDS = 20.0
 _MAX_FAILURES = 100
@@ -40,6 +48,7 @@ class Draft(NamedTuple):
     header: dict[str, Any]  # Of built-in types alone.
     blobs: list[Tensor]
     noted: list[Any]
+    awaits_backward: bool  # A tensor that the cell uses has a graph, which an image cannot hold.
 
 
 @dataclass
@@ -60,10 +69,12 @@ class Photographer:
         self._environ, self._modules = dict(os.environ), set(sys.modules)
         self._set_up: dict[str, set[int]] = {}  # The objects that each set-up variable led to.
         self._outside: dict[ways.Way, int] = {}  # What a new rank makes for itself, and its id.
+        self._inputs: set[str] = set()  # What the set-up has from other cells.
         self._left_out: dict[str, int] = {}
 
-    def note_set_up(self, names: Collection[str]) -> None:
-        """Note that a new rank will have made these variables before it reads an image."""
+    def note_set_up(self, names: Collection[str], reads: Collection[str]) -> None:
+        """Note that a new rank will make these variables, from those, before it reads an image."""
+        self._inputs |= set(reads) - self._set_up.keys()
         made = {name: self._namespace[name] for name in names if name in self._namespace}
         reached = {id(each.value) for each in walk.find(made, object)}
         self._set_up |= dict.fromkeys(made, reached)
@@ -77,7 +88,7 @@ class Photographer:
         self,
         place: Place | None,
         used: Collection[str],
-        named: Mapping[str, Any],
+        named: Mapping[str, Any] | None,
         others_too: bool,
         with_trial: bool,
     ) -> Draft:
@@ -85,15 +96,18 @@ class Photographer:
 
         It holds the variables that are `used`, and those that their functions use. With
         `others_too` it holds each of the rest that can be kept. A trial reads it back.
+        `named` is kept beside them; with None, nothing but those variables is kept.
         """
         for _ in range(_MAX_FAILURES):
             writer = Writer(objects.choose, self._stand_ins(), place.running if place else None)
             written: list[tuple[int, _Root]] = []
+            needed = 0
             try:
                 with gc_pause.paused():
                     for root in self._roots(writer, place, used, named, others_too):
                         written.append((writer.count, root))
                         writer.write(root.call.function, *root.call.arguments)
+                        needed = len(writer.noted) if root.needed else needed
             except Exception as error:
                 self._do_without(writer.latest, written[-1][1], error)
                 continue
@@ -102,18 +116,31 @@ class Photographer:
                 root = [root for first, root in written if first <= failure[0]][-1]
                 self._do_without(None, root, Unkeepable(f"it cannot be rebuilt ({failure[1]})"))
                 continue
-            return Draft(header, writer.blobs, writer.noted)
+            graphs = (each for each in writer.noted[:needed] if isinstance(each, Tensor))
+            return Draft(
+                header, writer.blobs, writer.noted, any(map(tensors.awaits_backward, graphs))
+            )
         raise Unresumable(f"over {_MAX_FAILURES} values cannot be kept. {_REMEDY}")
+
+    def take_inputs(self) -> Draft | None:
+        """Take an image of the variables that the set-up cells had from other cells, if any."""
+        names = self._namespace
+        inputs = [
+            n for n in self._inputs & names.keys() if self._hidden.get(n, self) is not names[n]
+        ]
+        with suppress(Unresumable):
+            return self.take(None, inputs, None, False, False) if inputs else None
+        return None
 
     def _roots(
         self,
         writer: Writer,
         place: Place | None,
         used: Collection[str],
-        named: Mapping[str, Any],
+        named: Mapping[str, Any] | None,
         others_too: bool,
     ) -> Iterator[_Root]:
-        names, done = self._namespace, set()
+        names, done = self._namespace, set[str]()
 
         def wanted(needed: bool) -> Iterator[_Root]:
             while writer.wanted:
@@ -122,10 +149,14 @@ class Photographer:
                     continue
                 done.add(name)
                 if needed or self._left_out.get(name) != id(names[name]):
-                    yield _Root(Call(bind_name, (name, names[name])), {name: names[name]}, name, needed)
+                    yield _Root(
+                        Call(bind_name, (name, names[name])), {name: names[name]}, name, needed
+                    )
 
         writer.wanted += sorted(used)
         yield from wanted(True)
+        if named is None:
+            return
         frames = place.frames() if place else []
         own = {name: each for frame in frames for name, each in frame.variables().items()}
         yield _Root(Call(streams.result, ("place", place)), own)
@@ -141,7 +172,9 @@ class Photographer:
                     yield _Root(Call(settings.assign, (owner, values)), variables)
         yield from wanted(True)
         if "<messages>" not in self._left_out:
-            yield _Root(Call(settings.set_messages, settings.of_messages()), {}, "<messages>", False)
+            yield _Root(
+                Call(settings.set_messages, settings.of_messages()), {}, "<messages>", False
+            )
         if others_too:
             writer.wanted += [name for name in names if not walk.is_history(name)]
         yield from wanted(False)
@@ -171,8 +204,12 @@ class Photographer:
         if not root.needed:
             self._left_out[root.name] = id(self._namespace.get(root.name))
             return
-        paths = [each.path for each in walk.find(root.variables, type(culprit)) if each.value is culprit]
-        where = f"`{paths[0] if paths else root.name}`" if paths or root.name else "a local variable"
+        paths = [
+            each.path for each in walk.find(root.variables, type(culprit)) if each.value is culprit
+        ]
+        where = (
+            f"`{paths[0] if paths else root.name}`" if paths or root.name else "a local variable"
+        )
         why = str(error) if isinstance(error, Unkeepable) else f"{type(error).__name__}: {error}"
         raise Unresumable(f"{where} cannot be kept ({why}). {_REMEDY}") from None
 
@@ -184,7 +221,9 @@ class Photographer:
         return [name for name in new if name[:2] != "__" and not name.startswith("nbdist.")]
 
     def _header(self, writer: Writer, roots: list[_Root]) -> dict[str, Any]:
-        libraries = {each.globals.get("__name__", "") for each in writer.noted if type(each) is Frame}
+        libraries = {
+            each.globals.get("__name__", "") for each in writer.noted if type(each) is Frame
+        }
         graphs = [way for way in self._outside if _is_torchs(ways.follow(self.remade(), way))]
         return {
             "stream": writer.file.getvalue(),
@@ -201,12 +240,12 @@ class Photographer:
         }
 
     def _ways_to(self, blobs: list[Tensor]) -> dict[int, ways.Way]:
-        """Give the blobs that the set-up makes. A CUDA graph that it captures has their addresses."""
-        found = {}
+        """Give the blobs that the set-up makes, whose addresses a CUDA graph of its may hold."""
+        found: dict[int, ways.Way] = {}
         for each in walk.find(self.remade(), Tensor):
             way = ways.of(each.trail)
             for tensor, own in ((each.value, way), (each.value.grad, (*way, (".{}", "grad")))):
-                if type(tensor) in (Tensor, torch.nn.Parameter):
+                if tensor is not None and type(tensor) in (Tensor, torch.nn.Parameter):
                     found.setdefault(tensor.untyped_storage().data_ptr(), own)
         addresses = {number: blob.data_ptr() for number, blob in enumerate(blobs)}
         return {number: found[at] for number, at in addresses.items() if at in found}
@@ -237,7 +276,9 @@ class Photographer:
         remade, cpu = self.remade(), torch.device("cpu")
         reader = Reader(header["stream"], self._namespace, cpu)
         reader.is_trial, reader.outside = True, lambda way: ways.follow(remade, way)
-        reader.blob = lambda n, on_gpu: torch.empty_like(blobs[n], device=cpu) if on_gpu else blobs[n]
+        reader.blob = lambda n, on_gpu: (
+            torch.empty_like(blobs[n], device=cpu) if on_gpu else blobs[n]
+        )
         for number in range(header["count"]):
             try:
                 reader.load()

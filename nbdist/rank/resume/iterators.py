@@ -60,7 +60,7 @@ def _generator(writer: Writer, generator: Any) -> Recipe:
 
 @rebuilder
 def spent_generator(reader: Reader) -> Iterator[Any]:
-    return (each for each in ())
+    return (each for each in range(0))
 
 
 @rebuilder
@@ -94,11 +94,11 @@ def _itertools(writer: Writer, iterator: Any) -> Recipe:
             return chain_on, tuple(held)
         case itertools.islice() if held:
             following, stop, step, count = words[1:5]
-            stop = None if stop < 0 else stop - count
-            return itertools.islice, (held[0], following - count, stop, step)
+            left = None if stop < 0 else stop - count
+            return itertools.islice, (held[0], following - count, left, step)
         case itertools.product() if not words[3] & 1:
             pools, taken = held[0], 0
-            for pool, index in zip(pools, ctypes.cast(words[1], _INDICES), strict=False):
+            for pool, index in zip(pools, ctypes.cast(words[1], _INDICES)[: len(pools)], strict=True):
                 taken = taken * len(pool) + index
             return itertools.islice, (Call(itertools.product, pools), taken + len(held) - 1, None)
     return iter, ((),)

@@ -78,7 +78,8 @@ def ask(iterator: Any, seconds: float) -> Workers:
     """Get the state of each worker, once it has fetched all that it has been asked for."""
     if not isinstance(iterator._data_queue, _Ahead):
         iterator._data_queue = _Ahead(iterator._data_queue, [])
-    inbox, states, ticket = iterator._data_queue, {}, time.monotonic()
+    inbox, ticket = iterator._data_queue, time.monotonic()
+    states: dict[int, Any] = {}
     working = [n for n in range(iterator._num_workers) if _is_at_work(iterator, n)]
     for number in working:
         iterator._index_queues[number].put(Call(_answer, (ticket, _large_parts(iterator._dataset))))
@@ -150,7 +151,9 @@ def _large_parts(dataset: Any) -> dict[ways.Way, str]:
     def inside(value: Any, trail: Any) -> references.Steps:
         if fingerprint := _fingerprint(value):
             way = ways.of(trail)
-            if all(type(key) in references.SCALARS and form != references.UNNAMED for form, key in way):
+            if all(
+                type(key) in references.SCALARS and form != references.UNNAMED for form, key in way
+            ):
                 parts[way] = fingerprint
         elif not isinstance(value, Tensor | type | FunctionType | type(sys)):
             return references.contents(value)
@@ -167,7 +170,9 @@ def _fingerprint(value: Any) -> str:
         if value.is_shared():
             return "shared"
         if value.nbytes >= _LARGE_BYTES:
-            sample = value.detach().take(torch.arange(0, value.numel(), -(-value.numel() // _SAMPLE)))
+            sample = value.detach().take(
+                torch.arange(0, value.numel(), -(-value.numel() // _SAMPLE))
+            )
             return f"{value.shape}{sample.tolist()}"
     elif issubclass(kind, np.ndarray) and value.nbytes >= _LARGE_BYTES:
         return f"{value.shape}{value.flat[:: -(-value.size // _SAMPLE)].tolist()}"
@@ -210,7 +215,7 @@ def _answer(ticket: float, large: dict[ways.Way, str]) -> None:
 
 def _write_worker(names: dict[str, Any], large: dict[ways.Way, str]) -> tuple[int, bytes]:
     roots = {"dataset": names["dataset"], "collate_fn": names["collate_fn"]}
-    left_out = [(names["collate_fn"], ((references.KEY, "collate_fn"),))]
+    left_out: list[tuple[Any, ways.Way]] = [(names["collate_fn"], ((references.KEY, "collate_fn"),))]
     for way, fingerprint in large.items():
         try:
             if _fingerprint(part := ways.follow(roots, way)) == fingerprint:
@@ -221,10 +226,16 @@ def _write_worker(names: dict[str, Any], large: dict[ways.Way, str]) -> tuple[in
     state |= {"info": _utils.worker._worker_info, "random": randomness.capture(_HOST)}
     main = vars(sys.modules["__main__"])
     # A new worker inherits the cells' variables, and must not get copies of their classes.
-    inherited = {id(v): Call(streams.attribute_of, ("__main__", n)) for n, v in main.items() if isinstance(v, type | FunctionType)}
+    inherited = {
+        id(v): Call(streams.attribute_of, ("__main__", n))
+        for n, v in main.items()
+        if isinstance(v, type | FunctionType)
+    }
     inherited[id(main)] = Call(streams.namespace, ())
     for _ in range(_MAX_ATTEMPTS):
-        outside = {id(part): Call(streams.outside, (way,)) for part, way in left_out if part is not None}
+        outside = {
+            id(part): Call(streams.outside, (way,)) for part, way in left_out if part is not None
+        }
         writer = Writer(objects.choose, inherited | outside)
         writer.in_worker = True
         try:
@@ -234,7 +245,9 @@ def _write_worker(names: dict[str, Any], large: dict[ways.Way, str]) -> tuple[in
             # Such as a handle, which a new worker has its own of, or opens as it needs it.
             holder = ways.to_holder(writer.latest, roots)
             if holder is None or len(holder[1]) == 1:
-                raise Unkeepable(f"a {type(writer.latest).__name__} cannot be kept: {error}") from None
+                raise Unkeepable(
+                    f"a {type(writer.latest).__name__} cannot be kept: {error}"
+                ) from None
             left_out.append(holder)
     raise Unkeepable("too many parts of the data set cannot be kept")
 

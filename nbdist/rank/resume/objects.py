@@ -12,20 +12,16 @@ from types import (
     CellType,
     CodeType,
     FunctionType,
-    GeneratorType,
     MethodType,
     ModuleType,
-    TracebackType,
 )
 from typing import Any
 
 import torch
 
 from nbdist.rank.integrations import compilations
-from nbdist.rank.resume import frames, recipes, streams
-from nbdist.rank.resume.frames import Frame
+from nbdist.rank.resume import recipes, streams
 from nbdist.rank.resume.recipes import Recipe, Unkeepable, filled, rebuilder, reducer
-from nbdist.rank.resume.slots import Slot
 from nbdist.rank.resume.streams import Call, Reader, Writer
 from nbdist.serialization import definitions, references
 
@@ -37,7 +33,7 @@ _PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__g
 _HEAP_TYPE, _MADE_IN_C = 1 << 9, 1 << 7 | 1 << 8
 _FUNCTIONS_OWN = ("__defaults__", "__kwdefaults__", "__dict__", "__qualname__", "__module__")
 _READS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
-_DEFINITIONS = (ModuleType, FunctionType, type, *references.SCALARS)
+_DEFINITIONS: tuple[type, ...] = (ModuleType, FunctionType, type, *references.SCALARS)
 
 
 def choose(kind: type) -> recipes.Reducer | None:
@@ -67,7 +63,8 @@ def instance(writer: Writer, value: Any) -> Recipe:
 
 def attributes(value: Any) -> tuple[dict[str, Any] | None, dict[str, Any]]:
     own = references.own_dict(value)
-    if not _has_slots(type(value)):
+    kind: type = type(value)
+    if not _has_slots(kind):
         return own, {}
     return own, {k: v for k, v in references.attributes(value).items() if k not in (own or ())}
 
@@ -91,7 +88,8 @@ def set_attributes(reader: Reader, value: Any, state: tuple[Any, dict[str, Any]]
 
 
 def _sole_instance(writer: Writer, value: Any) -> Recipe:
-    if _count_instances(type(value)) != 1:
+    kind: type = type(value)
+    if _count_instances(kind) != 1:
         raise Unkeepable("it is a part of this process's kernel")
     return sole_instance, (type(value),)
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from nbdist.rank.integrations import optimizers
 from nbdist.rank.resume import frames, settings
 from nbdist.rank.resume.frames import Frame
 from nbdist.rank.resume.recipes import Recipe, rebuilder, reducer
+from nbdist.rank.resume.slots import Unresumable
 
 
 @dataclass
@@ -26,12 +27,19 @@ class Place:
         outermost = [self.frame, *self.running.values()] if self.frame else []
         return [each for frame in outermost for each in frame.chain()]
 
+    def enter(self, statement: CodeType) -> CodeType:
+        """Give the code to run in the place of its statement's, and set what that had set."""
+        settings.restore(settings.OF_THE_CELL, self.settings)
+        optimizers.count_on(self.turns)
+        frame, self.frame, self.running, self.settings = self.frame, None, {}, {}
+        return statement if frame is None else frames.runnable(frame)
+
 
 @dataclass
 class Standing:
     """A cell at a safe point. Its frames are read only if its place is wanted."""
 
-    statement: int
+    statement: int | None  # None in a cell that another runs, as `%%capture` does.
     stack: Sequence[FrameType]  # Innermost first.
     traced: bool
     steps: tuple[int, ...]
@@ -40,6 +48,8 @@ class Standing:
 
     def place(self) -> Place:
         """Raises Unresumable if the cell could not go on from here."""
+        if self.statement is None:
+            raise Unresumable("it trains in a cell that a magic runs. Leave that magic out")
         frame, running = frames.capture(self.stack, self.traced)
         return Place(self.statement, frame, self.settings, self.steps, self.turns, running)
 

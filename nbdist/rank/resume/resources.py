@@ -87,7 +87,14 @@ def _text_file(writer: Writer, file: Any) -> Recipe:
         position = _tell(file)
         newline = "" if "\r" in file.read(_SAMPLE) else None  # It does not say how it was opened.
         file.seek(position)
-    return text_file, (file.buffer, file.encoding, file.errors, newline, file.line_buffering, position)
+    return text_file, (
+        file.buffer,
+        file.encoding,
+        file.errors,
+        newline,
+        file.line_buffering,
+        position,
+    )
 
 
 @rebuilder
@@ -283,5 +290,3 @@ def _summary_writer(writer: Writer, events: Any) -> Recipe:
     events.flush()
     own = vars(events) | {"file_writer": None, "all_writers": None}  # It opens them as it needs to.
     return filled(objects.shell, (type(events),), objects.set_attributes, own, {})
-
-

@@ -73,7 +73,10 @@ OF_THE_PROCESS: Table = {
     "determinism": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
     "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     **{
-        name: (getattr(torch.backends.cuda, f"{name}_enabled"), getattr(torch.backends.cuda, f"enable_{name}"))
+        name: (
+            getattr(torch.backends.cuda, f"{name}_enabled"),
+            getattr(torch.backends.cuda, f"enable_{name}"),
+        )
         for name in ("flash_sdp", "mem_efficient_sdp", "math_sdp", "cudnn_sdp")
     },
     **{
@@ -84,7 +87,10 @@ OF_THE_PROCESS: Table = {
             cuda.matmul.allow_fp16_reduced_precision_reduction""".split()  # noqa: SIM905
     },
     "argv": _attribute(sys, "argv"),
-    "hooks": (lambda: RemovableHandle.next_id, lambda n: setattr(RemovableHandle, "next_id", max(n, RemovableHandle.next_id))),
+    "hooks": (
+        lambda: RemovableHandle.next_id,
+        lambda n: setattr(RemovableHandle, "next_id", max(n, RemovableHandle.next_id)),
+    ),
 }
 
 
@@ -123,7 +129,9 @@ def of_users_module(module: ModuleType) -> Iterator[tuple[Any, dict[str, Any]]]:
     own = [
         each
         for each in vars(module).values()
-        if isinstance(each, type) and each.__module__ == module.__name__ and not issubclass(each, Enum)
+        if isinstance(each, type)
+        and each.__module__ == module.__name__
+        and not issubclass(each, Enum)
     ]
     for owner in (module, *own):
         yield owner, {name: each for name, each in vars(owner).items() if _is_data(name, each)}
@@ -151,7 +159,7 @@ def assign(reader: Reader, owner: Any, values: dict[str, Any]) -> None:
 def of_messages() -> tuple[Any, ...]:
     """Give the filters for warnings, every logger's level, and the handlers of the user's."""
     loggers = [logging.root, *logging.root.manager.loggerDict.values()]
-    own = {}
+    own: dict[logging.Logger, Any] = {}
     for each in (each for each in loggers if isinstance(each, logging.Logger)):
         top = each.name.partition(".")[0]
         if top not in sys.modules or top == "__main__" or streams.is_users_module(top):

@@ -26,8 +26,8 @@ from nbdist.rank.resume.frames import Frame
 from nbdist.rank.resume.recipes import Recipe, rebuilder
 from nbdist.serialization.references import SCALARS
 
-_BULK = {list: 4096, tuple: 4096, dict: 4096, str: 2**16, bytes: 2**16}
-_UNSHARED = (*SCALARS, tuple, frozenset, type, FunctionType, ModuleType)
+_BULK: dict[type, int] = {list: 4096, tuple: 4096, dict: 4096, str: 2**16, bytes: 2**16}
+_UNSHARED: tuple[type, ...] = (*SCALARS, tuple, frozenset, type, FunctionType, ModuleType)
 _PACKAGE = __name__.rpartition(".")[0]
 
 
@@ -59,7 +59,7 @@ class Writer(cloudpickle.Pickler):
         self.noted: list[Any] = []  # Objects that its caller must know of.
         self.latest: Any = None
         self.count = 0  # Of its pickles.
-        self._choose = functools.cache(choose)
+        self._choose: Callable[[type], recipes.Reducer | None] = functools.cache(choose)
         self._stand_ins, self._shared = dict(stand_ins), _shared_objects()
         self._blobs: dict[tuple[int, int], Call] = {}
         self._kept: list[Any] = []

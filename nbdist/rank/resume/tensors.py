@@ -23,6 +23,8 @@ def _tensor(writer: Writer, tensor: Any) -> Recipe:
     kind = type(tensor)
     if kind.__name__ == "AsyncCollectiveTensor":
         return Tensor.detach, (tensor.wait(),)
+    make: Any
+    arguments: tuple[Any, ...]
     with torch._C.DisableTorchFunctionSubclass():
         if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
             make, arguments = unusual_tensor, (kind, _by_torch(tensor), tensor.requires_grad)
@@ -88,7 +90,7 @@ def storage_of(reader: Reader, data: Tensor, shared: bool) -> Any:
 def new_tensor(reader: Reader, kind: Any, memory: Any, dtype: torch.dtype, *rest: Any) -> Tensor:
     offset, shape, stride, requires_grad, conjugate, negative = rest
     if isinstance(memory, str):
-        device = memory if memory in ("cpu", "meta") else reader.device
+        device = torch.device(memory) if memory in ("cpu", "meta") else reader.device
         if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
             return Tensor._make_wrapper_subclass(
                 kind, shape, stride, offset, dtype=dtype, device=device, requires_grad=requires_grad
@@ -133,17 +135,18 @@ def _refuse_backward(gradient: Tensor) -> None:
 def awaits_backward(tensor: Tensor) -> bool:
     """Say whether a tensor's graph still has what a backward pass would need."""
     nodes: list[Any] = [tensor.grad_fn]
+    saved = []
     for node in nodes:
-        for name in (name for name in dir(node) if name.startswith("_raw_saved_")):
-            try:
-                saved = getattr(node, name)
-            except RuntimeError:
-                return False
-            if hasattr(saved, "data") and saved.data is not None:
-                return True
+        try:
+            for name in (name for name in dir(node) if name.startswith("_raw_saved_")):
+                saved.append(raw := getattr(node, name))
+                if getattr(raw, "unpack_hook", True) is None:  # A hook might compute it again.
+                    getattr(node, name.removeprefix("_raw"))
+        except RuntimeError:  # A backward pass has freed it.
+            return False
         if len(nodes) < _MAX_NODES:
             nodes += [each for each, _ in node.next_functions if each is not None]
-    return False
+    return bool(saved)
 
 
 @reducer(np.ndarray)

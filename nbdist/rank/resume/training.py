@@ -150,7 +150,9 @@ def group_named(reader: Reader, name: str) -> Any:
 @reducer("torch.distributed.device_mesh.DeviceMesh")
 def _mesh(writer: Writer, mesh: Any) -> Recipe:
     names = getattr(mesh, "_dim_group_names", ())
-    writer.noted += [g for g, name in dist.distributed_c10d._world.pg_names.items() if name in names]
+    writer.noted += [
+        g for g, name in dist.distributed_c10d._world.pg_names.items() if name in names
+    ]
     return _unhashed(writer, mesh)
 
 
@@ -200,7 +202,9 @@ def completed_future(reader: Reader, value: Any) -> Any:
 @reducer(torch.device)
 def _device(writer: Writer, device: torch.device) -> Recipe:
     is_own = device.type == "cuda" and torch.cuda.is_initialized()
-    return (own_gpu, ()) if is_own and device.index == torch.cuda.current_device() else NotImplemented
+    return (
+        (own_gpu, ()) if is_own and device.index == torch.cuda.current_device() else NotImplemented
+    )
 
 
 @rebuilder

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from itertools import chain, islice
+from types import ModuleType
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -32,7 +33,10 @@ class Found(NamedTuple, Generic[T]):
 
 
 def find(
-    namespace: Mapping[str, Any], kinds: type[T] | tuple[type[T], ...], nearby: bool = False
+    namespace: Mapping[str, Any],
+    kinds: type[T] | tuple[type[T], ...],
+    nearby: bool = False,
+    into_code: bool = True,
 ) -> list[Found[T]]:
     """Gives each instance of `kinds` that can be reached from the variables, once, nearest first.
 
@@ -41,27 +45,34 @@ def find(
     taken for data: only its first items are searched, unless one of those is of `kinds`.
 
     With `nearby` it goes at most one public step from a variable, so a path is fit to be typed.
+    Unless `into_code`, it does not look inside classes and modules.
     """
-    variables = {name: v for name, v in list(namespace.items()) if not _HISTORY.fullmatch(name)}
+    variables = {name: v for name, v in list(namespace.items()) if not is_history(name)}
     if nearby:
         variables = {name: value for name, value in variables.items() if name[:1] != "_"}
-    finder = _Finder(kinds)
+    finder = _Finder(kinds, into_code)
     inside = finder.one_step_inside if nearby else finder.inside
     with gc_pause.paused():
         reached = references.search(references.roots(variables), inside, {id(namespace): namespace})
         return [Found(value, trail) for value, trail in reached if issubclass(type(value), kinds)]
 
 
+def is_history(name: str) -> bool:
+    """Say whether IPython, or Python, keeps a variable of this name for itself."""
+    return bool(_HISTORY.fullmatch(name))
+
+
 class _Finder:
     """Chooses the steps that one search takes."""
 
-    def __init__(self, kinds: type | tuple[type, ...]) -> None:
-        self._kinds = kinds
+    def __init__(self, kinds: type | tuple[type, ...], into_code: bool) -> None:
+        self._kinds = () if kinds is object else kinds  # Those that make a long container no data.
+        self._closed = (Tensor,) if into_code else (Tensor, type, ModuleType)
         self._spare = _MAX_FURTHER_ITEMS
 
     def inside(self, value: Any, trail: Trail) -> Steps:
         kind = type(value)
-        if issubclass(kind, Tensor) or kind.__module__.partition(".")[0] in _MACHINERY:
+        if issubclass(kind, self._closed) or kind.__module__.partition(".")[0] in _MACHINERY:
             return
         if kind in (set, frozenset):
             yield references.UNNAMED, self._unless_data(enumerate(value))

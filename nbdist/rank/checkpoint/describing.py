@@ -1,0 +1,112 @@
+"""Decides what a snapshot holds: its named variables, and an image if a cell is to go on."""
+
+import time
+from collections.abc import Callable, Container, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from nbdist import probes
+from nbdist.protocol.checkpoints import Save
+from nbdist.rank.checkpoint import choosing, imaging, saving
+from nbdist.rank.checkpoint.index import Index, NotYet, Refused
+from nbdist.rank.resume.cursor import Cursor
+from nbdist.rank.resume.images import Photographer
+from nbdist.rank.resume.slots import Unresumable
+from nbdist.rank.scope import Scope
+
+_MAX_PUT_OFF = 8  # Safe points in a row, for a graph that may await its backward pass.
+_TRIALS = 2  # For each cell: as it begins, and at its first step.
+
+
+Description = tuple[Index, dict[str, Tensor], str]  # The last says why no cell can go on from it.
+
+
+class Describer:
+    """Main thread only."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        hidden: Mapping[str, Any],
+        cursor: Cursor,
+        reads: Callable[[str], set[str]],
+        spent: Callable[[], Container[int]],
+    ) -> None:
+        """`reads` gives the names that a cell reads, and `spent` the ids of the parameters whose
+        gradients a step has used. The `hidden` variables are on every rank.
+        """
+        self.photographer, self.originals = Photographer(scope.globals, hidden), imaging.Originals()
+        self._scope, self._hidden, self._cursor = scope, hidden, cursor
+        self._reads, self._spent = reads, spent
+        self._cell, self._used, self._count, self._put_off = "", set[str](), 0, 0
+
+    def descriptions(self, order: Save) -> Iterator[Description]:
+        """Give the snapshot, and then ever smaller ones, for when memory is short."""
+        code = order.cell.code if order.cell else ""
+        if code != self._cell or not self._cursor.is_halted:
+            self._cell, self._used, self._count = code, self._reads(code), 0
+        why = ""
+        for others_too in (True, False) if order.cell or not order.names else ():
+            index, tensors, named = self._named(order)
+            try:
+                self._add_image(order, index, tensors, named, others_too)
+            except Unresumable as error:
+                why = f"{str(error)[0].upper()}{str(error)[1:]}."
+                if order.must_resume:
+                    raise Refused(why) from None
+                break
+            yield index, tensors, ""
+            why = "There is too little memory for all that it uses."
+        if not order.must_resume:
+            yield *self._named(order)[:2], why
+
+    def _named(self, order: Save) -> tuple[Index, dict[str, Tensor], dict[str, Any]]:
+        scope = self._scope
+        named = {name: scope[name] for name in order.names if name in scope}
+        if not order.names:
+            own = {n: v for n, v in scope.copy().items() if self._hidden.get(n, self) is not v}
+            used = choosing.used_by([*self._used, *scope.locals()], own) if order.cell else own
+            named = choosing.candidates(used)
+        try:
+            return *self._indexed(order, named), named
+        except Refused:
+            if order.names:
+                raise
+        named = {name: value for name, value in named.items() if self._can_name(order, name, value)}
+        return *self._indexed(order, named), named
+
+    def _indexed(self, order: Save, named: dict[str, Any]) -> tuple[Index, dict[str, Tensor]]:
+        index = Index(order.buffer.serial, time.time(), list(order.names or named))
+        return index, saving.describe(index, named, self._spent(), order.folder is not None)
+
+    def _can_name(self, order: Save, name: str, value: Any) -> bool:
+        try:
+            return bool(self._indexed(order, {name: value}))
+        except Refused:
+            return False
+
+    def _add_image(
+        self,
+        order: Save,
+        index: Index,
+        tensors: dict[str, Tensor],
+        named: dict[str, Any],
+        others_too: bool,
+    ) -> None:
+        if not probes.IMAGES.holds():
+            raise Unresumable(probes.IMAGES.notice().rstrip("."))
+        place = self._cursor.place() if order.cell else None
+        used = {*self._used, *(named.keys() - self._scope.locals().keys())}
+        with_trial = self._count < _TRIALS and (order.must_resume or order.by_user)
+        draft = self.photographer.take(place, used, named, others_too, with_trial)
+        if draft.awaits_backward and self._cursor.is_halted and not order.by_user:
+            self._put_off += 1
+            if self._put_off <= _MAX_PUT_OFF:
+                raise NotYet("A forward pass awaits its backward pass.")
+        else:
+            self._put_off = 0
+        drafts, self._count = {"job": draft}, self._count + 1
+        if (inputs := self.photographer.take_inputs()) is not None:
+            drafts["inputs"] = inputs
+        imaging.attach(index, tensors, drafts, self.originals)
