@@ -193,7 +193,6 @@ IMAGES = Probe(
         "torch": """Tensor._make_wrapper_subclass Tensor._neg_view
             Tensor._post_accumulate_grad_hooks""",
         "torch.nn.modules.module": "*._non_persistent_buffers_set",
-        "torch.nn.parallel.distributed": "DistributedDataParallel._build_parameters_for_reducer",
         "torch.distributed._composable_state": "_insert_module_state",
         "torch.utils.data.dataloader": " ".join(
             f"_MultiProcessingDataLoaderIter.{name}"

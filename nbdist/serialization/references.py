@@ -13,7 +13,7 @@ from typing import Any
 
 from nbdist.frames import OURS, is_users
 
-SCALARS = frozenset({int, float, bool, str, bytes, complex, type(None)})
+SCALARS: frozenset[type] = frozenset({int, float, bool, str, bytes, complex, type(None)})
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _EMPTY = SCALARS | {CodeType, FrameType}
 _CONTAINERS = frozenset({dict, OrderedDict, list, tuple, set})

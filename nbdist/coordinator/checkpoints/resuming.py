@@ -91,7 +91,11 @@ def _take_offer(job: Job, cell: JobCell, steps: int) -> Steps[JobCell]:
 
 def _goes_on(steps: int, repeated: int | None = None) -> str:
     text = f"The cell goes on after step {steps:,}" if steps else "The cell begins again"
-    return f"{text}." if repeated is None else f"{text}, and repeats {wording.counted(repeated, 'step')}."
+    return (
+        f"{text}."
+        if repeated is None
+        else f"{text}, and repeats {wording.counted(repeated, 'step')}."
+    )
 
 
 def _prepare_for_restarts(job: Job, work: tasks.RunCell) -> Steps[None]:

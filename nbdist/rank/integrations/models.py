@@ -196,7 +196,11 @@ def _use_python_hooks() -> None:
 
 def reducers_inputs(model: Any) -> tuple[Any, ...]:
     """Give what a DDP model's reducer was built from, for `adopt_replica`."""
-    return _reduced.get(model) or (*model._build_parameters_for_reducer(), {})
+    if model in _reduced:
+        return _reduced[model]
+    trained = [each for each in replicated_parameters(model) if each.requires_grad]
+    sparse = {id(m.weight) for m in model.modules() if getattr(m, "sparse", None) is True}
+    return trained, [id(each) in sparse for each in trained], {}
 
 
 def adopt_replica(model: Any, inputs: tuple[Any, ...]) -> None:

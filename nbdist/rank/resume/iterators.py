@@ -98,7 +98,9 @@ def _itertools(writer: Writer, iterator: Any) -> Recipe:
             return itertools.islice, (held[0], following - count, left, step)
         case itertools.product() if not words[3] & 1:
             pools, taken = held[0], 0
-            for pool, index in zip(pools, ctypes.cast(words[1], _INDICES)[: len(pools)], strict=True):
+            for pool, index in zip(
+                pools, ctypes.cast(words[1], _INDICES)[: len(pools)], strict=True
+            ):
                 taken = taken * len(pool) + index
             return itertools.islice, (Call(itertools.product, pools), taken + len(held) - 1, None)
     return iter, ((),)

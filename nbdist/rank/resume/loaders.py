@@ -215,7 +215,9 @@ def _answer(ticket: float, large: dict[ways.Way, str]) -> None:
 
 def _write_worker(names: dict[str, Any], large: dict[ways.Way, str]) -> tuple[int, bytes]:
     roots = {"dataset": names["dataset"], "collate_fn": names["collate_fn"]}
-    left_out: list[tuple[Any, ways.Way]] = [(names["collate_fn"], ((references.KEY, "collate_fn"),))]
+    left_out: list[tuple[Any, ways.Way]] = [
+        (names["collate_fn"], ((references.KEY, "collate_fn"),))
+    ]
     for way, fingerprint in large.items():
         try:
             if _fingerprint(part := ways.follow(roots, way)) == fingerprint:

@@ -1,0 +1,71 @@
+"""Runs a program undisturbed, and again with deaths, to compare all that it leaves."""
+
+import textwrap
+
+PRELUDE = """\
+import copy, hashlib, itertools, os, random, time
+import numpy as np
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+for seed in (torch.manual_seed, random.seed, np.random.seed):
+    seed(rank)
+def digest(*parts):
+    text = hashlib.sha1()
+    for part in parts:
+        if isinstance(part, nn.Module):
+            text.update(digest(*part.parameters(), *part.buffers()).encode())
+        elif isinstance(part, torch.Tensor):
+            part = part.to_local() if hasattr(part, "to_local") else part
+            text.update(repr(part.detach().cpu().tolist()).encode())
+        else:
+            text.update(repr(part).encode())
+    return text.hexdigest()
+def network():
+    layers = nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Dropout(0.2), nn.Linear(6, 1)
+    return nn.Sequential(*layers).to(device)
+def learn(model, opt, x, y):
+    loss = (model(x.to(device)) - y.to(device)).square().mean()
+    opt.zero_grad()
+    loss.backward()
+    opt.step()
+    tick()
+    return loss.item()
+ticks = 0
+def tick():
+    global ticks
+    ticks += 1
+    time.sleep(0.004)
+    if rank == VICTIM and ticks in DEATHS and not os.path.exists(mark := f"{FOLDER}/died{ticks}"):
+        open(mark, "w").close()
+        os.kill(os.getpid(), 9)
+def draw(n):
+    dice = torch.Generator().manual_seed(0)
+    return TensorDataset(torch.randn(n, 4, generator=dice), torch.randn(n, 1, generator=dice))
+"""
+RESULT = "digest(ticks, torch.rand(1), random.random(), np.random.rand()), ticks, digest(*result)"
+
+
+def prepare(ranks, folder, before, deaths=(), victim=1):
+    folder.mkdir(exist_ok=True)
+    ranks.run("%reset -f")
+    ranks.run(f"FOLDER, DEATHS, VICTIM = {str(folder)!r}, {deaths}, {victim}\n{PRELUDE}")
+    ranks.run(textwrap.dedent(before))
+
+
+def undisturbed(ranks, folder, before, job):
+    prepare(ranks, folder / "undisturbed", before)
+    ranks.run(textwrap.dedent(job))
+    return ranks.value(RESULT)
+
+
+def check(ranks, folder, before, job, deaths=(9, 22), every=0.02):
+    """`job` calls `tick` at each step, and leaves what is to be compared in `result`."""
+    expected = undisturbed(ranks, folder, before, job)
+    prepare(ranks, folder / "disturbed", before, deaths)
+    ranks.snapshot([], every=every)
+    told = ranks.run(textwrap.dedent(job), restarts=len(deaths)).text
+    assert f"Restart {len(deaths)} of" in told and "goes on after step" in told, told
+    assert "differs" not in told and "not taken" not in told, told
+    assert ranks.value(RESULT) == expected, told
+    return told

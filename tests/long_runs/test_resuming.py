@@ -1,0 +1,153 @@
+"""Ordinary training code, killed twice, ends with the bits that it would have had."""
+
+import pytest
+
+from tests.long_runs import resuming
+
+pytestmark = pytest.mark.slow
+
+PLAIN = """
+    model = DDP(network())
+    opt = torch.optim.AdamW(model.parameters(), 0.01)
+    sampler = DistributedSampler(data := draw(64))
+    loader = DataLoader(data, 4, sampler=sampler)
+"""
+PROGRAMS = {
+    "epochs": (
+        PLAIN,
+        """
+        from tqdm.auto import tqdm
+        schedule = torch.optim.lr_scheduler.OneCycleLR(opt, 0.1, total_steps=32)
+        history, epoch = [], 0
+        with open(f"{FOLDER}/log{rank}", "w") as log, torch.autocast("cpu", cache_enabled=False):
+            for epoch in range(epoch, 4):
+                sampler.set_epoch(epoch)
+                for i, (x, y) in enumerate(tqdm(loader)):
+                    history.append(learn(model, opt, x, y))
+                    schedule.step()
+                    print(epoch, i, history[-1], file=log)
+        result = model, history, open(log.name).read()
+        """,
+    ),
+    "sweep": (
+        "from torch.distributed.fsdp import fully_shard",
+        """
+        class Run:
+            made = 0
+            def __init__(self, rate):
+                Run.made += 1
+                self.model = network()
+                for part in (self.model[0], self.model):
+                    fully_shard(part)
+                self.opt = torch.optim.Adam(self.model.parameters(), rate)
+            def batches(self):
+                while True:
+                    yield from DataLoader(draw(20), 4, shuffle=True)
+            def fit(self):
+                def step(batch):
+                    nonlocal total
+                    total += learn(self.model, self.opt, *batch)
+                total = 0
+                for batch in itertools.islice(self.batches(), 7):
+                    step(batch)
+                return total, digest(self.model)
+        result = [Run(a * b).fit() for a, b in itertools.product((0.1, 0.01), (1, 2))], Run.made
+        """,
+    ),
+    "workers": (
+        PLAIN
+        + """
+    class Noisy(torch.utils.data.Dataset):
+        def __init__(self):
+            self.rows, self.dice = torch.randn(20_000, 5), np.random.default_rng(rank)
+        def __len__(self):
+            return 28
+        def __getitem__(self, index):
+            row = self.rows[index] + random.random() + torch.rand(()) + self.dice.random()
+            return row[:4], row[4:]
+    class Lines(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            with open(f"{FOLDER}/lines{rank}") as lines:
+                for line in itertools.islice(lines, 9 + 12 * torch.utils.data.get_worker_info().id):
+                    yield torch.randn(4) * int(line), torch.zeros(1)
+    open(f"{FOLDER}/lines{rank}", "w").write("".join(f"{n}\\r\\n" for n in range(99)))
+    one = DataLoader(Noisy(), 4, shuffle=True, num_workers=2, persistent_workers=True)
+    other = DataLoader(Lines(), 3, num_workers=2)
+    """,
+        """
+        result = [model]
+        for epoch in range(2):
+            for batches in (one, other):
+                it = iter(batches)
+                while batch := next(it, None):
+                    result.append(learn(model, opt, *batch))
+        del one, batches, it
+        """,
+    ),
+    "stateful loader": (
+        PLAIN
+        + """
+    from torchdata.stateful_dataloader import StatefulDataLoader
+    loaders = [StatefulDataLoader(data, 4, sampler=sampler, num_workers=n) for n in (0, 2)]
+    """,
+        """
+        result = [model]
+        for epoch, loader in zip(range(4), [*loaders[:1] * 2, *loaders[1:] * 2]):
+            sampler.set_epoch(epoch)
+            result += [learn(model, opt, x, y) for x, y in loader]
+        """,
+    ),
+    "whole state": (
+        PLAIN
+        + """
+    import torchmetrics
+    metric, scale = torchmetrics.MeanMetric(sync_on_compute=False), 5
+    model = network()
+    model[0].requires_grad_(False)
+    model.register_buffer("seen", torch.zeros((), device=device), persistent=False)
+    model[4].weight.register_hook(lambda gradient: gradient * scale)
+    average, compiled = copy.deepcopy(model), torch.compile(model, backend="aot_eager")
+    opt = torch.optim.SGD(model[1:].parameters(), 0.01, 0.9)
+    table = np.zeros((40, 100))
+    rows = torch.from_numpy(table)
+    """,
+        """
+        def train():
+            for step, (x, y) in zip(range(30), itertools.cycle(loader)):
+                if step == 5:
+                    opt.add_param_group({"params": model[0].requires_grad_().parameters()})
+                metric.update(loss := learn(compiled, opt, x, y))
+                model.seen += 1
+                rows[step] = loss
+                for mean, weight in zip(average.parameters(), model.parameters()):
+                    mean.data.lerp_(weight.data, 0.1)
+                if step % 10 == 9:
+                    yield table.sum()
+        result = [model, average]
+        for number, total in enumerate(train()):
+            result += number, total, metric.compute()
+        """,
+    ),
+    "two optimisers": (
+        PLAIN
+        + """
+    critic = DDP(nn.Linear(1, 1).to(device))
+    other = torch.optim.RMSprop(critic.parameters())
+    """,
+        """
+        for step in range(14):
+            fake = model(torch.randn(4, 4, device=device))
+            for _ in range(2):
+                learn(critic, other, fake.detach(), torch.zeros(1))
+            opt.zero_grad()
+            critic(fake).mean().backward()
+            opt.step()
+        result = model, critic
+        """,
+    ),
+}
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_it_ends_with_the_same_bits(start, tmp_path, program):
+    resuming.check(start(), tmp_path, *PROGRAMS[program])
