@@ -41,6 +41,7 @@ class FakeCluster:
         self.inbox = defaultdict(list)  # What clients have heard, by (client, ticket).
         self.memory, self.folders = {}, {}  # The snapshots that the ranks hold.
         self.saves = []  # The step of each of rank 0's attempts.
+        self.steps_in = {}  # Of the cell, by the serial of its snapshot.
         self.on_save = lambda rank, order: None  # It may give another answer.
         self.meetings = defaultdict(set)  # The steps at which the ranks stood, for each halt.
         self.restored = defaultdict(set)  # The snapshots that the ranks read, for each restore.

@@ -47,7 +47,7 @@ class FakeRank:
         self.loop = self.halted = None  # The task's own, and that of the cell which it visits.
         self.hold = self.target = self.decision = None
         self.weights = 0  # Its one variable, which each step changes.
-        self.located = None
+        self.located, self.goes_on_from = None, 0
 
     def report(self):
         self.serial += 1
@@ -189,6 +189,8 @@ class FakeRank:
                 self.world.cells_on_top[number].add(self.halted is not None)
                 self.cells.append(number)
                 self._run(code.split()[self.order.rank])
+                if self.loop and task.work.resumes:
+                    self.loop.steps = self.goes_on_from
             case tasks.Resume(abandon) if self.halted:
                 self.loop, self.halted = self.halted, None
                 self.doing = self.loop.word
@@ -214,6 +216,7 @@ class FakeRank:
                 if rank == 0 and self.halted:
                     self.world.saves.append(self.halted.steps)
                 memory[rank, place.number] = place.serial, self.weights
+                self.world.steps_in[place.serial] = self.halted.steps if self.halted else 0
                 return self.world.on_save(self, work) or checkpoints.Saved(8, (), (), ["weights"])
             case checkpoints.Locate(source):
                 wanted = self.world.folders.get(source) if isinstance(source, str) else source
@@ -221,13 +224,12 @@ class FakeRank:
                 if wanted is None or serial != wanted.serial:
                     return checkpoints.Refusal("It is gone.")
                 self.world.restored[self.task].add(serial)
+                self.goes_on_from = self.world.steps_in[serial]
                 return checkpoints.Found(["weights"], (), self.order.size, self.world.clock.time())
             case checkpoints.Apply():
                 self.weights = self.located
             case checkpoints.Recall():
                 return checkpoints.Recalled(None)
-            case checkpoints.Examine():
-                return checkpoints.Flow()
         return []
 
     def _write(self, stage):

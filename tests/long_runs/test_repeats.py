@@ -97,7 +97,7 @@ before = len(compiles)"""
     assert f"The 4 repeated steps {MATCHED}" in told
     resumed.driver.train(1)
     resumed.driver.run("fast(x)")
-    same = resumed.driver.value("len(compiles) == before > 0, sys.getprofile()")
+    same = resumed.driver.value("len(compiles) == 2 * before > 0, sys.getprofile()")  # Restored.
     assert same == [(True, None)] * 2
     resumed.driver.run("assert torch.autograd._engine_run_backward is backward")
 

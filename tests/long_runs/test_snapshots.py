@@ -232,7 +232,7 @@ def test_gradients_are_kept_only_while_a_step_has_yet_to_use_them(two):
         ("import threading; bad = {'a': [threading.Lock()]}", r"`bad\['a'\]\[0\]` cannot be kept"),
         ("bad = lambda: 1", "`bad` cannot be kept"),
         ("bad = {'g': model}", r"`bad\['g'\]` cannot be kept: a model"),
-        ("bad = torch.utils.data.DataLoader([1])", "StatefulDataLoader"),
+        ("bad = [torch.utils.data.DataLoader([1])]", r"`bad\[0\]` cannot be kept: a loader"),
         ("bad = iter(open(os.devnull)) if rank else 1", "On rank 1: `bad` cannot be kept"),
         ("bad = torch.zeros(1).expand(2**42)", "too little memory: .* 16 TiB"),
     ],
@@ -342,7 +342,7 @@ class TestRestarts:
         with pytest.raises(BadOption, match="Ranks are new since the last snapshot"):
             ranks.run(TRAIN, restarts=1)
         ranks.restore()
-        assert "sets `step` before reading" in ranks.run("for step in range(2): 0", restarts=1).text
+        assert ranks.run("for step in range(2): 0", restarts=1).text == ""
 
     def test_an_edited_set_up_cell_replaces_its_earlier_self(self, start):
         ranks = start()

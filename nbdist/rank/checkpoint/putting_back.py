@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -38,10 +39,13 @@ class Restore:
         if self.index.image and not self.named.reshards:
             self.image = Image(source, rank, scope.globals, device)
         self._order = checkpoints.Check()
-        self._before = variables.Before(scope.globals)
         self._replayed: Collection[str] = ()
         self._kept: dict[str, Any] = {}  # A survivor's own.
         self._originals: Mapping[Any, Any] = {}
+
+    @cached_property
+    def _before(self) -> variables.Before:
+        return variables.Before(self._scope.globals)
 
     def describe(self, **stored: Any) -> checkpoints.Found:
         index, image, size = self.index, self.image, self._source.size
