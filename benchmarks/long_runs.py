@@ -11,6 +11,8 @@ from pathlib import Path
 import nbdist
 from nbdist.client import jobs
 from nbdist.client.observer import Observer
+from nbdist.protocol import keeping
+from tests.long_runs.support import bytes_held
 
 RANKS, REPEATS = 2, 9
 # Weights and Adam's two moments make up the state. The loop's own steps take almost no time.
@@ -96,10 +98,7 @@ def snapshots(layers: int) -> None:
             clones.append(max(cluster.pull("clone_seconds")))
         visits = [pause_for(cluster, lambda: cluster.run("pass")) for _ in range(REPEATS)]
         nbytes = sum(cluster.pull("nbytes"))
-        newest = max(
-            Path("/dev/shm").glob("nbdist-snapshots-*"), key=lambda each: each.stat().st_mtime
-        )
-        held = sum(file.stat().st_blocks * 512 for file in newest.iterdir())
+        held = bytes_held(keeping.read_note(session._found.folder)[0])
 
         recoveries = []
         for repeat in range(REPEATS):

@@ -15,6 +15,7 @@ import nbdist
 from nbdist.client.cluster import Cluster
 from nbdist.client.observer import Observer
 from nbdist.client.session import Session
+from nbdist.protocol import keeping, registry
 from nbdist.protocol.options import Options, read
 from tests.support import leaks
 from tests.support.kernel import Kernel
@@ -90,6 +91,8 @@ def pytest_runtest_teardown(item):
 @pytest.fixture(scope="session", autouse=True)
 def nothing_left_behind():
     yield
+    for folder in registry.home().glob("*"):  # What killed clusters have left, for an hour.
+        keeping.free_noted(folder)
     leaks.assert_all_end(leaks.descendants(os.getpid()))
 
 

@@ -20,6 +20,7 @@ from typing import Any
 
 from nbdist import logs
 from nbdist.agent import folders, forkserver, identity, network, processes, syncing
+from nbdist.agent.lease import Lease
 from nbdist.logs import log
 from nbdist.protocol.control import (
     CONFIG_VARIABLE,
@@ -66,6 +67,7 @@ class Agent:
     def __init__(self, config: AgentConfig, task: LaunchedTask | None, folder: Path) -> None:
         self._config = config
         self._folder = folder
+        self._lease = Lease()
         self._forkserver: int | None = None
         self._pipe: Connection | None = None
         self._signals = processes.watch_signals(
@@ -99,17 +101,18 @@ class Agent:
             if time.monotonic() - beaten >= _BEAT_SECONDS:
                 beaten = time.monotonic()
                 channel.send(socket, Heartbeat())
+                self._lease.hold()
             ready = dict(poller.poll(int(_BEAT_SECONDS * 500)))
             for (frame,) in channel.arrivals(socket):
                 lifeline.heard()
                 message = pickle.loads(frame)
                 if isinstance(message, Shutdown):
                     log.info("Told to shut down.")
-                    if message.keep_snapshots:
-                        folders.disown_snapshots(self._folder)
+                    if not message.keep_snapshots:
+                        self._lease.free()
                     return
                 if isinstance(message, Spawn):
-                    folders.adopt_snapshots(self._folder, message.memory)
+                    self._lease.hold(message.memory)
                 if isinstance(message, Write):
                     channel.send(
                         socket, Reply(message.ticket, syncing.write(self._folder, message))

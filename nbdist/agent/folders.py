@@ -14,7 +14,6 @@ from contextlib import suppress
 from pathlib import Path
 
 _ADOPTED = ".segments"
-_SNAPSHOTS = "snapshots"
 _YOUNG_SECONDS = 60  # Its maker may have yet to lock it.
 
 
@@ -44,18 +43,7 @@ def adopt_segments(folder: Path, stem: str) -> None:
     (folder / f"{stem}{_ADOPTED}").touch()
 
 
-def adopt_snapshots(folder: Path, memory: str) -> None:
-    with suppress(FileExistsError):
-        (folder / _SNAPSHOTS).symlink_to(memory)
-
-
-def disown_snapshots(folder: Path) -> None:
-    (folder / _SNAPSHOTS).unlink(missing_ok=True)
-
-
 def remove(folder: Path) -> None:
-    with suppress(OSError):
-        shutil.rmtree((folder / _SNAPSHOTS).readlink())
     for mark in folder.glob(f"*{_ADOPTED}"):
         _remove_segments(mark.stem)
     shutil.rmtree(folder, ignore_errors=True)

@@ -5,15 +5,15 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
 from nbdist.agent import folders
 
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
 _LOG_TAIL_BYTES = 4000
 
 
@@ -21,6 +21,18 @@ def adopt_orphans() -> None:
     """Have descendants whose parent has ended become our children, so that we can end them."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+@contextmanager
+def disowning() -> Iterator[None]:
+    """Let go of the descendants whose parent ends during this block."""
+    prctl, adopts = ctypes.CDLL(None).prctl, ctypes.c_int()
+    prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(adopts), 0, 0, 0)
+    prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
+    try:
+        yield
+    finally:
+        prctl(_PR_SET_CHILD_SUBREAPER, adopts.value, 0, 0, 0)
 
 
 def fork(run: Callable[[], object], log: Path) -> int:

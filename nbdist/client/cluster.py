@@ -218,10 +218,10 @@ class Cluster:
         with self._job() as observer:
             jobs.snapshot(self._session, names, every, dir, off, observer, keep)
 
-    def restore(self, dir: Path | None = None) -> None:
-        """Put the last snapshot back, or the one in `dir`."""
+    def restore(self, dir: Path | None = None, back: int = 0) -> None:
+        """Put back the last snapshot in memory or in `dir`, or the one `back` before that."""
         with self._job() as observer:
-            self._session.submit(jobs.restoring(self._session, dir), observer)
+            self._session.submit(jobs.restoring(self._session, dir, back), observer)
 
     # How the ranks stand, and what has happened. Any thread may ask, even while code runs.
 

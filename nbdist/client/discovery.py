@@ -14,13 +14,14 @@ from pathlib import Path
 
 from nbdist import spawn
 from nbdist.errors import DistributedError, StartError
-from nbdist.protocol import registry
+from nbdist.protocol import keeping, registry
 from nbdist.protocol.requests import CoordinatorConfig
 from nbdist.ranksets import BadOption
 
 _POLL_SECONDS = 0.005
 _LISTEN_SECONDS = 120.0
 _CRASH_FILE = "coordinator.out"
+_last_unnamed: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,11 @@ def find_or_start(name: str, tick: Callable[[], None]) -> Found:
 
 
 def start_unnamed(tick: Callable[[], None]) -> Found:
-    """Start a coordinator under a made-up name, so that `nbdist list` can show it."""
+    """Start a coordinator under a made-up name, so that `nbdist list` can show it.
+
+    It takes over any snapshots of this process's last one, if that was killed.
+    """
+    global _last_unnamed
     name = f"unnamed-{secrets.token_hex(3)}"
     folder, temporary = registry.folder_of(name), False
     try:
@@ -65,8 +70,19 @@ def start_unnamed(tick: Callable[[], None]) -> Found:
         lock = registry.claim(folder)
     if lock is None:
         return start_unnamed(tick)
+    with suppress(OSError):
+        if _last_unnamed and not registry.is_held(_last_unnamed):
+            (_last_unnamed / keeping.NOTE).replace(folder / keeping.NOTE)
+    _last_unnamed = folder
     found = _start(CoordinatorConfig(name, str(folder), lock, os.getpid()), tick)
     return Found(folder, found.record, found.child, temporary)
+
+
+def free_snapshots(found: Found) -> None:
+    """Free what a killed coordinator has left on this host, unless another has taken it over."""
+    with suppress(OSError):
+        if not registry.is_held(found.folder):
+            keeping.free_noted(found.folder)
 
 
 def known() -> str:

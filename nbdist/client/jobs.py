@@ -144,8 +144,10 @@ def snapshot(
         observer.say(session.ask(requests.GetSnapshots()))
 
 
-def restoring(session: Session, folder: Path | None) -> requests.Restore:
-    return requests.Restore(_absolute(folder), *whereabouts(session.options))
+def restoring(session: Session, folder: Path | None, back: int = 0) -> requests.Restore:
+    if type(back) is not int or back < 0:
+        raise BadOption(f"--back {back!r}: give a number from 0 up. 1 is the last but one.")
+    return requests.Restore(_absolute(folder), *whereabouts(session.options), back)
 
 
 def check_flags(flags: Mapping[str, object]) -> None:

@@ -287,6 +287,7 @@ class Session:
                 with suppress(Empty):
                     answers.get(timeout=replies.TICK_SECONDS)
             self._close(_STOPPED)
+            discovery.free_snapshots(self._found)
 
     def detach(self) -> None:
         if self.name is None:

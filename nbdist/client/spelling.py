@@ -17,7 +17,7 @@ _SWITCHES = {"restore", "setup", "trace", "off", "all", "follow"}
 _VALUED = {
     *(option.name for option in fields(Options)),
     *("name", "idle_timeout", "ranks", "rank", "timeout", "output", "restarts"),
-    *("every", "dir", "keep", "save"),
+    *("every", "dir", "keep", "back", "save"),
 }
 _COMMAND = re.compile(r"`(%dist [^`]+|%%distributed[^`]*)`")
 _FLAG = r"(--[a-z][a-z-]*|-n)\b"

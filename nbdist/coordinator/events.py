@@ -164,11 +164,22 @@ class Log:
 
 
 @dataclass(frozen=True)
+class Bequeath:
+    """Leave word of the snapshots, for the cluster that follows if this coordinator is killed."""
+
+    memory: str
+    nearby: bool
+    contents: bytes
+
+
+@dataclass(frozen=True)
 class Exit:
     """Give up the cluster's name. The commands after this one are the last."""
 
-    memory: str  # The snapshots' folder, which no agent may have adopted.
+    memory: str  # The snapshots' keeper, which no agent may be left to end.
 
 
 LauncherCommand = PrepareLauncher | HostsReady | Inquire | StopLauncher
-Command = ToHost | ToWidget | ToClient | Launch | LauncherCommand | RememberSource | Log | Exit
+Command = (
+    ToHost | ToWidget | ToClient | Launch | LauncherCommand | RememberSource | Log | Bequeath | Exit
+)

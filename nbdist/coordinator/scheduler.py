@@ -219,12 +219,16 @@ class Scheduler:
                 f"The background job, {failed.label}, has ended with {failed.error.kind}. "
                 "`%dist wait` shows it."
             )
-        return (yield from user_jobs.run(job, spec))
+        values = yield from user_jobs.run(job, spec)
+        yield from snapshots.take_after_cell(job)
+        return values
 
     def _end(self, job: Job, value: object, error: BaseException | None) -> None:
         cluster, spec = self._cluster, job.spec
         cluster.task = None
         self.queue.renew()
+        if job.visited is None:
+            cluster.checkpoints.end_job(job.progress.steps)
         if not isinstance(spec, requests.Query):
             self.worked_at = self._now()
         if cluster.phase in _UNSTARTED:  # Its error waits until nothing is left behind.

@@ -4,7 +4,6 @@ import gc
 import json
 import linecache
 import os
-import shutil
 import signal
 import sys
 import time
@@ -24,7 +23,7 @@ from nbdist.coordinator.machine import StateMachine
 from nbdist.coordinator.sockets import Authenticator, ClientServer, HostServer
 from nbdist.errors import StartError
 from nbdist.logs import log
-from nbdist.protocol import channel, registry, requests
+from nbdist.protocol import channel, keeping, registry, requests
 
 _BUSY_TICK_MILLISECONDS, _IDLE_TICK_MILLISECONDS = 20, 250
 _FAREWELL_MILLISECONDS = 1000
@@ -56,6 +55,8 @@ class Server:
     def __init__(self, config: requests.CoordinatorConfig) -> None:
         self._config, self._folder = config, Path(config.folder)
         self._machine = StateMachine(config.name, config.owner is None, time)
+        if note := keeping.read_note(self._folder):
+            self._machine.cluster.checkpoints.inherit(*note)
         self._posted = channel.Outbox()  # From the launcher's thread, and from signals.
         self._launcher = LauncherThread(self._posted.put)
         self._authenticator = Authenticator()
@@ -119,8 +120,12 @@ class Server:
                 self._remember(file, text)
             case events.Launch(traits):
                 self._launch(traits)
+            case events.Bequeath(memory, nearby, contents):
+                keeping.leave_note(self._folder, memory, nearby, contents)
             case events.Exit(memory):
-                shutil.rmtree(memory, ignore_errors=True)
+                if self._hosts is not None:  # A start that is refused costs no inherited snapshot.
+                    keeping.free(memory)
+                    keeping.free_noted(self._folder)
                 registry.withdraw(self._folder)
                 os.close(self._config.lock)
                 self._exiting = True

@@ -178,6 +178,7 @@ def _long_runs(command: Callable[[str, str], Parser]) -> None:
     add("--restarts", type=_count, default=0, metavar="N", help="if not as often as before")
     restore = command("restore", "Put the last snapshot back.")
     restore.add_argument("--dir", metavar="PATH", help="the one in this folder")
+    restore.add_argument("--back", type=_count, default=0, metavar="N", help="N before the last")
 
 
 def _local_options(parser: Parser, backends: Sequence[str]) -> None:

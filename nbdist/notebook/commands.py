@@ -107,7 +107,7 @@ class Commands:
         )
 
     def restore(self) -> None:
-        self._cluster.restore(self._given.dir)
+        self._cluster.restore(self._given.dir, getattr(self._given, "back", 0))
 
     def resume(self) -> None:
         given = self._given

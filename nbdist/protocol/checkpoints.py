@@ -18,9 +18,8 @@ class Refusal:
 
 
 class Buffer(NamedTuple):
-    """One of the two places in memory, and the snapshot that it should hold."""
+    """Names a snapshot in memory."""
 
-    number: int
     serial: int
     size: int  # How many ranks took it.
 
@@ -49,10 +48,14 @@ class Save(Work["Saved | Refusal"], kind=Kind.ON_VARIABLES):
     names: Sequence[str]
     buffer: Buffer
     by_user: bool = True
-    folder: str | None = None  # It will be written there, if that is free or holds one of `runs`.
-    runs: Collection[str] = ()
+    folder: str | None = (
+        None  # It will be written there, and goes there at once if memory is short.
+    )
     cell: JobCell | None = None  # That which is halted, or is about to begin.
     must_resume: bool = False  # Refuse a snapshot from which that cell could not go on.
+    kept: Sequence[Buffer] = ()  # Those that must stand, newest first. It replaces any other.
+    continues: str = ""  # Its run, if the job has one. Else the variables tell,
+    new_run: str = ""  # or they begin this one.
 
 
 @dataclass(frozen=True)
@@ -62,12 +65,36 @@ class Saved:
     absent: Collection[str]  # Those that this rank does not have.
     names: Sequence[str] = ()  # Those that it chose, if it was given none.
     unresumable: str = ""  # Why the cell could not go on from it.
+    run: str = ""
+
+
+class Health(NamedTuple):
+    """The signs by which a snapshot is suspected of a divergence."""
+
+    peak: float = 0.0  # The largest magnitude of a weight.
+    nans: int = 0  # How many of its variables' tensors hold NaN.
+
+
+@dataclass(frozen=True)
+class Seal(Work["Sealed"], kind=Kind.CONCURRENT):
+    """Finish and check the snapshot that was last saved, while the cell may go on."""
+
+    folder: str | None  # It is to be written there, if that is free or holds one of `runs`.
+    runs: Collection[str]
+
+
+@dataclass(frozen=True)
+class Sealed:
+    health: Health = field(default_factory=Health)
     nan: str = ""  # The key of a weight that holds NaN.
+    obstacle: str = ""  # Why it may not be written to that folder.
+    has_gradients: bool = False
+    void: bool = False  # It is not as the variables were. The next will be.
 
 
 @dataclass(frozen=True)
 class Discard(Work[None], kind=Kind.ON_VARIABLES):
-    """Free both buffers."""
+    """Free every snapshot in memory."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +102,7 @@ class Locate(Work["Found | Refusal"], kind=Kind.ON_VARIABLES):
     """Open a snapshot, and check that it is whole."""
 
     source: Buffer | str
+    back: int = 0  # In a folder, so many before its last.
 
 
 @dataclass(frozen=True)
@@ -187,9 +215,10 @@ class WritePieces(Work[bytes], kind=Kind.CONCURRENT):
 
 @dataclass(frozen=True)
 class Publish(Work[bool], kind=Kind.CONCURRENT):
-    """Put a written snapshot in the place of the folder's last."""
+    """Put a written snapshot in the place of the folder's last, and remove the oldest."""
 
     folder: str
     part: str
     accounts: Sequence[bytes]
     manifest: Mapping[str, object]
+    keep: int | None  # How many it is to hold, if not as many as before.

@@ -261,7 +261,7 @@ class Spawn:
     env: Mapping[str, str]
     ports: tuple[int, int]  # The coordinator's, for tasks and for output.
     beside_coordinator: bool
-    memory: str  # The folder for snapshots, which outlives the rank.
+    memory: str  # The address of the keeper, which holds the snapshots.
     gpus: Sequence[int] = ()  # The host's that the user chose. The rank sees only those.
 
 

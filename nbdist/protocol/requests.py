@@ -70,6 +70,7 @@ class Restore:
     folder: str | None = None  # With none, from memory, or failing that the snapshot's own folder.
     directory: str | None = None
     path: Sequence[str] | None = None
+    back: int = 0  # So many before the last.
 
 
 @dataclass(frozen=True)

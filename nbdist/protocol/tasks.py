@@ -79,6 +79,7 @@ class RunCell(Work[Flow | Halted | None], kind=Kind.PROGRAM):
     trace: bool = False
     autoreload: Autoreload = ()
     setup: bool = False
+    kept: bool = False  # Snapshots will be due, so a loop with no optimiser needs safe points.
     resumes: bool = False  # It goes on from where it stood, and not from its first line.
 
 

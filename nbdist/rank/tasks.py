@@ -19,7 +19,7 @@ from nbdist.rank.checkpoint.manager import CheckpointManager
 from nbdist.rank.checkpoint.setup import SetUp
 from nbdist.rank.inspect import Inspector
 from nbdist.rank.inspect.tracing import Tracer
-from nbdist.rank.integrations import optimizers
+from nbdist.rank.integrations import by_hand, optimizers
 from nbdist.rank.interrupts import Interrupts
 from nbdist.rank.ipython import prompts
 from nbdist.rank.ipython.engine import Engine
@@ -143,5 +143,6 @@ class Handlers:
             return place.enter(code)
 
         start = place.statement, go_on
-        with tracing, shell.within(self._scope):
+        counting = by_hand.counted() if cell.kept else nullcontext()
+        with tracing, counting, shell.within(self._scope):
             self._interrupts.allow_awaiting(lambda: shell.run(cell, *start), loop.run)

@@ -43,6 +43,7 @@ class FakeCluster:
         self.saves = []  # The step of each of rank 0's attempts.
         self.steps_in = {}  # Of the cell, by the serial of its snapshot.
         self.on_save = lambda rank, order: None  # It may give another answer.
+        self.on_seal = lambda rank: None
         self.meetings = defaultdict(set)  # The steps at which the ranks stood, for each halt.
         self.restored = defaultdict(set)  # The snapshots that the ranks read, for each restore.
         self.cells_on_top = defaultdict(set)  # Whether each cell ran as a visit, on each rank.

@@ -215,12 +215,17 @@ class FakeRank:
             case checkpoints.Save(_, place):
                 if rank == 0 and self.halted:
                     self.world.saves.append(self.halted.steps)
-                memory[rank, place.number] = place.serial, self.weights
                 self.world.steps_in[place.serial] = self.halted.steps if self.halted else 0
-                return self.world.on_save(self, work) or checkpoints.Saved(8, (), (), ["weights"])
+                kept = {each.serial for each in work.kept}
+                for key in [key for key in memory if key[0] == rank and key[1] not in kept]:
+                    del memory[key]
+                memory[rank, place.serial] = place.serial, self.weights
+                return self.world.on_save(self, work) or checkpoints.Saved(
+                    8, (), (), ["weights"], run="run"
+                )
             case checkpoints.Locate(source):
                 wanted = self.world.folders.get(source) if isinstance(source, str) else source
-                serial, self.located = memory.get((rank, wanted and wanted.number), (None, None))
+                serial, self.located = memory.get((rank, wanted and wanted.serial), (None, None))
                 if wanted is None or serial != wanted.serial:
                     return checkpoints.Refusal("It is gone.")
                 self.world.restored[self.task].add(serial)
@@ -235,9 +240,11 @@ class FakeRank:
     def _write(self, stage):
         match stage:
             case checkpoints.WritePieces(place, folder):
-                assert self.world.memory[self.order.rank, place.number][0] == place.serial
+                assert (self.order.rank, place.serial) in self.world.memory
                 self.world.folders[folder] = place
                 return b""
+            case checkpoints.Seal():
+                return self.world.on_seal(self) or checkpoints.Sealed()
             case checkpoints.Publish():
                 return True
         return {}

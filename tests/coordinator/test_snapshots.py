@@ -56,7 +56,6 @@ def test_a_refusal_of_the_first_snapshot_stops_the_job_there(background):
     ("answer", "steps", "text"),
     [
         (checkpoints.Refusal("It is open."), range(2, 10**9), "was not taken. It is open."),
-        (checkpoints.Saved(8, (), (), nan="w"), range(10**9), "was not taken. `w` holds NaN."),
         (checkpoints.Saved(8, (), (), unresumable="It is open."), range(10**9), "could not go on"),
     ],
 )
@@ -79,3 +78,40 @@ def test_a_snapshot_that_is_put_off_comes_at_the_next_step_but_not_for_ever():
     fake = FakeCluster()
     fake.on_save = in_the_job(checkpoints.Refusal("Not here.", later=True))
     assert "Not here." in fake.finish(fake.cell("a", "train train", restarts=1), 60).error.text
+
+
+def running_with_snapshots():
+    fake = FakeCluster()
+    fake.finish(fake.submit("a", requests.TakeSnapshot(every=0.5)))
+    request = fake.cell("a", "train train", restarts=1)
+    fake.until(lambda: len(fake.saves) == 2 and fake.cluster.checkpoints.last.steps > 1)
+    return fake, request, fake.cluster.checkpoints.last
+
+
+def test_a_void_snapshot_never_counts_and_another_follows_at_once():
+    fake, request, last = running_with_snapshots()
+    fake.on_seal = lambda rank: checkpoints.Sealed(void=rank.order.rank == 1)
+    fake.until(lambda: len(fake.saves) == 4)
+    assert fake.cluster.checkpoints.last == last and fake.saves[3] - fake.saves[2] <= 3
+    fake.on_seal = lambda rank: None
+    fake.until(lambda: fake.cluster.checkpoints.last != last, 1)
+    assert not said(fake, request)
+
+
+def test_a_snapshot_that_a_death_overtakes_never_counts():
+    fake, request, last = running_with_snapshots()
+    fake.on_seal = lambda rank: fake.kill(rank.order.engine) if rank.order.rank else None
+    fake.until(lambda: fake.restored)
+    assert [*fake.restored.values()] == [{last.buffer.serial}]
+    assert not any("was not taken" in each for each in said(fake, request))
+
+
+@pytest.mark.parametrize("health", [checkpoints.Health(peak=1e6), checkpoints.Health(nans=1)])
+def test_the_last_sound_snapshot_outlives_any_number_of_suspect_ones(health):
+    fake, _, last = running_with_snapshots()
+    state = fake.cluster.checkpoints
+    fake.on_seal = lambda rank: checkpoints.Sealed(health)
+    fake.until(lambda: len(fake.saves) == 8)
+    assert state.last.suspect and state.kept[-1] == last and len(state.kept) <= 3
+    fake.on_seal = lambda rank: None
+    fake.until(lambda: last not in state.kept, 3)

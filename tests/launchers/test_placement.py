@@ -192,6 +192,20 @@ def test_a_cpu_quota_is_read(tmp_path, own, files, cores):
     assert cgroups.cpu_quota(tmp_path, tmp_path / "own") == cores
 
 
+@pytest.mark.parametrize(
+    ("own", "limit", "usage", "cache"),
+    [
+        ("0::/", "memory.max", "memory.current", "inactive_file"),
+        ("4:memory:/", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    ],
+)
+def test_a_memory_limit_is_read_and_cached_files_leave_room(tmp_path, own, limit, usage, cache):
+    (group := tmp_path / own.split(":")[1]).mkdir(exist_ok=True)
+    for name, text in {"own": own, limit: 900, usage: 800, "memory.stat": f"{cache} 50"}.items():
+        (group / name).write_text(f"{text}\n")
+    assert cgroups.free_memory(tmp_path, group / "own") == 150
+
+
 def test_slurms_states_in_words():
     waiting = slurm_queue.Job("PENDING", False, "2030-01-01T09:00:00", "Priority")
     assert waiting.describe() == "pending (Priority), expected to start at 2030-01-01T09:00:00"

@@ -15,8 +15,9 @@ import numpy as np
 import psutil
 
 import nbdist
+from nbdist.protocol import keeping
 from nbdist.protocol.metrics import POINT
-from tests.long_runs.support import TRAIN, set_up
+from tests.long_runs.support import TRAIN, bytes_held, set_up
 from tests.support.kernel import Kernel
 
 SAMPLE_SECONDS = 5
@@ -69,8 +70,8 @@ def soak(folder, minutes):
                 kernel.ok(TRIM)
                 for name, process in watched.items():
                     samples[name].append(anonymous(process))
-                buffers = Path("/dev/shm", memory_name(folder)).glob("*.data")
-                samples["shared memory"].append(sum(file.stat().st_size for file in buffers))
+                address = keeping.read_note(cluster._session._found.folder)[0]
+                samples["shared memory"].append(bytes_held(address))
                 assert len([*(folder / "run").glob("snapshot-*")]) <= 3
             job = cluster._session.cluster_status().background
             kernel.ok("%%distributed\nlimit = 0")
@@ -81,11 +82,6 @@ def soak(folder, minutes):
         f"{job.steps:,} steps, {job.restarts} restarts, {turn} visits and kills, {points:,} points"
     )
     return samples, points
-
-
-def memory_name(folder):
-    part = next((folder / "run").glob("snapshot-*"))
-    return f"nbdist-snapshots-{part.name.split('-')[1]}"
 
 
 def main(minutes=30.0):

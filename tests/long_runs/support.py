@@ -2,10 +2,15 @@
 
 import os
 import signal
+from contextlib import suppress
+from pathlib import Path
 
+import psutil
+
+from nbdist.agent import keeper
 from nbdist.client import inspection, jobs
 from nbdist.client.observer import Observer
-from nbdist.protocol import tasks
+from nbdist.protocol import keeping, tasks
 from tests.support.leaks import wait_until
 
 IMPORTS = """\
@@ -67,6 +72,29 @@ for seed in (torch.manual_seed, random.seed, np.random.seed):
 """
 
 
+def keeper_of(driver):
+    """The process that holds this cluster's snapshots, and its address."""
+    address = driver.value("get_ipython().before_statement.__self__._server.order.memory")[0]
+    with keeping.connect(address):
+        lines = Path("/proc/net/unix").read_text().splitlines()
+    sockets = {f"socket:[{line.split()[6]}]" for line in lines if line.endswith(f"@{address}")}
+    for process in psutil.process_iter(["cmdline"]):
+        if keeper.__file__ in (process.info["cmdline"] or ()):
+            with suppress(OSError):
+                if os.readlink(f"/proc/{process.pid}/fd/{process.info['cmdline'][-2]}") in sockets:
+                    return process, address
+    raise AssertionError("It has no keeper.")
+
+
+def bytes_held(address):
+    total = 0
+    for name in keeping.names(address):
+        if file := keeping.get(address, name):  # A job's snapshots come and go.
+            with file:
+                total += os.fstat(file.fileno()).st_blocks * 512
+    return total
+
+
 class Heard(Observer):
     def __init__(self):
         self.messages, self.printed = [], []
@@ -111,8 +139,9 @@ class Driver:
         jobs.snapshot(self.session, names, every, folder, off, heard, keep)
         return heard.text
 
-    def restore(self, folder=None):
-        self.session.submit(jobs.restoring(self.session, folder and str(folder)), heard := Heard())
+    def restore(self, folder=None, back=0):
+        spec = jobs.restoring(self.session, folder and str(folder), back)
+        self.session.submit(spec, heard := Heard())
         return heard.text
 
     def restart(self, folder=None, **changes):

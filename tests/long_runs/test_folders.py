@@ -49,7 +49,7 @@ def test_a_folder_serves_a_new_cluster_and_plain_torch(start, tmp_path):
     first.train(3)
     expected = first.state()
     first.session.stop()
-    assert len([*folder.glob("snapshot-*")]) == 1
+    assert len([*folder.glob("snapshot-*")]) == 2
 
     command = [sys.executable, "-W", "ignore", "-c", PLAIN_TORCH, folder, tmp_path / "whole.pt"]
     loaded = subprocess.run(command, capture_output=True, text=True, timeout=100)
@@ -111,7 +111,7 @@ DAMAGE = [
         lambda file: edit(file, '"ranks": 2', '"ranks": 3'),
         "damaged: .*nbdist.json",
     ),
-    ("*/nbdist.json", lambda file: edit(file, '"version": 1', '"version": 2'), "newer nbdist"),
+    ("*/nbdist.json", lambda file: edit(file, '"version": 2', '"version": 3'), "newer nbdist"),
     (".metadata", lambda file: file.write_bytes(file.read_bytes()[:99]), "damaged: .metadata"),
     (".metadata", Path.unlink, "half written"),
     (".metadata", lambda file: shutil.rmtree(file.parent), "There is no folder"),
@@ -153,8 +153,9 @@ def test_someone_elses_files_are_not_replaced(two, tmp_path):
 
 
 def test_a_write_that_fails_is_reported_and_leaves_the_last(two, tmp_path):
-    two.run("import resource; x = torch.zeros(2**18)")
-    for _ in range(2):  # So that both buffers have their room.
+    two.run("import resource; x = torch.full((2**18,), -2.0)")
+    for _ in range(2):  # So that memory has room for both.
+        two.run("x += 1")
         two.snapshot(["x"], folder=tmp_path)
     two.until_written()
     limit = "resource.setrlimit(resource.RLIMIT_FSIZE, ({}, resource.RLIM_INFINITY))"

@@ -1,8 +1,5 @@
 """Snapshots in memory: undo, new ranks, other numbers of ranks, and bad input."""
 
-import os
-from pathlib import Path
-
 import pytest
 
 import nbdist
@@ -10,10 +7,6 @@ from nbdist.ranksets import BadOption
 from tests.long_runs.conftest import CPU_AND_GPU
 from tests.long_runs.support import NAMES, TRAIN, set_up
 from tests.support.leaks import wait_until
-
-
-def memory_of(driver):
-    return Path(driver.value("get_ipython().before_statement.__self__._server.order.memory")[0])
 
 
 @CPU_AND_GPU
@@ -113,33 +106,6 @@ def test_a_restart_reshards(start, kind, sizes):
         assert "own random state cannot carry over" in told
         assert ("different states of `mine`. Each has rank 0's" in told) == (before > 1)
         assert ranks.pull("mine") == [0] * n
-
-
-@pytest.mark.slow
-def test_a_snapshot_outlives_a_cold_restart_and_not_the_cluster(start):
-    ranks = start()
-    ranks.run(set_up("fsdp"), setup=True)
-    ranks.train(2)
-    for _ in range(3):
-        ranks.snapshot()
-    expected, memory = ranks.state(), memory_of(ranks)
-    assert len([*memory.glob("*.data")]) == 2 * 2
-    assert memory.stat().st_mode & 0o077 == 0
-    ranks.restart(env={"ANOTHER": "environment"})
-    assert ranks.state() == expected
-    ranks.session.stop()
-    assert not memory.exists()
-
-
-@pytest.mark.slow
-def test_the_memory_is_freed_when_the_coordinator_is_killed(start):
-    ranks = start()
-    ranks.run("x = 1")
-    ranks.snapshot(["x"])
-    memory = memory_of(ranks)
-    assert memory.exists()
-    os.kill(ranks.session._found.record.pid, 9)
-    wait_until(lambda: not memory.exists(), what="the agent to free it")
 
 
 def test_values_go_back_in_place_unless_they_were_rebound(two):

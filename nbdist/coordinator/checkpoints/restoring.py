@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nbdist import ranksets
-from nbdist.coordinator.checkpoints import snapshots, writing
+from nbdist.coordinator.checkpoints import locating, snapshots, writing
 from nbdist.coordinator.cluster.checkpoint_state import CheckpointRecord
 from nbdist.coordinator.cluster.phases import JobPhase
 from nbdist.coordinator.cluster.setup_cells import SetupCell
@@ -59,9 +59,10 @@ def restore(job: Job, spec: requests.Restore, resumes: bool = False) -> Steps[Re
     if spec.folder is None and state.last is None and state.written is None:
         raise BadOption(_NONE)
     yield from _replace_the_dead(job)
-    source, located = yield from _locate(job, spec.folder)
+    source, located = yield from locating.locate(job, spec.folder, spec.back)
     found, size, record = located[0], len(cluster.ranks), None
-    if not isinstance(source, str) and (record := state.last) is not None:
+    if not isinstance(source, str):
+        record = state.record(spec.back)
         found = replace(found, cell=record.cell, steps=record.steps)
     try:
         if resumes:
@@ -177,20 +178,6 @@ def _replace_the_dead(job: Job) -> Steps[None]:
         raise BadOption(f"{obstacle} Use `%dist restart --restore`.")
 
 
-def _locate(
-    job: Job, folder: str | None
-) -> Steps[tuple[checkpoints.Buffer | str, dict[int, checkpoints.Found]]]:
-    state = job.cluster.checkpoints
-    if folder is None and state.last is not None:
-        answers = yield from cells.on_all(job, checkpoints.Locate(state.last.buffer))
-        whole = all(isinstance(answer, checkpoints.Found) for answer in answers.values())
-        if whole or state.written is None:
-            return state.last.buffer, snapshots.accepted(answers)
-    yield from writing.wait(job)
-    source = folder or (state.written.folder if state.written else "")
-    return source, snapshots.accepted((yield from cells.on_all(job, checkpoints.Locate(source))))
-
-
 def _as_cell(cluster: ClusterState, stored: checkpoints.StoredCell) -> SetupCell:
     work = tasks.RunCell(stored.code, cluster.number_cell(0), setup=True)
     return SetupCell(work, stored.ranks, stored.names)
@@ -213,18 +200,15 @@ def _replay(job: Job, spec: requests.Restore) -> Steps[None]:
 def _check_restart(job: Job, spec: requests.Restart, wanted: requests.Restore) -> Steps[None]:
     """Refuse a restart unless there is something to put in the place of the old variables."""
     cluster, state = job.cluster, job.cluster.checkpoints
-    old, new, kept = cluster.options, spec.options, state.last
+    new, kept = spec.options, state.last
     if wanted.folder is not None:
         well = all(r.free and cluster.silence(r) < SILENCE_SECONDS for r in cluster.ranks)
         if well and cluster.failure is None and state.writing is None:
-            yield from _locate(job, wanted.folder)
+            yield from locating.locate(job, wanted.folder)
         return
     if kept is None and state.written is None:
         raise BadOption(_NONE)
-    stays = cluster.deployment.traits.nearby and (old.launcher, old.hosts) == (
-        new.launcher,
-        new.hosts,
-    )
+    stays = lifecycle.keeps_memory(cluster, new)
     if not (stays or state.written or lifecycle.suits(cluster, new, spec.environment)):
         raise BadOption(
             "The snapshot is in the memory of hosts that this restart gives up. Write it to a "

@@ -1,6 +1,8 @@
-"""Takes snapshots. One counts when every rank has committed it; until then the last stands."""
+"""Takes snapshots. One counts when every rank has sealed it; until then the last stands."""
 
-from collections.abc import Mapping
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from nbdist import ranksets
 from nbdist.coordinator.checkpoints import writing
@@ -16,15 +18,17 @@ from nbdist.ranksets import BadOption
 
 _NEW_RANKS = (
     "Ranks are new since the last snapshot, which theirs would replace. Go back to it with "
-    "`%dist restore`, or give it up by naming the variables to `%dist snapshot` again."
+    "`%dist restore`, or give it up with `%dist snapshot --off`."
 )
 _STOPPED = (
     "--restarts could not resume this cell after a death, so it was stopped at its first "
     "snapshot. The ranks keep their variables."
 )
+_UNSTEADY = "Tensors kept changing while it was taken. Stop the threads that write to them."
 _HALT_SECONDS = 0.02  # What a halt costs beyond its task, which the coordinator cannot time.
 _FIRST_SHARE = 0.1  # Most of a job's first snapshot is imports and allocation, which do not recur.
 _MAX_PUT_OFF = 100
+_ATTEMPTS = 3
 
 
 class _Refused(BadOption):
@@ -33,17 +37,40 @@ class _Refused(BadOption):
     later = False
 
 
+@dataclass
+class _Draft:
+    """A snapshot that the ranks have copied. Once it is sealed it has a `result`, or is void."""
+
+    record: CheckpointRecord
+    plan: requests.TakeSnapshot
+    owner: Job  # That which it halted, if any.
+    by_user: bool
+    visits: Sequence[int]
+    result: CheckpointRecord | BadOption | None = None
+
+
 def take_for_user(job: Job, spec: requests.TakeSnapshot) -> Steps[None]:
     cluster, state = job.cluster, job.cluster.checkpoints
     if spec.off:
         yield from writing.wait(job)
         yield from cells.on_all(job, checkpoints.Discard())
         state.discard()
+        writing.bequeath(cluster)
         job.audience.say("No snapshot is kept in memory now, and no more are taken.")
         return
-    record = yield from take(job, spec, by_user=True)
-    state.schedule(spec)
+    now, plan = _merged(job, spec)
+    record = yield from take(job, now, by_user=True)
+    state.schedule(plan)
     lines = [f"Kept {record.describe()}.", *state.describe_plan()]
+    if now.folder != plan.folder:
+        lines.insert(1, f"This one is written to {now.folder}.")
+    for back, other in enumerate(state.kept):
+        if other.run != record.run and other.trained > record.trained:
+            lines.append(
+                f"These variables do not carry on from an earlier snapshot, which has "
+                f"{wording.counted(other.trained, 'step')} of training and is kept too. "
+                f"`%dist restore --back {back}` puts it back."
+            )
     if record.built and not cluster.setup.cells:
         lines.append(
             "A new rank could not be restored, since no cell is marked `%%distributed --setup`. "
@@ -53,8 +80,27 @@ def take_for_user(job: Job, spec: requests.TakeSnapshot) -> Steps[None]:
     cluster.record("snapshot", "taken", f"number {record.buffer.serial}")
 
 
+def _merged(
+    job: Job, spec: requests.TakeSnapshot
+) -> tuple[requests.TakeSnapshot, requests.TakeSnapshot]:
+    """Give what to take now, and the plan from now on. A plan that repeats is never ended."""
+    old, last = job.cluster.checkpoints.plan, job.cluster.checkpoints.last
+    restarts = job.visited is not None and job.visited.progress.may_restart
+    if old is None and restarts:
+        old = requests.TakeSnapshot()
+    if old is None or not (old.every or restarts):
+        return spec, spec
+    folder, keep = spec.folder or old.folder, spec.keep or old.keep
+    if spec.every is not None:
+        plan = requests.TakeSnapshot(spec.names or old.names, spec.every, folder, keep)
+        return plan, plan
+    usual = old.names or (last.names if last and spec.names else ())
+    now = requests.TakeSnapshot([*dict.fromkeys([*usual, *spec.names])], old.every, folder, keep)
+    return now, replace(old, folder=old.folder or folder, keep=keep)
+
+
 def take_due(job: Job) -> Steps[None]:
-    """Take the snapshot for which another job has been halted."""
+    """Take the snapshot for which another job has been halted. That goes on before the seal."""
     visited, state, now = job.visited, job.cluster.checkpoints, job.cluster.clock.monotonic
     assert visited is not None
     progress, began, put_off = visited.progress, now(), False
@@ -62,7 +108,11 @@ def take_due(job: Job) -> Steps[None]:
         raise KeyboardInterrupt("A visit has turned snapshots off.")
     first = progress.may_restart and not progress.snapshots
     try:
-        yield from take(job, state.plan_for_restarts)
+        if first:  # So that a death in the very next step finds it.
+            yield from take(job, state.plan_for_restarts)
+        else:
+            draft = yield from _copy(job, state.plan_for_restarts, by_user=False)
+            _seal(draft, then=lambda: _report(draft))
         progress.note_snapshot()
     except Exception as error:
         put_off = isinstance(error, _Refused) and error.later and progress.put_off < _MAX_PUT_OFF
@@ -78,45 +128,130 @@ def take_due(job: Job) -> Steps[None]:
         state.note_cost((now() - began) * (_FIRST_SHARE if first else 1) + _HALT_SECONDS)
 
 
+def take_after_cell(job: Job) -> Steps[None]:
+    """Take a snapshot that is due after a cell that has trained, but was too short to halt."""
+    state, progress = job.cluster.checkpoints, job.progress
+    if state.plan and progress.steps and not job.cancelled and state.is_due(0.0, False):
+        try:
+            yield from take(job, state.plan)
+        except BadOption as error:
+            missed(job, str(error))
+
+
 def take(job: Job, plan: requests.TakeSnapshot, by_user: bool = False) -> Steps[CheckpointRecord]:
-    """Take a snapshot on every rank. An automatic one is refused if it is worse than the last."""
+    """Take and seal a snapshot on every rank. An automatic one is refused if a weight is NaN."""
+    for _ in range(_ATTEMPTS):
+        draft = yield from _copy(job, plan, by_user)
+        _seal(draft)
+        yield from writing.wait_for_seal(job)
+        if isinstance(draft.result, BadOption):
+            raise draft.result
+        if draft.result is not None:
+            return draft.result
+    raise BadOption(f"{_UNSTEADY}{_stands(job.cluster.checkpoints.last)}")
+
+
+def _copy(job: Job, plan: requests.TakeSnapshot, by_user: bool) -> Steps[_Draft]:
     yield from writing.wait(job)
-    cluster, state = job.cluster, job.cluster.checkpoints
-    progress, last = (job.visited or job).progress, state.last
-    if not by_user and state.would_lose(cluster.engines):
+    cluster, state, owner = job.cluster, job.cluster.checkpoints, job.visited or job
+    progress, last = owner.progress, state.last
+    # After a restart of every rank the user may mean to begin again.
+    if state.would_lose(cluster.engines) and (cluster.newcomers or not (by_user or progress.cell)):
         raise BadOption(_NEW_RANKS)
-    buffer = state.begin(len(cluster.ranks))
-    cell, strict = progress.cell, progress.may_restart and not by_user
-    order = checkpoints.Save(plan.names, buffer, by_user, plan.folder, state.runs, cell, strict)
+    buffer, cell = state.begin(len(cluster.ranks)), progress.cell
+    if last is None:  # So that a stop frees even half of one, if this coordinator is killed.
+        writing.bequeath(cluster)
+    order = checkpoints.Save(
+        plan.names,
+        buffer,
+        by_user,
+        plan.folder,
+        cell=cell,
+        must_resume=progress.may_restart and not by_user,
+        kept=[each.buffer for each in state.kept],
+        continues=state.run_under_way,
+        new_run=secrets.token_hex(8),
+    )
     saved = accepted((yield from cells.on_all(job, order)), last).values()
     if unknown := [name for name in plan.names if all(name in each.absent for each in saved)]:
         raise BadOption(
             f"The ranks have no variable {wording.quoted(unknown, 'or')}. Run the cell that makes "
             f"it, or leave it out.{_stands(last)}"
         )
-    if not by_user and (nan := next((each.nan for each in saved if each.nan), "")):
-        raise BadOption(f"`{nan}` holds NaN.{_stands(last)}")
+    run = next((each.run for each in saved if each.run not in ("", order.new_run)), order.new_run)
+    step = cluster.metrics.step
+    if last is not None and last.run != run and not state.has_trained(progress.steps):
+        step = None  # That which was logged is another run's.
+    why = next((each.unresumable for each in saved if each.unresumable), "")
     record = CheckpointRecord(
         buffer,
         plan.names or [*dict.fromkeys(name for each in saved for name in each.names)],
         {name for each in saved for name in each.built},
         sum(each.nbytes for each in saved),
         cluster.clock.time(),
-        cluster.metrics.step,
+        step,
         progress.steps,
-        None if any(each.unresumable for each in saved) else cell,
+        None if why else cell,
+        run,
+        [
+            checkpoints.StoredCell(c.work.code, c.ranks, sorted(c.names))
+            for c in cluster.setup.cells
+        ],
     )
-    state.commit(record, cluster.engines)
-    if progress.may_restart and job.visited is not None and record.cell is None:
-        progress.note_try(put_off=True)  # A user's has replaced that which a restart needs.
-    why = next((each.unresumable for each in saved if each.unresumable), "")
+    if job.visited is not None:
+        state.carry_on(run)
+        if why and progress.may_restart:
+            progress.note_try(put_off=True)  # A user's replaces that which a restart needs.
     if why and progress.is_news("unresumable"):
-        (job.visited or job).audience.say(f"The cell could not go on from its snapshot. {why}")
-    progress.take_visits()
-    cluster.metrics.mark("snapshot", f"snapshot {buffer.serial}")
+        owner.audience.say(f"The cell could not go on from its snapshot. {why}")
+    return _Draft(record, plan, owner, by_user, list(progress.visits))
+
+
+def _seal(draft: _Draft, then: Callable[[], None] = lambda: None) -> None:
+    """Have the ranks seal a snapshot, beside whatever job runs. Then commit it, and write it."""
+    cluster, state, plan = draft.owner.cluster, draft.owner.cluster.checkpoints, draft.plan
+    order = checkpoints.Seal(plan.folder, state.replaceable_by(draft.record.run))
+
+    def finish(sealed: Sequence[checkpoints.Sealed] | str) -> None:
+        if isinstance(sealed, str):
+            draft.result = BadOption(f"{sealed}{_stands(state.last)}") if sealed else None
+        elif not any(each.void for each in sealed):
+            draft.result = _commit(draft, sealed)
+        then()
+
+    writing.begin_seal(cluster, draft.record, order, finish)
+
+
+def _commit(draft: _Draft, sealed: Sequence[checkpoints.Sealed]) -> CheckpointRecord | BadOption:
+    cluster, plan = draft.owner.cluster, draft.plan
+    state = cluster.checkpoints
+    obstacle = next((each.obstacle for each in sealed if each.obstacle), "")
+    if draft.by_user and obstacle:
+        return BadOption(f"{obstacle}{_stands(state.last)}")
+    if not draft.by_user and (nan := next((each.nan for each in sealed if each.nan), "")):
+        return BadOption(f"`{nan}` holds NaN.{_stands(state.last)}")
+    peak, nans = max(each.health.peak for each in sealed), sum(each.health.nans for each in sealed)
+    record = replace(draft.record, health=checkpoints.Health(peak, nans))
+    steps = state.take_steps(0 if draft.owner.ended else record.steps)
+    if not (plan.names or peak or record.steps):
+        steps = 0  # They have trained nothing that this holds.
+    steps = steps or any(each.has_gradients for each in sealed)
+    record = state.commit(record, cluster.engines, steps)
+    draft.owner.progress.forget_visits(draft.visits)
+    cluster.metrics.mark("snapshot", f"snapshot {record.buffer.serial}")
+    cluster.record("snapshot", "sealed", f"number {record.buffer.serial}", routine=True)
+    writing.bequeath(cluster)
     if plan.folder is not None:
-        writing.begin(cluster, record, plan.folder)
+        writing.begin(cluster, record, plan.folder, plan, obstacle)
     return record
+
+
+def _report(draft: _Draft) -> None:
+    """Act on a seal that nobody has waited for. A void snapshot is taken again at once."""
+    if isinstance(draft.result, BadOption):
+        missed(draft.owner, str(draft.result))
+    elif draft.result is None:
+        draft.owner.progress.note_try(put_off=True)
 
 
 def accepted(
@@ -146,8 +281,8 @@ def is_due(job: Job) -> bool:
     tried = job.phase is JobPhase.HALTED and progress.has_tried_here
     if job.cancelled or progress.began_at is None or tried:
         return False
-    if progress.wants_snapshot:
-        return state.writing is None
+    if progress.wants_snapshot:  # The first is worth waiting for a write.
+        return state.writing is None or not progress.snapshots
     return bool(progress.steps) and state.is_due(progress.began_at, progress.may_restart)
 
 

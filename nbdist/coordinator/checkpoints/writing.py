@@ -1,14 +1,16 @@
-"""Leads the ranks in writing a snapshot to a folder, beside whatever job runs."""
+"""Leads the ranks in sealing a snapshot and writing it to a folder, beside whatever job runs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from nbdist import ranksets
+from nbdist.coordinator import events
 from nbdist.coordinator.cluster.checkpoint_state import CheckpointRecord, Write
 from nbdist.coordinator.cluster.records import RankState
 from nbdist.coordinator.cluster.state import ClusterState, Steps
 from nbdist.coordinator.jobs.job import Job
 from nbdist.protocol import checkpoints
 from nbdist.protocol.checkpoints import PieceKey
+from nbdist.protocol.requests import TakeSnapshot
 from nbdist.protocol.work import Answer, Work
 
 _MAX_SECONDS = 100.0  # Less than a client waits for a stop.
@@ -20,9 +22,49 @@ class _Failed(Exception):
     pass
 
 
-def begin(cluster: ClusterState, record: CheckpointRecord, folder: str) -> None:
+def begin_seal(
+    cluster: ClusterState,
+    record: CheckpointRecord,
+    order: checkpoints.Seal,
+    finish: Callable[[Sequence[checkpoints.Sealed] | str], None],
+) -> None:
+    """Ask every rank, and give `finish` their answers or the error, which is "" after a death."""
+
+    def steps(ranks: list[RankState]) -> Steps[None]:
+        began = cluster.clock.monotonic()
+        answers: Sequence[checkpoints.Sealed] | str
+        try:
+            answers = yield from _ask(cluster, write, dict.fromkeys(ranks, order))
+        except _Failed as failure:
+            answers = str(failure)
+        finally:
+            cluster.checkpoints.note_cost(cluster.clock.monotonic() - began)
+            cluster.checkpoints.end_seal()
+        finish("" if any(_is_gone(cluster, rank) for rank in ranks) else answers)
+
+    cluster.checkpoints.begin_write(write := Write(record))
+    cluster.side_steps.append(steps(list(cluster.ranks)))
+
+
+def begin(
+    cluster: ClusterState, record: CheckpointRecord, folder: str, plan: TakeSnapshot, obstacle: str
+) -> None:
     cluster.checkpoints.begin_write(write := Write(record, folder))
-    cluster.side_steps.append(_write(cluster, list(cluster.ranks), write))
+    if obstacle:
+        cluster.checkpoints.end_write(f"{_not_written(folder)}. {obstacle}")
+    else:
+        cluster.side_steps.append(_write(cluster, list(cluster.ranks), write, plan))
+
+
+def bequeath(cluster: ClusterState) -> None:
+    state = cluster.checkpoints
+    cluster.post(events.Bequeath(state.memory, cluster.deployment.traits.nearby, state.bequest()))
+
+
+def wait_for_seal(job: Job) -> Steps[None]:
+    """Wait until no snapshot may yet become the last."""
+    state = job.cluster.checkpoints
+    yield from _wait(job, lambda: state.writing is None or bool(state.writing.folder))
 
 
 def wait(job: Job) -> Steps[None]:
@@ -36,7 +78,7 @@ def wait_before_restart(job: Job) -> Steps[None]:
     yield from _wait(job, lambda: is_over_or_stuck(cluster, began))
     if (write := cluster.checkpoints.writing) is not None:
         job.audience.say(
-            f"A snapshot was not written to {write.folder}, which keeps what it had: "
+            f"{_not_written(write.folder)}: "
             f"{ranksets.named(_awaited(cluster), 'does', 'do')} not answer."
         )
 
@@ -66,26 +108,22 @@ def _wait(job: Job, done: Callable[[], bool]) -> Steps[None]:
     job.audience.notice("")
 
 
-def _write(cluster: ClusterState, ranks: list[RankState], write: Write) -> Steps[None]:
-    record, folder, buffer, run = (
-        write.record,
-        write.folder,
-        write.record.buffer,
-        cluster.checkpoints.run,
-    )
-    part, began = f"snapshot-{run}-{buffer.serial}", cluster.clock.monotonic()
-    error: str | None = f"A snapshot was not written to {folder}, which keeps what it had."
+def _write(
+    cluster: ClusterState, ranks: list[RankState], write: Write, plan: TakeSnapshot
+) -> Steps[None]:
+    record, folder, buffer = write.record, write.folder, write.record.buffer
+    part, began = f"snapshot-{cluster.checkpoints.token}-{buffer.serial}", cluster.clock.monotonic()
+    error: str | None = f"{_not_written(folder)}."
     try:
         manifest = {
-            "run": run,
+            "run": record.run,
             "ranks": buffer.size,
             "time": record.time,
             "names": list(record.names),
+            "every": plan.every,
+            "suspect": record.suspect,
             "job": record.cell and record.cell._asdict() | {"steps": record.steps},
-            "setup": [
-                {"code": cell.work.code, "ranks": cell.ranks, "names": sorted(cell.names)}
-                for cell in cluster.setup.cells
-            ],
+            "setup": [cell._asdict() for cell in record.setup],
         }
         listed = yield from _ask(
             cluster, write, dict.fromkeys(ranks, checkpoints.ListPieces(buffer))
@@ -93,7 +131,7 @@ def _write(cluster: ClusterState, ranks: list[RankState], write: Write) -> Steps
         shares = zip(ranks, *_share_out(listed), strict=True)
         orders = {r: checkpoints.WritePieces(buffer, folder, part, a, b) for r, a, b in shares}
         accounts = yield from _ask(cluster, write, orders)
-        publish = checkpoints.Publish(folder, part, accounts, manifest)
+        publish = checkpoints.Publish(folder, part, accounts, manifest, plan.keep)
         yield from _ask(cluster, write, {ranks[0]: publish})
     except _Failed as failure:
         cluster.record("snapshot", "not written", f"number {buffer.serial}")
@@ -105,6 +143,13 @@ def _write(cluster: ClusterState, ranks: list[RankState], write: Write) -> Steps
     finally:
         cluster.checkpoints.note_cost(cluster.clock.monotonic() - began)
         cluster.checkpoints.end_write(error)
+        bequeath(cluster)
+
+
+def _not_written(folder: str) -> str:
+    if not folder:
+        return "A snapshot was not finished, and the last one stands"
+    return f"A snapshot was not written to {folder}, which keeps what it had"
 
 
 def _share_out(
@@ -131,7 +176,7 @@ def _share_out(
 def _ask(
     cluster: ClusterState, write: Write, stages: Mapping[RankState, Work[Answer]]
 ) -> Steps[list[Answer]]:
-    """Run one stage. It returns only when no living rank is at work, so a buffer can be reused."""
+    """Run one stage. It returns only when no living rank is at work, so memory can be reused."""
     tickets = {rank: cluster.ask(rank.engine, stage) for rank, stage in stages.items()}
     write.awaited.update({rank.rank: ticket for rank, ticket in tickets.items()})
     while any(cluster.replies[t] is None and not _is_gone(cluster, r) for r, t in tickets.items()):

@@ -27,6 +27,8 @@ def run(job: Job, spec: requests.Run) -> Steps[dict[int, Any]]:
     cell, haltable = None, False
     if isinstance(work, tasks.RunCell):
         cell, haltable = work.number, not work.setup and job.visited is None
+        if haltable and (spec.restarts or cluster.checkpoints.plan_for_restarts.every):
+            spec = replace(spec, work=dict.fromkeys(spec.work, replace(work, kept=True)))
         source = "\n" * (work.first_line - 1) + work.code
         cluster.post(events.RememberSource(cell_file(work.number), source))
     explainer = Explainer(

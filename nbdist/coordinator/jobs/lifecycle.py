@@ -25,6 +25,13 @@ def same_hosts(running: Options, wanted: Options) -> bool:
     return wanted == replace(running, backend=wanted.backend, sync=wanted.sync)
 
 
+def keeps_memory(cluster: ClusterState, wanted: Options) -> bool:
+    """Whether ranks with these options would find the snapshots that the hosts hold now."""
+    running = cluster.options
+    lasting = cluster.deployment.traits.nearby or running.launcher == "ssh"
+    return lasting and (running.launcher, running.hosts) == (wanted.launcher, wanted.hosts)
+
+
 def suits(cluster: ClusterState, options: Options, environment: Environment) -> bool:
     """Whether ranks forked from what runs now would be as good as a cold start's."""
 
@@ -117,13 +124,13 @@ def kill(job: Job, ranks: Iterable[int]) -> Steps[None]:
     yield from _until(job, lambda: all(r.exit for r in doomed), lambda: "ending the old ranks")
 
 
-def shut_down(cluster: ClusterState, cause: str, restarts: bool = False) -> Steps[None]:
+def shut_down(cluster: ClusterState, cause: str, keep_snapshots: bool = False) -> Steps[None]:
     """Returns when all that the launcher started has ended. It may be begun again meanwhile."""
     deployment = cluster.deployment
     cluster.forget_ranks(cause)
     if deployment.phase is DeploymentPhase.RUNNING:
         deployment.phase = DeploymentPhase.STOPPING
-        order = control.Shutdown(keep_snapshots=restarts and deployment.traits.nearby)
+        order = control.Shutdown(keep_snapshots)
         cluster.commands += [events.ToHost(agent, order) for agent in deployment.heard_at]
         cluster.post(events.StopLauncher(deployment.heard_at.keys() - deployment.lost))
     while deployment.phase is not DeploymentPhase.STOPPED:

@@ -62,7 +62,8 @@ def start(job: Job, options: Options, environment: requests.Environment) -> Step
         cluster.forget_ranks("a restart")
         cluster.options = options
     else:
-        yield from lifecycle.shut_down(cluster, "a restart", restarts=True)
+        keeps = cluster.deployment.traits.nearby or lifecycle.keeps_memory(cluster, options)
+        yield from lifecycle.shut_down(cluster, "a restart", keeps)
         cluster.options = options
         yield from lifecycle.launch(job, traits, environment)
         places = lifecycle.place(cluster, options)

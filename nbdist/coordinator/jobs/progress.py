@@ -88,8 +88,12 @@ class Progress:
     def note_visit(self, cell: int) -> None:
         self.visits.append(cell)
 
+    def forget_visits(self, kept: Sequence[int]) -> None:
+        """Drop the visits that a snapshot now holds."""
+        self.visits = deque((cell for cell in self.visits if cell not in kept), _MAX_VISITS)
+
     def take_visits(self) -> list[int]:
-        """Give the visits so far, which a snapshot now holds or a restore has undone."""
+        """Give the visits so far, which a restore has undone."""
         visits = list(self.visits)
         self.visits.clear()
         return visits

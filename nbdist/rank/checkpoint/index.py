@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 
-VERSION = 1
+VERSION = 2
 
 Path = tuple[str | int, ...]
 
@@ -40,7 +40,8 @@ class Piece(NamedTuple):
     gradient: str  # The key of its piece, "spent" if a step has used it, or "" for none.
     placements: bytes  # A DTensor's, pickled.
     mesh_size: int  # 0 for a plain tensor.
-    at: int = 0  # In its buffer's bytes.
+    at: int = 0  # In the bytes of
+    segment: str = ""  # this part of memory.
 
     @property
     def region(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -74,6 +75,7 @@ class Index:
     random: Mapping[str, Any] = field(default_factory=dict)
     log: tuple[int, Sequence[str]] = (0, ())
     image: bytes = b""  # All that a job needs to go on, apart from what is among the pieces.
+    run: str = ""
 
     def dumps(self) -> bytes:
         tables = {

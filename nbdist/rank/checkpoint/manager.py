@@ -11,11 +11,11 @@ import torch
 from nbdist.protocol import checkpoints
 from nbdist.protocol.control import Spawn
 from nbdist.protocol.work import Work
-from nbdist.rank.checkpoint import folder, saving, state
+from nbdist.rank.checkpoint import folder, runs, saving, state
 from nbdist.rank.checkpoint.describing import Describer
 from nbdist.rank.checkpoint.index import Index, NoRoom, NotYet, Refused, Source
-from nbdist.rank.checkpoint.memory import Buffers, MemorySource
 from nbdist.rank.checkpoint.putting_back import Restore
+from nbdist.rank.checkpoint.store import Store
 from nbdist.rank.resume.cursor import Cursor
 from nbdist.rank.scope import Scope
 from nbdist.rank.state import randomness
@@ -47,7 +47,7 @@ class CheckpointManager:
         self._namespace, self._device, self._count = scope, device, count
         self._rank, self._size = order.rank, order.size
         self._describer, self._cursor = describer, cursor
-        self._slots = Buffers(order.memory, order.rank)
+        self._store = Store(order)
         self._restore: Restore | None = None
         # What each name and key stood for. One that has been rebound may alias anything.
         self._objects: dict[str, int] = {}
@@ -59,9 +59,9 @@ class CheckpointManager:
                 case checkpoints.Save():
                     return self._save(work)
                 case checkpoints.Discard():
-                    self._slots.discard()
-                case checkpoints.Locate(source):
-                    return self._locate(source)
+                    self._store.discard()
+                case checkpoints.Locate(source, back):
+                    return self._locate(source, back)
                 case checkpoints.MakeWay(names) if self._restore:
                     self._restore.make_way(names)
                 case checkpoints.Check() if self._restore:
@@ -76,6 +76,7 @@ class CheckpointManager:
 
     def adopt(self, names: Collection[str]) -> None:
         """Take these variables, which a set-up cell has made anew, as the ones to write into."""
+        self._store.runs.forget(names)
         for name in self._objects.keys() & names & self._namespace.keys():
             value = self._namespace[name]
             self._objects[name] = id(value)
@@ -84,9 +85,11 @@ class CheckpointManager:
                 self._tensors |= {key: weakref.ref(tensor) for key, (_, tensor) in found.items()}
 
     def write(self, stage: Work[object]) -> object:
-        """Perform one stage of writing a folder. It runs on a thread of its own."""
+        """Seal a snapshot, or do one stage of writing it. It runs on a thread of its own."""
         try:
-            return importlib.import_module(_WRITING).do(stage, self._slots.folder, self._rank)
+            if isinstance(stage, checkpoints.Seal):
+                return self._store.seal(stage)
+            return importlib.import_module(_WRITING).do(stage, self._store, self._rank)
         except Exception as error:
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
             return checkpoints.Refusal(f"{getattr(cause, 'strerror', None) or cause}.")
@@ -110,8 +113,8 @@ class CheckpointManager:
         if order.folder is not None:
             importlib.import_module(_WRITING)
             if order.by_user:
-                folder.check_for_writing(order.folder, order.runs, nbytes)
-        nan = saving.copy(order, index, tensors, self._slots)
+                folder.check_for_writing(order.folder, nbytes)
+        self._store.keep(order, index, tensors)
         self._note_identities(index, tensors)
         built = [name for name, each in index.variables.items() if each.kind != "value"]
         return checkpoints.Saved(
@@ -120,19 +123,19 @@ class CheckpointManager:
             [name for name in order.names if name not in index.variables],
             index.names,
             why if order.cell else "",
-            nan=nan,
+            run=index.run,
         )
 
-    def _locate(self, where: checkpoints.Buffer | str) -> checkpoints.Found:
+    def _locate(self, where: checkpoints.Buffer | str, back: int) -> checkpoints.Found:
         self._abandon()
         stored: dict[str, Any] = {}
         source: Source
         if isinstance(where, str):
-            source = on_disk = folder.FolderSource(where)
+            source = on_disk = folder.FolderSource(where, back)
             on_disk.verify(self._rank, self._size)
             stored = _from_manifest(on_disk.manifest)
         else:
-            source = MemorySource(self._slots.folder, where)
+            source = self._store.source(where)
         place = self._rank, self._size, self._device
         self._restore = Restore(source, *place, self._namespace, self._is_own)
         return self._restore.describe(**stored)
@@ -149,6 +152,8 @@ class CheckpointManager:
         self._cursor.give_up("a snapshot has been restored since")
         self._cursor.pending = restore.apply()
         self._note_identities(index, named.tensors)
+        restored = [*named.tensors.values(), *runs.tensors_of(restore.values)]
+        self._store.runs.mark(index.run, index.variables, restored)
         self._count.step, self._count.seen = index.log[0], set(index.log[1])
         if named.reshards:
             return list(named.losses()) if self._rank == 0 else []

@@ -38,6 +38,7 @@ class Restore:
         self.image: Image | None = None
         if self.index.image and not self.named.reshards:
             self.image = Image(source, rank, scope.globals, device)
+        self.values: Collection[Any] = ()  # The named variables', if the image has made them.
         self._order = checkpoints.Check()
         self._replayed: Collection[str] = ()
         self._kept: dict[str, Any] = {}  # A survivor's own.
@@ -111,6 +112,7 @@ class Restore:
             self.named.apply()
         else:
             place, named = self.image.finish(self._originals.values())
+            self.values = named.values()
             own, held = self._before.variables, {*self.image.needed, *self.image.others}
             if not order.resumes:  # No function is there to hold its own.
                 names.update({name: named[name] for name in named.keys() - held - own.keys()})

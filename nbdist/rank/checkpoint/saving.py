@@ -1,4 +1,4 @@
-"""Copies a rank's variables into a buffer."""
+"""Describes a rank's variables in a snapshot's index."""
 
 import pickle
 from collections.abc import Container, Mapping
@@ -9,16 +9,13 @@ import torch
 from torch import Tensor
 
 from nbdist import probes
-from nbdist.protocol.checkpoints import Save
 from nbdist.rank.checkpoint import attributes, memory, state
 from nbdist.rank.checkpoint.index import Index, Path, Piece, Refused, Variable
 from nbdist.rank.state import shards
 from nbdist.rank.state.names import unwrapped
-from nbdist.rank.state.tensors import local
 from nbdist.serialization.references import SCALARS
 from nbdist.serialization.sharded import is_dtensor
 
-_SAMPLE = 1024  # A NaN spreads to every weight in a step or two, so a few will show it.
 _require_shards = cache(probes.SHARDS.require)
 
 
@@ -90,24 +87,6 @@ def layout(value: Any, own: Any) -> Any:
         case "stateful" | "optimizer":
             return {"its class": type(value).__name__}
     return None
-
-
-def copy(order: Save, index: Index, tensors: Mapping[str, Tensor], buffers: memory.Buffers) -> str:
-    """Copies the tensors and their index into a buffer. Gives the key of a weight that is NaN."""
-    end = max((piece.at + piece.nbytes for piece in index.pieces.values()), default=0)
-    nan = ""
-    try:
-        data = buffers.open(order.buffer, end)
-        for key, tensor in tensors.items():
-            piece = index.pieces[key]
-            target = memory.view(data, piece)
-            target.copy_(local(tensor).view(piece.sizes))
-            if not nan and piece.role and target.view(-1)[:_SAMPLE].isnan().any():
-                nan = key
-        buffers.commit(order.buffer, index)
-    except OSError as error:
-        raise Refused(f"{buffers.folder} cannot hold it: {error.strerror}.") from None
-    return nan
 
 
 def _piece(path: Path, tensor: Any, gradient: str, at: int) -> Piece:

@@ -1,4 +1,4 @@
-"""Writes a buffer to a folder, in the coordinator's stages. It runs beside training, on a thread
+"""Writes a snapshot to a folder, in the coordinator's stages. It runs beside training, on a thread
 that touches neither the GPU nor any process group."""
 
 import io
@@ -17,15 +17,16 @@ from nbdist.protocol.checkpoints import ListPieces, PieceKey, Publish, WritePiec
 from nbdist.rank.checkpoint import folder
 from nbdist.rank.checkpoint.index import VERSION, Refused
 from nbdist.rank.checkpoint.memory import MemorySource
+from nbdist.rank.checkpoint.store import Store
 from nbdist.rank.state import digests
 
 _ALWAYS = "nbdist.version"  # So that the metadata names its part, even if nothing else is plain.
 
 
-def do(stage: ListPieces | WritePieces | Publish, memory: Path, rank: int) -> Any:
+def do(stage: ListPieces | WritePieces | Publish, store: Store, rank: int) -> Any:
     if isinstance(stage, Publish):
         return _publish(stage)
-    source = MemorySource(memory, stage.buffer)
+    source = store.source(stage.buffer)
     return _list(source, rank) if isinstance(stage, ListPieces) else _write(source, rank, stage)
 
 
@@ -81,7 +82,7 @@ def _write(source: MemorySource, rank: int, order: WritePieces) -> bytes:
         paths[name], resolver.values[name] = piece.path, source.piece(rank, key)
     part.mkdir(parents=True, exist_ok=True)
     if rank == 0:
-        folder.remove_unpublished(part.parent, but=part.name)
+        folder.remove_unfinished(part.parent, but=part.name)
     writer = FileSystemWriter(part, per_thread_copy_ahead=0)  # Copying ahead would use CUDA.
     plan = writer.prepare_global_plan([planner.SavePlan(items)] * source.size)[rank]
     try:
@@ -112,18 +113,25 @@ def _publish(order: Publish) -> bool:
         raise Refused(f"Another host's {unseen[0]} is not there. The folder must be shared by all.")
     FileSystemWriter(part).finish(whole, results)
     whole = pickle.loads((part / folder.METADATA).read_bytes())  # torch 2.11 fills in a copy.
-    (part / folder.METADATA).unlink()
     for place in whole.storage_data.values():
         place.relative_path = f"{part.name}/{place.relative_path}"
-    _write_durably(part / folder.METADATA, pickle.dumps(whole))
+    _write_durably(draft := part / "published", pickle.dumps(whole))
     files[folder.METADATA] = folder.digest(part / folder.METADATA)
+    earlier = [each for each in folder.parts(root) if each.path != part]
+    for old in earlier:
+        if not (old.path / folder.METADATA).exists():  # Format 1 has it only beside its part.
+            with suppress(FileNotFoundError):
+                _write_durably(old.path / folder.METADATA, (root / folder.METADATA).read_bytes())
     manifest = {"version": VERSION, **order.manifest, "files": files}
+    manifest["number"] = max((each.number for each in earlier), default=0) + 1
+    manifest["keep"] = keep = order.keep or (earlier[0].keep if earlier else folder.KEEP)
+    manifest["published"] = folder.digest(draft)
     manifest["sha256"] = folder.seal(manifest)
     _write_durably(part / folder.MANIFEST, json.dumps(manifest, indent=1).encode())
     _sync(part)
-    (part / folder.METADATA).replace(root / folder.METADATA)  # From here on it is the snapshot.
+    draft.replace(root / folder.METADATA)  # From here on it is the folder's last.
     _sync(root)
-    folder.remove_unpublished(root, but=part.name)
+    folder.remove_oldest(root, keep)
     return True
 
 

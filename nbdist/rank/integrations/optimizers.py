@@ -82,6 +82,11 @@ def watch(after_turn: Callable[[Optimizer, int], None]) -> None:
     register_optimizer_step_post_hook(after_step)
 
 
+def count_turn(stand_in: Any, turn: int) -> None:
+    """Count a step that no optimiser has taken."""
+    _after_turn(stand_in, turn)
+
+
 def count_skipped_step(optimizer: Optimizer) -> None:
     history = history_of(optimizer)
     if not history.uncounted:
