@@ -53,6 +53,7 @@ class Save(Work["Saved | Refusal"], kind=Kind.ON_VARIABLES):
     )
     cell: JobCell | None = None  # That which is halted, or is about to begin.
     must_resume: bool = False  # Refuse a snapshot from which that cell could not go on.
+    halted: bool = False  # A cell stands at a safe point.
     kept: Sequence[Buffer] = ()  # Those that must stand, newest first. It replaces any other.
     continues: str = ""  # Its run, if the job has one. Else the variables tell,
     new_run: str = ""  # or they begin this one.

@@ -168,6 +168,7 @@ def _copy(job: Job, plan: requests.TakeSnapshot, by_user: bool) -> Steps[_Draft]
         plan.folder,
         cell=cell,
         must_resume=progress.may_restart and not by_user,
+        halted=job.visited is not None,
         kept=[each.buffer for each in state.kept],
         continues=state.run_under_way,
         new_run=secrets.token_hex(8),

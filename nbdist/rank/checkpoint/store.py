@@ -1,7 +1,7 @@
 """Takes a snapshot's bytes into memory in two stages: a copy in the pause, and then its seal."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
@@ -9,10 +9,9 @@ from torch import Tensor
 
 from nbdist.protocol.checkpoints import Buffer, Health, Save, Seal, Sealed
 from nbdist.protocol.control import Spawn
-from nbdist.rank.checkpoint import folder, memory
+from nbdist.rank.checkpoint import folder, memory, runs
 from nbdist.rank.checkpoint.index import Index, Piece, Refused
 from nbdist.rank.checkpoint.memory import Extent
-from nbdist.rank.checkpoint.runs import Runs
 from nbdist.rank.checkpoint.unchanged import Unchanged
 from nbdist.rank.state.tensors import local
 
@@ -23,7 +22,7 @@ class Store:
     """A rank's snapshots. `seal` runs on a thread of its own, between two calls of `keep`."""
 
     def __init__(self, order: Spawn) -> None:
-        self.runs = Runs()
+        self.runs = runs.Runs()
         self._address, self._rank = order.memory, order.rank
         self._arena = memory.Arena(order.memory, order.rank)
         self._unchanged = Unchanged(self._arena.segments)
@@ -36,22 +35,24 @@ class Store:
 
         With too little memory this raises NoRoom, and may be called again with less.
         """
-        found = order.continues or self.runs.find(index.variables, tensors.values())
-        index.run = found or order.new_run
         values = {key: local(each) for key, each in tensors.items() if index.pieces[key].nbytes}
+        stepped, named = runs.stepped_weights(values), runs.weights_in(tensors.values())
+        trained = [weight for weight, _ in stepped.values()]
+        weights = (trained or named) if order.halted else named or ([] if order.names else trained)
+        names = [name for name, each in index.variables.items() if order.names or each.keys]
+        index.run = order.continues or self.runs.find(names, weights) or order.new_run
         try:
             self._copy(order, index, values)
             self._arena.post("index", order.buffer.serial, index.dumps())
         except OSError as error:
             why = error.strerror or error
             raise Refused(f"This host's memory cannot hold a snapshot: {why}.") from None
-        self.runs.mark(index.run, index.variables, tensors.values())
+        self.runs.mark(index.run, names, [*named, *weights])
         self._pieces[order.buffer.serial] = index.pieces
-        named = {key for each in index.variables.values() for key in each.keys}
         self._to_scan = {
-            key: piece
-            for key, piece in index.pieces.items()
-            if (piece.role or key in named) and piece.nbytes and piece.torch_dtype in _SCANNED
+            name: piece
+            for name, piece in _worth_scanning(index, values, stepped)
+            if piece.segment in self._arena.segments and piece.torch_dtype in _SCANNED
         }
 
     def seal(self, order: Seal) -> Sealed:
@@ -113,3 +114,17 @@ class Store:
             ends = np.array([bits.max(), bits.view(f"u{size}").max().view(bits.dtype)])
             self._peaks[extent] = torch.from_numpy(ends).view(piece.torch_dtype).abs().max().item()
         return self._peaks[extent]
+
+
+def _worth_scanning(
+    index: Index, values: Mapping[str, Tensor], stepped: Mapping[str, tuple[Tensor, str]]
+) -> Iterator[tuple[str, Piece]]:
+    """Give the named variables' pieces, and the weights that lie among an image's bytes."""
+    named = {key for each in index.variables.values() for key in each.keys}
+    yield from ((key, piece) for key, piece in index.pieces.items() if key in named)
+    for name, (weight, key) in stepped.items():
+        data, piece = local(weight), index.pieces[key]
+        start = data.data_ptr() - values[key].data_ptr()
+        if key not in named and 0 < data.nbytes <= piece.nbytes - start:
+            dtype, at = str(data.dtype).removeprefix("torch."), piece.at + start
+            yield name, piece._replace(dtype=dtype, sizes=(data.numel(),), at=at, role="parameter")
