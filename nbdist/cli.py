@@ -48,12 +48,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands.add_parser("list", help="show your clusters on this host")
     for name, purpose in _ON_A_CLUSTER.items():
         commands.add_parser(name, help=purpose).add_argument("name", metavar="NAME")
+    commands.choices["stop"].add_argument(
+        "--force", action="store_true", help="without writing its latest state"
+    )
     options = parser.parse_args(arguments)
     if options.command in ("list", *_ON_A_CLUSTER):
         try:
-            print(_about_clusters(options.command, vars(options).get("name", "")))
+            print(_about_clusters(**vars(options)))
         except (BadOption, DistributedError, OSError) as error:
-            print(f"nbdist {options.command}: {error}", file=sys.stderr)
+            text = str(error).replace("%dist stop --force", "nbdist stop --force NAME")
+            print(f"nbdist {options.command}: {text}", file=sys.stderr)
             return 1
         return 0
     if options.command == "doctor":
@@ -73,13 +77,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _about_clusters(command: str, name: str) -> str:
+def _about_clusters(command: str, name: str = "", force: bool = False) -> str:
     from nbdist import logs
-    from nbdist.client import discovery, overview
+    from nbdist.client import discovery, overview, stopping
     from nbdist.client.cluster import Cluster
     from nbdist.client.observer import Observer
     from nbdist.client.session import Session
     from nbdist.protocol import registry
+
+    class Printer(Observer):
+        def say(self, text: str) -> None:
+            print(text)
 
     if command == "list":
         return overview.clusters().text()
@@ -91,7 +99,7 @@ def _about_clusters(command: str, name: str) -> str:
     session = Session(None, Observer(), name, onlooker=command != "stop")
     try:
         if command == "stop":
-            session.stop()
+            stopping.save_and_stop(session, Printer(), force)
             return f"{name!r} has stopped."
         if command == "stacks":
             return session.stacks().text

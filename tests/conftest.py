@@ -125,7 +125,7 @@ def ranks(nothing_left_behind):
 def no_current_cluster():
     yield
     if "nbdist.client.api" in sys.modules and (cluster := nbdist.current()):
-        cluster.stop()
+        cluster.stop(force=True)
 
 
 @pytest.fixture(scope="module")

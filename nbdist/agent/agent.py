@@ -24,13 +24,16 @@ from nbdist.agent.lease import Lease
 from nbdist.logs import log
 from nbdist.protocol.control import (
     CONFIG_VARIABLE,
+    GRACE_SECONDS,
     AgentConfig,
     Heartbeat,
     HostFailed,
     LaunchedTask,
+    Leave,
     Leaving,
     Reply,
     Shutdown,
+    Signalled,
     Spawn,
 )
 from nbdist.protocol.syncing import Write
@@ -70,6 +73,8 @@ class Agent:
         self._lease = Lease()
         self._forkserver: int | None = None
         self._pipe: Connection | None = None
+        self._has_ranks = False
+        self._ends_at = float("inf")  # Once it has been signalled.
         self._signals = processes.watch_signals(
             signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGINT
         )
@@ -112,31 +117,45 @@ class Agent:
                         self._lease.free()
                     return
                 if isinstance(message, Spawn):
+                    self._has_ranks = True
                     self._lease.hold(message.memory)
                 if isinstance(message, Write):
                     channel.send(
                         socket, Reply(message.ticket, syncing.write(self._folder, message))
                     )
+                elif isinstance(message, Leave):
+                    self._ends_at = 0
                 elif not isinstance(message, Heartbeat):
                     self._tell_forkserver(message)
             for fd in pipes.keys() & ready.keys():
                 try:
-                    channel.send(socket, pipes[fd].recv())
+                    if isinstance(news := pipes[fd].recv(), Signalled):
+                        self._begin_grace()
+                    channel.send(socket, news)
                 except (EOFError, OSError):
                     poller.unregister(fd)
             if self._signals in ready:
-                if set(os.read(self._signals, 1024)) - {signal.SIGCHLD, signal.SIGINT}:
-                    log.info("Signalled to end.")
-                    if self._config.parent is None:
-                        channel.send(socket, Leaving())
-                        socket.context.destroy()  # Waits until that is sent.
-                    return
+                numbers = os.read(self._signals, 1024)
+                if signal.SIGHUP in numbers or (signal.SIGTERM in numbers and not self._has_ranks):
+                    self._ends_at = 0
+                elif signal.SIGTERM in numbers:
+                    self._begin_grace()
+                    channel.send(socket, Signalled())
                 if (code := processes.reap().get(self._forkserver or 0)) is not None:
                     log.error("The fork server has ended with code %d.", code)
                     said = processes.tail(self._folder / "forkserver.out")
                     channel.send(socket, HostFailed(said or f"It ended with code {code}."))
+            if time.monotonic() > self._ends_at:
+                log.info("Signalled to end.")
+                if self._config.parent is None:
+                    channel.send(socket, Leaving())
+                    socket.context.destroy()  # Waits until that is sent.
+                return
         log.warning("The coordinator has gone.")
         self._tidy_for_coordinator()
+
+    def _begin_grace(self) -> None:
+        self._ends_at = min(self._ends_at, time.monotonic() + GRACE_SECONDS)
 
     def _tidy_for_coordinator(self) -> None:
         if self._config.parting:

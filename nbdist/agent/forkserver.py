@@ -24,6 +24,7 @@ from nbdist.protocol.control import (
     Kill,
     LaunchedTask,
     Reply,
+    Signalled,
     Spawn,
     Stack,
 )
@@ -42,7 +43,7 @@ def serve(pipe: Connection, config: AgentConfig, task: LaunchedTask | None, fold
         bootstrap.preload()
     pipe.send(inventory.take(config.urls, task, folder))
     log.info("Process %d has imported torch.", os.getpid())
-    exits = processes.watch_signals(signal.SIGCHLD)
+    exits = processes.watch_signals(signal.SIGCHLD, signal.SIGTERM)
     ranks: dict[str, int] = {}
 
     def spawn(order: Spawn) -> None:
@@ -58,7 +59,8 @@ def serve(pipe: Connection, config: AgentConfig, task: LaunchedTask | None, fold
         log.info("Forked %s as process %d.", order.engine, ranks[order.engine])
 
     def report_exits() -> None:
-        os.read(exits, 1024)
+        if signal.SIGTERM in os.read(exits, 1024):  # The ranks would end with this process.
+            pipe.send(Signalled())
         codes = processes.reap()
         for engine, pid in [item for item in ranks.items() if item[1] in codes]:
             del ranks[engine]

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from nbdist.client import overview, spelling
+from nbdist.client import discovery, overview, spelling
 from nbdist.client.cluster import Cluster
 from nbdist.client.observer import Observer
 from nbdist.client.session import Session
@@ -62,7 +62,8 @@ def attach(name: str) -> Cluster:
     [10, 11]
     >>> cluster.stop()
     """
-    return _announced(make_current(named(name)))
+    with spelling.errors_in_python():
+        return _announced(make_current(named(name)))
 
 
 def current() -> Cluster | None:
@@ -139,4 +140,8 @@ def _announced(chosen: Session) -> Cluster:
         status = chosen.cluster_status()
         if news := overview.unfinished_business(status.last_cell):
             print(spelling.commands(news), file=sys.stderr)
+        if status.reprieve:
+            print(spelling.commands(status.reprieve), file=sys.stderr)
+    elif chosen.name is not None and (earlier := discovery.left_by(chosen.name)):
+        print(spelling.commands(earlier), file=sys.stderr)
     return _clusters[chosen.name]

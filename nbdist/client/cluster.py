@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from nbdist import ranksets
-from nbdist.client import inspection, jobs, metrics, overview, push_pull
+from nbdist.client import inspection, jobs, metrics, overview, push_pull, stopping
 from nbdist.client.caller import Caller
 from nbdist.client.jobs import Path
 from nbdist.client.observer import Observer
@@ -289,9 +289,14 @@ class Cluster:
             restoring = jobs.restoring(self._session, dir) if restore else None
             self._session.restart(ranks, read(**options), observer, restoring)
 
-    def stop(self) -> None:
-        """End the ranks, and everything that they started."""
-        self._session.stop()
+    def stop(self, force: bool = False) -> None:
+        """End the ranks, and everything that they started.
+
+        If snapshots go to a folder, the latest state is written first. If that fails this raises
+        ValueError, and the ranks go on. `force` ends them without writing.
+        """
+        with self._job() as observer:
+            stopping.save_and_stop(self._session, observer, force)
 
     def detach(self) -> None:
         """Leave a named cluster running, for a later `nbdist.attach`."""
@@ -302,7 +307,8 @@ class Cluster:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._session.leave()
+        with self._caller.wording():
+            self._session.leave()
 
     def __repr__(self) -> str:
         session = self._session

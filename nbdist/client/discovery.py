@@ -14,7 +14,7 @@ from pathlib import Path
 
 from nbdist import spawn
 from nbdist.errors import DistributedError, StartError
-from nbdist.protocol import keeping, registry
+from nbdist.protocol import keeping, registry, results
 from nbdist.protocol.requests import CoordinatorConfig
 from nbdist.ranksets import BadOption
 
@@ -39,7 +39,8 @@ def find(name: str) -> Found:
     except OSError as error:
         raise _unusable(error) from None
     if record is None:
-        raise BadOption(f"No cluster named {name!r} runs on this host. {known()}")
+        unknown = f"No cluster named {name!r} runs on this host. {known()}"
+        raise BadOption(f"{unknown}\n{left_by(name)}".strip())
     return Found(folder, record)
 
 
@@ -88,6 +89,16 @@ def free_snapshots(found: Found) -> None:
 def known() -> str:
     names = [shlex.quote(record.name) for record in registry.running().values()]
     return f"Running: {', '.join(names)}." if names else "None is running."
+
+
+def left_by(name: str | None = None) -> str:
+    """Say where ended clusters have left their state, or the last one of this name."""
+    found = results.listed(name)
+    return "\n".join(
+        f"{each.name!r} ended on {time.strftime('%b %d at %H:%M', time.localtime(each.time))} "
+        f"({each.cause}). {each.advice()}"
+        for each in (found if name is None else found[:1])
+    )
 
 
 def crash_report(folder: Path) -> str:

@@ -10,6 +10,7 @@ from queue import Empty
 from typing import TYPE_CHECKING
 
 from nbdist import ranksets
+from nbdist.client import discovery
 from nbdist.client.connection import Connection
 from nbdist.client.session import Session
 from nbdist.diagnostics.wording import counted, duration
@@ -28,8 +29,9 @@ def clusters(current: str | None = None) -> "Document":
     from nbdist.client.views.document import Document, Table, Text
 
     running = registry.running()
+    ended = [Text(line) for line in discovery.left_by().splitlines()]
     if not running:
-        return Document(blocks=[Text("No clusters are running.")])
+        return Document(blocks=[Text("No clusters are running."), *ended])
     with ThreadPoolExecutor(len(running)) as pool:
         statuses = list(pool.map(peek, running, running.values()))
     rows = []
@@ -49,7 +51,8 @@ def clusters(current: str | None = None) -> "Document":
             [name, str(len(ranks)), devices(ranks), state, age, idle, str(status.clients), ends]
         )
     columns = ["name", "ranks", "devices", "state", "age", "idle", "clients", "ends"]
-    return Document(blocks=[Table(columns, rows)])
+    kept = [Text(f"{each.name!r}: {each.reprieve}") for each in statuses if each and each.reprieve]
+    return Document(blocks=[Table(columns, rows), *kept, *ended])
 
 
 def peek(folder: Path, record: registry.Record) -> ClusterStatus | None:

@@ -1,5 +1,6 @@
 """Waits for the coordinator's replies, on the caller's thread. No wait here is for ever."""
 
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -15,6 +16,7 @@ from nbdist.protocol import requests
 TICK_SECONDS = 0.02
 _SLOW_TICK_SECONDS = 0.1  # For a background job, which may run for days.
 SILENCE_SECONDS = 3.0
+_STOP_SECONDS = 120.0
 SILENT = "The cluster's coordinator does not answer. Is it suspended?"
 _LEAVING = "This kernel is shutting down. The ranks go on, and `%dist attach` returns to them."
 _TOO_LATE = "Stopped, just as the ranks finished what they were doing."
@@ -41,6 +43,18 @@ def ask(connection: Connection, question: object, gone: Gone) -> Any:
                 return message.value
     finally:
         connection.forget(ticket)
+
+
+def stop(connection: Connection, guard: InterruptGuard, pid: int) -> None:
+    """Ask the coordinator, which is process `pid`, to stop. Returns when it has."""
+    _, answers = connection.request(requests.Stop())
+    deadline = time.monotonic() + _STOP_SECONDS
+    while connection.ended is None:
+        silent = connection.silence > SILENCE_SECONDS
+        if (silent and guard.pressed) or time.monotonic() > deadline:
+            raise DistributedError(f"{SILENT} Its process is {pid}.")
+        with suppress(Empty):
+            answers.get(timeout=TICK_SECONDS)
 
 
 def follow(

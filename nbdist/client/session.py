@@ -7,15 +7,13 @@ import pickle
 import shlex
 import shutil
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from queue import Empty
 from typing import Any
 
 from nbdist import ranksets
-from nbdist.client import autoreload, discovery, replies, syncing
+from nbdist.client import autoreload, discovery, replies, stopping, syncing
 from nbdist.client.connection import Connection
 from nbdist.client.environment import environment, whereabouts
 from nbdist.client.interrupt_guard import InterruptGuard
@@ -29,7 +27,6 @@ from nbdist.protocol.status import ClusterStatus, HistoryEvent, JobStatus, RankS
 from nbdist.ranksets import BadOption, Ranks
 
 _ASSIST_SECONDS = 1.0
-_STOP_SECONDS = 120.0
 _STOPPED = "These ranks have been stopped. Start new ones."
 
 
@@ -273,19 +270,11 @@ class Session:
         return restore
 
     def stop(self) -> None:
-        """End the ranks and all that they started, and wait for that."""
+        """End the ranks and all that they started, with whatever they hold, and wait for that."""
         if os.getpid() != self._process or not self.running:  # A forked child may be exiting.
             return
         with InterruptGuard() as guard:
-            _, answers = self._connection.request(requests.Stop())
-            deadline = time.monotonic() + _STOP_SECONDS
-            while self._connection.ended is None:
-                silent = self._connection.silence > replies.SILENCE_SECONDS
-                if (silent and guard.pressed) or time.monotonic() > deadline:
-                    pid = self._found.record.pid
-                    raise DistributedError(f"{replies.SILENT} Its process is {pid}.")
-                with suppress(Empty):
-                    answers.get(timeout=replies.TICK_SECONDS)
+            replies.stop(self._connection, guard, self._found.record.pid)
             self._close(_STOPPED)
             discovery.free_snapshots(self._found)
 
@@ -300,9 +289,11 @@ class Session:
 
     def leave(self) -> None:
         """Stop a cluster that has no name, or detach from any other, as at this process's end."""
+        if os.getpid() != self._process:
+            return
         if self.name is None:
-            self.stop()
-        elif os.getpid() == self._process:
+            stopping.save_and_stop(self, Observer())
+        else:
             self.detach()
 
     def _open(

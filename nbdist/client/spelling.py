@@ -13,7 +13,7 @@ from nbdist.protocol.options import BACKENDS, DEVICES, LAUNCHERS, Options
 from nbdist.ranksets import BadOption
 
 _FUNCTIONS = {"start": "nbdist.start", "attach": "nbdist.attach", "list": "nbdist.clusters"}
-_SWITCHES = {"restore", "setup", "trace", "off", "all", "follow"}
+_SWITCHES = {"restore", "setup", "trace", "off", "all", "follow", "force"}
 _VALUED = {
     *(option.name for option in fields(Options)),
     *("name", "idle_timeout", "ranks", "rank", "timeout", "output", "restarts"),

@@ -9,7 +9,7 @@ from nbdist.protocol.control import ORPHAN_SECONDS, HostReady
 from nbdist.protocol.metrics import Logged
 from nbdist.protocol.options import Options
 from nbdist.protocol.requests import Environment, JobError
-from nbdist.protocol.status import HistoryEvent
+from nbdist.protocol.status import HistoryEvent, Result
 from nbdist.protocol.work import Frames
 
 # Events: what has happened.
@@ -83,11 +83,19 @@ class LauncherStopped:
 
 @dataclass(frozen=True)
 class Terminate:
-    cause: str
+    """The coordinator was sent SIGTERM, or else is `orphaned` by the process that it ends with."""
+
+    orphaned: bool = False
+
+
+@dataclass(frozen=True)
+class ResultPrepared:
+    ticket: int
+    folder: str | OSError
 
 
 Event = (
-    FromHost | RankOutput | FromClient | ClientGone | Terminate
+    FromHost | RankOutput | FromClient | ClientGone | Terminate | ResultPrepared
     | LauncherPrepared | Listening | LauncherStatus | LauncherStopped
 )  # fmt: skip
 
@@ -173,6 +181,20 @@ class Bequeath:
 
 
 @dataclass(frozen=True)
+class PrepareResult:
+    """Find a place for the trained state of a cluster that has no folder for it."""
+
+    ticket: int
+    run: str
+
+
+@dataclass(frozen=True)
+class NoteResult:
+    run: str
+    result: Result
+
+
+@dataclass(frozen=True)
 class Exit:
     """Give up the cluster's name. The commands after this one are the last."""
 
@@ -181,5 +203,6 @@ class Exit:
 
 LauncherCommand = PrepareLauncher | HostsReady | Inquire | StopLauncher
 Command = (
-    ToHost | ToWidget | ToClient | Launch | LauncherCommand | RememberSource | Log | Bequeath | Exit
-)
+    ToHost | ToWidget | ToClient | Launch | LauncherCommand | RememberSource | Log | PrepareResult
+    | NoteResult | Bequeath | Exit
+)  # fmt: skip

@@ -4,25 +4,22 @@ import traceback
 from collections.abc import Callable
 from typing import TypeVarTuple
 
-from nbdist.coordinator import events
-from nbdist.coordinator.checkpoints import snapshots, writing
+from nbdist.coordinator import events, shutdown
+from nbdist.coordinator.checkpoints import last, snapshots
 from nbdist.coordinator.cluster import status
 from nbdist.coordinator.cluster.listener import Listener
-from nbdist.coordinator.cluster.phases import ClusterPhase, DeploymentPhase
+from nbdist.coordinator.cluster.phases import DeploymentPhase
 from nbdist.coordinator.cluster.state import Clock, ClusterState, Steps
-from nbdist.coordinator.jobs import lifecycle, procedures, syncing
+from nbdist.coordinator.jobs import procedures, syncing
 from nbdist.coordinator.jobs.audience import Follower
 from nbdist.coordinator.scheduler import ENDING, Ending, Scheduler
-from nbdist.diagnostics import wording
 from nbdist.errors import DistributedError
-from nbdist.protocol import requests
+from nbdist.protocol import control, requests
 from nbdist.protocol.metrics import Logged
 from nbdist.protocol.status import ClusterStatus
 from nbdist.protocol.syncing import GetStamps, Update
 from nbdist.protocol.work import Frames
 from nbdist.ranksets import BadOption
-
-_UNUSED_SECONDS = 30.0  # For the client that started this process to start the ranks.
 
 Arguments = TypeVarTuple("Arguments")
 
@@ -43,9 +40,10 @@ class StateMachine:
         self.scheduler = Scheduler(
             self.cluster, name if named else None, self.clients, self._announce, self._stop
         )
+        self._shutdown = shutdown.Shutdown(self.cluster, self.scheduler, self.clients, name)
         self.cluster.idle_timeout = requests.IDLE_TIMEOUT_SECONDS if named else None
         self._now = clock.monotonic
-        self._born = self._attended_at = self._now()
+        self._born = self._now()
 
     @property
     def busy(self) -> bool:
@@ -69,7 +67,10 @@ class StateMachine:
         self.cluster.check_health()
         self.scheduler.run()
         self.cluster.check_aborts()
-        self._end_if_unwanted()
+        self._shutdown.end_if_unwanted()
+
+    def _stop(self, cause: str, failed: Ending | None = None) -> None:
+        self._shutdown.stop(cause, failed)
 
     def _resume(self, steps: Steps[None]) -> None:
         """Resume steps that run beside the jobs. A bug in them ends only them."""
@@ -120,6 +121,9 @@ class StateMachine:
             failure=cluster.failure,
             can_replace=cluster.cannot_replace() is None,
             background=jobs.outputs.background.status() if jobs.outputs.background else None,
+            unwritten=last.unwritten(cluster) if cluster.checkpoints.last else "",
+            folder=last.folder_of(cluster),
+            reprieve=self._shutdown.reprieve if last.unwritten(cluster) else "",
         )
 
     # Events.
@@ -137,6 +141,8 @@ class StateMachine:
                 cluster.metrics.add(rank.rank, logged)
                 if self.scheduler.job is not None:
                     self.scheduler.job.audience.chart(cluster.metrics.run_id)
+            case events.FromHost(sender, control.Signalled()):
+                self._shutdown.on_signal(sender)
             case events.FromHost(sender, message, frames):
                 self._listener.receive(sender, message, frames)
             case events.RankOutput(engine, task, data) if rank := cluster.rank_of(engine):
@@ -157,8 +163,10 @@ class StateMachine:
                 self._listener.launcher_says(event)
             case events.LauncherStopped():
                 cluster.deployment.phase = DeploymentPhase.STOPPED
-            case events.Terminate(cause):
-                self._stop(cause)
+            case events.Terminate(orphaned):
+                self._shutdown.on_signal(shutdown.OWNER if orphaned else shutdown.COORDINATOR)
+            case events.ResultPrepared(ticket, folder):
+                cluster.replies[ticket] = folder
 
     def _from_client(self, whom: Follower, message: requests.FromClient, frames: Frames) -> None:
         client, jobs = whom[0], self.scheduler
@@ -229,7 +237,7 @@ class StateMachine:
 
     def _forget(self, client: str) -> None:
         if self.clients.pop(client, None) is not None:
-            self._attended_at = self._now()
+            self._shutdown.note_departure()
             self.cluster.record("client", "left", f"{len(self.clients)} now")
         self.scheduler.forget(client)
 
@@ -268,40 +276,6 @@ class StateMachine:
             job.cancel("it was cancelled")
         job.audience.add(whom, only_waits=waits and not cancels)
         return None
-
-    # The end.
-
-    def _end_if_unwanted(self) -> None:
-        if self.clients or self.scheduler.busy:
-            return
-        limit = self.cluster.idle_timeout
-        unwanted = self._now() - max(self.scheduler.worked_at, self._attended_at)
-        if self.cluster.phase is ClusterPhase.NEW and unwanted > _UNUSED_SECONDS:
-            self._stop("nobody started its ranks")
-        elif limit is not None and unwanted > limit:
-            self._stop(f"it had no client and no job for {wording.duration(limit)}")
-
-    def _stop(self, cause: str, failed: Ending | None = None) -> None:
-        if self.cluster.phase in ENDING:
-            return
-        self.cluster.move(ClusterPhase.STOPPING, cause)
-        stopped = DistributedError("The ranks were stopped.")
-        ending = [failed] if failed else []
-        ending += [(job, stopped) for job in self.scheduler.clear()]
-        self.cluster.side_steps.append(self._shut_down(cause, ending))
-
-    def _shut_down(self, cause: str, jobs: list[Ending]) -> Steps[None]:
-        cluster = self.cluster
-        began = self._now()
-        while not writing.is_over_or_stuck(cluster, began):
-            yield
-        yield from lifecycle.shut_down(cluster, "the cluster stops")
-        cluster.move(ClusterPhase.STOPPED, "its processes have ended")
-        cluster.post(events.Exit(cluster.checkpoints.memory))
-        for job, error in jobs:
-            job.end(None, error, last=True)
-        for client in self.clients:
-            self._send((client, 0), requests.Ended(cause))
 
 
 def _is_concurrent(query: requests.Query) -> bool:

@@ -25,6 +25,7 @@ _MARK_ONE = (
     "every rank."
 )
 RESTARTS = requests.Restart | requests.Replace
+_HALT_ANY_CELL = requests.DueSnapshot | requests.LastSnapshot
 
 
 class JobQueue:
@@ -109,9 +110,10 @@ class JobQueue:
         """Queue a job that has the ranks drop half of a push, or the values lent for a pull."""
         self.transaction = None
         work = dict.fromkeys(range(len(self._cluster.ranks)), tasks.Commit(keep=False))
-        return self._add_first(requests.Query(work, _TIDY_SECONDS))
+        return self.add_first(requests.Query(work, _TIDY_SECONDS))
 
-    def _add_first(self, spec: requests.JobSpec) -> Job:
+    def add_first(self, spec: requests.JobSpec) -> Job:
+        """Queue a job of the coordinator's own, before all others."""
         self._jobs.appendleft(Job(self._cluster, self, next(self._numbers), requests.Submit(spec)))
         return self._jobs[0]
 
@@ -121,7 +123,7 @@ class JobQueue:
         """Say whether the job should be halted, after refusing those who cannot wait longer."""
         queued = any(isinstance(each.spec, requests.DueSnapshot) for each in self._jobs)
         if not queued and snapshots.is_due(job):
-            self._add_first(requests.DueSnapshot())
+            self.add_first(requests.DueSnapshot())
         for visitor in self._visitors(job):
             waited = self._now() - max(visitor.queued_at, since)
             if unwelcome := refusal(job, visitor):
@@ -140,7 +142,7 @@ class JobQueue:
 
     def _visitors(self, job: Job) -> list[Job]:
         ahead = itertools.takewhile(lambda each: not isinstance(each.spec, RESTARTS), self._jobs)
-        return [v for v in ahead if job.background or isinstance(v.spec, requests.DueSnapshot)]
+        return [v for v in ahead if job.background or isinstance(v.spec, _HALT_ANY_CELL)]
 
     def _refuse(self, job: Job, visitor: Job, why: str) -> None:
         if isinstance(visitor.spec, requests.Query):

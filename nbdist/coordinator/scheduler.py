@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from nbdist.coordinator import user_jobs
-from nbdist.coordinator.checkpoints import restoring, snapshots
+from nbdist.coordinator.checkpoints import last, restoring, snapshots
 from nbdist.coordinator.cluster.phases import ClusterPhase, JobPhase
 from nbdist.coordinator.cluster.state import ClusterState, Steps
 from nbdist.coordinator.jobs import procedures
@@ -39,7 +39,7 @@ class Scheduler:
         name: str | None,
         clients: Mapping[str, float],
         on_new_ranks: Callable[[], None],
-        stop: Callable[[str, Ending], None],
+        stop: Callable[[str, Ending | None], None],
     ) -> None:
         self.queue = JobQueue(cluster)
         self.outputs = OutputArchive()
@@ -192,6 +192,8 @@ class Scheduler:
                     raise different
                 return False
             case requests.Restart():
+                if spec.restore is None:
+                    yield from last.before_restart(job)
                 yield from restoring.restart(job, spec)
             case requests.Replace():
                 yield from procedures.replace_ranks(job, spec)
@@ -201,6 +203,9 @@ class Scheduler:
                 yield from snapshots.take_for_user(job, spec)
             case requests.DueSnapshot():
                 yield from snapshots.take_due(job)
+            case requests.LastSnapshot():
+                job.move(JobPhase.RUNNING, "its turn has come")
+                yield from last.take(job, spec, self.last_cell)
             case requests.Restore():
                 yield from restoring.restore_for_user(job, spec)
             case requests.Run():
@@ -246,6 +251,8 @@ class Scheduler:
             self._unseen_failure = job
         job.end(value, error)
         del self._steps[job]  # Last, so that a bug above is laid to this job.
+        if isinstance(spec, requests.LastSnapshot) and spec.folder is None and error is None:
+            self._stop("it was asked to stop", None)  # Before a halted cell can go on.
 
     def _attend_queue(self) -> None:
         job, current, now = self.job, self.current, self._now()

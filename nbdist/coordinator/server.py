@@ -10,6 +10,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from nbdist.coordinator.machine import StateMachine
 from nbdist.coordinator.sockets import Authenticator, ClientServer, HostServer
 from nbdist.errors import StartError
 from nbdist.logs import log
-from nbdist.protocol import channel, keeping, registry, requests
+from nbdist.protocol import channel, keeping, registry, requests, results
 
 _BUSY_TICK_MILLISECONDS, _IDLE_TICK_MILLISECONDS = 20, 250
 _FAREWELL_MILLISECONDS = 1000
@@ -73,7 +74,7 @@ class Server:
 
     def serve(self) -> None:
         config, clients = self._config, self._clients
-        signal.signal(signal.SIGTERM, lambda *_: self._posted.put(events.Terminate("a SIGTERM")))
+        signal.signal(signal.SIGTERM, lambda *_: self._posted.put(events.Terminate()))
         for number in (signal.SIGINT, signal.SIGHUP):  # Not SIG_IGN, which children would inherit.
             signal.signal(number, lambda *_: None)
         public = channel.public_half(clients.key).decode()
@@ -87,7 +88,7 @@ class Server:
                 beaten = time.monotonic()
                 self._events += clients.beat()
                 if config.owner not in (None, os.getppid()):
-                    self._events.append(events.Terminate("the process that started it has ended"))
+                    self._events.append(events.Terminate(orphaned=True))
             with gc_pause.paused():  # Reports are many small objects, and hold no cycles.
                 self._step(source for source, _ in ready)
         clients.socket.close(_FAREWELL_MILLISECONDS)
@@ -122,6 +123,15 @@ class Server:
                 self._launch(traits)
             case events.Bequeath(memory, nearby, contents):
                 keeping.leave_note(self._folder, memory, nearby, contents)
+            case events.PrepareResult(ticket, run):
+                try:
+                    self._events.append(events.ResultPrepared(ticket, results.prepare(run)))
+                except OSError as error:
+                    self._events.append(events.ResultPrepared(ticket, error))
+            case events.NoteResult(run, result):
+                log.info("Its state is in %s.", result.folder)
+                with suppress(OSError):
+                    results.note(run, result)
             case events.Exit(memory):
                 if self._hosts is not None:  # A start that is refused costs no inherited snapshot.
                     keeping.free(memory)

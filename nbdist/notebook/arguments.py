@@ -120,6 +120,7 @@ def dist_parser() -> Parser:
     )
     stop = command("stop", "End the ranks.")
     stop.add_argument("name", nargs="?", metavar="NAME", help="the current cluster, if left out")
+    stop.add_argument("--force", action="store_true", help="without writing the latest state")
     restart = command("restart", "Get fresh ranks, without their variables.")
     _start_options(restart)
     _ranks(restart, "replace only these, and keep the others")

@@ -5,7 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 from nbdist import ranksets
-from nbdist.client import api, jobs, overview, push_pull
+from nbdist.client import api, discovery, jobs, overview, push_pull
 from nbdist.client.cluster import Cluster
 from nbdist.client.session import Session
 from nbdist.notebook.arguments import START_OPTIONS
@@ -30,6 +30,8 @@ class Commands:
             session = api.ensure(options, observer, name, given.get("idle_timeout"))
         if name is not None and not session.started:
             self._attached(session, "It was running already, so its variables are kept. ")
+        elif name is not None and (earlier := discovery.left_by(name)):
+            print(earlier)
         self.status()
 
     def attach(self) -> None:
@@ -45,7 +47,7 @@ class Commands:
     def stop(self) -> None:
         name = self._given.name
         if session := api.session() if name is None else api.named(name):
-            session.stop()
+            Cluster(session, self._caller).stop(self._given.force)
         if api.session() is None:
             self._auto.on = False
         print("The ranks have stopped." if session else "No ranks are running.")
@@ -165,6 +167,8 @@ class Commands:
         failed = status.background if status.background and status.background.error else None
         news = overview.unfinished_business(status.job or failed or status.last_cell)
         print(f"Attached to {session.name!r}. {how}{news}".strip())
+        if status.reprieve:
+            print(status.reprieve)
 
 
 def how_to_pull(session: Session, name: str) -> str:

@@ -206,6 +206,11 @@ IMAGES = Probe(
         "dis": "_inline_cache_entries",
     },
 )
+WORKERS_GRACE = Probe(
+    "safeguard",
+    "A SIGTERM to a loader's workers ends the cell before its last snapshot",
+    {"torch.utils.data._utils.signal_handling": "_set_worker_signal_handlers"},
+)
 SHORTENED_REPRS = Probe(
     "safeguard",
     "Printed tensors that differ only where they are shortened are shown as one",

@@ -10,6 +10,7 @@ from nbdist.protocol.tasks import Finished, Pong, Prompt, Task
 
 ORPHAN_SECONDS = 60  # Remote ranks end once the coordinator is out of reach this long.
 DEAF_SECONDS = 2.0  # An abort goes ahead without a rank that has been silent for this long.
+GRACE_SECONDS = 30.0  # From a SIGTERM to the end, as under torchrun.
 CONFIG_VARIABLE = "NBDIST_AGENT"
 LOCAL_AGENT = "local"  # The name of one that is the coordinator's own child.
 
@@ -132,6 +133,21 @@ class Answer:
     text: str | None  # None: the client cannot take input.
 
 
+@dataclass(frozen=True)
+class Signalled:
+    """A rank or an agent was sent SIGTERM. It goes on until it may Leave, or its grace is over."""
+
+
+@dataclass(frozen=True)
+class PassOn:
+    """Have the user's handler of SIGTERM run, for a signal that another process was sent."""
+
+
+@dataclass(frozen=True)
+class Leave:
+    """All is saved that can be, so the signal may take its course."""
+
+
 class StoreCall(NamedTuple):
     """Asks the coordinator for an operation of torch's key-value store."""
 
@@ -182,10 +198,12 @@ class Stack:
 
 
 HaltOrder = Hold | HaltAt | Decision | Interrupt
-ToRank = Task | HaltOrder | Probe | Abort | Release | AskMembers | Answer | Ask | Reply
+ToRank = (
+    Task | HaltOrder | Probe | Abort | Release | AskMembers | Answer | Ask | Reply | PassOn | Leave
+)
 FromRank = (
     Hello | Report | Unchanged | Frozen | AskMembers | Position | Arrived | Ask | Reply
-    | Pong | Finished | Prompt
+    | Pong | Finished | Prompt | Signalled
 )  # fmt: skip
 
 # Between the coordinator and a host's agent.
@@ -246,7 +264,7 @@ class Heartbeat:
 
 @dataclass(frozen=True)
 class Leaving:
-    """The agent was signalled to end, as Slurm does at a time limit."""
+    """The agent ends, since it was signalled to, as Slurm does at a time limit."""
 
 
 @dataclass(frozen=True)
@@ -284,8 +302,8 @@ class Shutdown:
     keep_snapshots: bool = False  # The next agent, or else the coordinator, frees them.
 
 
-ToAgent = Heartbeat | Spawn | Kill | Shutdown | Ask | Write
-FromAgent = Heartbeat | HostReady | HostFailed | Leaving | Exited | Reply
+ToAgent = Heartbeat | Spawn | Kill | Shutdown | Ask | Write | Leave
+FromAgent = Heartbeat | HostReady | HostFailed | Signalled | Leaving | Exited | Reply
 
 # For `doctor`.
 

@@ -174,6 +174,8 @@ class Report:
     handling: bool = False  # and whether that code is in an `except` or `finally` for it.
     safe_point: SafePoint | None = None
     steps: int = 0  # Those of the cell's training loop so far.
+    turns: int = 0  # Of all its optimisers, and its marks, since the process began.
+    handles_sigterm: bool = False  # The user has a handler for it.
     repeats: Repeats | None = None  # Once the last restart's steps have been compared.
     halted: int = 0  # The task in which a cell began that stands at a safe point.
     site: Site | None = None
@@ -184,7 +186,7 @@ class Report:
 
     def diagnosed_alike(self, other: "Report") -> bool:
         """Whether they differ only in their moment, and in what is just for display."""
-        shown = ("serial", "probe", "waited", "steps", "site", "elapsed", "usage")
+        shown = ("serial", "probe", "waited", "steps", "turns", "site", "elapsed", "usage")
         return all(v == vars(other)[k] for k, v in vars(self).items() if k not in shown)
 
 

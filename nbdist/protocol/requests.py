@@ -97,6 +97,18 @@ class DueSnapshot:
 
 
 @dataclass(frozen=True)
+class LastSnapshot:
+    """Write the latest state to the plan's folder, and if that succeeds, stop the cluster.
+
+    With a `folder` it is the coordinator's own job, which only begins a write there.
+    """
+
+    folder: str | None = None
+    insist: bool = False  # Take it even if it is worse than the last.
+    during: int | None = None  # Take none if this cell has failed, and can go on from the last.
+
+
+@dataclass(frozen=True)
 class Replace:
     ranks: Sequence[int]
 
@@ -128,7 +140,9 @@ class Query:
     path: Sequence[str] | None = None
 
 
-JobSpec = Start | Restart | Replace | Run | Query | TakeSnapshot | DueSnapshot | Restore
+JobSpec = (
+    Start | Restart | Replace | Run | Query | TakeSnapshot | DueSnapshot | LastSnapshot | Restore
+)
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,14 @@
 Fields may be added. Any other change needs a new VERSION.
 """
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nbdist.protocol.options import Options
 
 VERSION = 2
+RESULT_DAYS = 30
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,9 @@ class ClusterStatus:
     failure: str | None = None  # Why nothing more can be run.
     can_replace: bool = True
     background: JobStatus | None = None  # The last such job, running or not.
+    unwritten: str = ""  # Once it has a snapshot: the trained state that no folder holds.
+    folder: str | None = None  # The user's, for snapshots.
+    reprieve: str = ""  # Why its idle timeout has not ended it.
     version: int = VERSION
 
 
@@ -87,3 +92,25 @@ class HistoryEvent:
     change: str
     cause: str
     version: int = VERSION
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a cluster has left on disk, as it ended by itself or on a signal."""
+
+    name: str
+    folder: str
+    time: float
+    ranks: int
+    cause: str
+    resumable: bool  # A cell can go on from it.
+    expires: bool  # The folder is ours, and not the user's.
+
+    def advice(self) -> str:
+        command = f"%dist {'resume' if self.resumable else 'restore'} --dir"
+        ranks = f"{self.ranks} new rank{'' if self.ranks == 1 else 's'}"
+        kept = f", which is removed after {RESULT_DAYS} days" if self.expires else ""
+        return (
+            f"Its state is in {self.folder}{kept}. "
+            f"On {ranks}, `{command} {shlex.quote(self.folder)}` brings it back."
+        )

@@ -28,6 +28,7 @@ from nbdist.rank.halt import SafePoints
 from nbdist.rank.inbox import Inbox
 from nbdist.rank.interrupts import Interrupts
 from nbdist.rank.recovery.healing import Recovery
+from nbdist.rank.termination import Termination
 
 _BUSY_SECONDS, _IDLE_SECONDS = 0.1, 0.5
 _NUDGE_SECONDS = 0.005
@@ -44,6 +45,7 @@ class Subject(Protocol):
     interrupts: Interrupts
     recovery: Recovery
     safe_points: SafePoints
+    termination: Termination
 
     def report(self, in_passing: bool = False) -> Report: ...
 
@@ -120,6 +122,8 @@ class Link:
         poller = zmq.Poller()
         poller.register(self._socket, zmq.POLLIN)
         poller.register(self._outbox.fd, zmq.POLLIN)
+        termination = self._rank.termination
+        poller.register(termination.fd, zmq.POLLIN)
         channel.send(self._socket, control.Hello(os.getpid()))
         reported = 0.0
         while True:
@@ -130,7 +134,12 @@ class Link:
                 reported = now
                 self._report(in_passing=True)
             wait = _NUDGE_SECONDS if self._rank.interrupts.nudge() else period - now % period
-            if self._outbox.fd in dict(poller.poll(int(wait * 1000) + 1)):
+            ready = dict(poller.poll(int(wait * 1000) + 1))
+            if termination.fd in ready and termination.hear():
+                self._report()  # Whether it has trained, and has a handler.
+                channel.send(self._socket, control.Signalled())
+            termination.end_if_due()
+            if self._outbox.fd in ready:
                 for message in filter(None, self._outbox.take()):
                     channel.send(self._socket, message)
             self._receive()
@@ -174,6 +183,10 @@ class Link:
                 channel.send(self._socket, rank.safe_points.hold(message))
             case control.HaltAt() | control.Decision() | control.Interrupt():
                 rank.safe_points.obey(message)
+            case control.PassOn():
+                rank.termination.pass_on()
+            case control.Leave():
+                rank.termination.end_if_due(now=True)
             case control.Answer():
                 self.answers.put(message)
             case control.Reply(ticket, value) if take := self._asked.get(ticket):

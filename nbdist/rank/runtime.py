@@ -34,6 +34,7 @@ from nbdist.rank.scope import Scope
 from nbdist.rank.signals import SignalGuard
 from nbdist.rank.store import CoordinatorStore
 from nbdist.rank.tasks import Handlers
+from nbdist.rank.termination import Termination
 from nbdist.rank.usage import Gauge
 
 
@@ -60,7 +61,8 @@ class Runtime:
         self._began = self._ended = 0.0
         self._serials = itertools.count(1)
         self._reporting = threading.Lock()
-        self._gauge, self._signals = Gauge(device), SignalGuard()
+        self.termination = Termination()
+        self._gauge, self._signals = Gauge(device), SignalGuard(self.termination.handler)
         self._late_settings = settings.LateSettings() if device.type == "cuda" else None
         self._output = output.Output(folder / f"{order.engine}.out", self.interrupts.take)
         self._log = MetricsLog(self._output.flush)
@@ -97,6 +99,7 @@ class Runtime:
         self._engine.shell.prepare()
         self._engine.shell.before_statement = self.safe_points.before_statement
         self.interrupts.install()
+        self.termination.install()
         self._output.capture(self._engine.publish)
         self._streams = sys.stdout, sys.stderr
         progress_bars.install(self._output)
@@ -129,6 +132,8 @@ class Runtime:
                 handling=running and self.interrupts.is_being_handled(),
                 safe_point=self.safe_points.reached,
                 steps=self.safe_points.steps,
+                turns=self._steps.turns,
+                handles_sigterm=self.termination.users_handler,
                 repeats=self._steps.repeats,
                 halted=self._halted,
                 elapsed=(self._ended or time.monotonic()) - self._began if self._began else 0.0,

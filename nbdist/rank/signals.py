@@ -18,13 +18,15 @@ _MAX_NEWS = 10
 class SignalGuard:
     """Keeps for the next cell what a signal's handler raises while this is up."""
 
-    def __init__(self) -> None:
+    def __init__(self, ours: Callable[..., None]) -> None:
+        self._ours = ours  # A handler that needs no guard.
         self._handlers: dict[int, tuple[Any, Any]] = {}
         self._news: dict[str, None] = {}
 
     def put_up(self) -> None:
         for number in _SIGNALS:
-            if number not in self._handlers and callable(handler := signal.getsignal(number)):
+            handler = signal.getsignal(number)
+            if number not in self._handlers and callable(handler) and handler != self._ours:
                 self._handlers[number] = handler, (guarded := partial(self._call, handler, number))
                 signal.signal(number, guarded)
 

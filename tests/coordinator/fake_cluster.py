@@ -47,6 +47,8 @@ class FakeCluster:
         self.meetings = defaultdict(set)  # The steps at which the ranks stood, for each halt.
         self.restored = defaultdict(set)  # The snapshots that the ranks read, for each restore.
         self.cells_on_top = defaultdict(set)  # Whether each cell ran as a visit, on each rank.
+        self.full = set()  # Folders that cannot be written.
+        self.spare_folder, self.results = "/results/run", []
         self.commands = []
         self._routes = defaultdict(deque)
         self._tickets = itertools.count(1)
@@ -141,6 +143,9 @@ class FakeCluster:
         if process := self.processes.pop(engine, None):
             self._from_agent(process.agent, control.Exited(engine, code, ""))
 
+    def terminate(self, orphaned=False):
+        self._routes["signal", ""].append(events.Terminate(orphaned))
+
     def launcher_says(self, **changes):
         self._status = events.LauncherStatus(**vars(self._status) | changes)
         self._routes["launcher", ""].append(self._status)
@@ -183,6 +188,10 @@ class FakeCluster:
             case events.StopLauncher():
                 self.launched, self.processes = False, {}
                 launcher.append(events.LauncherStopped())
+            case events.PrepareResult(ticket):
+                launcher.append(events.ResultPrepared(ticket, self.spare_folder))
+            case events.NoteResult(_, result):
+                self.results.append(result)
             case events.Exit():
                 self.exited = True
             case events.ToHost(name, message) if name in self.agents:

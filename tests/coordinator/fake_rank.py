@@ -48,6 +48,8 @@ class FakeRank:
         self.hold = self.target = self.decision = None
         self.weights = 0  # Its one variable, which each step changes.
         self.located, self.goes_on_from = None, 0
+        self.turns = 0
+        self.handles_sigterm = False
 
     def report(self):
         self.serial += 1
@@ -68,6 +70,8 @@ class FakeRank:
             presses=self.press if saving else 0,
             handling=saving,
             steps=self.loop.steps if self.loop else 0,
+            turns=self.turns,
+            handles_sigterm=self.handles_sigterm,
             halted=self.halted.task if self.halted else 0,
         )
 
@@ -151,7 +155,7 @@ class FakeRank:
         others = [p.loop.steps for p in peers if p.task == self.task and p.doing in STEP_SECONDS]
         loop.at_safe_point = now >= loop.next_at and loop.steps <= min(others)
         if loop.at_safe_point:
-            loop.steps, self.weights = loop.steps + 1, self.weights + 1
+            loop.steps, self.weights, self.turns = loop.steps + 1, self.weights + 1, self.turns + 1
             loop.next_at = now + STEP_SECONDS[loop.word] * self.world.pace()
             loop.at_safe_point = self.hold is not None and self.hold.cell == loop.task
 
@@ -239,6 +243,8 @@ class FakeRank:
 
     def _write(self, stage):
         match stage:
+            case checkpoints.WritePieces(_, folder) if folder in self.world.full:
+                return checkpoints.Refusal("No space left on device.")
             case checkpoints.WritePieces(place, folder):
                 assert (self.order.rank, place.serial) in self.world.memory
                 self.world.folders[folder] = place

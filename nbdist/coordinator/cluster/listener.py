@@ -80,6 +80,8 @@ class Listener:
 
     def _reported(self, rank: RankState, report: Report) -> None:
         if report.serial > rank.report.serial:
+            if report.turns > rank.report.turns:
+                rank.trained_at = self._cluster.trained_at = self._cluster.clock.time()
             rank.report, rank.probe = report, report.probe
             self._cluster.revision += 1
             if rank.busy and (phase := rank.phase_at_work()) is not RankPhase.BUSY:

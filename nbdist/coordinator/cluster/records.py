@@ -28,6 +28,7 @@ class RankState:
     configured: tasks.Configured | None = None
     submitted: int = 0  # The last task that it was sent.
     probe: int = 0  # The last at which `report` is known to have held.
+    trained_at: float = float("-inf")  # When it last reported a step, by the time of day.
     exit: control.Exited | None = None  # While it is lost or dead.
     death_reported: bool = False  # The user knows that it has gone and cannot be replaced.
     directory: str | None = None  # As it was last told,

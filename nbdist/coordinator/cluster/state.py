@@ -79,6 +79,7 @@ class ClusterState:
         # While ranks' models disagree: the optimisers that a fault has put at different steps.
         self.disagreement: frozenset[str] | None = None
         self.newcomers: set[int] = set()  # Ranks that have been replaced since the start.
+        self.trained_at = float("-inf")  # When any rank last reported a step, by the time of day.
         self.task: TaskState | None = None
         self.last_task = self.last_probe = self._last_cell = 0
         self.revision = 0  # Changes whenever a rank's report or phase does.

@@ -25,13 +25,14 @@ _GPU_SECONDS, _GPU_POLL_SECONDS = 1.0, 0.001
 
 @not_compiled
 class StepLog:
-    """Follows a cell from its first snapshot on. Main thread only; any may read `repeats`.
+    """Follows a cell from its first snapshot on. Main thread only; any may read its fields.
 
     It counts for itself, so a snapshot's serial is all that it needs to find its place again.
     """
 
     def __init__(self, file: Path) -> None:
         self.repeats: Repeats | None = None  # What the last restart's comparison found.
+        self.turns = 0  # Of every optimiser, and marks, in any task.
         self._file, self._thread = file, get_ident()
         self._sampler = Sampler()
         self._follows = self._runs = False  # A cell; and that cell is not halted.
@@ -135,6 +136,7 @@ class StepLog:
 
     def after_turn(self, optimizer: Optimizer, turns: int) -> None:
         """Note an optimiser's turn. A step lasts until one of its optimisers has another."""
+        self.turns += 1
         if not self._runs or get_ident() != self._thread:
             return
         if (sample := self._sampler.sample) is not None:
@@ -149,6 +151,7 @@ class StepLog:
         self._advance()
 
     def at_mark(self) -> None:
+        self.turns += 1
         if self._runs and get_ident() == self._thread:
             if self._marked or not self._round:  # The first may end a step that is counted already.
                 self._step += 1
