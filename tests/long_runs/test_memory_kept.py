@@ -3,17 +3,24 @@
 import os
 import secrets
 import signal
+import subprocess
+import sys
 from contextlib import closing
+from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 
 import nbdist
 from nbdist.agent.lease import Lease
 from nbdist.client import jobs
 from nbdist.client.observer import Observer
 from nbdist.protocol import keeping
+from nbdist.rank.checkpoint.memory import Extent
+from nbdist.rank.checkpoint.unchanged import Unchanged
 from nbdist.ranksets import BadOption
+from tests.gpu.support import in_small_container
 from tests.long_runs.support import bytes_held, keeper_of, set_up
 from tests.support.leaks import assert_all_end, wait_until
 
@@ -68,6 +75,19 @@ def test_a_named_cluster_takes_over_what_its_killed_namesake_left():
     assert cluster.pull("x") == [5]
     cluster.stop()
     assert not keeping.is_alive(address) and not (folder / keeping.NOTE).exists()
+
+
+@pytest.mark.slow
+def test_a_snapshot_may_be_larger_than_a_containers_shared_memory():
+    script = """
+import nbdist
+with nbdist.start(n=1, device="cpu") as cluster:
+    cluster.run("x = torch.ones(2**25)")
+    cluster.snapshot("x")
+    cluster.restart(restore=True)
+    cluster.run("assert x.all() and x.nbytes == 2**27")
+"""
+    subprocess.run([*in_small_container(), sys.executable, "-c", script], check=True, timeout=100)
 
 
 @pytest.mark.parametrize("holds", [False, True])
@@ -166,3 +186,27 @@ def test_a_write_that_no_sample_or_version_shows_is_kept(two, in_a_job):
     two.run("data.zero_();")
     two.restore()
     assert two.value("writes, data.sum().item()") == [(2, 2)] * 2
+
+
+@pytest.mark.parametrize("mishap", ["written", "freed"])
+def test_a_wrong_guess_is_found_and_not_made_again(mishap):
+    live, copy = torch.zeros(2**24), torch.zeros(2**24)
+    unchanged = Unchanged({"s": SimpleNamespace(address=copy.data_ptr())})
+    tensors, extents = {"x": live}, {"x": Extent("s", 0, live.nbytes)}
+
+    def shares():
+        found = unchanged.find(tensors, {}, set(extents.values()))
+        unchanged.note(tensors, extents)
+        return bool(found)
+
+    assert not shares() and shares() and unchanged.verify()
+    live[5] = 1
+    assert shares()  # The sample has missed it.
+    if mishap == "freed":
+        live.untyped_storage().resize_(0)
+    assert not unchanged.verify()
+    if mishap == "written":
+        copy[5] = 1
+        assert shares() and shares()
+        live[5] = 2
+        assert not shares()

@@ -209,6 +209,20 @@ cudaError_t cudaFreeHost(void* address) {
   return cudaSuccess;
 }
 
+cudaError_t cudaHostRegister(void* address, size_t bytes, unsigned) {
+  CHECK(use_device_outside_capture());
+  if (is_pinned(address)) return failed(cudaErrorHostMemoryAlreadyRegistered);
+  pin(address, bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void* address) {
+  CHECK(use_device_outside_capture());
+  if (!is_pinned(address)) return failed(cudaErrorHostMemoryNotRegistered);
+  unpin(address);
+  return cudaSuccess;
+}
+
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* address) {
   *attributes = {};
   attributes->device = device_of(address);

@@ -47,6 +47,15 @@ def test_a_forked_child_cannot_use_cuda():
     assert last_words(code) == (-3, "")  # cudaErrorInitializationError
 
 
+def test_a_copy_to_registered_memory_returns_at_once():
+    runtime, host, ones = torch.cuda.cudart(), torch.zeros(4096), torch.ones(4096, device="cuda")
+    assert not int(runtime.cudaHostRegister(host.data_ptr(), host.nbytes, 0))
+    LONG_KERNEL()
+    assert not host.copy_(ones, non_blocking=True).any()
+    torch.cuda.synchronize()
+    assert host.all() and not int(runtime.cudaHostUnregister(host.data_ptr()))
+
+
 def test_streams_run_later_in_order_and_apart():
     tensor, side = ones(0), torch.cuda.Stream(0)
     torch.cuda.synchronize(0)

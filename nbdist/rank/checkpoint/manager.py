@@ -47,7 +47,7 @@ class CheckpointManager:
         self._namespace, self._device, self._count = scope, device, count
         self._rank, self._size = order.rank, order.size
         self._describer, self._cursor = describer, cursor
-        self._store = Store(order)
+        self._store = Store(order, device)
         self._restore: Restore | None = None
         # What each name and key stood for. One that has been rebound may alias anything.
         self._objects: dict[str, int] = {}

@@ -1,7 +1,8 @@
 """Where a rank's snapshots lie: in segments of memory that its host's keeper holds.
 
 A snapshot is an index, whose pieces name extents of those segments. Snapshots may share an extent,
-and a new one takes only those that no kept one names. The keeper's files are:
+as may ranks, and a new one takes only those that no kept one names.
+The keeper's files are:
 
     R.index.N       Rank R's Index of snapshot N.
     R.segment.ID    A memfd, or a file with no name in the snapshots' folder.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from nbdist.protocol.checkpoints import Buffer, Health, Save, Seal, Sealed
 from nbdist.protocol.control import Spawn
 from nbdist.rank.checkpoint import folder, memory, runs
+from nbdist.rank.checkpoint.gpu_copies import GpuCopies
 from nbdist.rank.checkpoint.index import Index, Piece, Refused
 from nbdist.rank.checkpoint.memory import Extent
 from nbdist.rank.checkpoint.unchanged import Unchanged
@@ -21,11 +23,13 @@ _SCANNED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 class Store:
     """A rank's snapshots. `seal` runs on a thread of its own, between two calls of `keep`."""
 
-    def __init__(self, order: Spawn) -> None:
+    def __init__(self, order: Spawn, device: torch.device) -> None:
         self.runs = runs.Runs()
         self._address, self._rank = order.memory, order.rank
         self._arena = memory.Arena(order.memory, order.rank)
         self._unchanged = Unchanged(self._arena.segments)
+        self._device = device
+        self._gpu = GpuCopies(order, device, self._arena) if device.type == "cuda" else None
         self._pieces: dict[int, Mapping[str, Piece]] = {}  # By serial.
         self._to_scan: dict[str, Piece] = {}
         self._peaks: dict[Extent, float] = {}
@@ -57,7 +61,7 @@ class Store:
 
     def seal(self, order: Seal) -> Sealed:
         """Check what the pause has only guessed, and read the snapshot's health."""
-        if not self._unchanged.verify():
+        if not all([self._unchanged.verify(), self._gpu is None or self._gpu.verify()]):
             return Sealed(void=True)
         peaks = {key: self._peak(piece) for key, piece in self._to_scan.items()}
         weights = {key: peak for key, peak in peaks.items() if self._to_scan[key].role}
@@ -72,11 +76,15 @@ class Store:
         return memory.MemorySource(self._address, buffer)
 
     def discard(self) -> None:
+        if self._gpu:
+            self._gpu.forget()
         self._arena.discard()
         self._pieces, self._to_scan, self._peaks = {}, {}, {}
 
     def _copy(self, order: Save, index: Index, values: Mapping[str, Tensor]) -> None:
-        arena = self._arena
+        arena, gpu = self._arena, self._gpu
+        if gpu:
+            gpu.settle()
         arena.tidy(order.buffer, order.kept)
         self._pieces = {each.serial: self._pieces_of(each) for each in order.kept}
         kept = [
@@ -85,14 +93,25 @@ class Store:
         ]
         used = {extent for each in kept for extent in each.values()}
         self._peaks = {extent: peak for extent, peak in self._peaks.items() if extent in used}
-        shared = self._unchanged.find(values, kept[0] if kept else {}, used)
-        sizes = {key: index.pieces[key].nbytes for key in values if key not in shared}
-        extents = shared | arena.allocate(sizes, used, order.folder)
+        extents: dict[str, Extent] = {}
+        with gpu.sharing(order, extents) if gpu else nullcontext():
+            shared = self._unchanged.find(values, kept[0] if kept else {}, used)
+            shared |= gpu.find(order, values, used) if gpu else {}
+            sizes = {key: index.pieces[key].nbytes for key in values if key not in shared}
+            extents |= shared | arena.allocate(sizes, used, order.folder)
         for key, (segment, at, _) in extents.items():
             index.pieces[key] = index.pieces[key]._replace(segment=segment, at=at)
+        from_gpu = {}
         for key in sizes:
             piece = index.pieces[key]
-            memory.view(arena.segments[piece.segment], piece).copy_(values[key].view(piece.sizes))
+            source = values[key].view(piece.sizes)
+            target = memory.view(arena.segments[piece.segment], piece)
+            if gpu and source.device == self._device:
+                from_gpu[key] = source, target, piece.segment
+            else:
+                target.copy_(source)
+        if gpu and from_gpu:
+            gpu.copy(from_gpu)
         self._unchanged.note(values, extents)
 
     def _pieces_of(self, buffer: Buffer) -> Mapping[str, Piece]:

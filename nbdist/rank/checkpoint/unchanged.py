@@ -9,6 +9,7 @@ import ctypes
 import mmap
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -70,7 +71,12 @@ class Unchanged:
     def verify(self) -> bool:
         """Say whether every guess was right. It may run beside the training."""
         guesses, self._guesses = self._guesses, {}
-        wrong = {span for span, at in guesses.items() if not _agree(span, self._address(at))}
+        wrong = set(guesses)
+        with suppress(OSError), open(os.memfd_create("nbdist-scratch"), "r+b") as file:
+            file.truncate(_CHUNK)
+            with mmap.mmap(file.fileno(), _CHUNK) as scratch:
+                through = file.fileno(), ctypes.addressof(ctypes.c_char.from_buffer(scratch))
+                wrong = {s for s, at in guesses.items() if _differ(s, self._address(at), *through)}
         self._changing |= wrong
         self._steady -= wrong
         return not wrong
@@ -101,18 +107,14 @@ def _samples_agree(span: Span, copy: int) -> bool:
     return np.array_equal(ours[:: words // _SAMPLE], theirs[:: words // _SAMPLE])
 
 
-def _agree(span: Span, copy: int) -> bool:
-    """Compare in full. The kernel does the reading, since the job may free a storage meanwhile."""
-    try:
-        with open(os.memfd_create("nbdist-scratch"), "wb") as file:
-            file.truncate(_CHUNK)
-            with mmap.mmap(file.fileno(), _CHUNK) as scratch:
-                address = ctypes.addressof(ctypes.c_char.from_buffer(scratch))
-                for at in range(0, span.nbytes, _CHUNK):
-                    count = min(_CHUNK, span.nbytes - at)
-                    read = os.pwrite(file.fileno(), _at(span.address + at, count), 0)
-                    if read != count or _memcmp(address, copy + at, count):
-                        return False
-    except OSError:
-        return False
-    return True
+def _differ(span: Span, copy: int, file: int, mapped: int) -> bool:
+    """Compare in full. The job may free a storage meanwhile, so the kernel reads it into a file."""
+    for at in range(0, span.nbytes, _CHUNK):
+        count = min(_CHUNK, span.nbytes - at)
+        try:
+            read = os.pwrite(file, _at(span.address + at, count), 0)
+        except OSError:
+            return True
+        if read != count or _memcmp(mapped, copy + at, count):
+            return True
+    return False

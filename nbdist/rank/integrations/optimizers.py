@@ -44,6 +44,7 @@ class History:
 histories: WeakKeyDictionary[Optimizer, History] = WeakKeyDictionary()
 task = 0  # The user's that runs, or ran last.
 steps_taken = 0  # By every optimiser.
+before_next_step: Callable[[], None] | None = None  # It is called once.
 _after_turn: Callable[[Optimizer, int], None]
 
 
@@ -57,6 +58,10 @@ def watch(after_turn: Callable[[Optimizer, int], None]) -> None:
 
     @opaque
     def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        global before_next_step
+        if before_next_step is not None:
+            action, before_next_step = before_next_step, None
+            action()
         refusals.refuse_step(optimizer)
         if history_of(optimizer).spoiled:
             raise DistributedError(
