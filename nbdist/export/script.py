@@ -207,7 +207,7 @@ class _Writer:
                 self._auto = options.mode == "on"
             case "snapshot" if options.names or options.every or options.dir:
                 self._report(f"{magic}: a script takes no snapshot. {_CHECKPOINT}")
-            case "restore":
+            case "restore" | "resume":
                 self._report(f"{magic}: a script restores nothing. {_CHECKPOINT}")
             case "cancel":
                 self._report(f"{magic}: in a script the background cell has run to its end.")

@@ -2,14 +2,15 @@
 
 import textwrap
 
+from tests.support.leaks import wait_until
+
 PRELUDE = """\
 import copy, hashlib, itertools, os, random, time
 import numpy as np
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
-for seed in (torch.manual_seed, random.seed, np.random.seed):
-    seed(rank)
+torch.manual_seed(rank)
 def digest(*parts):
     text = hashlib.sha1()
     for part in parts:
@@ -43,7 +44,7 @@ def draw(n):
     dice = torch.Generator().manual_seed(0)
     return TensorDataset(torch.randn(n, 4, generator=dice), torch.randn(n, 1, generator=dice))
 """
-RESULT = "digest(ticks, torch.rand(1), random.random(), np.random.rand()), ticks, digest(*result)"
+RESULT = "torch.rand(()).item(), random.random(), np.random.rand(), ticks, digest(*result)"
 
 
 def prepare(ranks, folder, before, deaths=(), victim=1):
@@ -51,6 +52,7 @@ def prepare(ranks, folder, before, deaths=(), victim=1):
     ranks.run("%reset -f")
     ranks.run(f"FOLDER, DEATHS, VICTIM = {str(folder)!r}, {deaths}, {victim}\n{PRELUDE}")
     ranks.run(textwrap.dedent(before))
+    ranks.run("random.seed(rank), np.random.seed(rank), torch.manual_seed(rank);")
 
 
 def undisturbed(ranks, folder, before, job):
@@ -69,3 +71,40 @@ def check(ranks, folder, before, job, deaths=(9, 22), every=0.02):
     assert "differs" not in told and "not taken" not in told, told
     assert ranks.value(RESULT) == expected, told
     return told
+
+
+def stop_at(ranks, folder, before, job, ticks, **flags):
+    prepare(ranks, folder, before)
+    pause = f"""
+quick = tick
+def tick():
+    quick()
+    if ticks == {ticks} and not os.path.exists(mark := f"{{FOLDER}}/paused{{rank}}"):
+        open(mark, "w").close()
+        time.sleep(0.5)"""
+    ranks.run(pause)
+    if plan := flags.pop("plan", None):
+        ranks.snapshot([], **plan)
+    running = ranks.background(textwrap.dedent(job), **flags)
+    wait_until(lambda: (folder / "paused0").exists() or running.done(), 100, "the pause")
+    running.cancel()
+    assert ticks <= ranks.pull("ticks")[0] <= ticks + 2
+
+
+def check_stopped(ranks, folder, before, job):
+    expected = undisturbed(ranks, folder, before, job)
+    stop_at(ranks, folder / "stopped", before, job, 10)
+    ranks.run("torch.rand(3), random.random();")
+    ranks.cluster.resume()
+    assert (got := ranks.value(RESULT)) == expected, (got, expected)
+
+
+def check_from_folder(start, folder, before, job):
+    ranks = start()
+    expected = undisturbed(ranks, folder, before, job)
+    plan = {"every": 0.02, "folder": folder / "run"}
+    stop_at(ranks, folder / "stopped", before, job, 14, plan=plan)
+    ranks.session.stop()
+    ranks = start()
+    ranks.cluster.resume(folder / "run")
+    assert ranks.value(RESULT) == expected

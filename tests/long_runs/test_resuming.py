@@ -151,3 +151,13 @@ PROGRAMS = {
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_it_ends_with_the_same_bits(start, tmp_path, program):
     resuming.check(start(), tmp_path, *PROGRAMS[program])
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_it_goes_on_after_a_stop(start, tmp_path, program):
+    resuming.check_stopped(start(), tmp_path, *PROGRAMS[program])
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_it_goes_on_from_a_folder_in_a_new_cluster(start, tmp_path, program):
+    resuming.check_from_folder(start, tmp_path, *PROGRAMS[program])

@@ -1,6 +1,7 @@
 """Takes an image of a rank: its variables, its cell's place, and all that those lead to."""
 
 import importlib
+import logging
 import os
 import pickle
 import select
@@ -67,6 +68,7 @@ class Photographer:
     def __init__(self, namespace: dict[str, Any], hidden: Mapping[str, Any]) -> None:
         self._namespace, self._hidden = namespace, hidden
         self._environ, self._modules = dict(os.environ), set(sys.modules)
+        self._loggers = set(logging.root.manager.loggerDict)
         self._set_up: dict[str, set[int]] = {}  # The objects that each set-up variable led to.
         self._outside: dict[ways.Way, int] = {}  # What a new rank makes for itself, and its id.
         self._inputs: set[str] = set()  # What the set-up has from other cells.
@@ -110,6 +112,8 @@ class Photographer:
                         needed = len(writer.noted) if root.needed else needed
             except Exception as error:
                 self._do_without(writer.latest, written[-1][1], error)
+                continue
+            if writer.learn_identities():
                 continue
             header = self._header(writer, [root for _, root in written])
             if with_trial and (failure := self._try(header, writer.blobs)):
@@ -173,7 +177,7 @@ class Photographer:
         yield from wanted(True)
         if "<messages>" not in self._left_out:
             yield _Root(
-                Call(settings.set_messages, settings.of_messages()), {}, "<messages>", False
+                Call(settings.set_messages, settings.of_messages(self._loggers)), {}, "<messages>", False
             )
         if others_too:
             writer.wanted += [name for name in names if not walk.is_history(name)]

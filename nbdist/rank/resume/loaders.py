@@ -98,6 +98,7 @@ def ask(iterator: Any, seconds: float) -> Workers:
     if failure := next((each for each in states.values() if isinstance(each, str)), None):
         raise Unkeepable(f"in a worker of it, {failure}")
     own = {name: each for name, each in vars(iterator).items() if name not in _PLUMBING}
+    own["_workers_status"] = list(own["_workers_status"])  # Ending the workers changes it.
     context = type(iterator._workers[0])._start_method or ""
     return Workers(own, list(inbox.fetched), {n: tuple(s) for n, s in states.items()}, context)
 

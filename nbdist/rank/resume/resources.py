@@ -16,8 +16,9 @@ from typing import Any
 
 from nbdist.rank.resume import objects
 from nbdist.rank.resume.recipes import Recipe, Unkeepable, filled, rebuilder, reducer
-from nbdist.rank.resume.streams import DATA, WORKERS, Reader, Writer
+from nbdist.rank.resume.streams import DATA, WORKERS, Reader, Writer, attribute_of
 
+_STANDARD = ("__stdin__", "__stdout__", "__stderr__")
 _SAMPLE = 2**14
 _FUTURE_SECONDS = 30
 _DIALECT = ("delimiter", "doublequote", "escapechar", "lineterminator", "quotechar", "quoting")
@@ -30,6 +31,8 @@ _BAR = ("iterable", "desc", "total", "leave", "unit", "unit_scale", "bar_format"
 def _binary_file(writer: Writer, file: Any) -> Recipe:
     if file.closed:
         return closed_file, (file.name,)
+    if file.fileno() < len(_STANDARD):
+        return attribute_of, ("sys", f"{_STANDARD[file.fileno()]}.buffer")
     file.flush()
     status, path = os.fstat(file.fileno()), os.readlink(f"/proc/self/fd/{file.fileno()}")
     if not ((stat.S_ISREG(status.st_mode) and status.st_nlink) or path == os.devnull):
@@ -51,6 +54,8 @@ def binary_file(reader: Reader, path: str, mode: str, position: int, buffered: b
     def without_emptying(path: str, flags: int) -> int:
         return os.open(path, flags & ~(os.O_TRUNC | os.O_EXCL), 0o666)
 
+    if mode != "rb":
+        os.makedirs(os.path.dirname(path), exist_ok=True)
     file = open(path, mode, -buffered, opener=without_emptying)  # noqa: SIM115
     if mode in ("wb", "xb") and path != os.devnull:
         if reader.rewinds and position <= os.path.getsize(path):
@@ -80,6 +85,8 @@ def seek(reader: Reader, file: Any, position: tuple[int]) -> None:
 def _text_file(writer: Writer, file: Any) -> Recipe:
     if file.closed:
         return closed_file, (file.name,)
+    with suppress(OSError, IndexError):
+        return attribute_of, ("sys", _STANDARD[file.fileno()])
     position, newline = None, None
     if file.writable():
         file.flush()
@@ -204,7 +211,16 @@ def new_lock(reader: Reader, recursive: bool, held: bool) -> Any:
 
 @reducer(threading.local)
 def _thread_local(writer: Writer, local: Any) -> Recipe:
-    return filled(type(local), (), objects.update_attributes, vars(local))
+    held = gc.get_referents(local)  # With the arguments that each thread's `__init__` gets.
+    args = next((each for each in held if type(each) is tuple), ())
+    named = (each for each in held if type(each) is dict and each is not vars(local))
+    kwargs = next((each for each in named if all(type(key) is str for key in each)), {})
+    return filled(thread_local, (type(local), args, kwargs), objects.update_attributes, vars(local))
+
+
+@rebuilder
+def thread_local(reader: Reader, kind: Any, args: Any, kwargs: Any) -> Any:
+    return kind.__new__(kind, *args, **kwargs)
 
 
 @reducer(threading.Thread)

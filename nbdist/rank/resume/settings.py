@@ -5,7 +5,7 @@ import operator
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import partial
@@ -156,13 +156,17 @@ def assign(reader: Reader, owner: Any, values: dict[str, Any]) -> None:
     reader.at_finish(NAMES, put)
 
 
-def of_messages() -> tuple[Any, ...]:
-    """Give the filters for warnings, every logger's level, and the handlers of the user's."""
+def of_messages(ours: Container[str]) -> tuple[Any, ...]:
+    """Give the filters for warnings, every logger's level, and the handlers of the user's.
+
+    The loggers that are `ours` were there before any cell.
+    """
     loggers = [logging.root, *logging.root.manager.loggerDict.values()]
     own: dict[logging.Logger, Any] = {}
     for each in (each for each in loggers if isinstance(each, logging.Logger)):
         top = each.name.partition(".")[0]
-        if top not in sys.modules or top == "__main__" or streams.is_users_module(top):
+        is_users = top not in sys.modules or top == "__main__" or streams.is_users_module(top)
+        if is_users and each.name not in ours:
             own[each] = each.level, each.handlers, each.propagate
         elif each.name == top and top != "nbdist":
             own[each] = each.level, None, each.propagate

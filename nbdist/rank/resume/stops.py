@@ -120,7 +120,8 @@ def _whereabouts(file: Any) -> tuple[str, str, int] | None:
 
 def _reopen(file: Any, path: str, mode: str, position: int) -> None:
     """Open a file again as the same object, since anything may refer to it."""
-    type(file).__init__(file, io.FileIO(path, "ab" if mode in ("wb", "xb") else mode))
+    type(raw := file.raw).__init__(raw, path, "ab" if mode in ("wb", "xb") else mode)
+    type(file).__init__(file, raw)
     if file.readable():
         file.seek(position)
 

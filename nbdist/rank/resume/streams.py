@@ -15,6 +15,7 @@ from contextlib import suppress
 from inspect import getsource
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import cloudpickle
 import torch
@@ -28,6 +29,8 @@ from nbdist.serialization.references import SCALARS
 
 _BULK: dict[type, int] = {list: 4096, tuple: 4096, dict: 4096, str: 2**16, bytes: 2**16}
 _UNSHARED: tuple[type, ...] = (*SCALARS, tuple, frozenset, type, FunctionType, ModuleType)
+_MIN_ADDRESS = 2**40
+_identified: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _PACKAGE = __name__.rpartition(".")[0]
 
 
@@ -63,6 +66,7 @@ class Writer(cloudpickle.Pickler):
         self._stand_ins, self._shared = dict(stand_ins), _shared_objects()
         self._blobs: dict[tuple[int, int], Call] = {}
         self._kept: list[Any] = []
+        self._numbers: set[int] = set()  # Those that may be ids.
         self._later: deque[Call] = deque()
 
     def write(self, function: Callable[..., Any], *arguments: Any) -> None:
@@ -84,6 +88,8 @@ class Writer(cloudpickle.Pickler):
         return self._blobs[address, nbytes]
 
     def persistent_id(self, value: Any) -> Call | None:
+        if type(value) is int:
+            return None if value < _MIN_ADDRESS else self._as_identity(value)
         key = id(value)
         if key in self._stand_ins:
             return self._stand_ins[key]
@@ -105,9 +111,29 @@ class Writer(cloudpickle.Pickler):
         reduce = self._choose(kind)
         return super().reducer_override(value) if reduce is None else reduce(self, value)
 
+    def learn_identities(self) -> bool:
+        """Note which of the numbers that it has written are the ids of objects that it has.
+
+        Say whether there are any, so that it must all be written again.
+        """
+        memo = self.memo.copy() if self._numbers else {}  # type: ignore[attr-defined]
+        found = [memo[n][1] for n in self._numbers & memo.keys()]
+        found = [each for each in found if type(each).__weakrefoffset__]
+        _identified.update({id(each): each for each in found})
+        return bool(found)
+
+    def _as_identity(self, number: int) -> Call | None:
+        """Write an object's id, such as a key in a table of parameters, as the new object's."""
+        if (known := _identified.get(number)) is not None:
+            return Call(id, (known,))
+        self._numbers.add(number)
+        return None
+
     def _as_bulk(self, value: Any) -> Call | None:
         """Write a large container of built-in values as a blob, which is many times quicker."""
         items = value.values() if type(value) is dict else () if type(value) in SCALARS else value
+        if type(first := next(iter(value))) is int and first >= _MIN_ADDRESS:
+            return None
         if not SCALARS.issuperset(map(type, items)):
             mutable = (each for each in items if type(each) not in (*SCALARS, tuple))
             if max(map(sys.getrefcount, mutable), default=0) > _count_of_unshared():
