@@ -48,11 +48,10 @@ class Save(Work["Saved | Refusal"], kind=Kind.ON_VARIABLES):
     names: Sequence[str]
     buffer: Buffer
     by_user: bool = True
-    folder: str | None = (
-        None  # It will be written there, and goes there at once if memory is short.
-    )
+    folder: str | None = None  # It will be written there, and at once if memory is short.
     cell: JobCell | None = None  # That which is halted, or is about to begin.
     must_resume: bool = False  # Refuse a snapshot from which that cell could not go on.
+    stopped: bool = False  # That cell has been stopped instead, and may since have been given up.
     halted: bool = False  # A cell stands at a safe point.
     kept: Sequence[Buffer] = ()  # Those that must stand, newest first. It replaces any other.
     continues: str = ""  # Its run, if the job has one. Else the variables tell,

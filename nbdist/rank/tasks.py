@@ -51,7 +51,7 @@ class Handlers:
         self.tracer = Tracer(world) if world else None
         self.variables = Variables(scope, device, order.beside_coordinator)
         self._order, self._engine, self._scope = order, engine, scope
-        self._recovery, self._interrupts = recovery, interrupts
+        self._recovery, self._interrupts, self._device = recovery, interrupts, device
         self._inspector = Inspector(engine.shell, scope, device, self)
         self._go_on, self.cursor = go_on, Cursor(scope.globals, device)
         self._set_up = SetUp(engine.shell, world)
@@ -140,7 +140,7 @@ class Handlers:
 
         def go_on(code: CodeType) -> CodeType:
             self._go_on(place)
-            return place.enter(code)
+            return place.enter(code, self._device)
 
         start = place.statement, go_on
         counting = by_hand.counted() if cell.kept else nullcontext()

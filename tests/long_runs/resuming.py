@@ -99,11 +99,14 @@ def check_stopped(ranks, folder, before, job):
     assert (got := ranks.value(RESULT)) == expected, (got, expected)
 
 
-def check_from_folder(start, folder, before, job):
+def check_from_folder(start, folder, before, job, stopped=False):
+    """From a snapshot that was taken while it ran, or else from one after it was `stopped`."""
     ranks = start()
     expected = undisturbed(ranks, folder, before, job)
     plan = {"every": 0.02, "folder": folder / "run"}
-    stop_at(ranks, folder / "stopped", before, job, 14, plan=plan)
+    stop_at(ranks, folder / "stopped", before, job, 14, plan=None if stopped else plan)
+    if stopped:
+        ranks.snapshot([], folder=folder / "run")
     ranks.session.stop()
     ranks = start()
     ranks.cluster.resume(folder / "run")

@@ -160,4 +160,4 @@ def test_it_goes_on_after_a_stop(start, tmp_path, program):
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_it_goes_on_from_a_folder_in_a_new_cluster(start, tmp_path, program):
-    resuming.check_from_folder(start, tmp_path, *PROGRAMS[program])
+    resuming.check_from_folder(start, tmp_path, *PROGRAMS[program], stopped=program != "sweep")

@@ -80,7 +80,7 @@ def restore(job: Job, spec: requests.Restore, resumes: bool = False) -> Steps[Re
         raise KeyboardInterrupt("Stopped too late to matter: all of it is restored.") from None
     cluster.setup.commit_replay(outdated)
     if job.visited is None:
-        cluster.trained.note(found.cell, finished=False)
+        cluster.trained.note(found.cell, found.steps, finished=False)
     state.note_restore(found.run, cluster.engines)
     yield from recovery.compare_again(job)
 

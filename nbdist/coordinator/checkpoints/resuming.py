@@ -44,7 +44,7 @@ def run(job: Job, spec: requests.Run, work: tasks.RunCell) -> Steps[dict[int, ob
                 spec = replace(spec, work=dict.fromkeys(spec.work, replace(work, resumes=True)))
     finally:
         if progress.steps or spec.restarts:
-            cluster.trained.note(cell, finished=values is not None)
+            cluster.trained.note(cell, progress.steps, finished=values is not None)
     progress.leave()
     return values
 
@@ -64,7 +64,7 @@ def _find(job: Job, wanted: requests.Restore) -> Steps[JobCell]:
         kept = state.last or (state.written.record if state.written else None)
         if kept is None or kept.cell is None:
             raise BadOption(why.strip() or _NOTHING)
-        if cluster.trained.finished is not None or kept.cell[:3] != (cell or kept.cell)[:3]:
+        if cluster.trained.finished or kept.cell[:3] != (cell or kept.cell)[:3]:
             raise BadOption(
                 f"{why}The last cell that trained is not unfinished in any snapshot, and going "
                 "back to one would undo its work. To do that, `%dist restore` first."

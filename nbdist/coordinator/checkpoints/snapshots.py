@@ -46,6 +46,7 @@ class _Draft:
     owner: Job  # That which it halted, if any.
     by_user: bool
     visits: Sequence[int]
+    steps: int  # Its owner's.
     result: CheckpointRecord | BadOption | None = None
 
 
@@ -159,6 +160,7 @@ def _copy(job: Job, plan: requests.TakeSnapshot, by_user: bool) -> Steps[_Draft]
     if state.would_lose(cluster.engines) and (cluster.newcomers or not (by_user or progress.cell)):
         raise BadOption(_NEW_RANKS)
     buffer, cell = state.begin(len(cluster.ranks)), progress.cell
+    stopped = cluster.trained.cell if cell is None and not cluster.trained.finished else None
     if last is None:  # So that a stop frees even half of one, if this coordinator is killed.
         writing.bequeath(cluster)
     order = checkpoints.Save(
@@ -166,7 +168,8 @@ def _copy(job: Job, plan: requests.TakeSnapshot, by_user: bool) -> Steps[_Draft]
         buffer,
         by_user,
         plan.folder,
-        cell=cell,
+        cell=cell or stopped,
+        stopped=stopped is not None,
         must_resume=progress.may_restart and not by_user,
         halted=job.visited is not None,
         kept=[each.buffer for each in state.kept],
@@ -191,8 +194,8 @@ def _copy(job: Job, plan: requests.TakeSnapshot, by_user: bool) -> Steps[_Draft]
         sum(each.nbytes for each in saved),
         cluster.clock.time(),
         step,
-        progress.steps,
-        None if why else cell,
+        cluster.trained.steps if stopped and not why else progress.steps,
+        None if why else cell or stopped,
         run,
         [
             checkpoints.StoredCell(c.work.code, c.ranks, sorted(c.names))
@@ -203,9 +206,9 @@ def _copy(job: Job, plan: requests.TakeSnapshot, by_user: bool) -> Steps[_Draft]
         state.carry_on(run)
         if why and progress.may_restart:
             progress.note_try(put_off=True)  # A user's replaces that which a restart needs.
-    if why and progress.is_news("unresumable"):
+    if why and cell and progress.is_news("unresumable"):
         owner.audience.say(f"The cell could not go on from its snapshot. {why}")
-    return _Draft(record, plan, owner, by_user, list(progress.visits))
+    return _Draft(record, plan, owner, by_user, list(progress.visits), progress.steps)
 
 
 def _seal(draft: _Draft, then: Callable[[], None] = lambda: None) -> None:
@@ -233,8 +236,8 @@ def _commit(draft: _Draft, sealed: Sequence[checkpoints.Sealed]) -> CheckpointRe
         return BadOption(f"`{nan}` holds NaN.{_stands(state.last)}")
     peak, nans = max(each.health.peak for each in sealed), sum(each.health.nans for each in sealed)
     record = replace(draft.record, health=checkpoints.Health(peak, nans))
-    steps = state.take_steps(0 if draft.owner.ended else record.steps)
-    if not (plan.names or peak or record.steps):
+    steps = state.take_steps(0 if draft.owner.ended else draft.steps)
+    if not (plan.names or peak or draft.steps):
         steps = 0  # They have trained nothing that this holds.
     steps = steps or any(each.has_gradients for each in sealed)
     record = state.commit(record, cluster.engines, steps)

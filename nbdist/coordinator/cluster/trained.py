@@ -7,8 +7,11 @@ from nbdist.protocol.checkpoints import JobCell
 
 @dataclass
 class Trained:
-    cell: JobCell | None = None  # The last that took a step, or whose snapshot was restored.
-    finished: JobCell | None = None  # The same, if it has run to its end.
+    """The last cell that took a step, or whose snapshot was restored."""
 
-    def note(self, cell: JobCell | None, finished: bool) -> None:
-        self.cell, self.finished = cell, cell if finished else None
+    cell: JobCell | None = None
+    steps: int = 0
+    finished: bool = False  # It has run to its end.
+
+    def note(self, cell: JobCell | None, steps: int, finished: bool) -> None:
+        self.cell, self.steps, self.finished = cell, steps, finished

@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -43,10 +45,12 @@ class Describer:
 
     def descriptions(self, order: Save) -> Iterator[Description]:
         """Give the snapshot, and then ever smaller ones, for when memory is short."""
+        why = ""
+        if order.stopped and not (order.cell and self._cursor.holds(order.cell.code)):
+            order, why = replace(order, cell=None, stopped=False), "It has been given up."
         code = order.cell.code if order.cell else ""
         if code != self._cell or not self._cursor.is_halted:
             self._cell, self._used, self._count = code, self._reads(code), 0
-        why = ""
         for others_too in (True, False) if order.cell or not order.names else ():
             index, tensors, named = self._named(order)
             try:
@@ -56,7 +60,7 @@ class Describer:
                 if order.must_resume:
                     raise Refused(why) from None
                 break
-            yield index, tensors, ""
+            yield index, tensors, "" if order.cell else why
             why = "There is too little memory for all that it uses."
         if not order.must_resume:
             yield *self._named(order)[:2], why
@@ -66,7 +70,11 @@ class Describer:
         named = {name: scope[name] for name in order.names if name in scope}
         if not order.names:
             own = {n: v for n, v in scope.copy().items() if self._hidden.get(n, self) is not v}
-            used = choosing.used_by([*self._used, *scope.locals()], own) if order.cell else own
+            used = (
+                choosing.used_by([*self._used, *scope.locals()], own)
+                if order.cell and not order.stopped
+                else own
+            )
             named = choosing.candidates(used)
         try:
             return *self._indexed(order, named), named
@@ -96,10 +104,10 @@ class Describer:
     ) -> None:
         if not probes.IMAGES.holds():
             raise Unresumable(probes.IMAGES.notice().rstrip("."))
-        place = self._cursor.place() if order.cell else None
         used = {*self._used, *(named.keys() - self._scope.locals().keys())}
         with_trial = self._count < _TRIALS and (order.must_resume or order.by_user)
-        draft = self.photographer.take(place, used, named, others_too, with_trial)
+        with self._cursor.place(order.stopped) if order.cell else nullcontext() as place:
+            draft = self.photographer.take(place, used, named, others_too, with_trial)
         if draft.awaits_backward and self._cursor.is_halted and not order.by_user:
             self._put_off += 1
             if self._put_off <= _MAX_PUT_OFF:

@@ -42,9 +42,15 @@ class Cursor:
         finally:
             self._standing = None
 
-    def place(self) -> Place:
-        """Give the place from which the cell at hand would go on."""
-        return self._standing.place() if self._standing else self.pending or Place()
+    @contextmanager
+    def place(self, stopped: bool) -> Iterator[Place]:
+        """Give the place from which the cell at hand would go on, or else the `stopped` one."""
+        if stopped:
+            assert self._stopped is not None
+            with self._stopped.as_it_stood(self._namespace) as place:
+                yield place
+        else:
+            yield self._standing.place() if self._standing else self.pending or Place()
 
     def begin(self, code: str, resumes: bool) -> Place | None:
         """Note that a cell begins, and give the place at which it does, unless that is its top."""
@@ -86,6 +92,10 @@ class Cursor:
 
     def offer(self) -> Offer:
         return Offer(self._stopped_code, self._steps, "" if self._stopped else self._why_not)
+
+    def holds(self, code: str) -> bool:
+        """Say whether this cell was stopped, and can go on."""
+        return self._stopped is not None and code == self._stopped_code
 
     def take_offer(self) -> None:
         stopped, self._stopped, self._stopped_code = self._stopped, None, ""

@@ -177,7 +177,10 @@ class Photographer:
         yield from wanted(True)
         if "<messages>" not in self._left_out:
             yield _Root(
-                Call(settings.set_messages, settings.of_messages(self._loggers)), {}, "<messages>", False
+                Call(settings.set_messages, settings.of_messages(self._loggers)),
+                {},
+                "<messages>",
+                False,
             )
         if others_too:
             writer.wanted += [name for name in names if not walk.is_history(name)]

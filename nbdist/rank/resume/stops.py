@@ -7,8 +7,8 @@ script. Going on undoes what those did to the objects, unless a later cell has s
 import io
 import multiprocessing
 import os
-from collections.abc import Mapping
-from contextlib import _GeneratorContextManager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import _GeneratorContextManager, contextmanager, suppress
 from operator import is_
 from typing import Any
 
@@ -30,7 +30,7 @@ class StoppedCell:
 
     def __init__(self, standing: Standing, namespace: Mapping[str, Any], device: torch.device):
         self.place = place = standing.place()
-        self._device, self._random = device, randomness.capture(device)
+        place.random = randomness.capture(device)
         own = {f"frame {n}": frame.slots for n, frame in enumerate(place.frames())}
         guarded = any(bytecode.is_guarded(f.code, f.call or f.offset) for f in place.frames())
         found: list[Any] = []
@@ -61,6 +61,20 @@ class StoppedCell:
         """Note what the cell's end has changed, and end the workers that no variable needs."""
         self._changes = [(c, was, c.copy()) for c, was in self._before if not _is_same(c, was)]
         self._before = []
+        self._end_workers(namespace)
+
+    @contextmanager
+    def as_it_stood(self, namespace: Mapping[str, Any]) -> Iterator[Place]:
+        """Undo the cell's end for as long as it takes to write an image of it."""
+        now = [(container, container.copy()) for container, _, _ in self._changes]
+        try:
+            yield self.go_on()
+        finally:
+            for container, contents in now:
+                _undo(container, contents, container.copy())
+            self._end_workers(namespace)
+
+    def _end_workers(self, namespace: Mapping[str, Any]) -> None:
         if self._workers:
             needed = {id(each.value) for each in walk.find(namespace, object)}
             for iterator in (each for each, _ in self._workers if id(each) not in needed):
@@ -85,7 +99,6 @@ class StoppedCell:
         for frame in self.place.frames():
             frame.slots = [_running_again(each, again) for each in frame.slots]
         self.place.running = {}
-        randomness.restore(self._random, self._device)
         return self.place
 
 
