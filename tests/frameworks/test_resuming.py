@@ -29,7 +29,8 @@ ACCELERATE = """
     result = main()
 """
 TRAINER = """
-    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+    from transformers import GPT2Config, GPT2LMHeadModel
+    from transformers import Trainer, TrainerCallback, TrainingArguments
     class Count(TrainerCallback):
         epochs = 0
         def on_step_end(self, *args, **kwargs):
@@ -45,7 +46,7 @@ TRAINER = """
         eval_strategy="epoch", save_steps=10, logging_steps=4, warmup_steps=5, report_to=[],
     )
     count = Count()
-    trainer = Trainer(model, arguments, train_dataset=rows, eval_dataset=rows[:8], callbacks=[count])
+    trainer = Trainer(model, arguments, None, rows, rows[:8], callbacks=[count])
     output = trainer.train()
     losses = [each.get("loss") or each.get("eval_loss") for each in trainer.state.log_history]
     result = model, output.global_step, output.training_loss, losses, count.epochs
@@ -71,7 +72,8 @@ LIGHTNING = """
         accelerator="cpu", devices=2, strategy="ddp", max_epochs=3, default_root_dir=FOLDER,
         callbacks=[best],
     )
-    trainer.fit(lesson, DataLoader(draw(64), 4, shuffle=True, num_workers=1), DataLoader(draw(8), 4))
+    loader = DataLoader(draw(64), 4, shuffle=True, num_workers=1)
+    trainer.fit(lesson, loader, DataLoader(draw(8), 4))
     result = lesson, trainer.global_step, best.best_model_score, trainer.callback_metrics
 """
 DEEPSPEED = """

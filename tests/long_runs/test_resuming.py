@@ -3,6 +3,7 @@
 import pytest
 
 from tests.long_runs import resuming
+from tests.long_runs.conftest import CPU_AND_GPU
 
 pytestmark = pytest.mark.slow
 
@@ -145,19 +146,77 @@ PROGRAMS = {
         result = model, critic
         """,
     ),
+    "tensor parallel, from meta": (
+        """
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.tensor import parallel
+        mesh = init_device_mesh(device.type, (1, 2), mesh_dim_names=("dp", "tp"))
+        with torch.device("meta"):
+            model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 1))
+        plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+        fully_shard(parallel.parallelize_module(model, mesh["tp"], plan), mesh=mesh["dp"])
+        model.to_empty(device=device)
+        for weight in model.parameters():
+            nn.init.normal_(weight)
+        opt = torch.optim.AdamW(model.parameters(), 0.01, foreach=False)
+        """,
+        """
+        result = [model]
+        for step in range(30):
+            result.append(learn(model, opt, *draw(30)[step : step + 1]))
+            with torch.no_grad():
+                model[0].weight += torch.randn_like(model[0].weight) / 100
+            work = dist.all_reduce(total := torch.ones(1, device=device), async_op=True)
+            work.wait()
+        """,
+    ),
 }
 
 
+def only_in_ci(*chosen):
+    return [p if p in chosen else pytest.param(p, marks=pytest.mark.long) for p in PROGRAMS]
+
+
+@CPU_AND_GPU
 @pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.long_if(when=lambda options, program: options == "gpu" and "meta" not in program)
 def test_it_ends_with_the_same_bits(start, tmp_path, program):
     resuming.check(start(), tmp_path, *PROGRAMS[program])
 
 
-@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize("program", only_in_ci("epochs", "workers"))
 def test_it_goes_on_after_a_stop(start, tmp_path, program):
     resuming.check_stopped(start(), tmp_path, *PROGRAMS[program])
 
 
-@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize("program", only_in_ci("epochs", "tensor parallel, from meta"))
 def test_it_goes_on_from_a_folder_in_a_new_cluster(start, tmp_path, program):
-    resuming.check_from_folder(start, tmp_path, *PROGRAMS[program], stopped=program != "sweep")
+    resuming.check_from_folder(start, tmp_path, *PROGRAMS[program], stopped=program == "epochs")
+
+
+def test_a_loop_in_a_module_goes_on_with_that_modules_state(start, tmp_path):
+    (tmp_path / "my_loop.py").write_text("""
+import socket
+calls, server = 0, socket.socket()
+class Counter:
+    turns = []
+def train(step, epochs):
+    global calls
+    for epoch in range(epochs):
+        for index in range(10):
+            calls += 1
+            Counter.turns.append(step())
+        with open(f"{__file__}.{server.fileno() > 0}", "a") as saved:
+            print(epoch, file=saved)
+""")
+    before = f"""{PLAIN}
+    import sys; sys.path.append({str(tmp_path)!r})
+    import importlib, my_loop; importlib.reload(my_loop)
+    """
+    job = """
+        %time my_loop.train(lambda: learn(model, opt, *data[:4]), 3)
+        result = model, my_loop.calls, my_loop.Counter.turns
+    """
+    resuming.check(start(), tmp_path, before, job, deaths=(17, 27))
+    assert sorted((tmp_path / "my_loop.py.True").read_text().split()) == sorted("012" * 4)

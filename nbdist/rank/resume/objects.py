@@ -104,6 +104,12 @@ def sole_instance(reader: Reader, kind: type) -> Any:
     return next(each for each in gc.get_objects() if type(each) is kind)
 
 
+@reducer("IPython.core.magic.Magics")
+def _magics(writer: Writer, magics: Any) -> Recipe:
+    """A loop under `%time` has these in its frames. A new shell may have yet to load them."""
+    return type(magics), (magics.shell,)
+
+
 # Definitions.
 
 
