@@ -10,7 +10,7 @@ import numpy as np
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
-torch.manual_seed(rank)
+torch.manual_seed(0)
 def digest(*parts):
     text = hashlib.sha1()
     for part in parts:

@@ -20,7 +20,8 @@ PROGRAMS = {
         from tqdm.auto import tqdm
         schedule = torch.optim.lr_scheduler.OneCycleLR(opt, 0.1, total_steps=32)
         history, epoch = [], 0
-        with open(f"{FOLDER}/log{rank}", "w") as log, torch.autocast("cpu", cache_enabled=False):
+        halves = torch.autocast(device.type, cache_enabled=False)
+        with open(f"{FOLDER}/log{rank}", "w") as log, halves:
             for epoch in range(epoch, 4):
                 sampler.set_epoch(epoch)
                 for i, (x, y) in enumerate(tqdm(loader)):

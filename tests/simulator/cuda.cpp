@@ -284,9 +284,15 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
   return cudaSuccess;
 }
 
-cudaError_t cudaStreamCreateWithPriority(cudaStream_t* handle, unsigned flags, int) {
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* handle, unsigned flags, int priority) {
   if (flags != cudaStreamNonBlocking) fatal("streams that wait for stream 0 are not written");
   *handle = reinterpret_cast<cudaStream_t>(&Stream::create(current_device()));
+  Stream::of(*handle).priority = priority;
+  return use_device();
+}
+
+cudaError_t cudaStreamGetPriority(cudaStream_t stream, int* priority) {
+  *priority = Stream::of(stream).priority;
   return use_device();
 }
 

@@ -80,6 +80,7 @@ struct Stream {
   Mark end();
 
   const int device;
+  int priority = 0;  // It is only reported.
   std::shared_ptr<Capture> capture;
   std::set<size_t> follows;
 
