@@ -6,7 +6,8 @@ its time; at once, if it holds nothing or has had a SIGTERM. `protocol/keeping.p
 """
 
 import os
-import select
+import resource
+import selectors
 import signal
 import socket
 import struct
@@ -30,13 +31,19 @@ class Keeper:
     def serve(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_seconds", 0))
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        with suppress(ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
         alone_since = time.monotonic()
         while True:
             sources = [self._listener, *self._callers]
-            ready = select.select(sources, [], [], _TICK_SECONDS)[0]
+            with selectors.PollSelector() as selector:
+                for source in sources:
+                    selector.register(source, selectors.EVENT_READ)
+                ready = [key.fileobj for key, _ in selector.select(_TICK_SECONDS)]
             if self._leases:
                 alone_since = time.monotonic()
-            for source in ready:
+            for source in (each for each in sources if each in ready):
                 if source is self._listener:
                     self._admit()
                 else:

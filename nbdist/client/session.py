@@ -276,7 +276,8 @@ class Session:
         with InterruptGuard() as guard:
             replies.stop(self._connection, guard, self._found.record.pid)
             self._close(_STOPPED)
-            discovery.free_snapshots(self._found)
+            if self._connection.died:
+                discovery.free_snapshots(self._found)
 
     def detach(self) -> None:
         if self.name is None:

@@ -151,7 +151,7 @@ class Scheduler:
         self.queue.remove(job)
         cluster.task = None
         if cluster.phase in _UNSTARTED:
-            self._stop("its ranks could not be started", (job, bug))
+            self._give_up(job, bug)
             return
         job.break_off(bug)
         cluster.failed_task = cluster.failed_task or cluster.last_task
@@ -238,7 +238,7 @@ class Scheduler:
             self.worked_at = self._now()
         if cluster.phase in _UNSTARTED:  # Its error waits until nothing is left behind.
             del self._steps[job]
-            self._stop("its ranks could not be started", (job, error))
+            self._give_up(job, error)
             return
         cluster.check_health()
         if isinstance(spec, requests.Restart) or (isinstance(spec, requests.Start) and not error):
@@ -253,6 +253,12 @@ class Scheduler:
         del self._steps[job]  # Last, so that a bug above is laid to this job.
         if isinstance(spec, requests.LastSnapshot) and spec.folder is None and error is None:
             self._stop("it was asked to stop", None)  # Before a halted cell can go on.
+
+    def _give_up(self, job: Job, error: BaseException | None) -> None:
+        self._cluster.checkpoints.spare()
+        if self._cluster.checkpoints.spared:
+            job.audience.say("The snapshot stays in memory for an hour: start again, and restore.")
+        self._stop("its ranks could not be started", (job, error))
 
     def _attend_queue(self) -> None:
         job, current, now = self.job, self.current, self._now()

@@ -133,7 +133,7 @@ class Server:
                 with suppress(OSError):
                     results.note(run, result)
             case events.Exit(memory):
-                if self._hosts is not None:  # A start that is refused costs no inherited snapshot.
+                if not self._machine.cluster.checkpoints.spared:
                     keeping.free(memory)
                     keeping.free_noted(self._folder)
                 registry.withdraw(self._folder)

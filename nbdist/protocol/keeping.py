@@ -11,6 +11,7 @@ from typing import BinaryIO
 KEPT_SECONDS = 3600.0  # For how long a keeper outlives its agent.
 NOTE = "snapshots"  # In a cluster's folder: the keeper's address, and then what it holds.
 _MAX_ANSWER = 2**17
+_ANSWER_SECONDS = 30.0
 
 
 def endpoint(address: str) -> str:
@@ -23,6 +24,7 @@ def connect(address: str) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     try:
         connection.connect(endpoint(address))
+        connection.settimeout(_ANSWER_SECONDS)
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         if struct.unpack("iII", credentials)[1] != os.geteuid():
             raise ConnectionRefusedError(f"{address} belongs to another user")
@@ -54,7 +56,7 @@ def drop(address: str, name: str) -> None:
 
 def free(address: str) -> None:
     """End this host's keeper, if it has one. Returns when its memory is released."""
-    with suppress(ConnectionError):
+    with suppress(OSError):
         _ask(address, "free")
 
 
@@ -79,6 +81,7 @@ def leave_note(folder: Path, address: str, nearby: bool, contents: bytes) -> Non
     """Record a keeper in a cluster's folder, in case the coordinator is killed."""
     with suppress(OSError):
         draft = folder / f"{NOTE}.draft"
+        draft.touch(0o600)
         draft.write_bytes(f"{json.dumps([address, nearby])}\n".encode() + contents)
         draft.replace(folder / NOTE)
 

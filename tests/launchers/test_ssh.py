@@ -218,6 +218,21 @@ def test_a_named_cluster_outlives_its_kernel_but_not_its_coordinator(lab, ssh_co
     lab.assert_tidy()
 
 
+@pytest.mark.slow
+def test_a_snapshot_outlives_a_hosts_agent(lab, ssh_config):
+    with start(ssh_config) as cluster:
+        cluster.run("x = rank + 5")
+        cluster.snapshot("x")
+        agent = psutil.Process(cluster.status()[1].pid).parent().parent()
+        everyone = [agent, *agent.children(recursive=True)]
+        agent.kill()
+        assert_all_end(everyone, 30)
+        wait_until(lambda: cluster.status()[1].state == "dead")
+        cluster.restart(restore=True)
+        assert cluster.pull("x") == [5, 6]
+    lab.assert_tidy()
+
+
 def test_ssh_never_prompts(lab, ssh_config):
     with pytest.raises(StartError, match=r"(?s)ssh to alpha ended.*verification failed.*prompt"):
         start(ssh_config, "alpha:1", ["-oUserKnownHostsFile=/dev/null"])

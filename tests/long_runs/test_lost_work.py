@@ -1,5 +1,6 @@
 """No command, default or mishap destroys the only copy of trained state."""
 
+import re
 import shutil
 
 import pytest
@@ -8,6 +9,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import nbdist
 from nbdist.ranksets import BadOption
+from tests.long_runs import resuming
 from tests.long_runs.support import NAMES, TRAIN, Heard, set_up
 from tests.long_runs.test_folders import SAMPLE, flip
 from tests.support.leaks import wait_until
@@ -101,6 +103,21 @@ while True:
     job.cancel()
     two.restore()
     assert two.value("w.item() == step > 0") == [True, True]
+
+
+@pytest.mark.slow
+def test_a_loop_with_no_optimiser_is_resumed(start, tmp_path):
+    job = """
+        for x, y in DataLoader(draw(128), 4, shuffle=True):
+            (model(x) - y).square().mean().backward()
+            for each in model.parameters():
+                each.data -= 0.01 * each.grad
+                each.grad = None
+            tick()
+        result = [model]
+    """
+    told = resuming.check(start(), tmp_path, "model = DDP(network())", job)
+    assert 9 < int(re.findall(r"goes on after step (\d+)", told)[1]) < 22, told
 
 
 def test_a_single_snapshot_leaves_the_plan_going(two, tmp_path):

@@ -61,7 +61,7 @@ def test_a_snapshot_outlives_every_process_of_its_cluster_and_not_a_stop(start):
 
 
 @pytest.mark.slow
-def test_a_named_cluster_takes_over_what_its_killed_namesake_left():
+def test_a_named_cluster_takes_over_a_snapshot_after_a_kill_or_a_failed_start():
     name = f"heir-{secrets.token_hex(4)}"
     cluster = nbdist.start(n=1, device="cpu", name=name)
     cluster.run("x = 5")
@@ -70,6 +70,11 @@ def test_a_named_cluster_takes_over_what_its_killed_namesake_left():
     address = keeping.read_note(folder)[0]
     os.kill(cluster._session._found.record.pid, signal.SIGKILL)
     wait_until(lambda: cluster._session.lost)
+    with pytest.raises(ValueError, match="hosts"):
+        nbdist.start(n=1, device="cpu", name=name, launcher="ssh")
+    cluster = nbdist.start(n=1, device="cpu", name=name)
+    with pytest.raises(nbdist.StartError):
+        cluster.restart(env={"PYTHONHOME": "/nowhere"}, restore=True)
     cluster = nbdist.start(n=1, device="cpu", name=name)
     cluster.restore()
     assert cluster.pull("x") == [5]

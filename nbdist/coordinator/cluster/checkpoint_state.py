@@ -67,6 +67,7 @@ class CheckpointState:
         self.writing: Write | None = None
         self.written: Write | None = None
         self.run_under_way = ""  # That of a job which has been kept or restored, until it ends.
+        self.spared = False  # The cluster ends unasked, and leaves its snapshots to the next.
         self._now, self._time = now, time
         self._serial = 0
         self._tried_at = 0.0
@@ -188,8 +189,11 @@ class CheckpointState:
         error, self._unreported = self._unreported, ""
         return error
 
+    def spare(self) -> None:
+        self.spared = bool(self.kept)
+
     def bequest(self) -> bytes:
-        """Give what a successor needs to restore, if this coordinator is killed."""
+        """Give what a successor needs to restore, if this coordinator is killed or cannot go on."""
         return pickle.dumps((self.kept, self.written))
 
     def inherit(self, memory: str, bequest: bytes) -> None:

@@ -130,7 +130,7 @@ def shut_down(cluster: ClusterState, cause: str, keep_snapshots: bool = False) -
     cluster.forget_ranks(cause)
     if deployment.phase is DeploymentPhase.RUNNING:
         deployment.phase = DeploymentPhase.STOPPING
-        order = control.Shutdown(keep_snapshots)
+        order = control.Shutdown(keep_snapshots or cluster.checkpoints.spared)
         cluster.commands += [events.ToHost(agent, order) for agent in deployment.heard_at]
         cluster.post(events.StopLauncher(deployment.heard_at.keys() - deployment.lost))
     while deployment.phase is not DeploymentPhase.STOPPED:

@@ -73,12 +73,12 @@ class GpuCopies:
     def sharing(self, order: Save, extents: Mapping[str, Extent]) -> Iterator[None]:
         """Have the higher ranks wait for the `extents`, which this block fills in."""
         self._digests = {}
-        self._arena.post("begun", order.buffer.serial, str(os.getpid()).encode())
+        self._arena.post("begun", order.buffer.serial, pickle.dumps((order.new_run, os.getpid())))
         try:
             yield
         finally:
             held = {digest: extents[k] for k, digest in self._digests.items() if k in extents}
-            self._arena.post("held", order.buffer.serial, pickle.dumps(held))
+            self._arena.post("held", order.buffer.serial, pickle.dumps((order.new_run, held)))
 
     def find(
         self, order: Save, values: Mapping[str, Tensor], kept: Collection[Extent]
@@ -93,14 +93,14 @@ class GpuCopies:
         held: dict[int, Extent] = {}
         for last in order.kept[:1]:
             own = memory.read(self._address, self._rank, "held", last.serial)
-            held |= {d: at for d, at in (pickle.loads(own) if own else {}).items() if at in kept}
+            held |= {d: at for d, at in (pickle.loads(own)[1] if own else {}).items() if at in kept}
         # One that has never posted here may be on another host, and is waited for only once.
         present = {name.partition(".")[0] for name in keeping.names(self._address)}
         deadline = time.monotonic() + _NEIGHBOUR_SECONDS
         for rank in self._neighbours if self._digests else ():
             if str(rank) in present or rank not in self._awaited:
                 self._awaited.add(rank)
-                held |= self._held_by(rank, order.buffer.serial, deadline - time.monotonic())
+                held |= self._held_by(rank, order, deadline - time.monotonic())
         return {key: held[digest] for key, digest in self._digests.items() if digest in held}
 
     def copy(self, copies: Mapping[str, tuple[Tensor, Tensor, str]]) -> None:
@@ -145,15 +145,17 @@ class GpuCopies:
         if self._copied is not None and not torch.cuda.is_current_stream_capturing():
             torch.cuda.current_stream(self._device).wait_event(self._copied)
 
-    def _held_by(self, rank: int, serial: int, seconds: float) -> dict[int, Extent]:
+    def _held_by(self, rank: int, order: Save, seconds: float) -> dict[int, Extent]:
         """Wait until a neighbour has found room. If it does not, this rank copies for itself."""
 
-        def posted(topic: str) -> bytes | None:
-            return memory.read(self._address, rank, topic, serial)
+        def posted(topic: str) -> Any:
+            data = memory.read(self._address, rank, topic, order.buffer.serial)
+            token, value = pickle.loads(data) if data else ("", None)
+            return value if token == order.new_run else None  # A killed cluster's may be there.
 
         if pid := _wait(lambda: posted("begun"), seconds):
-            _wait(lambda: posted("held") or not psutil.pid_exists(int(pid)), _MAX_SECONDS)
-        return pickle.loads(held) if (held := posted("held")) else {}
+            _wait(lambda: posted("held") is not None or not psutil.pid_exists(pid), _MAX_SECONDS)
+        return posted("held") or {}
 
     def _pin(self, names: Collection[str]) -> None:
         """Pin these segments for later snapshots. One that cannot be is copied to in the pause."""
