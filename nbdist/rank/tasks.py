@@ -80,10 +80,11 @@ class Handlers:
         shell = self._engine.shell
         match work:
             case tasks.RunCell(setup=True):
+                inputs = self._set_up.reads(work.code) & self._scope.keys()
                 with self._set_up.cell(work.code) as flow:
                     self._run_cell(work)
                 self._checkpoints.adopt(flow.binds)
-                self._describer.photographer.note_set_up(flow.binds, self._set_up.reads(work.code))
+                self._describer.photographer.note_set_up(flow.binds, inputs)
                 return flow
             case tasks.RunCell():
                 self._run_cell(work)

@@ -117,4 +117,4 @@ class Describer:
         drafts, self._count = {"job": draft}, self._count + 1
         if (inputs := self.photographer.take_inputs()) is not None:
             drafts["inputs"] = inputs
-        imaging.attach(index, tensors, drafts, self.originals)
+        imaging.attach(index, tensors, drafts, self.photographer.process(), self.originals)

@@ -43,10 +43,14 @@ class Originals:
 
 
 def attach(
-    index: Index, tensors: dict[str, Tensor], drafts: Mapping[str, Draft], originals: Originals
+    index: Index,
+    tensors: dict[str, Tensor],
+    drafts: Mapping[str, Draft],
+    process: dict[str, Any],
+    originals: Originals,
 ) -> None:
     """Put images in an index. A blob that is all of a named tensor is kept once, as that."""
-    keys, headers = {}, {}
+    keys, headers = {}, {"process": process}
     own: dict[Any, Any] = {}
     for key, tensor in tensors.items():
         if (data := local(tensor)).is_contiguous():
@@ -57,8 +61,8 @@ def attach(
             if (place := (blob.data_ptr(), blob.nbytes)) not in keys:
                 keys[place] = saving.add(index, tensors, (f"nbdist.job.{len(keys)}",), blob)
             blobs.append(keys[place])
-            if blob.untyped_storage().resizable():  # Else NumPy, or a file, has it too.
-                own[keys[place]] = blob.untyped_storage()
+            if (storage := blob.untyped_storage()).resizable():  # Else NumPy has it too.
+                own[keys[place]] = storage
         specs = {g.spec for g in draft.noted if isinstance(getattr(g, "spec", None), GroupSpec)}
         groups = [vars(spec) | {"ranks": tuple(spec.ranks)} for spec in specs]
         headers[name] = draft.header | {"blobs": blobs, "groups": groups}
@@ -135,12 +139,13 @@ class Image:
         return found
 
     def _enter_process(self) -> None:
-        os.environ.update(self._header["environ"])
-        sys.path += [entry for entry in self._header["path"] if entry not in sys.path]
+        process = self._headers["process"]
+        os.environb.update(process["environ"])
+        sys.path += [entry for entry in process["path"] if entry not in sys.path]
         with suppress(OSError):
-            os.chdir(self._header["directory"])
+            os.chdir(process["directory"])
         with warnings.catch_warnings(action="ignore"), gc_pause.paused():
-            for name in self._header["imports"]:
+            for name in process["imports"]:
                 with suppress(Exception):  # Reading says so, if it needs that one.
                     sys.modules.get(name) or importlib.import_module(name)
 

@@ -2,8 +2,10 @@
 
 import ast
 import sys
+import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+from types import CodeType
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from nbdist.group import torch_internals
 from nbdist.group.world import World
 from nbdist.protocol.checkpoints import Flow
 from nbdist.rank.ipython.shell import RankShell
+from nbdist.rank.resume.objects import names_in
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -27,9 +30,11 @@ class SetUp:
     def reads(self, code: str) -> set[str]:
         """Give the names that a cell, or a function of it, may read before the cell binds them."""
         flow, tree = self._examine(code)
-        inner = (n for n in ast.walk(tree) if isinstance(n, (*_SCOPES, ast.Lambda)))
-        names = (n for scope in inner for n in ast.walk(scope) if isinstance(n, ast.Name))
-        return flow.needs | ({each.id for each in names} - flow.binds)
+        inner: set[str] = set()
+        with suppress(SyntaxError), warnings.catch_warnings(action="ignore"):
+            whole = compile(tree, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+            inner = inner.union(*(names_in(c) for c in whole.co_consts if type(c) is CodeType))
+        return flow.needs | (inner - flow.binds)
 
     @contextmanager
     def cell(self, code: str) -> Iterator[Flow]:
@@ -47,7 +52,7 @@ class SetUp:
         if len(self._groups()) > 1 and "torch.distributed.tensor" in sys.modules:
             torch_internals.forget_meshes()
 
-    def _examine(self, code: str) -> tuple[Flow, ast.AST]:
+    def _examine(self, code: str) -> tuple[Flow, ast.Module]:
         flow, tree = Flow(), ast.Module([], [])
         with suppress(SyntaxError):  # Running the cell says so.
             _follow(tree := ast.parse(self._shell.transform_cell(code)), flow)

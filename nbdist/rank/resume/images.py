@@ -67,7 +67,9 @@ class Photographer:
 
     def __init__(self, namespace: dict[str, Any], hidden: Mapping[str, Any]) -> None:
         self._namespace, self._hidden = namespace, hidden
-        self._environ, self._modules = dict(os.environ), set(sys.modules)
+        self._environ, self._modules = set(os.environb.items()), set(sys.modules)
+        self._module_count = 0
+        self._imports: tuple[list[str], list[str]] = [], []
         self._loggers = set(logging.root.manager.loggerDict)
         self._set_up: dict[str, set[int]] = {}  # The objects that each set-up variable led to.
         self._outside: dict[ways.Way, int] = {}  # What a new rank makes for itself, and its id.
@@ -83,7 +85,7 @@ class Photographer:
 
     def remade(self) -> dict[str, Any]:
         """Give what a new rank has before it reads an image: those variables, and the modules."""
-        modules = {f"<{name}>": sys.modules[name] for name in self._users_modules()}
+        modules = {f"<{name}>": sys.modules[name] for name in self._imported()[1]}
         return {n: self._namespace[n] for n in self._set_up if n in self._namespace} | modules
 
     def take(
@@ -169,7 +171,7 @@ class Photographer:
         yield _Root(Call(streams.result, ("settings", process)), process)
         for owner, values in settings.of_libraries():
             yield _Root(Call(settings.assign, (owner, values)), values)
-        for module in self._users_modules():
+        for module in self._imported()[1]:
             for owner, values in settings.of_users_module(sys.modules[module]):
                 variables = {f"{owner.__name__}.{name}": each for name, each in values.items()}
                 if values:
@@ -220,12 +222,23 @@ class Photographer:
         why = str(error) if isinstance(error, Unkeepable) else f"{type(error).__name__}: {error}"
         raise Unresumable(f"{where} cannot be kept ({why}). {_REMEDY}") from None
 
-    def _users_modules(self) -> list[str]:
-        return [name for name in self._imported() if streams.is_users_module(name)]
+    def _imported(self) -> tuple[list[str], list[str]]:
+        """Give the modules that cells have imported, and those of them that are the user's."""
+        if self._module_count != len(sys.modules):
+            new = (name for name in list(sys.modules) if name not in self._modules)
+            names = [name for name in new if name[:2] != "__" and not name.startswith("nbdist.")]
+            self._imports = names, [name for name in names if streams.is_users_module(name)]
+            self._module_count = len(sys.modules)
+        return self._imports[0], [name for name in self._imports[1] if name in sys.modules]
 
-    def _imported(self) -> list[str]:
-        new = (name for name in list(sys.modules) if name not in self._modules)
-        return [name for name in new if name[:2] != "__" and not name.startswith("nbdist.")]
+    def process(self) -> dict[str, Any]:
+        """Give what a new process needs before it can read an image, in built-in types."""
+        return {
+            "environ": dict(os.environb.items() - self._environ),
+            "directory": os.getcwd(),
+            "path": list(sys.path),
+            "imports": self._imported()[0],
+        }
 
     def _header(self, writer: Writer, roots: list[_Root]) -> dict[str, Any]:
         libraries = {
@@ -236,10 +249,6 @@ class Photographer:
             "stream": writer.file.getvalue(),
             "count": writer.count,
             "versions": versions({"torch", *(name.partition(".")[0] for name in libraries)}),
-            "environ": {k: v for k, v in os.environ.items() if self._environ.get(k) != v},
-            "directory": os.getcwd(),
-            "path": list(sys.path),
-            "imports": self._imported(),
             "needed": [root.name for root in roots if root.name and root.needed],
             "others": [root.name for root in roots if root.name and not root.needed],
             "outside": list(self._outside),

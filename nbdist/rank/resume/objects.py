@@ -36,6 +36,7 @@ _READS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _DEFINITIONS: tuple[type, ...] = (ModuleType, FunctionType, type, *references.SCALARS)
 
 
+@functools.lru_cache(maxsize=1024)
 def choose(kind: type) -> recipes.Reducer | None:
     """Give the reducer for a class's instances, or None if their own pickling serves."""
     if found := recipes.reducer_for(kind):

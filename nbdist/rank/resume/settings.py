@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
-from functools import partial
+from functools import cache, partial
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -161,16 +161,22 @@ def of_messages(ours: Container[str]) -> tuple[Any, ...]:
 
     The loggers that are `ours` were there before any cell.
     """
-    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+    loggers = {"root": logging.root, **logging.root.manager.loggerDict}
     own: dict[logging.Logger, Any] = {}
-    for each in (each for each in loggers if isinstance(each, logging.Logger)):
-        top = each.name.partition(".")[0]
-        is_users = top not in sys.modules or top == "__main__" or streams.is_users_module(top)
-        if is_users and each.name not in ours:
+    for name, each in loggers.items():
+        if not isinstance(each, logging.Logger):
+            continue
+        if name not in ours and _is_users_logger(name):
             own[each] = each.level, each.handlers, each.propagate
-        elif each.name == top and top != "nbdist":
+        elif each.level and "." not in name and name != "nbdist":
             own[each] = each.level, None, each.propagate
     return warnings.filters, own
+
+
+@cache
+def _is_users_logger(name: str) -> bool:
+    top = name.partition(".")[0]
+    return top not in sys.modules or top == "__main__" or streams.is_users_module(top)
 
 
 @rebuilder

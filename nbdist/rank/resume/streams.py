@@ -27,9 +27,12 @@ from nbdist.rank.resume.frames import Frame
 from nbdist.rank.resume.recipes import Recipe, rebuilder
 from nbdist.serialization.references import SCALARS
 
-_BULK: dict[type, int] = {list: 4096, tuple: 4096, dict: 4096, str: 2**16, bytes: 2**16}
+_LONG_TEXT = 2**16
+_BULK: dict[type, int] = {list: 4096, tuple: 4096, dict: 4096, str: _LONG_TEXT, bytes: _LONG_TEXT}
 _UNSHARED: tuple[type, ...] = (*SCALARS, tuple, frozenset, type, FunctionType, ModuleType)
-_MIN_ADDRESS = 2**40
+_ADDRESSES = range(2**40, 2**48, 8)
+_SIMPLE = frozenset({int, float, bool, type(None)})
+_importable: dict[int, Any] = {}  # Libraries' classes and functions, which go by their names.
 _identified: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _PACKAGE = __name__.rpartition(".")[0]
 
@@ -62,7 +65,7 @@ class Writer(cloudpickle.Pickler):
         self.noted: list[Any] = []  # Objects that its caller must know of.
         self.latest: Any = None
         self.count = 0  # Of its pickles.
-        self._choose: Callable[[type], recipes.Reducer | None] = functools.cache(choose)
+        self._choose = choose
         self._stand_ins, self._shared = dict(stand_ins), _shared_objects()
         self._blobs: dict[tuple[int, int], Call] = {}
         self._kept: list[Any] = []
@@ -88,14 +91,16 @@ class Writer(cloudpickle.Pickler):
         return self._blobs[address, nbytes]
 
     def persistent_id(self, value: Any) -> Call | None:
-        if type(value) is int:
-            return None if value < _MIN_ADDRESS else self._as_identity(value)
+        if (kind := type(value)) in _SIMPLE:
+            return self._as_identity(value) if kind is int and value in _ADDRESSES else None
+        if kind is str and len(value) < _LONG_TEXT:
+            return None
         key = id(value)
         if key in self._stand_ins:
             return self._stand_ins[key]
         if key in self._shared:
             found = _by_name(value, *self._shared[key])
-        elif type(value) in _BULK and len(value) >= _BULK[type(value)] and not self.in_worker:
+        elif kind in _BULK and len(value) >= _BULK[kind] and not self.in_worker:
             found = self._as_bulk(value)
         else:
             return None
@@ -108,8 +113,14 @@ class Writer(cloudpickle.Pickler):
             return NotImplemented
         if kind is not FunctionType and not issubclass(kind, type):
             self.latest = value
+        elif id(value) in _importable:
+            return NotImplemented
         reduce = self._choose(kind)
-        return super().reducer_override(value) if reduce is None else reduce(self, value)
+        recipe = super().reducer_override(value) if reduce is None else reduce(self, value)
+        if recipe is NotImplemented and value is not self.latest:
+            if not is_users_module(str(value.__module__)):
+                _importable[id(value)] = value
+        return recipe
 
     def learn_identities(self) -> bool:
         """Note which of the numbers that it has written are the ids of objects that it has.
@@ -132,7 +143,7 @@ class Writer(cloudpickle.Pickler):
     def _as_bulk(self, value: Any) -> Call | None:
         """Write a large container of built-in values as a blob, which is many times quicker."""
         items = value.values() if type(value) is dict else () if type(value) in SCALARS else value
-        if type(first := next(iter(value))) is int and first >= _MIN_ADDRESS:
+        if type(first := next(iter(value))) is int and first in _ADDRESSES:
             return None
         if not SCALARS.issuperset(map(type, items)):
             mutable = (each for each in items if type(each) not in (*SCALARS, tuple))
@@ -234,13 +245,13 @@ def is_users_module(name: str) -> bool:
     return is_users(top.get("__file__") or next(iter(top.get("__path__") or ()), OURS))
 
 
-_indexed: set[str] = set()
+_indexed = {"__main__", "__mp_main__"}
 _shared: dict[int, tuple[str, str]] = {}
 
 
 def _shared_objects() -> dict[int, tuple[str, str]]:
     """Give, by id, each module's globals, and where a library keeps each of its own objects."""
-    for name in sys.modules.keys() - _indexed - {"__main__", "__mp_main__"}:
+    for name in sys.modules.keys() - _indexed if len(sys.modules) != len(_indexed) else ():
         _indexed.add(name)
         if not issubclass(type(module := sys.modules[name]), ModuleType):
             continue
