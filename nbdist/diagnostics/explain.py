@@ -45,6 +45,7 @@ class Explainer:
     notebook_names: Container[str] = ()
     managed: bool = True  # False with --backend none.
     way_back: Callable[[], str] = str  # How to restore the snapshot, if there is one.
+    resumable: bool = False  # It is a cell that could go on from a safe point.
 
     def error(self, outcome: Outcome, healing: Healing | None = None) -> BaseException:
         """Without `healing`, what is known while some ranks still run."""
@@ -61,7 +62,7 @@ class Explainer:
             kind, lines = DistributedError, [outcome.broken]
         elif stopped:
             kind = TimeoutError if outcome.timeout else KeyboardInterrupt
-            lines = [_stopped(outcome), *self._others(outcome, raised, True)]
+            lines = [_stopped(outcome, self.resumable), *self._others(outcome, raised, True)]
             lines += self._tracebacks(outcome, raised)
             if outcome.torn:
                 lines.append(_TORN)
@@ -197,7 +198,7 @@ def _hides_much(failure: Failure) -> bool:
     return failure.whole_traceback.count("\n") - failure.traceback.count("\n") > _HIDDEN_LINES
 
 
-def _stopped(outcome: Outcome) -> str:
+def _stopped(outcome: Outcome, resumable: bool) -> str:
     overdue = f"The cell ran past its {outcome.timeout:g} s." if outcome.timeout else ""
     points = {done.report.safe_point for done in outcome.finished.values()} - {None}
     if outcome.torn or outcome.busy or not points:
@@ -205,7 +206,8 @@ def _stopped(outcome: Outcome) -> str:
     numbers = " or ".join(f"{n:,}" for n in sorted({point.number for point in points if point}))
     explicit = any(point.explicit for point in points if point)
     where = f"call {numbers} of safe_point()" if explicit else f"after step {numbers}"
-    return f"{overdue} Stopped at a safe point, {where} in this cell.".lstrip()
+    way_on = " `%dist resume` goes on from there." if resumable else ""
+    return f"{overdue} Stopped at a safe point, {where} in this cell.{way_on}".lstrip()
 
 
 def _model_advice(verdict: Verdict, outcome: Outcome, healing: Healing) -> str:

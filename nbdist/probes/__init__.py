@@ -193,6 +193,8 @@ IMAGES = Probe(
         "torch": """Tensor._make_wrapper_subclass Tensor._neg_view
             Tensor._post_accumulate_grad_hooks""",
         "torch.nn.modules.module": "*._non_persistent_buffers_set",
+        "torch.distributed": """_compute_bucket_assignment_by_size
+            Reducer._get_zeros_like_grad_buckets""",
         "torch.distributed._composable_state": "_insert_module_state",
         "torch.utils.data.dataloader": " ".join(
             f"_MultiProcessingDataLoaderIter.{name}"

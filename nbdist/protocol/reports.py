@@ -149,7 +149,6 @@ class Repeats:
     difference: str = ""  # and how.
     whole: bool = True  # The cell got to the last of them.
     visit: int | None = None  # After this step a visit may have made the runs differ.
-    reordered: bool = False  # It has a DDP model whose sums depend on its buckets.
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,7 @@ def test_a_copy_goes_on_as_its_original_does(kind, tmp_path, monkeypatch):
     code, look = KINDS[kind]
     names = {"__name__": "__main__"}
     exec(IMPORTS + textwrap.dedent(code), names)
-    draft = images.Photographer(names, {}).take(None, ["x"], None, False, False)
+    draft = images.Photographer(names, {}).take(None, ["x"], None, (), False)
     copies = {}
     reader = streams.Reader(draft.header["stream"], copies, torch.device("cpu"))
     reader.blob = lambda number, on_gpu: draft.blobs[number].clone()

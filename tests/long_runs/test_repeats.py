@@ -103,19 +103,6 @@ before = len(compiles)"""
 
 
 @pytest.mark.slow
-@pytest.mark.long
-def test_other_bits_from_ddps_new_buckets_are_explained(resumed):
-    more = """
-model = DDP(nn.Sequential(*[nn.Linear(6, 6) for _ in range(9)]), bucket_cap_mb=0.0003)
-opt = torch.optim.SGD(model.parameters(), lr=0.5)
-schedule = torch.optim.lr_scheduler.ExponentialLR(opt, 0.999)"""
-    resumed(STEP, "pass", n=3, more=more, names=["limit"], backend="gloo")
-    resumed.driver.run("limit = 60")
-    told = resumed.driver.run(f"while step < limit:\n{STEP}    die(0, 50)", restarts=1).text
-    assert "The 37 repeated steps matched" in told and "orders its buckets afresh" in told
-
-
-@pytest.mark.slow
 def test_a_visit_that_was_undone_is_no_alarm(start):
     driver = start(2)
     driver.run(set_up("ddp"), setup=True)
@@ -163,8 +150,8 @@ def test_losses_may_differ_by_noise_alone(again, differs_at):
 
 
 def test_a_verdict_claims_no_more_than_was_compared():
-    assert "No loss was seen" in verdict({0: Repeats(1, 5)}, 5, True)
+    assert "No loss was seen" in verdict({0: Repeats(1, 5)}, 5)
     late = Repeats(1, 20, matched=40, step=90, difference="its batch is another")
-    assert "the last that matched was 40" in verdict({0: late}, 100, True)
-    text = verdict({0: Repeats(1, 20, True, 3e-7, reordered=True)}, 90, True)
-    assert "(3e-07 of" in text and "sample of 20" in text and "buckets afresh" in text
+    assert "the last that matched was 40" in verdict({0: late}, 100)
+    text = verdict({0: Repeats(1, 20, True, 3e-7)}, 90)
+    assert "(3e-07 of" in text and "sample of 20" in text

@@ -221,3 +221,24 @@ def train(step, epochs):
     """
     resuming.check(start(), tmp_path, before, job, deaths=(17, 27))
     assert sorted((tmp_path / "my_loop.py.True").read_text().split()) == sorted("012" * 4)
+
+
+@pytest.mark.parametrize("hook", ["pass", pytest.param("PowerSGD", marks=pytest.mark.long)])
+def test_ddp_keeps_its_buckets_so_three_ranks_sum_alike(start, tmp_path, hook):
+    before = f"""
+        from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
+        layers = [nn.Linear(4, 4) for _ in range(9)]
+        model = DDP(nn.Sequential(*layers, nn.Linear(4, 1)), bucket_cap_mb=0.0002)
+        opt = torch.optim.SGD(model.parameters(), 0.1)
+        if {hook == "PowerSGD"}:
+            state = power.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=1)
+            model.register_comm_hook(state, power.powerSGD_hook)
+    """
+    job = "result = [learn(model, opt, torch.randn(4, 4), torch.ones(1)) for _ in range(20)], model"
+    resuming.check(start(3, backend="gloo"), tmp_path, before, job, deaths=[9], every=3600)
+
+
+def test_a_rank_whose_part_has_ended_does_not_run_it_again(start, tmp_path):
+    before = "model = network(); opt = torch.optim.SGD(model.parameters(), 0.1)"
+    job = "result = [learn(model, opt, *draw(4)[:]) for _ in range(30 if rank else 2)], model"
+    resuming.check(start(), tmp_path, before, job, deaths=[25])

@@ -210,3 +210,12 @@ def test_an_ordinary_error_after_a_resume_names_its_line(two, tmp_path):
     resuming.stop_at(two, tmp_path, PLAIN, f"{LOOP}    1 / (step - 10)", 5)
     with pytest.raises(nbdist.RankError, match=r"line 3\n\s+1 / \(step - 10\)\nZeroDivisionError"):
         two.cluster.resume()
+
+
+def test_a_folder_holds_no_credentials_that_the_job_does_not_use(two, tmp_path):
+    two.run("import os; os.environ['HUB_TOKEN'] = api_key = 'hush' * 2; plain = 'seen' * 2")
+    two.snapshot([], folder=tmp_path)
+    two.until_written()
+    two.run("del os.environ['HUB_TOKEN']")
+    written = b"".join(file.read_bytes() for file in tmp_path.glob("*/*"))
+    assert b"seenseen" in written and b"hushhush" not in written

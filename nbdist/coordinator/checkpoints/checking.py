@@ -12,11 +12,6 @@ from nbdist.diagnostics import wording
 from nbdist.protocol import checkpoints
 from nbdist.protocol.reports import Repeats
 
-_REORDERED = (
-    "A new DDP model orders its buckets afresh, so on three or more ranks its sums, and from then "
-    "on its weights, can differ in their last bits."
-)
-
 
 def begin(job: Job, restored: CheckpointRecord | None) -> Steps[int | None]:
     """Give how many steps the cell will repeat, after a restore and before it goes on.
@@ -50,15 +45,11 @@ def _check(job: Job, ranks: Sequence[RankState], ticket: int, repeated: int) -> 
         job.cluster.record(
             job.label, "repeats compared", "they differ" if differs else "they match"
         )
-        transport = ranks[0].configured and ranks[0].configured.transport
-        job.audience.say(verdict(found, repeated, sums_in_order=transport == "native"))
+        job.audience.say(verdict(found, repeated))
 
 
-def verdict(found: Mapping[int, Repeats], repeated: int, sums_in_order: bool) -> str:
-    """Word what the ranks have found of so many repeated steps.
-
-    A transport that `sums_in_order` of rank gives the same bits however DDP fills its buckets.
-    """
+def verdict(found: Mapping[int, Repeats], repeated: int) -> str:
+    """Word what the ranks have found of so many repeated steps."""
     if differing := {rank: each for rank, each in found.items() if each.difference}:
         visits = [each.visit for each in found.values() if each.visit is not None]
         return _difference(differing, min(visits, default=None))
@@ -75,8 +66,6 @@ def verdict(found: Mapping[int, Repeats], repeated: int, sums_in_order: bool) ->
         text += "losses bit for bit."
     if compared < repeated:
         text += f" A sample of {compared:,} was compared."
-    if (noise or not sums_in_order) and any(each.reordered for each in found.values()):
-        text += f" {_REORDERED}"
     return text
 
 

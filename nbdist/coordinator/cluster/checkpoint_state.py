@@ -206,9 +206,8 @@ class CheckpointState:
     def advice(self) -> str:
         if self.last is None:
             return ""
-        return (
-            f"`%dist restore` sets every rank back to the snapshot of {self._age(self.last)} ago."
-        )
+        back = f"`%dist restore` sets every rank back to the snapshot of {self._age(self.last)} ago"
+        return f"{back}, and `%dist resume` goes on from it." if self.last.cell else f"{back}."
 
     def describe(self) -> list[str]:
         lines = []

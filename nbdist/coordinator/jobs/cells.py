@@ -36,6 +36,7 @@ def run(job: Job, spec: requests.Run) -> Steps[dict[int, Any]]:
         spec.notebook_names,
         cluster.options.backend != "none",
         cluster.checkpoints.advice,
+        haltable,
     )
     yield from syncing.bring_up_to_date(job)
     yield from _prepare(job, list(spec.work), explainer)

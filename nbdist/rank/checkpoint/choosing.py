@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader
 
 from nbdist.rank.checkpoint import state
 from nbdist.rank.resume.objects import names_in
-from nbdist.rank.state import walk
 from nbdist.serialization.references import SCALARS
 
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
@@ -35,7 +34,7 @@ def used_by(names: Iterable[str], variables: Mapping[str, Any]) -> dict[str, Any
 
 def candidates(variables: Mapping[str, Any]) -> dict[str, Any]:
     """Give the models, optimisers and other things with a state, and then the plain data."""
-    public = {n: v for n, v in variables.items() if n[:1] != "_" and not walk.is_history(n)}
+    public = {n: v for n, v in variables.items() if n[:1] != "_"}
     built = {n: v for n, v in public.items() if state.kind_of(v) != "value" and _is_harmless(v)}
     return built | {name: value for name, value in public.items() if is_data(value)}
 

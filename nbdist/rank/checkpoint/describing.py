@@ -12,12 +12,14 @@ from nbdist import probes
 from nbdist.protocol.checkpoints import Save
 from nbdist.rank.checkpoint import choosing, imaging, saving
 from nbdist.rank.checkpoint.index import Index, NotYet, Refused
+from nbdist.rank.resume import images
 from nbdist.rank.resume.cursor import Cursor
 from nbdist.rank.resume.images import Photographer
 from nbdist.rank.resume.slots import Unresumable
 from nbdist.rank.scope import Scope
+from nbdist.rank.state import walk
 
-_MAX_PUT_OFF = 8  # Safe points in a row, for a graph that may await its backward pass.
+_MAX_PUT_OFF = 8  # Safe points in a row, for an image that would be truer at a later one.
 _TRIALS = 2  # For each cell: as it begins, and at its first step.
 
 
@@ -69,7 +71,7 @@ class Describer:
         scope = self._scope
         named = {name: scope[name] for name in order.names if name in scope}
         if not order.names:
-            own = {n: v for n, v in scope.copy().items() if self._hidden.get(n, self) is not v}
+            own = self._own(order, scope.copy())
             used = (
                 choosing.used_by([*self._used, *scope.locals()], own)
                 if order.cell and not order.stopped
@@ -83,6 +85,15 @@ class Describer:
                 raise
         named = {name: value for name, value in named.items() if self._can_name(order, name, value)}
         return *self._indexed(order, named), named
+
+    def _own(self, order: Save, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """Give the variables that may be kept unasked."""
+        return {
+            name: value
+            for name, value in variables.items()
+            if not (walk.is_history(name) or self._hidden.get(name, self) is value)
+            and not (order.folder and type(value) is str and images.is_secret(name))
+        }
 
     def _indexed(self, order: Save, named: dict[str, Any]) -> tuple[Index, dict[str, Tensor]]:
         index = Index(order.buffer.serial, time.time(), list(order.names or named))
@@ -105,16 +116,27 @@ class Describer:
         if not probes.IMAGES.holds():
             raise Unresumable(probes.IMAGES.notice().rstrip("."))
         used = {*self._used, *(named.keys() - self._scope.locals().keys())}
+        others = list(self._own(order, self._scope.globals)) if others_too else []
         with_trial = self._count < _TRIALS and (order.must_resume or order.by_user)
-        with self._cursor.place(order.stopped) if order.cell else nullcontext() as place:
-            draft = self.photographer.take(place, used, named, others_too, with_trial)
-        if draft.awaits_backward and self._cursor.is_halted and not order.by_user:
+        with (
+            self._cursor.place(order.stopped, order.halted)
+            if order.cell
+            else nullcontext() as place
+        ):
+            draft = self.photographer.take(place, used, named, others, with_trial)
+        if draft.is_early and self._cursor.is_halted and not order.by_user:
             self._put_off += 1
             if self._put_off <= _MAX_PUT_OFF:
-                raise NotYet("A forward pass awaits its backward pass.")
+                raise NotYet("A later safe point will be better for it.")
         else:
             self._put_off = 0
         drafts, self._count = {"job": draft}, self._count + 1
         if (inputs := self.photographer.take_inputs()) is not None:
             drafts["inputs"] = inputs
-        imaging.attach(index, tensors, drafts, self.photographer.process(), self.originals)
+        imaging.attach(
+            index,
+            tensors,
+            drafts,
+            self.photographer.process(order.folder is not None),
+            self.originals,
+        )

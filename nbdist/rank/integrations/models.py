@@ -29,6 +29,7 @@ _DDP_FLAGS = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph
 _passes: WeakKeyDictionary[Any, Passes] = WeakKeyDictionary()
 # What each reducer was first built from. Parameters may have been frozen or thawed since.
 _reduced: WeakKeyDictionary[Any, tuple[Any, ...]] = WeakKeyDictionary()
+_buckets: WeakKeyDictionary[Any, tuple[Any, list[list[int]]]] = WeakKeyDictionary()
 _sharded_keys: WeakKeyDictionary[Any, ModelKey] = WeakKeyDictionary()
 _built: Counter[ModelKey] = Counter()
 
@@ -203,10 +204,36 @@ def reducers_inputs(model: Any) -> tuple[Any, ...]:
     return trained, [id(each) in sparse for each in trained], {}
 
 
-def adopt_replica(model: Any, inputs: tuple[Any, ...]) -> None:
-    """Give a reducer to a DDP model that was copied without one."""
+def buckets_of(model: Any) -> list[list[int]] | None:
+    """Give the parameters in each of a DDP model's buckets, if its results depend on that."""
+    if model.process_group.size() <= 2 and not model._comm_hooks:
+        return None
+    stage = id(model.reducer), model._has_rebuilt_buckets
+    if _buckets.get(model, (None,))[0] != stage:
+        numbers = {id(each): n for n, each in enumerate(reducers_inputs(model)[0])}
+        buckets = model.reducer._get_zeros_like_grad_buckets()
+        _buckets[model] = stage, [[numbers[id(p)] for p in b.parameters()] for b in buckets]
+    return _buckets[model][1]
+
+
+def will_sort_buckets(model: Any) -> bool:
+    """Say whether a DDP model has seen the order of its gradients, and has yet to act on it."""
+    is_new = not (model._has_rebuilt_buckets or model.find_unused_parameters)
+    return is_new and model in _passes and _passes[model].has_trained
+
+
+def adopt_replica(model: Any, inputs: tuple[Any, ...], buckets: list[list[int]] | None) -> None:
+    """Give a reducer, with these buckets, to a DDP model that was copied without one."""
     _reduced[model], syncs = inputs, model.require_forward_param_sync
-    _build_reducer(model)
+    distributed: Any = torch.distributed
+    assign = distributed._compute_bucket_assignment_by_size
+    if buckets:
+        given = buckets[::-1], [model.bucket_bytes_cap] * len(buckets)
+        distributed._compute_bucket_assignment_by_size = lambda *_: given
+    try:
+        _build_reducer(model, same_buckets=bool(buckets))
+    finally:
+        distributed._compute_bucket_assignment_by_size = assign
     model.require_forward_param_sync = syncs
 
 
@@ -227,7 +254,7 @@ def _rebuild_reducer(model: Any) -> None:
         hook = model.register_forward_pre_hook(build_first)
 
 
-def _build_reducer(model: Any) -> None:
+def _build_reducer(model: Any, same_buckets: bool = False) -> None:
     frozen = [parameter for parameter in _reduced[model][0] if not parameter.requires_grad]
     for parameter in frozen:
         parameter.requires_grad_(True)
@@ -244,7 +271,7 @@ def _build_reducer(model: Any) -> None:
         model.logger._set_static_graph()
     hooks, model._comm_hooks = model._comm_hooks, []
     for hook, state in hooks:
-        if type(state).__name__ == "PowerSGDState":  # It remembers the old reducer's buckets.
+        if type(state).__name__ == "PowerSGDState" and not same_buckets:  # It remembers them.
             state.iter, state.error_dict, state.p_memory_dict, state.q_memory_dict = 0, {}, {}, {}
             state.rng.seed(0)
         model.register_comm_hook(state, hook)

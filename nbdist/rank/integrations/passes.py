@@ -61,6 +61,10 @@ class Passes:
         return self._count + 1 if self.in_backward else self.count
 
     @property
+    def has_trained(self) -> bool:
+        return self._graph_task >= 0
+
+    @property
     def awaits_backward(self) -> bool:
         return self._awaited() is not None
 

@@ -13,7 +13,6 @@ from nbdist.group.torch_internals import not_compiled
 from nbdist.protocol import checkpoints, tasks
 from nbdist.protocol.reports import Repeats
 from nbdist.protocol.work import Work
-from nbdist.rank.integrations import models
 from nbdist.rank.repeats.comparison import Comparison
 from nbdist.rank.repeats.ring import SLOTS, Place, Ring
 from nbdist.rank.repeats.sampling import Sample, Sampler
@@ -205,10 +204,8 @@ class StepLog:
         if comparison is None or self._recalled is None:
             return
         order, place = self._recalled
-        groups = [group for each, _ in models.everyone() for group in models.groups_of(each) or ()]
         self.repeats = replace(
             comparison.found,
             whole=self._count >= comparison.until,
             visit=self._ring.visit_since(order.serial, place),
-            reordered=any(group.size() > 2 for group in groups),
         )

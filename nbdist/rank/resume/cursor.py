@@ -1,6 +1,7 @@
 """Knows where a rank's cell stands, where one was stopped, and where the next is to go on."""
 
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -43,14 +44,18 @@ class Cursor:
             self._standing = None
 
     @contextmanager
-    def place(self, stopped: bool) -> Iterator[Place]:
+    def place(self, stopped: bool, halted: bool) -> Iterator[Place]:
         """Give the place from which the cell at hand would go on, or else the `stopped` one."""
         if stopped:
             assert self._stopped is not None
             with self._stopped.as_it_stood(self._namespace) as place:
                 yield place
+        elif self._standing is not None:
+            yield self._standing.place()
+        elif halted:  # On the other ranks. Here it has ended already.
+            yield Place(sys.maxsize)
         else:
-            yield self._standing.place() if self._standing else self.pending or Place()
+            yield self.pending or Place()
 
     def begin(self, code: str, resumes: bool) -> Place | None:
         """Note that a cell begins, and give the place at which it does, unless that is its top."""

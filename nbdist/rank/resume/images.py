@@ -4,6 +4,7 @@ import importlib
 import logging
 import os
 import pickle
+import re
 import select
 import signal
 import sys
@@ -30,7 +31,7 @@ from nbdist.rank.resume import (  # noqa: F401  # noqa: F401
 )
 from nbdist.rank.resume.frames import Frame
 from nbdist.rank.resume.places import Place
-from nbdist.rank.resume.recipes import Unkeepable, rebuilder
+from nbdist.rank.resume.recipes import Unkeepable, loaded, rebuilder
 from nbdist.rank.resume.slots import Unresumable
 from nbdist.rank.resume.streams import Call, Reader, Writer
 from nbdist.rank.state import walk
@@ -49,7 +50,7 @@ class Draft(NamedTuple):
     header: dict[str, Any]  # Of built-in types alone.
     blobs: list[Tensor]
     noted: list[Any]
-    awaits_backward: bool  # A tensor that the cell uses has a graph, which an image cannot hold.
+    is_early: bool  # It lacks what a later one may not, such as a graph that a tensor still has.
 
 
 @dataclass
@@ -68,7 +69,7 @@ class Photographer:
     def __init__(self, namespace: dict[str, Any], hidden: Mapping[str, Any]) -> None:
         self._namespace, self._hidden = namespace, hidden
         self._environ, self._modules = set(os.environb.items()), set(sys.modules)
-        self._module_count = 0
+        self._module_count = self._wandb_run = 0
         self._imports: tuple[list[str], list[str]] = [], []
         self._loggers = set(logging.root.manager.loggerDict)
         self._set_up: dict[str, set[int]] = {}  # The objects that each set-up variable led to.
@@ -78,6 +79,7 @@ class Photographer:
 
     def note_set_up(self, names: Collection[str], reads: Collection[str]) -> None:
         """Note that a new rank will make these variables, from those, before it reads an image."""
+        self._wandb_run = id(loaded("wandb", "run"))
         self._inputs |= set(reads) - self._set_up.keys()
         made = {name: self._namespace[name] for name in names if name in self._namespace}
         reached = {id(each.value) for each in walk.find(made, object)}
@@ -93,25 +95,31 @@ class Photographer:
         place: Place | None,
         used: Collection[str],
         named: Mapping[str, Any] | None,
-        others_too: bool,
+        others: Collection[str],
         with_trial: bool,
     ) -> Draft:
         """Take an image, or raise Unresumable with the variable that cannot be in it.
 
-        It holds the variables that are `used`, and those that their functions use. With
-        `others_too` it holds each of the rest that can be kept. A trial reads it back.
+        It holds the variables that are `used`, and those that their functions use. It
+        holds each of the `others` that can be kept. A trial reads it back.
         `named` is kept beside them; with None, nothing but those variables is kept.
         """
+        if place is not None and id(loaded("wandb", "run")) not in (id(None), self._wandb_run):
+            raise Unresumable(
+                'a new rank would have no `wandb.run`. Call `wandb.init(id=…, resume="allow")` '
+                "in a `%%distributed --setup` cell"
+            )
         for _ in range(_MAX_FAILURES):
             writer = Writer(objects.choose, self._stand_ins(), place.running if place else None)
             written: list[tuple[int, _Root]] = []
-            needed = 0
+            needed, is_early = 0, False
             try:
                 with gc_pause.paused():
-                    for root in self._roots(writer, place, used, named, others_too):
+                    for root in self._roots(writer, place, used, named, others):
                         written.append((writer.count, root))
                         writer.write(root.call.function, *root.call.arguments)
-                        needed = len(writer.noted) if root.needed else needed
+                        if root.needed:
+                            needed, is_early = len(writer.noted), writer.is_early
             except Exception as error:
                 self._do_without(writer.latest, written[-1][1], error)
                 continue
@@ -123,9 +131,8 @@ class Photographer:
                 self._do_without(None, root, Unkeepable(f"it cannot be rebuilt ({failure[1]})"))
                 continue
             graphs = (each for each in writer.noted[:needed] if isinstance(each, Tensor))
-            return Draft(
-                header, writer.blobs, writer.noted, any(map(tensors.awaits_backward, graphs))
-            )
+            is_early = is_early or any(map(tensors.awaits_backward, graphs))
+            return Draft(header, writer.blobs, writer.noted, is_early)
         raise Unresumable(f"over {_MAX_FAILURES} values cannot be kept. {_REMEDY}")
 
     def take_inputs(self) -> Draft | None:
@@ -135,7 +142,7 @@ class Photographer:
             n for n in self._inputs & names.keys() if self._hidden.get(n, self) is not names[n]
         ]
         with suppress(Unresumable):
-            return self.take(None, inputs, None, False, False) if inputs else None
+            return self.take(None, inputs, None, (), False) if inputs else None
         return None
 
     def _roots(
@@ -144,7 +151,7 @@ class Photographer:
         place: Place | None,
         used: Collection[str],
         named: Mapping[str, Any] | None,
-        others_too: bool,
+        others: Collection[str],
     ) -> Iterator[_Root]:
         names, done = self._namespace, set[str]()
 
@@ -184,8 +191,7 @@ class Photographer:
                 "<messages>",
                 False,
             )
-        if others_too:
-            writer.wanted += [name for name in names if not walk.is_history(name)]
+        writer.wanted += others
         yield from wanted(False)
 
     def _stand_ins(self) -> dict[int, Call]:
@@ -231,10 +237,11 @@ class Photographer:
             self._module_count = len(sys.modules)
         return self._imports[0], [name for name in self._imports[1] if name in sys.modules]
 
-    def process(self) -> dict[str, Any]:
+    def process(self, for_disk: bool) -> dict[str, Any]:
         """Give what a new process needs before it can read an image, in built-in types."""
+        changed = os.environb.items() - self._environ
         return {
-            "environ": dict(os.environb.items() - self._environ),
+            "environ": {k: v for k, v in changed if not (for_disk and is_secret(os.fsdecode(k)))},
             "directory": os.getcwd(),
             "path": list(sys.path),
             "imports": self._imported()[0],
@@ -306,6 +313,11 @@ class Photographer:
 @rebuilder
 def bind_name(reader: Reader, name: str, value: Any) -> None:
     reader.namespace[name] = value
+
+
+def is_secret(name: str) -> bool:
+    """Say whether a variable is named as a credential is. People pass a run's folder on."""
+    return bool(re.search(r"(^|_)(token|key|secret|password|credentials?)$", name, re.I))
 
 
 def versions(libraries: Collection[str]) -> dict[str, str]:

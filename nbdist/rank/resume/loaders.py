@@ -178,7 +178,8 @@ def _fingerprint(value: Any) -> str:
     elif issubclass(kind, np.ndarray) and value.nbytes >= _LARGE_BYTES:
         return f"{value.shape}{value.flat[:: -(-value.size // _SAMPLE)].tolist()}"
     elif kind in (list, tuple, dict) and len(value) >= _LONG:
-        return f"{len(value)}{[_outline(each, 3) for each in islice(value, _SAMPLE)]}"
+        items = islice(value, 0, None, len(value) // _SAMPLE)
+        return f"{len(value)}{[_outline(each, 3) for each in items]}"
     elif kind.__module__.startswith(("multiprocessing.", "pandas", "pyarrow", "datasets.table")):
         return "shared"
     return ""

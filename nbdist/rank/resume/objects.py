@@ -32,6 +32,7 @@ _MACHINERY = ("nbdist.rank.", "nbdist.group.", "IPython.core.", "ipykernel.", "i
 _PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__")
 _HEAP_TYPE, _MADE_IN_C = 1 << 9, 1 << 7 | 1 << 8
 _FUNCTIONS_OWN = ("__defaults__", "__kwdefaults__", "__dict__", "__qualname__", "__module__")
+_ANNOTATIONS = "__annotations__" if sys.version_info < (3, 14) else "__annotate__"
 _READS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _DEFINITIONS: tuple[type, ...] = (ModuleType, FunctionType, type, *references.SCALARS)
 
@@ -138,7 +139,7 @@ def _function(writer: Writer, function: FunctionType) -> Recipe:
         writer.wanted += sorted(names)
         # These come first, since reading an object may run a method of its class.
         needs = {n: v for n in names if isinstance(v := function.__globals__[n], _DEFINITIONS)}
-    own = {name: getattr(function, name) for name in _FUNCTIONS_OWN}
+    own = {name: getattr(function, name) for name in (*_FUNCTIONS_OWN, "__doc__", _ANNOTATIONS)}
     arguments = function.__code__, function.__globals__, function.__name__, function.__closure__
     return filled(new_function, arguments, fill_function, own, needs)
 

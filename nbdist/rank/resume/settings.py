@@ -2,6 +2,7 @@
 
 import logging
 import operator
+import os
 import signal
 import sys
 import warnings
@@ -61,6 +62,7 @@ OF_THE_CELL: Table = {
             ("autocast's dtype", torch.get_autocast_dtype, torch.set_autocast_dtype),
         )
     },
+    "directory": (os.getcwd, lambda path: os.chdir(path if os.path.isdir(path) else ".")),
     "stdout": _attribute(sys, "stdout"),
     "stderr": _attribute(sys, "stderr"),
     "signals": (_handlers, lambda own: [signal.signal(*each) for each in own.items() if each[1]]),
@@ -97,7 +99,8 @@ OF_THE_PROCESS: Table = {
 def capture(table: Table) -> dict[str, Any]:
     values = {}
     for name, (get, _) in table.items():
-        with suppress(RuntimeError):  # torch has two ways to set TF32, and reads only the one used.
+        # torch has two ways to set TF32, and reads only the one that was used.
+        with suppress(RuntimeError, FileNotFoundError):
             values[name] = get()
     return values
 

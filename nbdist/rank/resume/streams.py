@@ -63,6 +63,7 @@ class Writer(cloudpickle.Pickler):
         self.blobs: list[Tensor] = []
         self.wanted: deque[str] = deque()  # The names that the cells' functions mention.
         self.noted: list[Any] = []  # Objects that its caller must know of.
+        self.is_early = False  # A later safe point would give a truer image.
         self.latest: Any = None
         self.count = 0  # Of its pickles.
         self._choose = choose
@@ -117,9 +118,9 @@ class Writer(cloudpickle.Pickler):
             return NotImplemented
         reduce = self._choose(kind)
         recipe = super().reducer_override(value) if reduce is None else reduce(self, value)
-        if recipe is NotImplemented and value is not self.latest:
-            if not is_users_module(str(value.__module__)):
-                _importable[id(value)] = value
+        is_named = recipe is NotImplemented and value is not self.latest
+        if is_named and not is_users_module(str(value.__module__)):
+            _importable[id(value)] = value
         return recipe
 
     def learn_identities(self) -> bool:

@@ -54,18 +54,21 @@ def new_history(reader: Reader, steps: int, sees_loads: bool) -> optimizers.Hist
 @reducer(DistributedDataParallel)
 def _replica(writer: Writer, model: Any) -> Recipe:
     own = vars(model) | {"reducer": None, "logger": None}
-    inputs = None if vars(model).get("reducer") is None else models.reducers_inputs(model)
-    return filled(shell, (type(model),), fill_replica, own, inputs)
+    if vars(model).get("reducer") is None:
+        return filled(shell, (type(model),), fill_replica, own, None, None)
+    buckets = models.buckets_of(model)
+    writer.is_early |= buckets is not None and models.will_sort_buckets(model)
+    return filled(shell, (type(model),), fill_replica, own, models.reducers_inputs(model), buckets)
 
 
 @rebuilder
-def fill_replica(reader: Reader, model: Any, state: tuple[dict[str, Any], Any]) -> None:
-    own, inputs = state
+def fill_replica(reader: Reader, model: Any, state: tuple[dict[str, Any], Any, Any]) -> None:
+    own, inputs, buckets = state
     if own["device_ids"]:
         own |= {"device_ids": [reader.device.index], "output_device": reader.device.index}
     vars(model).update(own)
     if inputs is not None:
-        reader.at_finish(MODELS, functools.partial(models.adopt_replica, model, inputs))
+        reader.at_finish(MODELS, functools.partial(models.adopt_replica, model, inputs, buckets))
 
 
 @reducer(f"{_FSDP}._fsdp_state.FSDPState")
