@@ -76,10 +76,12 @@ def _attributes(owner: Any) -> Mapping[str, Any]:
             n: own[n] for n in ("sampler", "batch_sampler", "generator", "iteration") if n in own
         }
     if isinstance(owner, Module):
-        return own | {
-            n: owner._buffers[n] for n in owner._non_persistent_buffers_set & owner._buffers.keys()
-        }
+        return own | {n: owner._buffers[n] for n in _unsaved(owner)}
     return own
+
+
+def _unsaved(module: Module) -> list[str]:
+    return [name for name in module._non_persistent_buffers_set if name in module._buffers]
 
 
 def _owners(

@@ -30,10 +30,11 @@ class Originals:
     """Remembers, without keeping them alive, what this process made its latest images of."""
 
     def __init__(self) -> None:
-        self._by_serial: dict[tuple[int, float], dict[Any, weakref.ref[Any]]] = {}
+        self.finalizers: list[Any] = []  # Those of the objects in its latest.
+        self._by_serial: dict[tuple[int, float], dict[str, weakref.ref[Any]]] = {}
 
-    def note(self, index: Index, objects: Mapping[Any, Any]) -> None:
-        own = {key: weakref.ref(each) for key, each in objects.items()}
+    def note(self, index: Index, storages: Mapping[str, Any]) -> None:
+        own = {key: weakref.ref(each) for key, each in storages.items()}
         self._by_serial = dict([*self._by_serial.items()][1 - _MAX_REMEMBERED :])
         self._by_serial[index.serial, index.time] = own
 
@@ -66,9 +67,9 @@ def attach(
         specs = {g.spec for g in draft.noted if isinstance(getattr(g, "spec", None), GroupSpec)}
         groups = [vars(spec) | {"ranks": tuple(spec.ranks)} for spec in specs]
         headers[name] = draft.header | {"blobs": blobs, "groups": groups}
-        own |= {id(each): each for each in draft.noted if type(each) is weakref.finalize}
     index.image = pickle.dumps(headers, protocol=5)
     originals.note(index, own)
+    originals.finalizers = [each for each in drafts["job"].noted if type(each) is weakref.finalize]
 
 
 class Image:
@@ -126,11 +127,11 @@ class Image:
                 "this rank have the same files and packages? Nothing was restored."
             ) from None
 
-    def finish(self, originals: Collection[Any]) -> tuple[Place | None, dict[str, Any]]:
+    def finish(self, finalizers: Collection[Any]) -> tuple[Place | None, dict[str, Any]]:
         """Put what was read into effect. Give the cell's place, and the named variables."""
         reader, self._reader = self._reader, None
         assert reader is not None
-        for finalizer in (each for each in originals if type(each) is weakref.finalize):
+        for finalizer in finalizers:
             finalizer.detach()  # Or the old object would take the new one's files with it.
         settings.restore(settings.OF_THE_PROCESS, reader.results["settings"])
         reader.finish()

@@ -1,7 +1,7 @@
 """A rank's side of one restore, from finding the snapshot until all of it is back, or none."""
 
 import gc
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -42,7 +42,7 @@ class Restore:
         self._order = checkpoints.Check()
         self._replayed: Collection[str] = ()
         self._kept: dict[str, Any] = {}  # A survivor's own.
-        self._originals: Mapping[Any, Any] = {}
+        self._finalizers: Collection[Any] = ()
 
     @cached_property
     def _before(self) -> variables.Before:
@@ -96,13 +96,8 @@ class Restore:
                 del names[name]
             gc.collect()
         before.return_to_gpu()
-        self._originals = originals.of(self.index)
-        theirs = variables.addresses(self._kept)
-        free = {
-            k: v
-            for k, v in self._originals.items()
-            if isinstance(k, str) and v.data_ptr() not in theirs
-        }
+        theirs, self._finalizers = variables.addresses(self._kept), originals.finalizers
+        free = {k: v for k, v in originals.of(self.index).items() if v.data_ptr() not in theirs}
         image.read(remade, free, order.resumes)
 
     def apply(self) -> Place | None:
@@ -111,13 +106,13 @@ class Restore:
         if self.image is None or not order.whole:
             self.named.apply()
         else:
-            place, named = self.image.finish(self._originals.values())
+            place, named = self.image.finish(self._finalizers)
             self.values = named.values()
             own, held = self._before.variables, {*self.image.needed, *self.image.others}
             if not order.resumes:  # No function is there to hold its own.
                 names.update({name: named[name] for name in named.keys() - held - own.keys()})
         names.update(self._kept)
-        self._before.variables, self._kept, self._originals = {}, {}, {}
+        self._before.variables, self._kept = {}, {}
         if order.whole or self._replayed:
             gc.collect()
         self._before.return_to_gpu()

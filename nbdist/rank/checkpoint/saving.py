@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Container, Mapping
+from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any
 
@@ -40,10 +41,10 @@ def describe(
     for name, (skeleton, found) in parts.items():
         value, rest = variables[name], b""
         if (kind := state.kind_of(value)) != "value":
-            rest, more = state.take_apart(
-                f"nbdist.rest.{name}", (attributes.collect(value, known),)
-            )
-            found = found | more
+            with suppress(Refused):  # Its state alone is kept then.
+                table = attributes.collect(value, known)
+                rest, more = state.take_apart(f"nbdist.rest.{name}", (table,))
+                found = found | more
         keys = [add_with_gradient(*each) for each in found.values()]
         index.variables[name] = Variable(kind, skeleton, keys, layout(value, states[name]), rest)
         for path, leaf in state.entries(states[name], (name,)) if with_plain else ():

@@ -45,11 +45,13 @@ class Frame:
             frame = frame.callee
 
     def variables(self) -> dict[str, Any]:
-        """Give its locals by name, and what else it holds by line, to say where a value is."""
+        """Give its locals by name, and what its loops and blocks hold, to say where a value is."""
         code = self.code
         names = [*dict.fromkeys((*code.co_varnames, *code.co_cellvars)), *code.co_freevars]
         found = dict(zip(names, self.slots, strict=False))
-        return found | {f"<a loop or `with` in {code.co_name}>": self.slots[len(names) :]}
+        owner = code.co_name.replace("<module>", "the cell")
+        held = enumerate(self.slots[len(names) :], 1)
+        return found | {f"<loop or block {number} of {owner}>": each for number, each in held}
 
 
 def capture(frames: Sequence[FrameType], traced: bool) -> tuple[Frame | None, dict[Any, Frame]]:

@@ -18,17 +18,7 @@ import torch
 from torch import Tensor
 
 from nbdist import gc_pause
-from nbdist.rank.resume import (  # noqa: F401  # noqa: F401
-    iterators,
-    loaders,
-    objects,
-    resources,
-    settings,
-    streams,
-    tensors,
-    training,
-    ways,
-)
+from nbdist.rank.resume import objects, settings, streams, tensors, ways
 from nbdist.rank.resume.frames import Frame
 from nbdist.rank.resume.places import Place
 from nbdist.rank.resume.recipes import Unkeepable, loaded, rebuilder

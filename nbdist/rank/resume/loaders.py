@@ -11,7 +11,7 @@ import queue
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from types import FrameType, FunctionType
 from typing import Any, NamedTuple
@@ -256,23 +256,30 @@ def _write_worker(names: dict[str, Any], large: dict[ways.Way, str]) -> tuple[in
     raise Unkeepable("too many parts of the data set cannot be kept")
 
 
-def _take_over(stream: tuple[int, bytes] | None) -> Any:
+def _take_over(stream: tuple[int, bytes] | None) -> None:
+    """Become the worker that wrote this. With nothing, end as that one had."""
     frame = _loop()
-    names = frame.f_locals
     state: dict[str, Any] = {"iteration_end": True}
-    if stream is not None:
-        roots = {"dataset": names["dataset"], "collate_fn": names["collate_fn"]}
-        reader = Reader(stream[1], vars(sys.modules["__main__"]), _HOST)
-        reader.outside = lambda way: ways.follow(roots, way)
-        reader.read(stream[0])
-        reader.finish()
-        state = reader.results["state"]
-        _utils.worker._worker_info = state.pop("info")
-        randomness.restore(state.pop("random"), _HOST)
+    names = frame.f_locals
+    try:
+        state = state if stream is None else _read_worker(names, *stream)
+    except Exception:
+        state = {"init_exception": _utils.worker.ExceptionWrapper(where="as a worker was resumed")}
     for name, value in state.items():
         names[name] = value
     if sys.version_info < (3, 13):
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
     if stream is not None:
         raise queue.Empty
-    return None  # This worker had ended, and that is the order to.
+
+
+def _read_worker(names: Mapping[str, Any], count: int, data: bytes) -> dict[str, Any]:
+    roots = {"dataset": names["dataset"], "collate_fn": names["collate_fn"]}
+    reader = Reader(data, vars(sys.modules["__main__"]), _HOST)
+    reader.outside = lambda way: ways.follow(roots, way)
+    reader.read(count)
+    reader.finish()
+    state = reader.results["state"]
+    _utils.worker._worker_info = state.pop("info")
+    randomness.restore(state.pop("random"), _HOST)
+    return state
