@@ -147,6 +147,8 @@ class Agent:
                     channel.send(socket, HostFailed(said or f"It ended with code {code}."))
             if time.monotonic() > self._ends_at:
                 log.info("Signalled to end.")
+                if self._config.launcher in ("slurm", "mpi"):  # No later agent would look here.
+                    self._lease.free()
                 if self._config.parent is None:
                     channel.send(socket, Leaving())
                     socket.context.destroy()  # Waits until that is sent.

@@ -194,6 +194,20 @@ def test_preemption():
         assert f"Slurm job {job} was preempted" in message
 
 
+def test_a_cancelled_job_writes_a_last_snapshot(tmp_path):
+    with nbdist.start(2, launcher="slurm", device="cpu") as cluster:
+        cluster.run("import time; step = 0")
+        cluster.snapshot("step", every=1000, dir=tmp_path)
+        running = cluster.submit("while True: step += 1; time.sleep(0.01); nbdist.safe_point()")
+        wait_until(lambda: cluster.pull("step", rank=0) > 5)
+        run("scancel", *queue())
+        with pytest.raises(RankDiedError, match="was cancelled"):
+            running.wait(60)
+    with nbdist.start(2, device="cpu") as cluster:
+        cluster.restore(tmp_path)
+        assert min(cluster.pull("step")) > 5
+
+
 def test_from_inside_a_step_that_holds_the_whole_allocation():
     code = """import nbdist, os
 with nbdist.start(3, launcher="slurm") as cluster:
