@@ -1,7 +1,7 @@
 # The test targets. Each runs some parts, and `PARTS="simulated newest"` chooses others.
 # The including Makefile defines PYTHON, NEWEST_TORCH, and the environments that the parts need.
 ALL_PARTS = slow hosted launchers simulated newest install
-LONG_PARTS = long long-simulated slow-path torch libraries chaos differential steps soak \
+LONG_PARTS = long long-simulated slow-path torch libraries chaos differential resuming steps soak \
 	oldest-torch newest-python wheels binder
 PYTEST = $(PYTHON) -m pytest
 ELSEWHERE = hosted or launchers or install or libraries
@@ -61,6 +61,8 @@ part-chaos: setup
 	$(PYTHON) -m tests.faults.chaos
 part-differential: setup
 	$(PYTHON) -m tests.faults.differential
+part-resuming: setup
+	$(PYTHON) -m tests.long_runs.differential
 part-steps: setup-simulated
 	$(SIMULATED) -m tests.faults.differential_steps
 part-soak: setup
