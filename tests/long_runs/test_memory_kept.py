@@ -159,10 +159,18 @@ def test_what_never_changes_is_held_once_and_what_is_dropped_is_freed(two):
     assert two.value("w.unique().tolist(), [each[-1].item() for each in log]") == (
         [([11], list(range(11)))] * 2
     )
-    two.run("x = 1")
-    for _ in range(2):
+    two.run("x = torch.ones(4)")
+    for _ in range(3):
         two.snapshot(["x"])
     assert bytes_held(address) < MIB
+
+
+def test_what_has_stopped_changing_comes_to_be_held_once(two):
+    two.run("w, small = torch.zeros(2**21), torch.zeros(1)")
+    for change in ["w += 1"] * 3 + ["small += 1"] * 4:
+        two.run(change)
+        two.snapshot(["w", "small"])
+    assert 2 * 8 * MIB < bytes_held(keeper_of(two)[1]) < 2 * 9 * MIB
 
 
 @pytest.mark.parametrize("in_a_job", [False, True])

@@ -87,17 +87,16 @@ class Arena:
         self, sizes: Mapping[str, int], used: Collection[Extent], folder: str | None
     ) -> dict[str, Extent]:
         """Find room beside the `used` extents. With too little memory that is in `folder`."""
-        need, idle = sum(map(_aligned, sizes.values())), self.segments.keys() - _of(used)
-        self._release(name for name in idle if len(self.segments[name].data) > 2 * need + 2**20)
-        placed, lacking = self._fit(sizes, used)
+        need = sum(map(_aligned, sizes.values()))
+        placed, lacking = self._fit(sizes, used, need)
         if lacking > need / 2:  # They would be mostly empty.
             self._release(self.segments.keys() - _of(used))
-            placed, lacking = self._fit(sizes, used)
+            placed, lacking = self._fit(sizes, used, need)
         self._release(self.segments.keys() - _of(used) - _of(placed.values()))
         if lacking:
             self._add(max(lacking, need // 16) + _SLACK, folder)
             rest = {key: size for key, size in sizes.items() if key not in placed}
-            placed |= self._fit(rest, [*used, *placed.values()])[0]
+            placed |= self._fit(rest, [*used, *placed.values()], need)[0]
         return placed
 
     def post(self, topic: str, serial: int, data: bytes) -> None:
@@ -116,10 +115,15 @@ class Arena:
                 keeping.drop(self._address, name)
 
     def _fit(
-        self, sizes: Mapping[str, int], used: Iterable[Extent]
+        self, sizes: Mapping[str, int], used: Collection[Extent], need: int
     ) -> tuple[dict[str, Extent], int]:
         """Put each in the first gap that holds it. Gives also the bytes of those left over."""
-        ends, gaps = dict.fromkeys(self.segments, 0), []
+        wanted = dict.fromkeys(self.segments, need + 2**19)
+        for extent in used:
+            wanted[extent.segment] += extent.nbytes
+        # One that would be mostly empty is left to drain, so that it can be freed.
+        ends = {n: 0 for n, each in self.segments.items() if len(each.data) <= 2 * wanted[n]}
+        gaps = []
         limits = [Extent(name, len(each.data), 0) for name, each in self.segments.items()]
         for name, at, nbytes in sorted({*used, *limits}):
             if name in ends:
