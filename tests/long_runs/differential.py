@@ -36,6 +36,12 @@ DEATHS = {
 }
 # A set-up cell takes the place of one most of whose variables it binds.
 SAME_CELL = " = ".join(f"unused{n}" for n in range(150)) + " = None"
+FORGET = """%reset -f
+import importlib, re, sys
+for name in [name for name in sys.modules if re.fullmatch(r"run\\d+_code", name)]:
+    del sys.modules[name]
+importlib.invalidate_caches()
+%reset -f"""
 EXPECTED = re.compile(
     r"[Rr]anks? [\d, -]+ w\w+ killed by SIGKILL.* Restart \d+ of \d+(:| was cut short\.)"
     r"|Replayed set-up cells? .*|Restored .* from the snapshot of .*"
@@ -124,7 +130,7 @@ def prepare(cluster, root, choices, oracle):
     program = programs.write(choices, f"{name}_code")
     (root / f"{name}_code.py").write_text(program.module)
     cluster.snapshot(off=True)
-    cluster.run("%reset -f\nimport importlib; importlib.invalidate_caches()")
+    cluster.run(FORGET)
     settings = f"FOLDER, PAUSE = {str(folder)!r}, {0 if oracle else 0.002}"
     is_set_up = bool(program.set_up) and not oracle
     cluster.run(f"{SAME_CELL * is_set_up}\n{settings}\n{program.set_up}\npass", setup=is_set_up)

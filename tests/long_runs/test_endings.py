@@ -222,3 +222,18 @@ def test_the_place_for_results_is_bounded_in_size_and_age(monkeypatch):
     for entry in results.place().iterdir():
         os.utime(entry, (0, time.time() - RESULT_DAYS * 86400 - 1))
     assert results.prepare("new") and not list(results.place().iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_sigterm_to_a_worker_alone_ends_it_after_a_snapshot_and_its_grace(start, tmp_path):
+    driver = start(2)
+    driver.run(set_up("ddp") + LOADER, setup=True)
+    driver.snapshot(every=1000, folder=tmp_path / "run")
+    job = driver.background(f"train({str(tmp_path)!r})")
+    driver.until_step(5)
+    terminate(workers := psutil.Process(driver.cluster.status()[0].pid).children())
+    leaks.wait_until(lambda: "last snapshot was written" in driver.heard.text)
+    assert not job.done() and len(workers) == 1
+    with pytest.raises(DistributedError, match="DataLoader worker"):
+        job.wait(45)
