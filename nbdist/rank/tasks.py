@@ -56,8 +56,8 @@ class Handlers:
         self._go_on, self.cursor = go_on, Cursor(scope.globals, device)
         self._set_up = SetUp(engine.shell, world)
         hidden = ChainMap(dict(given), engine.shell.user_ns_hidden)
-        reads, spent = self._set_up.reads, optimizers.spent_gradients
-        self._describer = describer = Describer(scope, hidden, self.cursor, reads, spent)
+        names, spent = self._set_up.names, optimizers.spent_gradients
+        self._describer = describer = Describer(scope, hidden, self.cursor, names, spent)
         self._checkpoints = CheckpointManager(scope, order, device, log, describer, self.cursor)
         engine.shell.on_reset = lambda: self.cursor.give_up("the variables have been reset since")
 
@@ -80,7 +80,7 @@ class Handlers:
         shell = self._engine.shell
         match work:
             case tasks.RunCell(setup=True):
-                inputs = self._set_up.reads(work.code) & self._scope.keys()
+                inputs = self._set_up.names(work.code).needs & self._scope.keys()
                 with self._set_up.cell(work.code) as flow:
                     self._run_cell(work)
                 self._checkpoints.adopt(flow.binds)

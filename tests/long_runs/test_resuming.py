@@ -242,3 +242,20 @@ def test_a_rank_whose_part_has_ended_does_not_run_it_again(start, tmp_path):
     before = "model = network(); opt = torch.optim.SGD(model.parameters(), 0.1)"
     job = "result = [learn(model, opt, *draw(4)[:]) for _ in range(30 if rank else 2)], model"
     resuming.check(start(), tmp_path, before, job, deaths=[25])
+
+
+def test_what_the_cell_did_after_its_snapshot_is_undone_on_a_survivor_too(start, tmp_path):
+    job = """
+        import multiprocessing
+        def main():
+            with multiprocessing.Pool(1) as pool:  # It cannot be kept, and need not be.
+                rates = pool.map(abs, [0.1])
+            model = DDP(network())
+            opt = torch.optim.SGD(model.parameters(), rates[0])
+            return [learn(model, opt, *draw(4)[:]) for _ in range(5)]
+        result = []
+        losses = main()
+        result += losses, "later" in globals()
+        later = [dist.barrier() or tick() for _ in range(5)]
+    """
+    resuming.check(start(), tmp_path, "", job, deaths=[8], every=3600)

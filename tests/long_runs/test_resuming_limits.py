@@ -35,7 +35,8 @@ bad = Broken(); bad.x = 1
         (BROKEN, f"{LOOP}bad", r"`bad` cannot be kept .*no way back", 0),
         (
             "import socket",
-            f"def main():\n    line = socket.socket()\n{textwrap.indent(LOOP, '    ')}main()",
+            f"def main():\n    line = socket.socket()\n{textwrap.indent(LOOP, '    ')}"
+            "    line.close()\nmain()",
             "stopped at its first snapshot.* `line` cannot be kept",
             1,
         ),

@@ -4,12 +4,13 @@ import time
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from torch import Tensor
 
 from nbdist import probes
-from nbdist.protocol.checkpoints import Save
+from nbdist.protocol.checkpoints import Flow, Save
 from nbdist.rank.checkpoint import choosing, imaging, saving
 from nbdist.rank.checkpoint.index import Index, NotYet, Refused
 from nbdist.rank.resume import images
@@ -34,16 +35,18 @@ class Describer:
         scope: Scope,
         hidden: Mapping[str, Any],
         cursor: Cursor,
-        reads: Callable[[str], set[str]],
+        names: Callable[[str, int], Flow],
         spent: Callable[[], Container[int]],
     ) -> None:
-        """`reads` gives the names that a cell reads, and `spent` the ids of the parameters whose
-        gradients a step has used. The `hidden` variables are on every rank.
+        """Begin with no snapshot. The `hidden` variables are on every rank.
+
+        `names` gives a cell's from one of its statements on, and `spent` the ids of the
+        parameters whose gradients a step has used.
         """
         self.photographer, self.originals = Photographer(scope.globals, hidden), imaging.Originals()
         self._scope, self._hidden, self._cursor = scope, hidden, cursor
-        self._reads, self._spent = reads, spent
-        self._cell, self._used, self._count, self._put_off = "", set[str](), 0, 0
+        self._names, self._spent = lru_cache(maxsize=4)(names), spent
+        self._cell, self._count, self._put_off = "", 0, 0
 
     def descriptions(self, order: Save) -> Iterator[Description]:
         """Give the snapshot, and then ever smaller ones, for when memory is short."""
@@ -52,7 +55,7 @@ class Describer:
             order, why = replace(order, cell=None, stopped=False), "It has been given up."
         code = order.cell.code if order.cell else ""
         if code != self._cell or not self._cursor.is_halted:
-            self._cell, self._used, self._count = code, self._reads(code), 0
+            self._cell, self._count = code, 0
         for others_too in (True, False) if order.cell or not order.names else ():
             index, tensors, named = self._named(order)
             try:
@@ -71,9 +74,9 @@ class Describer:
         scope = self._scope
         named = {name: scope[name] for name in order.names if name in scope}
         if not order.names:
-            own = self._own(order, scope.copy())
+            own, whole = self._own(order, scope.copy()), self._names(self._cell, 0)
             used = (
-                choosing.used_by([*self._used, *scope.locals()], own)
+                choosing.used_by([*whole.needs, *whole.binds, *scope.locals()], own)
                 if order.cell and not order.stopped
                 else own
             )
@@ -115,7 +118,7 @@ class Describer:
     ) -> None:
         if not probes.IMAGES.holds():
             raise Unresumable(probes.IMAGES.notice().rstrip("."))
-        used = {*self._used, *(named.keys() - self._scope.locals().keys())}
+        used, whole = named.keys() - self._scope.locals().keys(), self._names(self._cell, 0)
         others = list(self._own(order, self._scope.globals)) if others_too else []
         with_trial = self._count < _TRIALS and (order.must_resume or order.by_user)
         with (
@@ -123,6 +126,7 @@ class Describer:
             if order.cell
             else nullcontext() as place
         ):
+            used |= self._names(self._cell, place.statement if place else 0).needs
             draft = self.photographer.take(place, used, named, others, with_trial)
         if draft.is_early and self._cursor.is_halted and not order.by_user:
             self._put_off += 1
@@ -130,6 +134,7 @@ class Describer:
                 raise NotYet("A later safe point will be better for it.")
         else:
             self._put_off = 0
+        draft.header["bound"] = {name: name in self._scope.globals for name in whole.binds}
         drafts, self._count = {"job": draft}, self._count + 1
         if (inputs := self.photographer.take_inputs()) is not None:
             drafts["inputs"] = inputs

@@ -85,6 +85,8 @@ class Image:
         self._reader: streams.Reader | None = None
         self.needed: list[str] = self._header["needed"]
         self.others: list[str] = self._header["others"]
+        # The names that its cell binds, each with whether it had a value by then.
+        self.bound: dict[str, bool] = self._header["bound"]
         self.groups = [GroupSpec(**each) for each in self._header["groups"]]
         self.needs_set_up = any(way[0][1][0] != "<" for way in self._header["outside"])
 

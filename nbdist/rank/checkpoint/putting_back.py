@@ -84,7 +84,7 @@ class Restore:
             return
         image = self.image
         assert image is not None
-        undone = [*self.index.names, *(image.needed if order.resumes else ())]
+        undone = [*self.index.names, *([*image.needed, *image.bound] if order.resumes else ())]
         held = {*image.needed, *image.others}
         replayed = self._own_among(set(self._replayed) - held, undone)
         self._kept = before.unrelated(held, undone) | {
@@ -109,6 +109,9 @@ class Restore:
             place, named = self.image.finish(self._finalizers)
             self.values = named.values()
             own, held = self._before.variables, {*self.image.needed, *self.image.others}
+            for name in self.image.bound if order.resumes else ():
+                if not self.image.bound[name]:
+                    names.pop(name, None)
             if not order.resumes:  # No function is there to hold its own.
                 names.update({name: named[name] for name in named.keys() - held - own.keys()})
         names.update(self._kept)

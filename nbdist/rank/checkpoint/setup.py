@@ -27,18 +27,22 @@ class SetUp:
         self._shell = shell
         self._groups: Callable[[], dict[str, Any]] = world.every_group if world else dict
 
-    def reads(self, code: str) -> set[str]:
-        """Give the names that a cell, or a function of it, may read before the cell binds them."""
-        flow, tree = self._examine(code)
-        inner: set[str] = set()
-        with suppress(SyntaxError), warnings.catch_warnings(action="ignore"):
+    def names(self, code: str, first: int = 0) -> Flow:
+        """Give the names that a cell binds, and those that it or its functions may read before.
+
+        It is taken from its `first` statement on.
+        """
+        flow, inner, tree = Flow(), set[str](), ast.Module([], [])
+        with suppress(SyntaxError), warnings.catch_warnings(action="ignore"):  # Running it says so.
+            tree.body = ast.parse(self._shell.transform_cell(code)).body[first:]
+            _follow(tree, flow)
             whole = compile(tree, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
             inner = inner.union(*(names_in(c) for c in whole.co_consts if type(c) is CodeType))
-        return flow.needs | (inner - flow.binds)
+        return Flow(flow.binds, flow.needs | (inner - flow.binds))
 
     @contextmanager
     def cell(self, code: str) -> Iterator[Flow]:
-        flow, before = self._examine(code)[0], set(self._groups())
+        flow, before = self.names(code), set(self._groups())
         yield flow
         flow.groups = self._groups().keys() - before
 
@@ -51,12 +55,6 @@ class SetUp:
         """Keep DTensor from taking a new mesh for an equal old one, whose groups are others."""
         if len(self._groups()) > 1 and "torch.distributed.tensor" in sys.modules:
             torch_internals.forget_meshes()
-
-    def _examine(self, code: str) -> tuple[Flow, ast.Module]:
-        flow, tree = Flow(), ast.Module([], [])
-        with suppress(SyntaxError):  # Running the cell says so.
-            _follow(tree := ast.parse(self._shell.transform_cell(code)), flow)
-        return flow, tree
 
 
 def _follow(node: ast.AST, flow: Flow) -> None:

@@ -58,6 +58,19 @@ def is_guarded(code: CodeType, offset: int) -> bool:
     return any(each.start <= offset < each.end for each in _handlers(code))
 
 
+def may_read(code: CodeType, offset: int, name: str) -> bool:
+    """Say whether a function that goes on from `offset` may yet read this local."""
+    listed = list(dis.get_instructions(code))
+    jumps = [(each.offset, each.argval) for each in listed if each.opcode in dis.hasjrel]
+    while (first := min([offset, *(to for at, to in jumps if at >= offset)])) < offset:
+        offset = first
+    uses = (e.argval for e in listed if e.offset >= offset and e.opname != "STORE_FAST")
+    names = {each for use in uses for each in (use if type(use) is tuple else [use])}
+    return (
+        name not in code.co_varnames or name in code.co_cellvars or bool({name, "locals"} & names)
+    )
+
+
 def count_locals(code: CodeType) -> int:
     return len({*code.co_varnames, *code.co_cellvars}) + len(code.co_freevars)
 

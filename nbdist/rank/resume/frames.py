@@ -44,6 +44,14 @@ class Frame:
             yield frame
             frame = frame.callee
 
+    def drop(self, name: str) -> bool:
+        """Set a local to None if the function has no more use for it, and say whether it has."""
+        if bytecode.may_read(self.code, self.offset, name):
+            return False
+        slot = self.code.co_varnames.index(name)
+        was, self.slots[slot] = self.slots[slot], None
+        return was is not None
+
     def variables(self) -> dict[str, Any]:
         """Give its locals by name, and what its loops and blocks hold, to say where a value is."""
         code = self.code

@@ -111,7 +111,8 @@ class Photographer:
                         if root.needed:
                             needed, is_early = len(writer.noted), writer.is_early
             except Exception as error:
-                self._do_without(writer.latest, written[-1][1], error)
+                if not _drop_local(place, writer.latest):
+                    self._do_without(writer.latest, written[-1][1], error)
                 continue
             if writer.learn_identities():
                 continue
@@ -303,6 +304,16 @@ class Photographer:
 @rebuilder
 def bind_name(reader: Reader, name: str, value: Any) -> None:
     reader.namespace[name] = value
+
+
+def _drop_local(place: Place | None, culprit: Any) -> bool:
+    """Leave out the locals that lead to `culprit`, and that their functions have done with."""
+    dropped = False
+    for frame in place.frames() if place else ():
+        for name, value in frame.variables().items():
+            if any(each.value is culprit for each in walk.find({"local": value}, type(culprit))):
+                dropped |= frame.drop(name)
+    return dropped
 
 
 def is_secret(name: str) -> bool:

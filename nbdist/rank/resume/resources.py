@@ -7,6 +7,7 @@ import io
 import multiprocessing
 import os
 import stat
+import tempfile
 import threading
 import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -147,6 +148,18 @@ def _csv(writer: Writer, table: Any) -> Recipe:
 @rebuilder
 def csv_table(reader: Reader, make: Any, file: Any, dialect: dict[str, Any]) -> Any:
     return file if getattr(file, "closed", False) else make(file, **dialect)
+
+
+@reducer(tempfile.TemporaryDirectory)
+def _temporary_folder(writer: Writer, folder: Any) -> Recipe:
+    if os.path.isdir(folder.name):
+        writer.later(make_folder, folder.name)
+    return objects.instance(writer, folder)
+
+
+@rebuilder
+def make_folder(reader: Reader, path: str) -> None:
+    os.makedirs(path, 0o700, exist_ok=True)
 
 
 # Weak references.

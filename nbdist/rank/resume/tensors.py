@@ -32,7 +32,12 @@ def _tensor(writer: Writer, tensor: Any) -> Recipe:
             is_wrapper = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
             is_hollow = is_wrapper or tensor.is_meta
             memory = tensor.device.type if is_hollow else tensor.untyped_storage()
-            view = tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+            view = (
+                tensor.dtype,
+                tensor.storage_offset(),
+                tuple(Tensor.size(tensor)),
+                tensor.stride(),
+            )
             flags = tensor.requires_grad, tensor.is_conj(), tensor.is_neg()
             make, arguments = new_tensor, (kind, memory, *view, *flags)
         own = {}
