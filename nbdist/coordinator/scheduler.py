@@ -224,9 +224,7 @@ class Scheduler:
                 f"The background job, {failed.label}, has ended with {failed.error.kind}. "
                 "`%dist wait` shows it."
             )
-        values = yield from user_jobs.run(job, spec)
-        yield from snapshots.take_after_cell(job)
-        return values
+        return (yield from user_jobs.run(job, spec))
 
     def _end(self, job: Job, value: object, error: BaseException | None) -> None:
         cluster, spec = self._cluster, job.spec

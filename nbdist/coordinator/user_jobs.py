@@ -1,8 +1,8 @@
-"""A user's job from first to last: set-up cells, visits, and the result of a long run."""
+"""A user's job from first to last: set-up cells and visits, and else a cell that may be resumed."""
 
 from dataclasses import replace
 
-from nbdist.coordinator.checkpoints import resuming, snapshots, writing
+from nbdist.coordinator.checkpoints import resuming
 from nbdist.coordinator.cluster.setup_cells import SetupCell
 from nbdist.coordinator.cluster.state import Steps
 from nbdist.coordinator.jobs import cells
@@ -10,7 +10,6 @@ from nbdist.coordinator.jobs.job import Job
 from nbdist.diagnostics import wording
 from nbdist.errors import DistributedError
 from nbdist.protocol import checkpoints, requests, tasks
-from nbdist.ranksets import BadOption
 
 
 def run(job: Job, spec: requests.Run) -> Steps[dict[int, object]]:
@@ -35,9 +34,7 @@ def run(job: Job, spec: requests.Run) -> Steps[dict[int, object]]:
                 cluster.cell_ranks = [*job.visited.spec.work]  # The timeline stays the job's.
     if cell.setup:
         return (yield from _set_up(job, spec, cell))
-    values = yield from resuming.run(job, spec, cell)
-    yield from _keep_the_result(job)
-    return values
+    return (yield from resuming.run(job, spec, cell))
 
 
 def _set_up(job: Job, spec: requests.Run, work: tasks.RunCell) -> Steps[dict[int, object]]:
@@ -50,19 +47,3 @@ def _set_up(job: Job, spec: requests.Run, work: tasks.RunCell) -> Steps[dict[int
     if old is not None and old.work.code != work.code:
         job.audience.say(f"This replaces set-up cell {old.work.number}.")
     return dict.fromkeys(flows)
-
-
-def _keep_the_result(job: Job) -> Steps[None]:
-    """Write the last state of a run that is being written, since an idle cluster ends by itself."""
-    state, progress = job.cluster.checkpoints, job.progress
-    plan = state.plan
-    if plan is None or plan.every is None or plan.folder is None or not progress.steps:
-        return
-    if job.background or job.cluster.clock.monotonic() - (progress.began_at or 0) >= plan.every:
-        try:
-            yield from snapshots.take(job, plan)
-        except BadOption as error:
-            snapshots.missed(job, str(error))
-        yield from writing.wait(job)
-        if failure := state.take_unreported():
-            job.audience.say(failure)

@@ -82,7 +82,25 @@ for step in range(20):
     tick()
 result = [weight]
 """
+BARS = """
+import warnings
+from tqdm.auto import tqdm
+warnings.filterwarnings("ignore", "mine")
+result = [model]
+for epoch in range(3):
+    for x, y in (bar := tqdm(loader)):
+        result.append(learn(model, opt, x, y))
+        schedule.step()
+result.append(any(each[1] and each[1].pattern == "mine" for each in warnings.filters))
+"""
+INHERITED_STEP = """
+from torchdata.stateful_dataloader import StatefulDataLoader
+model, loader = DDP(network()), StatefulDataLoader(draw(32), 4, shuffle=True)
+torch.optim.Adam(model.parameters())
+schedule = torch.optim.lr_scheduler.StepLR(opt := torch.optim.AdamW(model.parameters()), 5)
+"""
 SHAPES = {
+    "bars": (INHERITED_STEP, BARS),
     "layers": (LAYERS + ADAM, LOOP),
     "logs": (f"import matplotlib.figure\nmodel = network()\n{ADAM}", LOGS),
     "spawned workers": (SPAWNED + ADAM, "result = [learn(model, opt, *b) for b in loader], model"),
@@ -91,7 +109,7 @@ SHAPES = {
     "inductor": (f"model = network()\nmodel.compile()\n{ADAM}", LOOP),
     "by hand": ("weight = torch.randn(4, requires_grad=True)", BY_HAND),
 }
-IN_CI = ("logs", "script")
+IN_CI = ("bars", "logs")
 
 
 @pytest.mark.slow

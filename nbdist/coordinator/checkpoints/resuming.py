@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from nbdist import ranksets
-from nbdist.coordinator.checkpoints import checking, restoring, snapshots
+from nbdist.coordinator.checkpoints import checking, restoring, snapshots, writing
 from nbdist.coordinator.cluster.state import Steps
 from nbdist.coordinator.jobs import cells
 from nbdist.coordinator.jobs.job import Job
@@ -34,18 +34,26 @@ def run(job: Job, spec: requests.Run, work: tasks.RunCell) -> Steps[dict[int, ob
     if spec.restarts:
         yield from _prepare_for_restarts(job, work)
     cluster.metrics.begin_run()
-    values = None
+    while True:
+        try:
+            return (yield from _run_once(job, spec, cell))
+        except RankDiedError as death:
+            progress.enter(cell, spec.restarts > 0)
+            yield from _restart(job, spec, death)
+            spec = replace(spec, work=dict.fromkeys(spec.work, replace(work, resumes=True)))
+
+
+def _run_once(job: Job, spec: requests.Run, cell: JobCell) -> Steps[dict[int, object]]:
+    """Run a cell, and take the snapshots that are due at its end, in which a rank may die too."""
+    progress, values = job.progress, None
     try:
-        while values is None:
-            try:
-                values = yield from cells.run(job, spec)
-            except RankDiedError as death:
-                yield from _restart(job, spec, death)
-                spec = replace(spec, work=dict.fromkeys(spec.work, replace(work, resumes=True)))
+        values = yield from cells.run(job, spec)
     finally:
         if progress.steps or spec.restarts:
-            cluster.trained.note(cell, progress.steps, finished=values is not None)
+            job.cluster.trained.note(cell, progress.steps, finished=values is not None)
     progress.leave()
+    yield from _keep_the_result(job)
+    yield from snapshots.take_after_cell(job)
     return values
 
 
@@ -140,3 +148,19 @@ def _restart(job: Job, spec: requests.Run, death: RankDiedError) -> Steps[None]:
     if visits := ", ".join(map(str, progress.take_visits())):
         lines.append(f"What visits have changed since that snapshot is undone: cell {visits}.")
     job.audience.say("\n".join([f"{headline} Restart {count}:", *(f"  {line}" for line in lines)]))
+
+
+def _keep_the_result(job: Job) -> Steps[None]:
+    """Write the last state of a run that is being written, since an idle cluster ends by itself."""
+    state, progress = job.cluster.checkpoints, job.progress
+    plan = state.plan
+    if plan is None or plan.every is None or plan.folder is None or not progress.steps:
+        return
+    if job.background or job.cluster.clock.monotonic() - (progress.began_at or 0) >= plan.every:
+        try:
+            yield from snapshots.take(job, plan)
+        except BadOption as error:
+            snapshots.missed(job, str(error))
+        yield from writing.wait(job)
+        if failure := state.take_unreported():
+            job.audience.say(failure)

@@ -1,6 +1,6 @@
 """Adds a rank's image to its snapshot, and reads one back."""
 
-import importlib
+import importlib.util
 import os
 import pickle
 import sys
@@ -150,7 +150,7 @@ class Image:
         with warnings.catch_warnings(action="ignore"), gc_pause.paused():
             for name in process["imports"]:
                 with suppress(Exception):  # Reading says so, if it needs that one.
-                    sys.modules.get(name) or importlib.import_module(name)
+                    sys.modules.get(name) or _import(name, process["files"].get(name))
 
     def _read(
         self,
@@ -178,3 +178,12 @@ class Image:
 
     def _fill(self, data: Tensor, key: str) -> None:
         data.copy_(self._source.piece(self._rank, key).reshape(-1).view(torch.uint8))
+
+
+def _import(name: str, file: str | None) -> object:
+    """Import a module, from its file if `sys.path` no longer leads to that."""
+    if file is None or importlib.util.find_spec(name) is not None or not os.path.exists(file):
+        return importlib.import_module(name)
+    spec: Any = importlib.util.spec_from_file_location(name, file)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    return spec.loader.exec_module(module)

@@ -59,7 +59,8 @@ class Photographer:
     def __init__(self, namespace: dict[str, Any], hidden: Mapping[str, Any]) -> None:
         self._namespace, self._hidden = namespace, hidden
         self._environ, self._modules = set(os.environb.items()), set(sys.modules)
-        self._module_count = self._wandb_run = 0
+        self._wandb_run = 0
+        self._listed: list[str] = []
         self._imports: tuple[list[str], list[str]] = [], []
         self._loggers = set(logging.root.manager.loggerDict)
         self._set_up: dict[str, set[int]] = {}  # The objects that each set-up variable led to.
@@ -172,8 +173,9 @@ class Photographer:
         for module in self._imported()[1]:
             for owner, values in settings.of_users_module(sys.modules[module]):
                 variables = {f"{owner.__name__}.{name}": each for name, each in values.items()}
-                if values:
-                    yield _Root(Call(settings.assign, (owner, values)), variables)
+                name = owner.__qualname__ if isinstance(owner, type) else ""
+                if values and os.path.exists(vars(sys.modules[module]).get("__file__") or ""):
+                    yield _Root(Call(settings.assign_in, (module, name, values)), variables)
         yield from wanted(True)
         if "<messages>" not in self._left_out:
             yield _Root(
@@ -221,21 +223,23 @@ class Photographer:
 
     def _imported(self) -> tuple[list[str], list[str]]:
         """Give the modules that cells have imported, and those of them that are the user's."""
-        if self._module_count != len(sys.modules):
-            new = (name for name in list(sys.modules) if name not in self._modules)
+        if self._listed != (now := list(sys.modules)):
+            new = (name for name in now if name not in self._modules)
             names = [name for name in new if name[:2] != "__" and not name.startswith("nbdist.")]
             self._imports = names, [name for name in names if streams.is_users_module(name)]
-            self._module_count = len(sys.modules)
-        return self._imports[0], [name for name in self._imports[1] if name in sys.modules]
+            self._listed = now
+        return self._imports
 
     def process(self, for_disk: bool) -> dict[str, Any]:
         """Give what a new process needs before it can read an image, in built-in types."""
+        own = {name: vars(sys.modules[name]).get("__file__") for name in self._imported()[1]}
         changed = os.environb.items() - self._environ
         return {
             "environ": {k: v for k, v in changed if not (for_disk and is_secret(os.fsdecode(k)))},
             "directory": os.getcwd(),
             "path": list(sys.path),
             "imports": self._imported()[0],
+            "files": own,
         }
 
     def _header(self, writer: Writer, roots: list[_Root]) -> dict[str, Any]:

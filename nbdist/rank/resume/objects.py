@@ -131,6 +131,8 @@ def update_attributes(reader: Reader, value: Any, state: tuple[dict[str, Any]]) 
 def _function(writer: Writer, function: FunctionType) -> Recipe:
     if (compiled := compilations.of(function)) is not None:
         return compiled_function, compiled
+    if function.__name__ == "step" and (step := _as_optimizers_step(function)) is not None:
+        return optimizers_step, step
     if not definitions.travels_by_value(function):
         return NotImplemented
     needs = {}
@@ -151,6 +153,29 @@ def names_in(code: CodeType) -> frozenset[str]:
     if names & {"globals", "vars", "locals", "eval"}:
         names.update(*(re.findall(r"\w+", c) for c in code.co_consts if type(c) is str))
     return frozenset(names).union(*(names_in(c) for c in code.co_consts if type(c) is CodeType))
+
+
+def _as_optimizers_step(function: FunctionType) -> tuple[type, bool] | None:
+    """Give the optimiser's class whose `step` this is, and whether it is the one with hooks."""
+    kinds: list[Any] = [torch.optim.Optimizer]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+        own = vars(kind).get("step")
+        plain = own.__wrapped__ if hasattr(own, "hooked") else own
+        if (own is function or plain is function) and not definitions.travels_by_value(kind):
+            return kind, plain is not function
+    return None
+
+
+@rebuilder
+def optimizers_step(reader: Reader, kind: Any, hooked: bool) -> Any:
+    """Give a class's `step`. torch adds its hooks when the class's first instance is made."""
+    if not hooked:
+        return kind.step.__wrapped__ if hasattr(kind.step, "hooked") else kind.step
+    if not hasattr(kind.step, "hooked"):
+        kind.step = kind.profile_hook_step(kind.step)
+        kind.step.hooked = True
+    return kind.step
 
 
 @rebuilder

@@ -23,7 +23,7 @@ _STANDARD = ("__stdin__", "__stdout__", "__stderr__")
 _SAMPLE = 2**14
 _FUTURE_SECONDS = 30
 _DIALECT = ("delimiter", "doublequote", "escapechar", "lineterminator", "quotechar", "quoting")
-_BAR = ("iterable", "desc", "total", "leave", "unit", "unit_scale", "bar_format", "mininterval")
+_BAR = ("desc", "total", "leave", "unit", "unit_scale", "bar_format", "mininterval")
 
 # Files.
 
@@ -281,17 +281,20 @@ def shared_value(reader: Reader, kind: Any, value: Any) -> Any:
 def _bar(writer: Writer, bar: Any) -> Recipe:
     settings = {name: getattr(bar, name) for name in _BAR if hasattr(bar, name)}
     settings |= {"initial": bar.n, "disable": bar.disable}
-    return filled(type(bar).__new__, (type(bar),), fill_bar, settings, vars(bar).get("postfix"))
+    own = {
+        name: each for name, each in vars(bar).items() if name.startswith(("iterable", "postfix"))
+    }
+    return filled(type(bar).__new__, (type(bar),), fill_bar, settings, own)
 
 
 @rebuilder
-def fill_bar(reader: Reader, bar: Any, state: tuple[dict[str, Any], Any]) -> None:
-    settings, postfix = state
+def fill_bar(reader: Reader, bar: Any, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+    settings, own = state
     bar.disable = True
 
     def show() -> None:
-        type(bar).__init__(bar, **settings)
-        bar.postfix = postfix
+        type(bar).__init__(bar, **settings)  # Given its iterable, it might begin that again.
+        vars(bar).update(own)
 
     reader.at_finish(WORKERS, show)
 

@@ -159,6 +159,14 @@ def assign(reader: Reader, owner: Any, values: dict[str, Any]) -> None:
     reader.at_finish(NAMES, put)
 
 
+@rebuilder
+def assign_in(reader: Reader, module: str, name: str, values: dict[str, Any]) -> None:
+    """Assign to a module of the user's, or to its class. One that is gone is not in use."""
+    with suppress(ImportError, AttributeError):
+        owner = streams.module_named(reader, module)
+        assign(reader, operator.attrgetter(name)(owner) if name else owner, values)
+
+
 def of_messages(ours: Container[str]) -> tuple[Any, ...]:
     """Give the filters for warnings, every logger's level, and the handlers of the user's.
 
@@ -173,7 +181,7 @@ def of_messages(ours: Container[str]) -> tuple[Any, ...]:
             own[each] = each.level, each.handlers, each.propagate
         elif each.level and "." not in name and name != "nbdist":
             own[each] = each.level, None, each.propagate
-    return warnings.filters, own
+    return list(warnings.filters), own
 
 
 @cache

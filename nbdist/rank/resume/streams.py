@@ -32,7 +32,7 @@ _BULK: dict[type, int] = {list: 4096, tuple: 4096, dict: 4096, str: _LONG_TEXT, 
 _UNSHARED: tuple[type, ...] = (*SCALARS, tuple, frozenset, type, FunctionType, ModuleType)
 _ADDRESSES = range(2**40, 2**48, 8)
 _SIMPLE = frozenset({int, float, bool, type(None)})
-_importable: dict[int, Any] = {}  # Libraries' classes and functions, which go by their names.
+_importable: dict[int, Any] = {}  # Libraries' classes, which go by their names.
 _identified: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _PACKAGE = __name__.rpartition(".")[0]
 
@@ -118,7 +118,7 @@ class Writer(cloudpickle.Pickler):
             return NotImplemented
         reduce = self._choose(kind)
         recipe = super().reducer_override(value) if reduce is None else reduce(self, value)
-        is_named = recipe is NotImplemented and value is not self.latest
+        is_named = recipe is NotImplemented and issubclass(kind, type)
         if is_named and not is_users_module(str(value.__module__)):
             _importable[id(value)] = value
         return recipe
@@ -246,21 +246,31 @@ def is_users_module(name: str) -> bool:
     return is_users(top.get("__file__") or next(iter(top.get("__path__") or ()), OURS))
 
 
-_indexed = {"__main__", "__mp_main__"}
+_indexed: dict[str, int] = {}  # Each module's id.
 _shared: dict[int, tuple[str, str]] = {}
+
+
+def module_ids() -> dict[str, int]:
+    """Give what changes whenever a module is imported, removed or replaced."""
+    return dict(zip(sys.modules, map(id, sys.modules.values()), strict=False))
 
 
 def _shared_objects() -> dict[int, tuple[str, str]]:
     """Give, by id, each module's globals, and where a library keeps each of its own objects."""
-    for name in sys.modules.keys() - _indexed if len(sys.modules) != len(_indexed) else ():
-        _indexed.add(name)
-        if not issubclass(type(module := sys.modules[name]), ModuleType):
+    now = module_ids()
+    for name, _ in now.items() - _indexed.items() if now != _indexed else ():
+        module = sys.modules[name]
+        if name in ("__main__", "__mp_main__") or not issubclass(type(module), ModuleType):
             continue
         names = object.__getattribute__(module, "__dict__")  # A lazy module would load.
         _shared[id(names)] = name, "__dict__"
         for key, value in () if is_users_module(name) else list(names.items()):
             if not issubclass(type(value), _UNSHARED) and key[:2] != "__" and key != "_":
-                _shared[id(value)] = min(_shared.get(id(value), (name, key)), (name, key))
+                known = _shared.get(id(value), (name, key))
+                is_live = getattr(sys.modules.get(known[0]), "__dict__", {}).get(known[1]) is value
+                _shared[id(value)] = min(known, (name, key)) if is_live else (name, key)
+    _indexed.clear()
+    _indexed.update(now)
     return _shared
 
 

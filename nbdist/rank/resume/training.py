@@ -28,9 +28,7 @@ def _optimizer(writer: Writer, optimizer: Any) -> Recipe:
 
 @rebuilder
 def new_optimizer(reader: Reader, kind: Any, is_hooked: bool) -> Any:
-    if is_hooked and not hasattr(kind.step, "hooked"):  # Its constructor would have done this.
-        kind.step = kind.profile_hook_step(kind.step)
-        kind.step.hooked = True
+    objects.optimizers_step(reader, kind, is_hooked)
     return shell(reader, kind)
 
 
