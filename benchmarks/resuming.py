@@ -101,15 +101,16 @@ clone_seconds, nbytes = time.perf_counter() - began, sum(each.nbytes for each in
 del copies
 """
 STEPS = """
-net = torch.nn.Sequential(*(torch.nn.Linear(192, 192) for _ in range(4)))
-sgd = torch.optim.AdamW(net.parameters(), 1e-6)
-rows = torch.utils.data.DataLoader(torch.randn(32 * 250, 192), 32)
-began = __import__("time").perf_counter()
-for epoch in range(12):
+import time
+net = torch.nn.Sequential(*(torch.nn.Linear(300, 300) for _ in range(4)))
+adam = torch.optim.AdamW(net.parameters(), 1e-6)
+rows, ends = torch.utils.data.DataLoader(torch.randn(32 * 50, 300), 32), []
+for epoch in range(21):
     for x in rows:
         net(x).square().mean().backward()
-        sgd.step(); sgd.zero_grad()
-seconds = (__import__("time").perf_counter() - began) / 3000
+        adam.step(); adam.zero_grad()
+    ends.append(time.perf_counter())
+seconds = min(later - earlier for earlier, later in zip(ends, ends[1:])) / 50
 """
 
 
@@ -123,7 +124,7 @@ def set_up(layers: int, folder: str, loaders: str = "torch.utils.data import Dat
 
 
 def following() -> None:
-    """Time whole cells, with their snapshots, in pairs."""
+    """Time the quickest epoch of cells with and without --restarts, in pairs."""
     with nbdist.start(n=1, device="cpu") as cluster:
         times: dict[int, list[float]] = {0: [], 1: []}
         for restarts in [0, 1, 1, 0] * 5:
@@ -142,14 +143,21 @@ def pauses(layers: int) -> float:
                 ours.append(pause_for(cluster, lambda: cluster.snapshot(every=3600)))
             cluster.run(CLONE)
             clones.append(max(cluster.pull("clone_seconds")))
+        with contextlib.redirect_stdout(io.StringIO()):
+            cluster.snapshot(every=1)
+        cluster.run("gaps.clear()")
+        time.sleep(1.3 * REPEATS + 1)
+        cluster.run(f"longest = sorted(gaps[1:])[-{REPEATS}:]")
+        due = cluster.pull("longest", 0)
         nbytes = sum(cluster.pull("nbytes"))
         held = bytes_held(keeping.read_note(cluster._session._found.folder)[0])
         job.cancel()
-    pause = statistics.median(ours[3:])
     print(f"{nbytes / 2**20:.0f} MiB of state, held {held / nbytes:.2f} times")
-    print(f"  a snapshot's pause {spread(ours[3:])}; a clone {spread(clones)}")
-    print(f"  the pause over the quickest clone: {verdict(pause / min(clones), PAUSE_TARGET)}")
-    return pause
+    print(f"  a clone takes {spread(clones)}")
+    for what, own in (("that is due", due), ("that you ask for", ours[3:])):
+        ratio = verdict(statistics.median(own) / min(clones), PAUSE_TARGET)
+        print(f"  one {what} pauses {spread(own)}; over the quickest clone: {ratio}")
+    return statistics.median(due)
 
 
 def lines(folder: str, name: str) -> list[list[float]]:
