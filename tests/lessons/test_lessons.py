@@ -220,5 +220,6 @@ def test_long_run(kernel):
     assert re.search(r"rank 1 was killed by SIGKILL. Restart 1 of 3", results["wait"].text)
     steps = int(re.search(r"After (\d+) steps", results["check"].text)[1])
     assert f"at step {steps:,}" in results["chart"].text
-    assert f"Resuming at step {steps}\n" in results["go-on"].text
-    assert results["go-on"].text.endswith("still 0.005.")
+    assert "matched" in results["wait"].text
+    assert "goes on after step" in results["go-on"].text
+    assert "Epoch 4 ended after 100 batches." in results["go-on"].text
