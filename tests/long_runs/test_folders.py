@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from nbdist.ranksets import BadOption
 from tests.long_runs.conftest import CPU_AND_GPU
@@ -83,6 +84,20 @@ def test_the_kept_sample_of_format_1_opens_whole(start):
     ]
     seeded = "torch.equal(torch.get_rng_state(), torch.manual_seed(40 + rank).get_state())"
     assert ranks.value(seeded) == [True, True]
+
+
+@pytest.mark.slow
+def test_the_kept_sample_of_format_2_opens_whole_and_its_cell_goes_on(start):
+    ranks, sample = start(), SAMPLE.with_name("snapshot-2")
+    assert json.loads(next(sample.glob("*/nbdist.json")).read_text())["version"] == 2
+    ranks.restore(sample)
+    assert ranks.value("model.module.weight.tolist(), seen") == [([[-3.0]], [0, 1, 2])] * 2
+    if (sys.version_info[:2], torch.__version__.partition("+")[0]) != ((3, 11), "2.13.0"):
+        with pytest.raises(BadOption, match=r"It was taken with .* Install that one"):
+            ranks.cluster.resume(sample)
+        return
+    ranks.cluster.resume(sample)
+    assert ranks.value("model.module.weight.tolist(), seen") == [([[-6.0]], [0, 1, 2] * 2)] * 2
 
 
 def test_replicas_are_written_once(two, tmp_path):

@@ -189,15 +189,15 @@ def counted_apart() -> Iterator[None]:
 def restart_count_on_load(optimizer: Optimizer) -> None:
     """Loading a state is how the user brings optimisers together."""
     history = history_of(optimizer)
-
-    def loaded(_: Optimizer) -> None:
-        history.steps = history.steps_before = 0
-        history.spoiled = False
-
     if not history.sees_loads:
         history.sees_loads = True
         with suppress(AttributeError):  # A wrapper, such as accelerate's, may have no hooks.
-            optimizer.register_load_state_dict_post_hook(loaded)
+            optimizer.register_load_state_dict_post_hook(note_load)
+
+
+def note_load(optimizer: Optimizer) -> None:
+    history = history_of(optimizer)
+    history.steps, history.steps_before, history.spoiled = 0, 0, False
 
 
 def is_step(code: CodeType) -> bool:

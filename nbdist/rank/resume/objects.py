@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from nbdist.rank.integrations import compilations
+from nbdist.rank.integrations import compilations, optimizers
 from nbdist.rank.resume import recipes, streams
 from nbdist.rank.resume.recipes import Recipe, Unkeepable, filled, rebuilder, reducer
 from nbdist.rank.resume.streams import Call, Reader, Writer
@@ -131,6 +131,8 @@ def update_attributes(reader: Reader, value: Any, state: tuple[dict[str, Any]]) 
 def _function(writer: Writer, function: FunctionType) -> Recipe:
     if (compiled := compilations.of(function)) is not None:
         return compiled_function, compiled
+    if function is optimizers.note_load:
+        return load_hook, ()
     if function.__name__ == "step" and (step := _as_optimizers_step(function)) is not None:
         return optimizers_step, step
     if not definitions.travels_by_value(function):
@@ -176,6 +178,11 @@ def optimizers_step(reader: Reader, kind: Any, hooked: bool) -> Any:
         kind.step = kind.profile_hook_step(kind.step)
         kind.step.hooked = True
     return kind.step
+
+
+@rebuilder
+def load_hook(reader: Reader) -> Any:
+    return optimizers.note_load
 
 
 @rebuilder

@@ -12,6 +12,7 @@ import threading
 import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 from types import TracebackType
 from typing import Any
 
@@ -20,6 +21,8 @@ from nbdist.rank.resume.recipes import Recipe, Unkeepable, filled, rebuilder, re
 from nbdist.rank.resume.streams import DATA, WORKERS, Reader, Writer, attribute_of
 
 _STANDARD = ("__stdin__", "__stdout__", "__stderr__")
+_FROM_EMPTY = ("wb", "xb")
+_MAX_KEPT_BYTES = 2**22
 _SAMPLE = 2**14
 _FUTURE_SECONDS = 30
 _DIALECT = ("delimiter", "doublequote", "escapechar", "lineterminator", "quotechar", "quoting")
@@ -38,7 +41,10 @@ def _binary_file(writer: Writer, file: Any) -> Recipe:
     status, path = os.fstat(file.fileno()), os.readlink(f"/proc/self/fd/{file.fileno()}")
     if not ((stat.S_ISREG(status.st_mode) and status.st_nlink) or path == os.devnull):
         raise Unkeepable("it is an open pipe, socket or temporary file")
-    return binary_file, (path, file.mode, file.tell(), not isinstance(file, io.FileIO))
+    written = None
+    if file.mode in _FROM_EMPTY and status.st_size <= _MAX_KEPT_BYTES:
+        written = Path(path).read_bytes()  # The job may yet write another file over it.
+    return binary_file, (path, file.mode, file.tell(), not isinstance(file, io.FileIO), written)
 
 
 @rebuilder
@@ -49,18 +55,26 @@ def closed_file(reader: Reader, name: Any) -> Any:
 
 
 @rebuilder
-def binary_file(reader: Reader, path: str, mode: str, position: int, buffered: bool) -> Any:
-    """Open a file again, at its place. One that the job wrote from its start is cut back there."""
+def binary_file(
+    reader: Reader, path: str, mode: str, position: int, buffered: bool, written: bytes | None
+) -> Any:
+    """Open a file again, at its place. One that the job wrote from its start is put back."""
 
     def without_emptying(path: str, flags: int) -> int:
         return os.open(path, flags & ~(os.O_TRUNC | os.O_EXCL), 0o666)
 
+    def rewind() -> None:
+        if written is None:
+            file.truncate(position)
+        else:
+            Path(path).write_bytes(written)
+
     if mode != "rb":
         os.makedirs(os.path.dirname(path), exist_ok=True)
     file = open(path, mode, -buffered, opener=without_emptying)  # noqa: SIM115
-    if mode in ("wb", "xb") and path != os.devnull:
-        if reader.rewinds and position <= os.path.getsize(path):
-            reader.at_finish(DATA, lambda: file.truncate(position))
+    if mode in _FROM_EMPTY and path != os.devnull:
+        if reader.rewinds and (written is not None or position <= os.path.getsize(path)):
+            reader.at_finish(DATA, rewind)
         else:
             position = os.path.getsize(path)
     if "a" not in mode:
