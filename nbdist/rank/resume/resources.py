@@ -304,7 +304,7 @@ def _bar(writer: Writer, bar: Any) -> Recipe:
 @rebuilder
 def fill_bar(reader: Reader, bar: Any, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
     settings, own = state
-    bar.disable = True
+    bar.disable, bar.disp = True, lambda **_: None  # If the restore is given up, its loop ends.
 
     def show() -> None:
         type(bar).__init__(bar, **settings)  # Given its iterable, it might begin that again.
