@@ -68,7 +68,7 @@ class LoopTop:
         return frame.f_trace
 
     def _has_arrived(self, frame: FrameType) -> bool:
-        offset, place = frame.f_lasti, self._places[frame]
+        offset, place = position(frame), self._places[frame]
         if self._entering is not None and self._entering[0] is frame:
             return offset > self._entering[1].bound_at
         if offset > place:

@@ -259,3 +259,18 @@ def test_what_the_cell_did_after_its_snapshot_is_undone_on_a_survivor_too(start,
         later = [dist.barrier() or tick() for _ in range(5)]
     """
     resuming.check(start(), tmp_path, "", job, deaths=[8], every=3600)
+
+
+def test_a_resumed_call_that_returns_is_not_taken_for_the_top_of_a_loop(start, tmp_path):
+    job = """
+        def train():
+            count = 0
+            while True:
+                loss = learn(model, opt, *data[:4])
+                if (count := count + 1) == 6:
+                    return loss
+                time.sleep(0.1 * (count == 5))  # So that a snapshot is due after the last step.
+        result = [train()]
+        result += [train(), model]
+    """
+    resuming.check(start(), tmp_path, PLAIN, job, deaths=[3], every=0.001)

@@ -28,7 +28,7 @@ Description = tuple[Index, dict[str, Tensor], str]  # The last says why no cell 
 
 
 class Describer:
-    """Main thread only."""
+    """Fills in a snapshot's index, and lists its tensors. Main thread only."""
 
     def __init__(
         self,

@@ -18,9 +18,9 @@ _MAX_STEPS = 2  # Of later cells, after which a stopped one is given up.
 
 
 class Cursor:
-    """A stopped cell keeps its functions' variables alive, so it is given up once it is outdated.
+    """Holds those three places. Main thread only.
 
-    Main thread only.
+    A stopped cell keeps its functions' variables alive, so it is given up once it is outdated.
     """
 
     def __init__(self, namespace: dict[str, Any], device: torch.device) -> None:

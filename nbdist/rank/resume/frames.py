@@ -75,6 +75,7 @@ def capture(frames: Sequence[FrameType], traced: bool) -> tuple[Frame | None, di
         if code.co_flags & _ASYNC:
             raise _unresumable(live, "is `async`", "Train in an ordinary function")
         if inner is None and traced:
+            assert live.f_lasti == position(live)  # In a prologue the stack is not as that says.
             inner = _record(live, step.depth, step.start)
         elif inner is not None and inner.code.co_flags & inspect.CO_GENERATOR:
             outer = _asking_again(live, step)

@@ -91,9 +91,9 @@ class Photographer:
     ) -> Draft:
         """Take an image, or raise Unresumable with the variable that cannot be in it.
 
-        It holds the variables that are `used`, and those that their functions use. It
-        holds each of the `others` that can be kept. A trial reads it back.
-        `named` is kept beside them; with None, nothing but those variables is kept.
+        It holds the variables that are `used`, those that their functions use, and each of the
+        `others` that can be kept. `named` is kept beside them; with None, nothing but the used
+        variables is. A trial reads it back.
         """
         if place is not None and id(loaded("wandb", "run")) not in (id(None), self._wandb_run):
             raise Unresumable(
@@ -301,6 +301,8 @@ class Photographer:
             try:
                 reader.load()
             except Exception as error:
+                if "CUDA" in str(error):  # No fork can use it, so this shows nothing.
+                    return None
                 return number, f"{type(error).__name__}: {error}"[:1000]
         return None
 
