@@ -17,7 +17,7 @@ from nbdist.agent.lease import Lease
 from nbdist.client import jobs
 from nbdist.client.observer import Observer
 from nbdist.protocol import keeping
-from nbdist.rank.checkpoint.memory import Extent
+from nbdist.rank.checkpoint.memory import Extent, memfd
 from nbdist.rank.checkpoint.unchanged import Unchanged
 from nbdist.ranksets import BadOption
 from tests.gpu.support import in_small_container
@@ -98,7 +98,7 @@ with nbdist.start(n=1, device="cpu") as cluster:
 @pytest.mark.parametrize("holds", [False, True])
 def test_a_keeper_ends_by_itself(holds):
     address = f"nbdist-test-{secrets.token_hex(8)}"
-    with closing(Lease(1 if holds else 1000)) as lease, open(os.memfd_create("x"), "wb") as file:
+    with closing(Lease(1 if holds else 1000)) as lease, open(memfd("x"), "wb") as file:
         lease.hold(address)
         if holds:
             keeping.put(address, "name", file.fileno()).close()

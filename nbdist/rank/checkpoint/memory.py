@@ -102,7 +102,7 @@ class Arena:
     def post(self, topic: str, serial: int, data: bytes) -> None:
         """Have the keeper hold these bytes for as long as that snapshot."""
         name = f"{self._rank}.{topic}.{serial}"
-        with open(os.memfd_create(name), "wb") as file:
+        with open(memfd(name), "wb") as file:
             file.write(data)
             file.flush()
             keeping.drop(self._address, name)
@@ -145,7 +145,7 @@ class Arena:
 
     def _add(self, nbytes: int, folder: str | None) -> None:
         name = f"{self._rank}.segment.{secrets.token_hex(4)}"
-        with open(os.memfd_create("lock"), "wb") as own:
+        with open(memfd("lock"), "wb") as own:
             lock = keeping.put(self._address, "0.lock.0", own.fileno())
         with lock:
             fcntl.lockf(lock, fcntl.LOCK_EX)  # So that each rank sees what its neighbours took.
@@ -227,7 +227,7 @@ def _opened(address: str, name: str) -> BinaryIO:
 def _new_file(name: str, folder: str | None) -> BinaryIO:
     """Make a file in memory, or else one on disk, whose pages the kernel can write out."""
     if folder is None:
-        return open(os.memfd_create(f"nbdist-snapshots-{name}"), "wb")
+        return open(memfd(f"nbdist-snapshots-{name}"), "wb")
     os.makedirs(folder, exist_ok=True)
     return tempfile.TemporaryFile(dir=folder)
 
@@ -246,3 +246,12 @@ def _too_little(nbytes: int, fact: str) -> str:
         f"and {fact}. Two are held at a time. Keep fewer variables, raise the container's limit, "
         "or give `%dist snapshot --dir PATH` a disk with room."
     )
+
+
+def memfd(name: str) -> int:
+    """Open a new file in memory. conda's builds of Python lack `os.memfd_create`."""
+    close_on_exec = 1
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), close_on_exec)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from nbdist.rank.checkpoint.memory import Extent, Segment
+from nbdist.rank.checkpoint.memory import Extent, Segment, memfd
 
 _MIN_BYTES = 2**12  # A smaller one is copied.
 _MIN_GUESSED = 2**20
@@ -72,7 +72,7 @@ class Unchanged:
         """Say whether every guess was right. It may run beside the training."""
         guesses, self._guesses = self._guesses, {}
         wrong = set(guesses)
-        with suppress(OSError), open(os.memfd_create("nbdist-scratch"), "r+b") as file:
+        with suppress(OSError), open(memfd("nbdist-scratch"), "r+b") as file:
             file.truncate(_CHUNK)
             with mmap.mmap(file.fileno(), _CHUNK) as scratch:
                 through = file.fileno(), ctypes.addressof(ctypes.c_char.from_buffer(scratch))
