@@ -80,6 +80,7 @@ class _Cell:
     steps: int = 0  # Optimisers' steps, and marks.
     marks: int = 0
     last_turn: int = 0
+    by_hand: int = 0  # That turn, if it was a backward pass and no optimiser's.
     statement_began: float = float("inf")
     stepped_at: float = float("-inf")
     halt: _Halt | None = None
@@ -126,7 +127,7 @@ class SafePoints:
     def go_on(self, steps: tuple[int, ...]) -> None:
         """Count on from a Point's steps."""
         if steps:
-            self._cell.marks, self._cell.last_turn = steps
+            self._cell.marks, self._cell.last_turn, self._cell.by_hand = steps
 
     def end(self) -> None:
         self._loop_top.disarm()
@@ -146,7 +147,7 @@ class SafePoints:
         cell = self._cell
         if cell.marks or not self._count():
             return
-        cell.last_turn = turn
+        cell.last_turn, cell.by_hand = turn, 0 if isinstance(optimizer, Optimizer) else turn
         self._server.after_step()
         if cell.halt is not None and self._due_halt():
             self._loop_top.arm(_frames_around_step(), self._at_safe_point)
@@ -197,7 +198,7 @@ class SafePoints:
         return None
 
     def _point(self, frames: Sequence[FrameType], traced: bool) -> Point:
-        return Point(frames, traced, (self._cell.marks, self._cell.last_turn))
+        return Point(frames, traced, (self._cell.marks, self._cell.last_turn, self._cell.by_hand))
 
     def _stop(self, frame: FrameType, point: Point) -> None:
         if not self._interrupts.delivered:

@@ -144,6 +144,7 @@ class Handlers:
             return place.enter(code, self._device)
 
         start = place.statement, go_on
-        counting = by_hand.counted(max(place.steps, default=0)) if cell.kept else nullcontext()
+        done = place.steps[-1] if place.steps else 0
+        counting = by_hand.counted(done) if cell.kept else nullcontext()
         with tracing, counting, shell.within(self._scope):
             self._interrupts.allow_awaiting(lambda: shell.run(cell, *start), loop.run)

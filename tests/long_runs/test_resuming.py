@@ -274,3 +274,14 @@ def test_a_resumed_call_that_returns_is_not_taken_for_the_top_of_a_loop(start, t
         result += [train(), model]
     """
     resuming.check(start(), tmp_path, PLAIN, job, deaths=[3], every=0.001)
+
+
+def test_a_sweep_goes_on_from_between_two_models(start, tmp_path):
+    job = """
+        result = []
+        for rate in (0.1, 0.2, 0.3):
+            opt = torch.optim.SGD((model := DDP(network())).parameters(), rate)
+            result += learn(model, opt, *draw(4)[:]), digest(model)
+            del opt
+    """
+    resuming.check(start(), tmp_path, "", job, deaths=[2], every=3600)

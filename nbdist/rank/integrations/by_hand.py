@@ -22,7 +22,7 @@ _BESIDE_OPTIMIZERS = 256  # More than one step would accumulate.
 def counted(done: int) -> Iterator[None]:
     """Count a cell's backward passes as steps, once it is clear that no optimiser will step.
 
-    A cell that is resumed has `done` some steps already.
+    A cell that is resumed may have `done` some such steps already.
     """
     passes, first, steps = 0, _BESIDE_OPTIMIZERS, optimizers.steps_taken
     task, stand_in = optimizers.task, SimpleNamespace(param_groups=[])
@@ -32,8 +32,7 @@ def counted(done: int) -> Iterator[None]:
         nonlocal passes, first
         if optimizers.steps_taken != steps or optimizers.task != task or in_backward():
             return
-        histories = optimizers.histories.values()
-        if done and not passes and not any(h.turns and h.task == task for h in histories):
+        if done and not passes:
             passes = first = done
         passes += 1
         if passes == _WITHOUT_OPTIMIZERS < first and not _any_optimizer():
