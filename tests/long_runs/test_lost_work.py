@@ -206,7 +206,7 @@ def test_a_job_with_nothing_named_stays_its_folders_run_until_it_is_run_again(st
     assert "another run's snapshot" in ranks.run(cell, restarts=1).text
     spoil = "w = torch.full((999,), torch.nan, requires_grad=True); sgd = torch.optim.SGD([w])\n"
     spoil += "for _ in range(2): sgd.step()"
-    assert "`SGD.param_groups[0]['params'][0]` holds NaN" in ranks.run(spoil, restarts=1).text
+    assert "`w` holds NaN" in ranks.run(spoil, restarts=1).text
     ranks.session.restart(None, {}, Heard())
     ranks.restore(folder)
     ranks.train(1)
