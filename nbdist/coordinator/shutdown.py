@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from nbdist.coordinator import events
 from nbdist.coordinator.checkpoints import last, writing
-from nbdist.coordinator.cluster.phases import ClusterPhase, JobPhase
+from nbdist.coordinator.cluster.phases import ClusterPhase, DeploymentPhase, JobPhase
 from nbdist.coordinator.cluster.state import ClusterState, Steps
 from nbdist.coordinator.jobs import lifecycle
 from nbdist.coordinator.scheduler import ENDING, Ending, Scheduler
@@ -103,9 +103,11 @@ class Shutdown:
 
     def on_signal(self, who: str) -> None:
         """Begin a grace for a process that is to end, or add it to the one that has begun."""
-        if self._cluster.phase in ENDING:
-            self._let_go({who})
-        elif not self._signalled:
+        # A restart signals the old agent, whose name the new one takes.
+        by_us = self._cluster.deployment.phase is not DeploymentPhase.RUNNING
+        if self._cluster.phase in ENDING or (by_us and who not in (COORDINATOR, OWNER)):
+            return self._let_go({who})
+        if not self._signalled:
             self._cluster.record("cluster", "grace", _ORPHANED if who == OWNER else "a SIGTERM")
             self._during = self._scheduler.job.cell if self._scheduler.job else None
             self._cluster.side_steps.append(self._grace())

@@ -2,6 +2,8 @@
 
 import pytest
 
+from nbdist.coordinator import events
+from nbdist.coordinator.cluster.phases import DeploymentPhase
 from nbdist.protocol import checkpoints, control, requests
 from tests.coordinator.fake_cluster import FakeCluster
 
@@ -132,3 +134,13 @@ def test_a_cluster_that_outlives_its_owner_writes_only_to_the_users_folder(folde
     fake.until(lambda: fake.exited, 2)
     assert [*fake.folders] == ([folder] if folder else [])
     assert not folder or weights_in(fake, folder) >= 3
+
+
+def test_the_signal_that_a_restart_sends_the_old_agent_begins_no_grace():
+    fake = FakeCluster()
+    another = requests.Environment({"ANOTHER": "environment"})
+    restart = fake.submit("a", requests.Restart(fake.options, another))
+    fake.until(lambda: fake.cluster.deployment.phase is DeploymentPhase.STOPPING)
+    fake.machine.handle(events.FromHost(control.LOCAL_AGENT, control.Signalled()))
+    assert fake.finish(restart).error is None
+    assert "grace" not in [event.change for event in fake.cluster.history.events(True)]
