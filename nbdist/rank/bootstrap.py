@@ -1,6 +1,7 @@
 """Turns a freshly forked process into a rank."""
 
 import ctypes
+import gc
 import importlib
 import multiprocessing
 import multiprocessing.context
@@ -70,6 +71,8 @@ def run(order: Spawn, url: str, key: str, folder: Path) -> None:
     # DataLoader workers leave sockets and semaphores, which after a SIGKILL the agent must find.
     config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
     config |= {"tempdir": str(folder), "semprefix": f"/mp{os.getpid()}"}
+    # Or a worker might collect an old loader's iterator, and try to end the rank's other workers.
+    os.register_at_fork(after_in_child=gc.freeze)
     definitions.carry_into_spawned_children()
     device = torch.device(order.device)
     if device.type == "cuda":

@@ -38,6 +38,8 @@ class Interrupts:
         """Set our signal handlers. As in a plain cell, the user's own ends with its cell."""
         signal.signal(_NUDGE, self._on_nudge)
         signal.signal(signal.SIGINT, self._on_sigint)
+        if sys.unraisablehook is sys.__unraisablehook__:
+            sys.unraisablehook = self._on_unraisable
 
     def request(self, task: int, press: int, ready: Callable[[], bool] = lambda: True) -> None:
         """Ask for a task to be interrupted. It may not have begun yet, or may have ended."""
@@ -91,7 +93,8 @@ class Interrupts:
         while frame is not None and not any(frame.f_code is each for each in self._barriers):
             if is_task_boundary(frame.f_code):
                 return True
-            if frame.f_code.co_filename.startswith(self._protected):
+            code = frame.f_code
+            if code.co_filename.startswith(self._protected) or code is self._on_unraisable.__code__:
                 return False
             frame = frame.f_back
         return None
@@ -109,6 +112,14 @@ class Interrupts:
         elif allowed is None and (awaiting := self._awaiting) is not None:
             # The cell is suspended in an `await`, and raising here would end the event loop.
             awaiting.get_loop().call_soon_threadsafe(self._cancel, awaiting)
+
+    def _on_unraisable(self, unraisable: Any) -> None:
+        """Make a press due again if it was raised in a finaliser, which Python would ignore."""
+        is_ours = unraisable.exc_type is KeyboardInterrupt and threading.get_ident() == self._main
+        if is_ours and self._due and self._due[:2] == (self.task, self.delivered):
+            self.delivered -= 1
+        else:
+            sys.__unraisablehook__(unraisable)
 
     def _cancel(self, awaiting: "asyncio.Task[Any]") -> None:
         if awaiting is self._awaiting and self._is_due():

@@ -185,8 +185,6 @@ def write(choices, module):
     used = f"{build}\n{function}\n{call}"
     definitions = [text for name, text in DEFINITIONS.items() if re.search(rf"\b{name}[(.]", used)]
     head, text = _lines(IMPORTS, *definitions, function), ""
-    if c["workers"] != "none":  # Under a notebook's bar, workers can take 5 s each to end.
-        head = head.replace("tqdm.auto", "tqdm")
     if c["loop in"] == "module":
         head, text = f"from {module} import *", head
     head = _lines(head, "saw = witness.Witness(FOLDER, PAUSE)", "rate = 0.01", build)

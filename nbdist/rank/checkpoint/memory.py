@@ -31,7 +31,7 @@ ALIGNMENT = 64
 _SLACK = 2**16
 _SHARE_OF_FREE_MEMORY = 0.9
 _MADV_POPULATE_WRITE = 23
-_libc = ctypes.CDLL(None)
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Extent(NamedTuple):
@@ -251,7 +251,7 @@ def _too_little(nbytes: int, fact: str) -> str:
 def memfd(name: str) -> int:
     """Open a new file in memory. conda's builds of Python lack `os.memfd_create`."""
     close_on_exec = 1
-    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), close_on_exec)
+    descriptor = _libc.memfd_create(name.encode(), close_on_exec)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return descriptor

@@ -40,6 +40,10 @@ def _patch(output: Output, module: Any) -> None:
         placed = output.widgets.capturing or not kwargs.get("display", True)
         with nullcontext() if placed else output.widgets.hiding():
             begin(bar, *args, **kwargs)
+        # That is a cycle. The collector would close the queues of a loader's iterator in the bar
+        # before it had told its workers to end, and then wait 5 s for each.
+        if vars(bar).get("disp") == bar.display:
+            del bar.disp
 
     @functools.wraps(redraw)
     def redraw_line(bar: Any, *args: Any, **kwargs: Any) -> None:
@@ -47,6 +51,7 @@ def _patch(output: Output, module: Any) -> None:
         if hasattr(box := bar.container, "nbdist_display"):
             send(box, "update_display_data", _line(bar) if box.comm else {})
 
+    module.tqdm_notebook.disp = lambda bar, *args, **kwargs: bar.display(*args, **kwargs)
     module.TqdmHBox._ipython_display_ = show
     module.tqdm_notebook.__init__, module.tqdm_notebook.display = begin_unseen, redraw_line
 

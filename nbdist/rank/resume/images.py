@@ -1,5 +1,6 @@
 """Takes an image of a rank: its variables, its cell's place, and all that those lead to."""
 
+import gc
 import importlib
 import logging
 import os
@@ -291,6 +292,7 @@ class Photographer:
     def _read_in_trial(self, header: dict[str, Any], blobs: list[Tensor]) -> tuple[int, str] | None:
         torch.set_num_threads(1)
         gc_pause.paused().__enter__()
+        gc.unfreeze()  # A rebuilder may look through this process's objects.
         remade, cpu = self.remade(), torch.device("cpu")
         reader = Reader(header["stream"], self._namespace, cpu)
         reader.is_trial, reader.outside = True, lambda way: ways.follow(remade, way)
