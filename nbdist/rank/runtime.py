@@ -211,7 +211,7 @@ class Runtime:
             os._exit(_exit_code(error))
         if not self._halted:
             self._scope.forget_lent()
-            self._handlers.cursor.end_task()
+            self._handlers.end()
         rebound = [name for name, was in used.items() if self._scope.get(name, used) is not was]
         self._finish(value, error, self._halted, rebound)
         del error  # Its traceback holds this frame, and a cycle would keep every frame's tensors.

@@ -75,6 +75,11 @@ class Handlers:
         elif isinstance(work, tasks.RunCell):
             self.last_error = None
 
+    def end(self) -> None:
+        """Note that a task has ended, and that no cell stands beneath it."""
+        self.cursor.end_task()
+        self._describer.photographer.bulks.clear()
+
     def do(self, work: Work[object], frames: Frames) -> object:
         """Do work on the main thread, and give its answer."""
         shell = self._engine.shell

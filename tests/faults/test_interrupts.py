@@ -117,3 +117,14 @@ def test_a_stopped_rank_is_unresponsive_and_carries_on(cluster):
     ):
         cluster.run("if rank: os.kill(os.getpid(), signal.SIGSTOP)\ndist.all_reduce(x)")
     assert cluster.pull("x", rank=1).tolist() == [2] * 4
+
+
+def test_an_interrupt_that_lands_in_a_finaliser_is_not_lost(cluster, capsys):
+    code = """
+class Slow:
+    def __del__(self): time.sleep(20)
+Slow()
+time.sleep(20)"""
+    message = fails(TimeoutError, cluster, code, timeout=0.3)
+    assert message.endswith("keep their variables.") and "line 5" in message
+    assert "Exception ignored" not in "".join(capsys.readouterr())

@@ -31,6 +31,20 @@ class Augmented(torch.utils.data.Dataset):
     def __getitem__(self, index):
         row = self.rows[index] + 0.1 * (torch.randn(5) + random.random() + np.random.rand())
         return row[:4], row[4:]""",
+    "Listed": """\
+class Listed(torch.utils.data.Dataset):
+    def __init__(self, rows):
+        self.items = [{"row": row.clone(), "seen": 0} for row in rows]
+        self.items += [{"tokens": [n, n + 1]} for n in range(1024)]
+        self.size, self.first = len(rows), self.items[0]
+    def __len__(self):
+        return self.size
+    def __getitem__(self, index):
+        item = self.items[index]
+        if index < 2 and torch.utils.data.get_worker_info() is None:
+            self.first["seen"] += 1 - index
+            item["row"].mul_(1 - 0.1 * index)
+        return item["row"][:4] + 0.1 * item["seen"], item["row"][4:]""",
     "Stream": """\
 class Stream(torch.utils.data.IterableDataset):
     def __init__(self, rows):
@@ -122,7 +136,7 @@ CHOICES = {
     "epochs": tuple(EPOCHS),
     "pass": tuple(PASSES),
     "around": ("nothing", "nothing", "autocast", "log", "finally"),
-    "data": ("tensors", "Augmented", "Stream"),
+    "data": ("tensors", "Augmented", "Stream", "Listed"),
     "order": ("fixed", "shuffle", "generator", "sampler"),
     "workers": ("none",) * 4 + ("two", "persistent"),
     "stateful": (False,) * 7 + (True,),

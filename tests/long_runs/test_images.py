@@ -95,11 +95,6 @@ KINDS = {
         "x[1].set()",
         "x[0].get(timeout=1), x[1].is_set(), x[2].value",
     ),
-    "bulk": (
-        "rows = [{'n': n} for n in range(5000)]; x = rows, iter(rows)",
-        "x[0][0] is next(x[1])",
-    ),
-    "shared row": ("rows = [[n] for n in range(5000)]; x = rows, rows[7]", "x[0][7] is x[1]"),
     "frame": ("x = pd.DataFrame({'a': range(999), 'b': 'text'})", "x.to_dict()"),
     "library's own": ("x = random.random, torch.ops.aten.mm.default, logging.getLogger('a')", "x"),
 }  # fmt: skip

@@ -148,6 +148,32 @@ one, other, step = Picky(), Picky(), 0""")
 
 
 @pytest.mark.slow
+def test_a_sharded_average_goes_back_or_else_stays_as_it_is(two):
+    two.run("""
+from torch.distributed.fsdp import fully_shard
+model = fully_shard(torch.nn.Linear(4, 4, device=device))
+class Average:
+    refuses = False
+    def __init__(self):
+        self.means = {name: torch.zeros_like(each) for name, each in model.named_parameters()}
+    def state_dict(self): return self.means
+    def load_state_dict(self, state):
+        for name, mean in self.means.items():
+            mean.copy_(state[name])
+            assert not self.refuses or mean.to_local().all(), "never"
+average, step = Average(), 0
+look = lambda: [step, *(each.to_local().unique().item() for each in average.means.values())]""")
+    two.snapshot(["step", "average"])
+    two.run("step = 1; average.refuses = rank; [m.add_(rank + 1) for m in average.means.values()];")
+    with pytest.raises(BadOption, match="On rank 1: `average` does not take the state"):
+        two.restore()
+    assert two.value("look()") == [[1, 1, 1], [1, 2, 2]]
+    two.run("average.refuses = False")
+    two.restore()
+    assert two.value("look()") == [[0, 0, 0]] * 2
+
+
+@pytest.mark.slow
 def test_a_named_object_goes_back_whole(two):
     two.run("""
 import torchmetrics

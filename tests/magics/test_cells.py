@@ -107,6 +107,26 @@ def test_progress_bars_show_once(cell):
     assert re.fullmatch(r"\[0-1\] 100%.*3/3.*", text)
 
 
+def test_a_notebook_bar_ends_its_loaders_workers_as_it_goes(cell):
+    done = cell("""import gc, multiprocessing, tqdm.auto
+gc.disable()
+for _ in tqdm.auto.tqdm(torch.utils.data.DataLoader([1, 2], num_workers=1)): pass
+gc.enable()
+len(multiprocessing.active_children())""")
+    assert done.text.endswith("[0-1] 0")
+
+
+def test_a_worker_leaves_the_ranks_garbage_alone(cell):
+    done = cell("""import gc, os
+class Litter:
+    def __del__(self): print("collected in a worker" * (os.getpid() != self.pid), end="")
+gc.disable()
+litter = Litter(); litter.pid, litter.cycle = os.getpid(), litter; del litter
+print(*torch.utils.data.DataLoader([1], num_workers=1, worker_init_fn=lambda _: gc.collect()))
+gc.enable()""")
+    assert done.text == "[0-1] tensor([1])"
+
+
 def test_markup_stays_text(cell, notebook):
     done = cell("print('<script>alert(1)</script>')")
     assert [set(output["data"]) for output in done.outputs] == [{"text/plain"}]

@@ -1,6 +1,5 @@
 """Puts a snapshot back into a rank's variables, in place wherever something may refer to them."""
 
-import copy
 import pickle
 import random
 from collections import deque
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from nbdist.cgroups import free_memory
 from nbdist.diagnostics import wording
 from nbdist.rank.checkpoint import attributes, optimizer_states, saving, state
 from nbdist.rank.checkpoint.index import Index, Piece, Refused, Source, Variable
@@ -20,7 +20,7 @@ from nbdist.rank.state import shards, tensors
 from nbdist.serialization.sharded import is_dtensor
 
 _MAX_DIFFERENCES = 3
-_MAX_TRIED_BYTES = 2**26
+_COPIES_TO_TRY = 3  # Of a state, that memory must have room for.
 
 IsOwn = Callable[[str, Any], bool]  # Whether this is the object that the name or key stood for.
 
@@ -52,9 +52,8 @@ class Restoration:
         for name, kept in variables.items():
             self._check_kind(name, kept)
         # Asking a data loader for its state would start its workers, and draw a random number.
-        built = {
-            n: self._namespace[n] for n, k in variables.items() if k.kind in ("module", "optimizer")
-        }
+        built = {n: self._namespace[n] for n, k in variables.items() if k.kind != "value"}
+        built = {name: each for name, each in built.items() if not isinstance(each, DataLoader)}
         for name in (name for name in built if variables[name].kind == "optimizer"):
             if not (self.reshards and optimizer_states.is_partitioned(built[name])):
                 own = self._outline(name, variables[name])
@@ -70,8 +69,8 @@ class Restoration:
             self._outline(name, kept)
             self._plan(name, kept, states.get(name))
         for name, kept in variables.items():
-            if kept.kind == "stateful":
-                self._try_loading(name, kept)
+            if kept.kind == "stateful" and name in built:
+                self._try_loading(name, kept, states[name])
 
     def abandon(self) -> None:
         self._undo.close()
@@ -106,19 +105,19 @@ class Restoration:
                 "class in a set-up cell."
             ) from None
 
-    def _try_loading(self, name: str, kept: Variable) -> None:
-        """Has an object load a small state now, so that its refusal leaves nothing half done."""
-        live, pieces = self._namespace[name], [self.index.pieces[key] for key in kept.keys]
-        sharded, nbytes = any(p.mesh_size for p in pieces), sum(p.nbytes for p in pieces)
-        if isinstance(live, DataLoader) or sharded or nbytes > _MAX_TRIED_BYTES:
+    def _try_loading(self, name: str, kept: Variable, own: Any) -> None:
+        """Has an object load its state now, so that its refusal leaves nothing half done."""
+        live = self._namespace[name]
+        if _COPIES_TO_TRY * sum(self.index.pieces[k].nbytes for k in kept.keys) > free_memory():
             return
 
         def copied(key: str) -> Tensor:
-            tensor = self._source.piece(self._rank, key)
-            return tensor.to(self._device if self.index.pieces[key].on_gpu else "cpu", copy=True)
+            self._fill(key, tensor := self._new(key, self.index.pieces[key]))
+            return tensor
 
         try:
-            self._undo.callback(live.load_state_dict, copy.deepcopy(live.state_dict()))
+            before = state.set_aside(name, own)
+            self._undo.callback(lambda: live.load_state_dict(before()))
             live.load_state_dict(state.rebuild(kept.skeleton, copied))
         except Exception as error:
             raise Refused(
@@ -197,6 +196,7 @@ class Restoration:
             shared = tensor is not None and (kept.kind != "value" or tensor.requires_grad)
             if (
                 tensor is not None
+                and kept.kind != "stateful"  # Only it knows which of its tensors are its own.
                 and _fits(tensor, piece)
                 and (shared or self._is_own(key, tensor))
             ):

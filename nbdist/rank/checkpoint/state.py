@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 from nbdist.rank.checkpoint.index import Path, Refused
 from nbdist.rank.state.names import plain_keys, unwrapped
+from nbdist.rank.state.tensors import local
 from nbdist.serialization import blame
 from nbdist.serialization.references import SCALARS
 from nbdist.serialization.sharded import is_dtensor
@@ -214,6 +215,19 @@ def rebuild(skeleton: bytes, tensor_for: Callable[[str], Any]) -> Any:
             return super().find_class(module, name)
 
     return Unpickler(io.BytesIO(skeleton)).load()
+
+
+def set_aside(name: str, state: Any) -> Callable[[], Any]:
+    """Copies a state to the host's memory. Gives what makes it again, on its own devices."""
+    skeleton, found = take_apart(name, state)
+    data = {key: local(each).to("cpu", copy=True) for key, (_, each) in found.items()}
+
+    @torch.no_grad()
+    def made(key: str) -> Tensor:
+        local(new := torch.empty_like(found[key][1])).copy_(data[key])
+        return new
+
+    return lambda: rebuild(skeleton, made)
 
 
 class _Pickler(pickle.Pickler):

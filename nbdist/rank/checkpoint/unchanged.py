@@ -16,14 +16,12 @@ import numpy as np
 from torch import Tensor
 
 from nbdist.rank.checkpoint.memory import Extent, Segment, memfd
+from nbdist.rank.state.tensors import memcmp
 
 _MIN_BYTES = 2**12  # A smaller one is copied.
 _MIN_GUESSED = 2**20
 _SAMPLE = 509  # Words. A prime, so as not to fall on one column.
 _CHUNK = 2**23
-
-_memcmp = ctypes.CDLL(None).memcmp
-_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
 class Span(NamedTuple):
@@ -56,7 +54,7 @@ class Unchanged:
                 continue
             copy = self._address(extent)
             guess = known and span.nbytes >= _MIN_GUESSED and span in self._steady
-            if _samples_agree(span, copy) if guess else not _memcmp(span[0], copy, span[1]):
+            if _samples_agree(span, copy) if guess else not memcmp(span[0], copy, span[1]):
                 found[key] = extent
                 steady.add(span)
                 if guess:
@@ -115,6 +113,6 @@ def _differ(span: Span, copy: int, file: int, mapped: int) -> bool:
             read = os.pwrite(file, _at(span.address + at, count), 0)
         except OSError:
             return True
-        if read != count or _memcmp(mapped, copy + at, count):
+        if read != count or memcmp(mapped, copy + at, count):
             return True
     return False

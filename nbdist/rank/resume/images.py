@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from nbdist import gc_pause
-from nbdist.rank.resume import objects, settings, streams, tensors, ways
+from nbdist.rank.resume import bulk, objects, settings, streams, tensors, ways
 from nbdist.rank.resume.frames import Frame
 from nbdist.rank.resume.places import Place
 from nbdist.rank.resume.recipes import Unkeepable, loaded, rebuilder
@@ -58,6 +58,7 @@ class Photographer:
     """Takes a rank's images. It remembers what it has had to leave out. Main thread only."""
 
     def __init__(self, namespace: dict[str, Any], hidden: Mapping[str, Any]) -> None:
+        self.bulks = bulk.Bulks()
         self._namespace, self._hidden = namespace, hidden
         self._environ, self._modules = set(os.environb.items()), set(sys.modules)
         self._wandb_run = 0
@@ -103,6 +104,7 @@ class Photographer:
             )
         for _ in range(_MAX_FAILURES):
             writer = Writer(objects.choose, self._stand_ins(), place.running if place else None)
+            self.bulks.attach(writer)
             written: list[tuple[int, _Root]] = []
             needed, is_early = 0, False
             try:
@@ -116,7 +118,7 @@ class Photographer:
                 if not _drop_local(place, writer.latest):
                     self._do_without(writer.latest, written[-1][1], error)
                 continue
-            if writer.learn_identities():
+            if writer.learn_identities() or self.bulks.were_late(writer):
                 continue
             header = self._header(writer, [root for _, root in written])
             if with_trial and (failure := self._try(header, writer.blobs)):
@@ -125,6 +127,8 @@ class Photographer:
                 continue
             graphs = (each for each in writer.noted[:needed] if isinstance(each, Tensor))
             is_early = is_early or any(map(tensors.awaits_backward, graphs))
+            if named is not None:
+                self.bulks.keep_used()
             return Draft(header, writer.blobs, writer.noted, is_early)
         raise Unresumable(f"over {_MAX_FAILURES} values cannot be kept. {_REMEDY}")
 

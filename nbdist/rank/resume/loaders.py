@@ -6,6 +6,7 @@ the worker that the queue was empty. So any loader's workers can be asked, howev
 """
 
 import ctypes
+import math
 import os
 import queue
 import sys
@@ -241,7 +242,7 @@ def _write_worker(names: dict[str, Any], large: dict[ways.Way, str]) -> tuple[in
             id(part): Call(streams.outside, (way,)) for part, way in left_out if part is not None
         }
         writer = Writer(objects.choose, inherited | outside)
-        writer.in_worker = True
+        writer.in_worker, writer.inline_bytes = True, math.inf
         try:
             writer.write(streams.result, "state", state)
             return writer.count, writer.file.getvalue()

@@ -46,6 +46,11 @@ def addresses(frame: FrameType, first: int, count: int) -> set[int]:
     return {word & ~_TAGS for word in _words(frame, _header() + first, count)}
 
 
+def items_address(items: list[Any]) -> int:
+    """Give the address of a list's array of pointers, which comes last but for its capacity."""
+    return ctypes.c_size_t.from_address(id(items) + list.__basicsize__ - 2 * _WORD).value
+
+
 def _words(frame: FrameType, first: int, count: int) -> list[int]:
     data = ctypes.c_size_t.from_address(id(frame) + object.__basicsize__ + _WORD).value
     return list((ctypes.c_size_t * count).from_address(data + first * _WORD))

@@ -10,7 +10,7 @@ import pickle
 import re
 import sys
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import suppress
 from inspect import getsource
 from types import FunctionType, ModuleType
@@ -28,7 +28,8 @@ from nbdist.rank.resume.recipes import Recipe, rebuilder
 from nbdist.serialization.references import SCALARS
 
 _LONG_TEXT = 2**16
-_BULK: dict[type, int] = {list: 4096, tuple: 4096, dict: 4096, str: _LONG_TEXT, bytes: _LONG_TEXT}
+_LARGE: dict[type, int] = {list: 1024, tuple: 1024, dict: 1024, str: _LONG_TEXT, bytes: _LONG_TEXT}
+_INLINE_BYTES = 2048
 _UNSHARED: tuple[type, ...] = (*SCALARS, tuple, frozenset, type, FunctionType, ModuleType)
 _ADDRESSES = range(2**40, 2**48, 8)
 _SIMPLE = frozenset({int, float, bool, type(None)})
@@ -59,7 +60,11 @@ class Writer(cloudpickle.Pickler):
         self.file = io.BytesIO()
         super().__init__(self.file, protocol=5)
         self.running = running or {}  # The frames of the generators that are running.
-        self.in_worker = False  # It writes a loader's worker, whose tensors stay in the stream.
+        self.inline_bytes: float = _INLINE_BYTES  # A CPU tensor up to this size is no blob.
+        self.in_worker = False  # It writes a loader's worker.
+        # What stands for a large container, or for one of these objects, which are in such.
+        self.as_bulk: Callable[[Writer, Any], Call | None] = lambda writer, value: None
+        self.bulk_ids: Container[int] = ()
         self.blobs: list[Tensor] = []
         self.wanted: deque[str] = deque()  # The names that the cells' functions mention.
         self.noted: list[Any] = []  # Objects that its caller must know of.
@@ -67,7 +72,8 @@ class Writer(cloudpickle.Pickler):
         self.latest: Any = None
         self.count = 0  # Of its pickles.
         self._choose = choose
-        self._stand_ins, self._shared = dict(stand_ins), _shared_objects()
+        self._stand_ins: dict[int, Call | None] = dict(stand_ins)
+        self._given, self._shared = stand_ins.keys(), _shared_objects()
         self._blobs: dict[tuple[int, int], Call] = {}
         self._kept: list[Any] = []
         self._numbers: set[int] = set()  # Those that may be ids.
@@ -91,6 +97,16 @@ class Writer(cloudpickle.Pickler):
             self._blobs[address, nbytes] = Call(blob, (len(self.blobs) - 1, not tensor.is_cpu))
         return self._blobs[address, nbytes]
 
+    def plainly(self, value: Any) -> Any:
+        """Have a container written as any other, however large it is."""
+        self._kept.append(value)
+        self._stand_ins[id(value)] = None
+        return value
+
+    def stands_in_for_any(self, ids: Iterable[int]) -> bool:
+        """Say whether one of these objects is to be found again rather than copied."""
+        return not (self._given.isdisjoint(ids) and self._shared.keys().isdisjoint(ids))
+
     def persistent_id(self, value: Any) -> Call | None:
         if (kind := type(value)) in _SIMPLE:
             return self._as_identity(value) if kind is int and value in _ADDRESSES else None
@@ -101,12 +117,12 @@ class Writer(cloudpickle.Pickler):
             return self._stand_ins[key]
         if key in self._shared:
             found = _by_name(value, *self._shared[key])
-        elif kind in _BULK and len(value) >= _BULK[kind] and not self.in_worker:
-            found = self._as_bulk(value)
+        elif key in self.bulk_ids or (kind in _LARGE and is_large(value)):
+            found = self.as_bulk(self, value)
         else:
             return None
         self._kept.append(value)
-        self._stand_ins[key] = found  # type: ignore[assignment]
+        self._stand_ins[key] = found
         return found
 
     def reducer_override(self, value: Any) -> Recipe:
@@ -141,32 +157,18 @@ class Writer(cloudpickle.Pickler):
         self._numbers.add(number)
         return None
 
-    def _as_bulk(self, value: Any) -> Call | None:
-        """Write a large container of built-in values as a blob, which is many times quicker."""
-        items = value.values() if type(value) is dict else () if type(value) in SCALARS else value
-        if type(first := next(iter(value))) is int and first in _ADDRESSES:
-            return None
-        if not SCALARS.issuperset(map(type, items)):
-            mutable = (each for each in items if type(each) not in (*SCALARS, tuple))
-            if max(map(sys.getrefcount, mutable), default=0) > _count_of_unshared():
-                return None
-        try:
-            _PlainPickler(file := io.BytesIO(), protocol=5).dump(value)
-        except pickle.PicklingError:
-            return None
-        data = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
-        return Call(bulk, (self.blob(data.data_ptr(), len(data), lambda: data),))
 
-
-class _PlainPickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Recipe:
-        raise pickle.PicklingError
+def is_large(value: Any) -> bool:
+    """Say whether it is a large container or text, and no table of objects' ids."""
+    if type(value) not in _LARGE or len(value) < _LARGE[type(value)]:
+        return False
+    return not (type(first := next(iter(value))) is int and first in _ADDRESSES)
 
 
 class Reader(pickle.Unpickler):
     """Reads one heap. What would change anything that exists waits for `finish`."""
 
-    def __init__(self, data: bytes, namespace: dict[str, Any], device: torch.device) -> None:
+    def __init__(self, data: Any, namespace: dict[str, Any], device: torch.device) -> None:
         super().__init__(io.BytesIO(data))
         self.namespace, self.device = namespace, device
         self.blob: Callable[[int, bool], Tensor] = lambda number, on_gpu: torch.empty(0)
@@ -209,11 +211,6 @@ DATA, NAMES, MODELS, WORKERS = range(4)
 @rebuilder
 def blob(reader: Reader, number: int, on_gpu: bool) -> Tensor:
     return reader.blob(number, on_gpu)
-
-
-@rebuilder
-def bulk(reader: Reader, data: Tensor) -> Any:
-    return pickle.loads(data.numpy().data)
 
 
 @rebuilder
@@ -287,9 +284,3 @@ def set_later(module: str) -> list[str]:
     with suppress(OSError, TypeError):
         return re.findall(r"^(\w+)(?::.*)? = None\b", getsource(sys.modules[module]), re.M)
     return []
-
-
-@functools.cache
-def _count_of_unshared() -> int:
-    items: list[Any] = [[]]
-    return max(map(sys.getrefcount, (each for each in items)))

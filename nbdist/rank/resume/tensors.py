@@ -13,7 +13,6 @@ from nbdist.rank.resume import objects
 from nbdist.rank.resume.recipes import Recipe, filled, rebuilder, reducer
 from nbdist.rank.resume.streams import Call, Reader, Writer
 
-_INLINE_BYTES = 2048
 _MAX_NODES = 64
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
@@ -57,7 +56,7 @@ def _by_torch(tensor: Tensor) -> Call:
 @reducer(torch.UntypedStorage)
 def _storage(writer: Writer, storage: Any) -> Recipe:
     nbytes, address, on_gpu = storage.nbytes(), storage.data_ptr(), storage.device.type != "cpu"
-    if not nbytes or (not on_gpu and (nbytes <= _INLINE_BYTES or writer.in_worker)):
+    if not nbytes or (not on_gpu and nbytes <= writer.inline_bytes):
         data = Call(small, (ctypes.string_at(address, nbytes) if nbytes else b"", on_gpu))
     else:
         data = writer.blob(address, nbytes, functools.partial(_as_bytes, storage))
@@ -170,7 +169,7 @@ def _array(writer: Writer, array: Any) -> Recipe:
     elif root is array and isinstance(root.base, Tensor):
         memory = root.base.untyped_storage()
         start = memory.data_ptr()
-    elif root is array and (root.nbytes <= _INLINE_BYTES or writer.in_worker):
+    elif root is array and root.nbytes <= writer.inline_bytes:
         memory = Call(bytearray, (ctypes.string_at(start, root.nbytes),))
     elif root is array:
         memory = writer.blob(start, root.nbytes, functools.partial(_array_as_bytes, root))

@@ -1,5 +1,6 @@
 """Gets at the data of any kind of tensor, a chunk at a time, and never gathers a shard."""
 
+import ctypes
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,9 @@ _SPARSE_PARTS = {
     torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
     torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
 }
+
+memcmp = ctypes.CDLL(None).memcmp
+memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
 def wrapped(tensor: Any) -> dict[str, Any]:
