@@ -98,6 +98,9 @@ def test_the_kept_sample_of_format_2_opens_whole_and_its_cell_goes_on(start):
         return
     ranks.cluster.resume(sample)
     assert ranks.value("model.module.weight.tolist(), seen") == [([[-6.0]], [0, 1, 2] * 2)] * 2
+    assert (
+        ranks.value("rows[0] is first, first[0].tolist(), rows[-1]") == [(True, [1, 1], 1023)] * 2
+    )
 
 
 def test_replicas_are_written_once(two, tmp_path):

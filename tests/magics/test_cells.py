@@ -111,8 +111,8 @@ def test_a_notebook_bar_ends_its_loaders_workers_as_it_goes(cell):
     done = cell("""import gc, multiprocessing, tqdm.auto
 gc.disable()
 for _ in tqdm.auto.tqdm(torch.utils.data.DataLoader([1, 2], num_workers=1)): pass
-gc.enable()
-len(multiprocessing.active_children())""")
+left = len(multiprocessing.active_children())
+gc.enable(); left""")
     assert done.text.endswith("[0-1] 0")
 
 
