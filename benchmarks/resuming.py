@@ -1,6 +1,6 @@
 """What --restarts costs, beside torchrun --max-restarts with torch.distributed.checkpoint.
 
-python -m benchmarks.resuming [following | pauses | deaths]
+python -m benchmarks.resuming [following | pauses | data | deaths]
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import nbdist
@@ -112,6 +113,16 @@ for epoch in range(21):
     ends.append(time.perf_counter())
 seconds = min(later - earlier for earlier, later in zip(ends, ends[1:])) / 50
 """
+DATA_SETS = {
+    "1,280,000 paths with labels": "[(f'train/{n}.jpg', n % 1000) for n in range(1_280_000)]",
+    "100,000 dicts of 128 tokens": "[{'ids': torch.randint(50_000, [128]).tolist()} "
+    "for _ in range(100_000)]",
+    "60,000 tensors of 28 by 28": "[(torch.randn(28, 28), n % 10) for n in range(60_000)]",
+}
+PICKLE = """
+import pickle
+began = time.perf_counter(); pickle.dumps(rows); seconds = time.perf_counter() - began
+"""
 
 
 def verdict(figure: float, target: float, at_least: bool = False) -> str:
@@ -158,6 +169,20 @@ def pauses(layers: int) -> float:
         ratio = verdict(statistics.median(own) / min(clones), PAUSE_TARGET)
         print(f"  one {what} pauses {spread(own)}; over the quickest clone: {ratio}")
     return statistics.median(due)
+
+
+def data_sets() -> None:
+    """Time the pause of a small job that also holds a data set of Python's objects."""
+    for name, code in DATA_SETS.items():
+        with tempfile.TemporaryDirectory() as folder, nbdist.start(n=1, device="cpu") as cluster:
+            cluster.run(f"{set_up(1, folder)}\nrows = {code}\n{PICKLE}")
+            job = cluster.submit(OURS, restarts=1)
+            with contextlib.redirect_stdout(io.StringIO()):
+                snapshot = partial(cluster.snapshot, every=3600)
+                ours = [pause_for(cluster, snapshot) for _ in range(REPEATS + 3)][3:]
+            job.cancel()
+            ratio = statistics.median(ours) / cluster.pull("seconds", 0)
+        print(f"With {name}, a pause takes {spread(ours)}: {ratio:.2f} times its pickling")
 
 
 def lines(folder: str, name: str) -> list[list[float]]:
@@ -212,9 +237,11 @@ def deaths(layers: int, pause: float | None = None) -> None:
 
 
 if __name__ == "__main__":
-    parts = sys.argv[1:] or ["following", "pauses", "deaths"]
+    parts = sys.argv[1:] or ["following", "pauses", "data", "deaths"]
     if "following" in parts:
         following()
+    if "data" in parts:
+        data_sets()
     for layers in LAYERS:
         pause = pauses(layers) if "pauses" in parts else None
         if "deaths" in parts:

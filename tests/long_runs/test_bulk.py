@@ -26,7 +26,8 @@ class Slotted:
     kind: Kind
 whole, table = torch.arange(2.0**15), np.arange(2.0**14)
 def row(n):
-    return {"ids": [n, 1000 + n], "rest": [], "set": {n}, "pair": Pair(pathlib.Path("a"), [n])}
+    pair = Pair(pathlib.Path("a"), [n])
+    return {"ids": [n, 1000 + n], "rest": [], "long": [*range(99)], "set": {n}, "pair": pair}
 data = [(str(n), n) for n in range(1100)]
 data[:3] = row(0), row(1), Example("a")
 data[3:9] = Slotted(Kind.A), torch.ones(2, 2), np.ones(3), whole[4:6], table[2:4], {"a": 1}
@@ -38,6 +39,7 @@ CHANGES = [
     "data[0]['ids'][1] += 1; data[0]['ids'][1] += 1",
     "data[1]['ids'][0] = True",
     "data[0]['rest'].append(data[0]['ids'].pop())",
+    "data[1]['long'][70] += 1000; data[1]['long'][70] += 1000",
     "data[0]['set'].add(5)",
     "data[0]['pair'].label[0] = 7",
     "data[8]['b'] = data[8].pop('a')",

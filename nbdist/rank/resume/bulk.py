@@ -29,6 +29,8 @@ from nbdist.rank.state.tensors import memcmp
 from nbdist.serialization import references
 
 _PACKED_BYTES = 2**16  # A larger tensor or array is a blob of the image's own.
+_LONG = 64  # A list that is compared where it lies, since listing its items would touch each.
+_POINTER = ctypes.sizeof(ctypes.c_void_p)
 _CHUNK = 4096  # Objects whose referents are listed at once.
 _SHARE_OF_FREE_MEMORY = 0.25
 _BYTES_PER_REFERENT = 32
@@ -191,7 +193,9 @@ class Bulk:
         self._storages = kinds.pop(UntypedStorage, [])
         self._containers = [v for kind in (list, set, dict) for v in kinds.get(kind, ())]
         self._dicts = kinds.pop(dict, [])
-        self._holders = [v for each in kinds.values() for v in each]
+        lists = kinds.pop(list, [])
+        self._long = [each for each in lists if len(each) >= _LONG]
+        self._holders = [*(each for each in lists if len(each) < _LONG), *chain(*kinds.values())]
         self._addresses: list[int] = []  # Of its small tensors and arrays,
         self._copies: list[int] = []  # and of their copies, which are packed into one blob.
         self._sizes: list[int] = []
@@ -201,13 +205,17 @@ class Bulk:
             pickle.dump(Call(streams.result, ("members", self.members)), file := io.BytesIO(), 5)
             self.count, self.blobs = 1, [torch.frombuffer(file.getbuffer(), dtype=torch.uint8)]
         self._lengths, self._outlines = list(map(len, self._containers)), list(self._outline())
-        self._referents = list(self._refer())  # Held, so that no other object gets their ids.
+        # These are held, so that no other object gets their ids.
+        self._referents, self._items = list(self._refer()), list(chain.from_iterable(self._long))
         self.nbytes = sum(each.nbytes for each in self.blobs)
-        self.nbytes += _BYTES_PER_REFERENT * sum(map(len, self._referents))
+        self.nbytes += _BYTES_PER_REFERENT * sum(map(len, [self._items, *self._referents]))
 
     def is_unchanged(self) -> bool:
+        sizes = [_POINTER * len(each) for each in self._long]
+        items = accumulate(sizes, initial=slots.items_address(self._items))
         return (
             self._lengths == list(map(len, self._containers))
+            and not any(map(memcmp, map(slots.items_address, self._long), items, sizes))
             and all(map(_are_same, self._referents, self._refer()))
             and self._outlines == list(self._outline())  # So the addresses below still hold.
             and not any(map(memcmp, self._addresses, self._copies, self._sizes))
@@ -250,7 +258,7 @@ def _can_spare(nbytes: int) -> bool:
 
 
 def _are_same(one: list[Any], other: list[Any]) -> bool:
-    nbytes = len(one) * ctypes.sizeof(ctypes.c_void_p)
+    nbytes = _POINTER * len(one)
     return len(one) == len(other) and not memcmp(*map(slots.items_address, (one, other)), nbytes)
 
 
