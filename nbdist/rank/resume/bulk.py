@@ -52,10 +52,14 @@ class Bulks:
         self.members: dict[int, Member] = {}  # By id.
         self._all: set[Bulk] = set()
         self._calls: dict[Bulk, Call | None] = {}  # For the writer at hand. None if it has changed.
-        self._new: list[Bulk] = []
+        self._new: set[Bulk] = set()  # Pickled for the image at hand.
+
+    def begin_image(self) -> None:
+        self._new = set()
 
     def attach(self, writer: Writer) -> None:
-        self._calls, self._new = {}, []
+        """Serve a writer. An image may take several, which each begin it again."""
+        self._calls = {}
         writer.bulk_ids, writer.as_bulk = self.members, self._stand_in
 
     def were_late(self, writer: Writer) -> bool:
@@ -69,7 +73,7 @@ class Bulks:
         fits = _can_spare(sum(bulk.nbytes for bulk in used))
         for bulk in self._all - used if fits else set(self._all):
             self._drop(bulk)
-        self._calls, self._new = {}, []
+        self._calls, self._new = {}, set()
 
     def clear(self) -> None:
         self._calls = {}
@@ -88,7 +92,7 @@ class Bulks:
             except Exception:  # The writer takes it in hand, and says what is amiss if anything is.
                 return None
             self._all.add(bulk)
-            self._new.append(bulk)
+            self._new.add(bulk)
             self._calls[bulk] = self._call_for(writer, bulk)
             self.members.update({id(v): Member(bulk, n) for n, v in enumerate(bulk.members)})
             member = Member(bulk, 0)
@@ -99,7 +103,7 @@ class Bulks:
             if (
                 bulk in self._all
                 and all(self._is_current(writer, each) for each in bulk.others)
-                and bulk.is_unchanged()
+                and (bulk in self._new or bulk.is_unchanged())
             ):
                 self._calls[bulk] = self._call_for(writer, bulk)
             else:

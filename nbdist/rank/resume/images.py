@@ -102,6 +102,7 @@ class Photographer:
                 'a new rank would have no `wandb.run`. Call `wandb.init(id=…, resume="allow")` '
                 "in a `%%distributed --setup` cell"
             )
+        self.bulks.begin_image()
         for _ in range(_MAX_FAILURES):
             writer = Writer(objects.choose, self._stand_ins(), place.running if place else None)
             self.bulks.attach(writer)
