@@ -33,6 +33,7 @@ class Interrupts:
         self._due: tuple[int, int, Callable[[], bool]] | None = None
         self._awaiting: asyncio.Task[Any] | None = None
         self._main = threading.get_ident()
+        self._half_made: set[int] = set()  # The ids of objects whose `__init__` was interrupted.
 
     def install(self) -> None:
         """Set our signal handlers. As in a plain cell, the user's own ends with its cell."""
@@ -108,16 +109,23 @@ class Interrupts:
             return
         allowed = self._may_raise_in(frame)
         if allowed:
+            self._half_made = set(_being_made(frame))
             self.deliver(self._press(), frame)
         elif allowed is None and (awaiting := self._awaiting) is not None:
             # The cell is suspended in an `await`, and raising here would end the event loop.
             awaiting.get_loop().call_soon_threadsafe(self._cancel, awaiting)
 
     def _on_unraisable(self, unraisable: Any) -> None:
-        """Make a press due again if it was raised in a finaliser, which Python would ignore."""
-        is_ours = unraisable.exc_type is KeyboardInterrupt and threading.get_ident() == self._main
+        """Make a press due again if it was raised in a finaliser, which Python would ignore.
+
+        Say nothing of a finaliser that misses an attribute because of a press.
+        """
+        error = unraisable.exc_value
+        is_ours = type(error) is KeyboardInterrupt and threading.get_ident() == self._main
         if is_ours and self._due and self._due[:2] == (self.task, self.delivered):
             self.delivered -= 1
+        elif type(error) is AttributeError and id(error.obj) in self._half_made:
+            self._half_made.discard(id(error.obj))
         else:
             sys.__unraisablehook__(unraisable)
 
@@ -173,6 +181,13 @@ class Interrupts:
         run(guarded())
         if errors:
             raise errors.pop()
+
+
+def _being_made(frame: FrameType | None) -> Iterator[int]:
+    while frame is not None and not is_task_boundary(frame.f_code):
+        if frame.f_code.co_name == "__init__" and "self" in frame.f_locals:
+            yield id(frame.f_locals["self"])
+        frame = frame.f_back
 
 
 def _interruptible(work: Callable[[], T]) -> T:

@@ -128,3 +128,16 @@ time.sleep(20)"""
     message = fails(TimeoutError, cluster, code, timeout=0.3)
     assert message.endswith("keep their variables.") and "line 5" in message
     assert "Exception ignored" not in "".join(capsys.readouterr())
+
+
+def test_only_an_object_that_an_interrupt_left_half_made_fails_quietly(cluster, capsys):
+    code = """
+class Careless:
+    def __init__(self, seconds): time.sleep(seconds)
+    def __del__(self): self.handle.close()
+Careless(20)"""
+    fails(TimeoutError, cluster, code, timeout=0.3)
+    cluster.run("import gc; gc.collect();")
+    assert "Exception ignored" not in "".join(capsys.readouterr())
+    cluster.run("Careless(0);")
+    assert "has no attribute 'handle'" in "".join(capsys.readouterr())
