@@ -147,6 +147,18 @@ one, other, step = Picky(), Picky(), 0""")
     assert two.value("step, one.value, other.value") == [(1, 1, 1)] * 2
 
 
+def test_an_object_that_has_no_state_yet_takes_its_old_one(two):
+    two.run("""
+class Best:
+    def state_dict(self): return {"loss": self.loss}
+    def load_state_dict(self, state): self.loss = state["loss"]
+best = Best(); best.loss = 3""")
+    two.snapshot(["best"])
+    two.run("best = Best()")
+    two.restore()
+    assert two.value("best.loss") == [3, 3]
+
+
 @pytest.mark.slow
 def test_a_sharded_average_goes_back_or_else_stays_as_it_is(two):
     two.run("""

@@ -51,15 +51,19 @@ class Restoration:
         variables = self.index.variables
         for name, kept in variables.items():
             self._check_kind(name, kept)
-        # Asking a data loader for its state would start its workers, and draw a random number.
-        built = {n: self._namespace[n] for n, k in variables.items() if k.kind != "value"}
-        built = {name: each for name, each in built.items() if not isinstance(each, DataLoader)}
+        built = {
+            n: self._namespace[n] for n, k in variables.items() if k.kind in ("module", "optimizer")
+        }
         for name in (name for name in built if variables[name].kind == "optimizer"):
             if not (self.reshards and optimizer_states.is_partitioned(built[name])):
                 own = self._outline(name, variables[name])
                 optimizer_states.regroup(built[name], own, built.values(), self._undo)
         states = state.of_variables(built, {name: variables[name].layout for name in built})
         for name, kept in variables.items():
+            # Asking a data loader for its state would start its workers, and draw a random number.
+            if kept.kind == "stateful" and not isinstance(self._namespace[name], DataLoader):
+                with suppress(Refused):  # A new object may have no state to give yet.
+                    states |= state.of_variables({name: self._namespace[name]})
             if self.reshards and optimizer_states.is_partitioned(built.get(name)):
                 self._shares[name] = optimizer_states.share_of(self._source, name, states[name])
                 continue
@@ -69,7 +73,7 @@ class Restoration:
             self._outline(name, kept)
             self._plan(name, kept, states.get(name))
         for name, kept in variables.items():
-            if kept.kind == "stateful" and name in built:
+            if kept.kind == "stateful" and name in states:
                 self._try_loading(name, kept, states[name])
 
     def abandon(self) -> None:
@@ -117,7 +121,10 @@ class Restoration:
 
         try:
             before = state.set_aside(name, own)
-            self._undo.callback(lambda: live.load_state_dict(before()))
+        except Refused:  # It could not be put back.
+            return
+        self._undo.callback(lambda: live.load_state_dict(before()))
+        try:
             live.load_state_dict(state.rebuild(kept.skeleton, copied))
         except Exception as error:
             raise Refused(

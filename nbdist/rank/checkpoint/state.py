@@ -222,10 +222,10 @@ def set_aside(name: str, state: Any) -> Callable[[], Any]:
     skeleton, found = take_apart(name, state)
     data = {key: local(each).to("cpu", copy=True) for key, (_, each) in found.items()}
 
-    @torch.no_grad()
     def made(key: str) -> Tensor:
-        local(new := torch.empty_like(found[key][1])).copy_(data[key])
-        return new
+        local(new := torch.empty_like(old := found[key][1])).copy_(data[key])
+        new = Parameter(new, requires_grad=False) if isinstance(old, Parameter) else new
+        return new.requires_grad_(old.requires_grad)
 
     return lambda: rebuild(skeleton, made)
 
