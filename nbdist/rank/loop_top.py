@@ -47,6 +47,9 @@ class LoopTop:
         """The loop is the innermost around where one of these frames is now."""
         self.disarm()
         self._action, self._global_tracer = action, sys.gettrace()
+        # For these frames to hear of instructions, Python 3.12 needs the tracer set afterwards.
+        # Later versions need it set beforehand, if a profiler is.
+        sys.settrace(_ignore)
         for frame in frames:
             self._places[frame], self._tracers[frame] = position(frame), frame.f_trace
             # By instruction: a line's event can come at the jump, which no `try` or `with` covers.

@@ -65,3 +65,19 @@ def test_it_is_reached_with_every_counter_moved_and_can_be_caught(loop, around):
         pytest.fail("It got past the handler.")
     assert (names["step"], names["done"], sum(updates)) == (3, 3, 3)
     assert sys.gettrace() is tracer
+
+
+def test_the_first_turn_is_seen_under_a_profiler():
+    top, seen = LoopTop(), []
+
+    def step(number):
+        sys.setprofile(lambda *_: None)
+        top.arm([sys._getframe(1)], lambda frame, over: seen.append(number))
+
+    try:
+        for number in range(3):
+            step(number)
+    finally:
+        sys.setprofile(None)
+        top.disarm()
+    assert seen == [0, 1, 2]
