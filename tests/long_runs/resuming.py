@@ -85,6 +85,7 @@ def tick():
     ranks.run(pause)
     if plan := flags.pop("plan", None):
         ranks.snapshot([], **plan)
+        ranks.until_written()  # The next one waits for that, and this job is short.
     running = ranks.background(textwrap.dedent(job), **flags)
     wait_until(lambda: (folder / "paused0").exists() or running.done(), 100, "the pause")
     running.cancel()
