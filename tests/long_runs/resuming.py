@@ -79,6 +79,8 @@ def stop_at(ranks, folder, before, job, ticks, **flags):
 quick = tick
 def tick():
     quick()
+    if {"plan" in flags} and ticks == {ticks // 2}:  # For the coordinator to hear that it trains.
+        time.sleep(0.5)
     if ticks == {ticks} and not os.path.exists(mark := f"{{FOLDER}}/paused{{rank}}"):
         open(mark, "w").close()
         time.sleep(0.5)"""
