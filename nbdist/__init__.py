@@ -9,6 +9,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from nbdist import comm, roles
+    from nbdist.checking import check
     from nbdist.client.api import attach, clusters, current, start
     from nbdist.client.cluster import Cluster
     from nbdist.client.jobs import Job
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that the notebook's kernel never pays for torch.
 _HOMES = {
+    "checking": "check",
     "client.api": "attach clusters current start",
     "client.cluster": "Cluster",
     "client.jobs": "Job",
@@ -56,8 +58,8 @@ _HOMES = {
 __all__ = [
     "Cluster", "DistributedError", "Document", "Job", "MismatchError", "RankDiedError",
     "RankError", "RankStatus", "ReduceOp", "StartError", "all_gather", "all_gather_object",
-    "all_reduce", "attach", "barrier", "broadcast", "broadcast_object", "clusters", "comm",
-    "current", "gather_object", "get_rank", "get_world_size", "init_distributed_env",
+    "all_reduce", "attach", "barrier", "broadcast", "broadcast_object", "check", "clusters",
+    "comm", "current", "gather_object", "get_rank", "get_world_size", "init_distributed_env",
     "is_main_proc", "log", "print_on_main", "reduce", "reduce_tensor", "roles", "safe_point",
     "scatter", "scatter_object", "start",
 ]  # fmt: skip

@@ -131,6 +131,13 @@ def closeness(pieces: Sequence[Piece], candidates: Mapping[Spot, Sketch]) -> flo
     return min((each.residual for each in fits), default=inf)
 
 
+def residuals(piece: Piece, wanted: np.ndarray) -> np.ndarray:
+    """Give the share of a piece that no multiple of each of these sketches accounts for."""
+    lengths = np.linalg.norm(wanted, axis=1) * norm(piece.sketch)
+    cosines = np.nan_to_num(wanted @ piece.sketch / (lengths + 1e-300))
+    return np.sqrt(1 - np.clip(cosines, 0, 1) ** 2)
+
+
 def by_shape(pieces: Sequence[Piece]) -> dict[Shape, list[Piece]]:
     found = defaultdict(list)
     for piece in pieces:

@@ -2,9 +2,10 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -20,6 +21,7 @@ class Rule(NamedTuple):
 
     kind: type[Optimizer]
     options: dict[str, Any]
+    dtype: torch.dtype  # That of the tensor which it steps.
 
 
 def innermost(optimizer: object) -> list[Optimizer]:
@@ -40,9 +42,11 @@ def innermost(optimizer: object) -> list[Optimizer]:
     return inner
 
 
-def rule_of(optimizer: Optimizer, group: dict[str, Any]) -> Rule:
-    options = {key: value for key, value in group.items() if key not in _NOT_OPTIONS + _KERNELS}
-    return Rule(type(optimizer), {key: _plain(value) for key, value in options.items()})
+def rules(optimizer: Optimizer) -> Iterator[tuple[Tensor, Rule]]:
+    """Yield each tensor that an optimiser holds, with its rule."""
+    for group in optimizer.param_groups:
+        options = {k: _plain(v) for k, v in group.items() if k not in _NOT_OPTIONS + _KERNELS}
+        yield from ((each, Rule(type(optimizer), options, each.dtype)) for each in group["params"])
 
 
 def first_state(optimizer: Optimizer) -> Any:
@@ -54,7 +58,7 @@ def first_state(optimizer: Optimizer) -> Any:
 def build(weights: Sequence[tuple[Tensor, Rule]]) -> list[Optimizer]:
     """Make the optimisers that update these weights, each by its rule."""
     groups: dict[type[Optimizer], list[dict[str, Any]]] = defaultdict(list)
-    for weight, (kind, options) in weights:
+    for weight, (kind, options, _) in weights:
         same = (group for group in groups[kind] if group["given"] is options)
         if (group := next(same, None)) is None:
             groups[kind].append(group := {**options, "params": [], "given": options})

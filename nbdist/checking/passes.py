@@ -19,6 +19,7 @@ from nbdist.rank.state import names
 
 Step = Callable[[Any, Any], Any]
 OnOutput = Callable[[str, list[Tensor]], None]
+MAX_CALLS = 32  # Of one module, whose outputs are compared.
 _SCRIPTED = getattr(torch.jit, "ScriptModule", ())
 
 
@@ -87,9 +88,13 @@ def showing_outputs(model: nn.Module, on_output: OnOutput) -> Iterator[None]:
 
     with ExitStack() as undo:
         for name, module in first_names(model).items():
-            if not isinstance(module, _SCRIPTED):
+            if takes_hooks(module):
                 undo.enter_context(module.register_forward_hook(partial(hook, name)))
         yield
+
+
+def takes_hooks(module: nn.Module) -> bool:
+    return not isinstance(module, _SCRIPTED)
 
 
 def first_names(model: nn.Module) -> dict[str, nn.Module]:

@@ -45,14 +45,23 @@ class Recording:
     rank: int
     weights: list[Weight] = field(default_factory=list)
     ties: dict[str, str] = field(default_factory=dict)  # From a weight's later names to its first.
-    modules: dict[str, str] = field(default_factory=dict)  # With their classes' names.
+    modules: list[str] = field(default_factory=list)
     outputs: dict[tuple[str, int], list[Piece]] = field(default_factory=dict)
     communicating: set[str] = field(default_factory=set)  # Modules that make collectives.
     losses: list[float] = field(default_factory=list)
-    second_losses: list[float] = field(default_factory=list)
     epsilon: float = 0.0
     draws: tuple[float, float] | None = None  # None if it drew what no seed can line up.
     wraps_optimizer: bool = False  # Its optimiser may do the gradients' reduction itself.
+
+    def changes_by_itself(self) -> bool:
+        """Say whether the second pass gave other gradients than the first."""
+        pairs = ((each.gradient, each.second_gradient) for each in self.weights)
+        return any(
+            (one is None) != (other is None)
+            if one is None or other is None
+            else not sketches.norm(one.sketch - other.sketch) <= 1e-6 * sketches.norm(one.sketch)
+            for one, other in pairs
+        )
 
 
 def record(
@@ -89,12 +98,9 @@ class _Recorder:
                 made.ties[name] = self._weights[id(tensor)][1].name
             self._weight(tensor, name)
         for optimizer in inner:
-            for group in optimizer.param_groups:
-                rule = optimizing.rule_of(optimizer, group)
-                for tensor in group["params"]:
-                    self._weight(tensor, "").rule = rule
-        modules = passes.first_names(model)
-        made.modules = {name: _class_name(module) for name, module in modules.items()}
+            for tensor, rule in optimizing.rules(optimizer):
+                self._weight(tensor, "").rule = rule
+        made.modules = list(passes.first_names(model))
 
     def run(self, step: passes.Step, batch: Any, optimizer: Any, device: torch.device) -> Recording:
         made, model = self._made, self._model
@@ -104,18 +110,18 @@ class _Recorder:
             self._follow_collectives(undo)
             made.losses = passes.run(step, model, whole.fresh(batch), self._rehearsal)
         made.draws = None if self._rehearsal.draws else rehearsal.next_draws()
-        made.epsilon = self._rehearsal.epsilon
         reshard(model)
         for tensor, weight in self._named():
-            weight.gradient = self._gradient(tensor)
+            weight.gradient = self._gradient(tensor, passes.gradient_of(tensor))
         if optimizer is not None:
             self._step(optimizer)
         self._state.clear_gradients()
         rehearsal.seed(0, device)
-        made.second_losses = passes.run(step, model, whole.fresh(batch), self._rehearsal)
+        passes.run(step, model, whole.fresh(batch), self._rehearsal)
         reshard(model)
         for tensor, weight in self._named():
-            weight.second_gradient = self._gradient(tensor)
+            weight.second_gradient = self._gradient(tensor, passes.gradient_of(tensor))
+        made.epsilon = self._rehearsal.epsilon
         fetched = sketches.fetch([queued for queued, _ in self._queued])
         for (_, empty), sketch in zip(self._queued, fetched, strict=True):
             empty[:] = sketch
@@ -125,7 +131,7 @@ class _Recorder:
         def note_gradients(inner: Optimizer, *_: Any) -> None:
             for tensor in (each for group in inner.param_groups for each in group["params"]):
                 if tensor.grad is not None and id(tensor) in self._weights:
-                    self._weights[id(tensor)][1].stepped_gradient = self._piece(tensor.grad)
+                    self._weights[id(tensor)][1].stepped_gradient = self._gradient(tensor, tensor.grad)
 
         foreign = any(not weight.name for weight in self._made.weights)
         self._made.wraps_optimizer = self._inner != [optimizer]
@@ -134,6 +140,7 @@ class _Recorder:
                 inner.state = optimizing.first_state(inner)
                 if foreign or self._made.wraps_optimizer:
                     undo.enter_context(inner.register_step_pre_hook(note_gradients))
+            self._state.before_write([tensor for tensor, _ in self._weights.values()])
             with self._rehearsal:
                 optimizer.step()
                 for tensor, weight in self._named():
@@ -159,7 +166,7 @@ class _Recorder:
 
     def _note_output(self, name: str, tensors: list[Tensor]) -> None:
         call, self._calls[name] = self._calls[name], self._calls[name] + 1
-        for position, tensor in enumerate(tensors):
+        for position, tensor in enumerate(tensors if call < passes.MAX_CALLS else ()):
             self._rehearsal.note_type(tensor.dtype)
             now = self._rehearsal.operators, id(tensor)
             if self._last is None or self._last[:2] != now:  # Else it is its last child's.
@@ -180,8 +187,9 @@ class _Recorder:
     def _named(self) -> Iterable[tuple[Tensor, Weight]]:
         return (each for each in self._weights.values() if each[1].name)
 
-    def _gradient(self, tensor: Tensor) -> Piece | None:
-        gradient = passes.gradient_of(tensor)
+    def _gradient(self, tensor: Tensor, gradient: Tensor | None) -> Piece | None:
+        if gradient is not None and is_dtensor(gradient) and is_dtensor(tensor):
+            gradient = gradient.redistribute(placements=tensor.placements)  # type: ignore[attr-defined]
         return None if gradient is None else self._piece(gradient)
 
     def _piece(self, tensor: Tensor) -> Piece:
@@ -191,7 +199,3 @@ class _Recorder:
         shape = tuple(numbers.shape)
         runs = shards.sharding(tensor, shape).runs if is_dtensor(tensor) else None
         return Piece(self._made.rank, shape, sketch, runs=runs)
-
-
-def _class_name(module: nn.Module) -> str:
-    return type(module).__name__.removeprefix("FSDP")

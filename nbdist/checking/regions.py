@@ -85,9 +85,9 @@ class Search:
         if len(whole) == len(shape):
             blocks = _blocks(whole, shape, peers)
             cut = [dim for dim in range(len(whole)) if shape[dim] < whole[dim]]
-            learnt = [(dim, list(self._learnt.get((whole[dim], shape[dim]), ()))) for dim in cut]
+            yield self.learnt(whole, shape)
             striped = [(dim, each) for dim in cut for each in _stripes(whole[dim], shape[dim])]
-            for dim, family in [*learnt, *striped]:
+            for dim, family in striped:
                 choices = [*blocks[:dim], family, *blocks[dim + 1 :]]
                 yield [Region(shape, whole, runs) for runs in product(*choices)]
             yield self._flat(whole, shape, peers)
@@ -103,7 +103,21 @@ class Search:
     def learn(self, regions: Iterable[Region]) -> None:
         for region in regions:
             for side, runs in zip(region.whole, region.runs, strict=True):
-                self._learnt.setdefault((side, length(runs)), {})[runs] = None
+                if len(runs) > 1:
+                    self._learnt.setdefault((side, length(runs)), {})[runs] = None
+
+    @property
+    def lessons(self) -> int:
+        return sum(map(len, self._learnt.values()))
+
+    def learnt(self, whole: Shape, shape: Shape) -> list[Region]:
+        """Give the regions whose stripes, along some dimension, have matched before."""
+        if len(whole) != len(shape):
+            return []
+        stripes = [self._learnt.get(sides, {}) for sides in zip(whole, shape, strict=True)]
+        blocks = _blocks(whole, shape, ()) if any(stripes) else []
+        choices = ([*blocks[:dim], each, *blocks[dim + 1 :]] for dim, each in enumerate(stripes))
+        return [Region(shape, whole, runs) for each in choices for runs in product(*each)]
 
     def _flat(self, whole: Shape, shape: Shape, peers: Sequence[Shape]) -> list[Region]:
         side, size = prod(whole), prod(shape)

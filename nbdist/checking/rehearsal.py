@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from nbdist.checking.errors import NotAlone
 
@@ -69,6 +70,9 @@ class Rehearsal(TorchDispatchMode):
             if self._alone:
                 raise NotAlone(traits.name.strip("_"))
             self.collectives += 1
+            for sent in tree_leaves(args[0]):  # Gradients may be compressed on the way.
+                if isinstance(sent, Tensor):
+                    self.note_type(sent.dtype)
         for place, name in traits.written:
             self._before_write(args[place] if place < len(args) else kwargs.get(name))
         if traits.operand is not None:

@@ -29,6 +29,12 @@ class Replica(nn.Module):
         self.module, self.device = module, device
         self.require_backward_grad_sync = True
 
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:  # A step that suits only the reference knows of no wrapper.
+            return getattr(super().__getattr__("module"), name)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.device is not None:
             args, kwargs = mapped((args, kwargs), lambda each: each.to(self.device))
@@ -113,6 +119,19 @@ def _take_inputs_as_fsdp(model: nn.Module, weight: Tensor) -> None:
     model.register_forward_pre_hook(lambda _, *inputs: mapped(inputs, convert), with_kwargs=True)
 
 
+def wrapped_like(reference: nn.Module, model: nn.Module) -> nn.Module:
+    """Give a reference the stand-in for DDP's wrapper, if the model has that and it has none."""
+    model = model._modules.get("_orig_mod") or model
+    if isinstance(model, DistributedDataParallel) and not isinstance(reference, Replica):
+        return Replica(reference, next(reference.parameters()).device if model.device_ids else None)
+    return reference
+
+
+def sendable(batch: Any) -> Any:
+    """Give a batch without its history, and with its DTensors whole. Every rank calls this."""
+    return fresh(mapped(batch, lambda t: sharded.gather(t) if sharded.is_dtensor(t) else t))
+
+
 def mapped(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     """Rebuild a batch with each of its tensors changed."""
     if isinstance(value, Tensor):
@@ -126,7 +145,7 @@ def fresh(batch: Any, device: torch.device | None = None) -> Any:
     """Copy a batch for one pass, which may write to it. With `device`, move what is on a GPU."""
 
     def copied(tensor: Tensor) -> Tensor:
-        moved = tensor.detach().to(tensor.device if tensor.is_cpu else device, copy=True)
+        moved = tensor.detach().to(device if device and tensor.is_cuda else tensor.device, copy=True)
         return moved.requires_grad_(tensor.requires_grad)
 
     return mapped(batch, copied)

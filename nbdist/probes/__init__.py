@@ -261,6 +261,16 @@ REPEATS = Probe(
             {_FRAMES}""",
     },
 )
+CHECK = Probe(
+    "optimisation",
+    "nbdist.check cannot be used",
+    {
+        "torch": """_C._DisableTorchDispatch _C._DisableAutocast _ops.OpOverload._schema
+            _C._functorch.is_functorch_wrapped_tensor Tensor._is_view""",
+        "torch.utils._python_dispatch": "TorchDispatchMode._should_skip_dynamo?",
+        "torch.nn.modules.batchnorm": "_BatchNorm",
+    },
+)
 COMPILED_NAMES = Probe(
     "optimisation",
     "A compiled model's weights are saved and shown under its wrapper's names",

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from nbdist.client.views.markup import Markup, tag, void
 
 GREY, INK, BLUE = "#7c7c7c", "#111", "#3d8bd9"
+PASTELS = ("#9ecbf0", "#f8c98a", "#a5dcb4", "#e3b5dc", "#f3e88e", "#b9b7ee", "#f2b0a4", "#a3dfe0")
 LETTER = 7  # About how wide one is.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\ufffe\uffff]")  # XML refuses them.
 

@@ -32,6 +32,8 @@ def counted(done: int) -> Iterator[None]:
         nonlocal passes, first
         if optimizers.steps_taken != steps or optimizers.task != task or in_backward():
             return
+        if optimizers.rehearsing:
+            return
         if done and not passes:
             passes = first = done
         passes += 1

@@ -45,6 +45,7 @@ histories: WeakKeyDictionary[Optimizer, History] = WeakKeyDictionary()
 task = 0  # The user's that runs, or ran last.
 steps_taken = 0  # By every optimiser.
 before_next_step: Callable[[], None] | None = None  # It is called once.
+rehearsing = False  # Steps and passes are being made that will be undone.
 _after_turn: Callable[[Optimizer, int], None]
 
 
@@ -59,6 +60,8 @@ def watch(after_turn: Callable[[Optimizer, int], None]) -> None:
     @opaque
     def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         global before_next_step
+        if rehearsing:
+            return
         if before_next_step is not None:
             action, before_next_step = before_next_step, None
             action()
@@ -76,6 +79,8 @@ def watch(after_turn: Callable[[Optimizer, int], None]) -> None:
     @opaque
     def after_step(optimizer: Optimizer, *_: Any) -> None:
         global steps_taken
+        if rehearsing:
+            return
         history = history_of(optimizer)
         history.stepping, steps_taken = False, steps_taken + 1
         gradient = _first_gradient(optimizer)
@@ -126,6 +131,17 @@ def uncounted(optimizer: Optimizer) -> Iterator[None]:
         yield
     finally:
         history.uncounted = False
+
+
+@contextmanager
+def rehearsed() -> Iterator[None]:
+    """Count no step and no pass of any model meanwhile, since they are all to be undone."""
+    global rehearsing
+    outer, rehearsing = rehearsing, True
+    try:
+        yield
+    finally:
+        rehearsing = outer
 
 
 @opaque

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from nbdist import probes
 from nbdist.errors import DistributedError
+from nbdist.rank.integrations import optimizers
 from nbdist.rank.isolation import patching
 
 _BACK = "The job's gradients are back as they were. Read or use a visit's own in the same cell."
@@ -70,7 +71,7 @@ class _Passes:
         return output
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
-        if self._copies is None:
+        if self._copies is None and not optimizers.rehearsing:  # A check keeps them itself.
             self._copies = [g if g is None else g.detach().clone() for _, g in self._gradients]
         outer, self._accumulating = self._accumulating, kwargs.get("inputs") is None
         try:

@@ -56,6 +56,23 @@ class Journal:
             for holder, before, address in watched.values():
                 self._compare(holder, before, address)
 
+    @contextmanager
+    def undone(self, holders: Iterable[object]) -> Iterator[None]:
+        """Put these back as soon as the block ends, with all that it has had watched."""
+        watched = self._watched = {}
+        try:
+            for holder in holders:
+                self.watch(holder)
+            yield
+        finally:
+            self._watched = None
+            for holder, before, address in watched.values():
+                if isinstance(holder, Tensor) and is_readable(holder):
+                    _fill(holder, before, _address(holder) != address)
+                else:
+                    self._compare(holder, before, address)
+            self.undo()
+
     def watch(self, holder: object) -> None:
         """Add to those of the call under way, before it changes this one."""
         if self._watched is not None and id(holder) not in self._watched and is_readable(holder):

@@ -39,7 +39,7 @@ def shield(own: Mapping[int, Module], journal: Journal, undo: ExitStack) -> None
         if not journal.can_watch or id(_uncompiled(module)) not in own:
             return weights.call(original, module, *args, **kwargs)
         parts = all_parts([module]).values()
-        with journal.call(_holders(parts)), weights.watching(parts, journal):
+        with journal.call(holders(parts)), weights.watching(parts, journal):
             return weights.call(original, module, *args, **kwargs)
 
     if not own:
@@ -68,7 +68,7 @@ def _uncompiled(module: Module) -> Module | None:
     return parts.get("_orig_mod", module) if isinstance(parts, dict) else module
 
 
-def _holders(parts: Iterable[Module]) -> Iterator[object]:
+def holders(parts: Iterable[Module]) -> Iterator[object]:
     """Give what a pass may change unannounced: attributes, buffers and a few weights."""
     for module in parts:
         yield (attributes := vars(module))

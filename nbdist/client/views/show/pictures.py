@@ -13,7 +13,6 @@ from nbdist.client.views.show import phrases
 from nbdist.diagnostics.comparison import Compared, Copy
 
 _DARK_TO_LIGHT = np.array([[38, 26, 92], [42, 110, 160], [74, 184, 140], [252, 236, 120]])
-_PASTELS = ("#9ecbf0", "#f8c98a", "#a5dcb4", "#e3b5dc", "#f3e88e", "#b9b7ee", "#f2b0a4", "#a3dfe0")
 _HEAT_SIDE = 72
 _WIDTH, _HEIGHT, _LEFT, _TOP, _RIGHT = 380, 200, 56, 18, 96
 _LINE = 14
@@ -100,7 +99,7 @@ def layout(part: Compared) -> tuple[str, Sequence[int]] | None:
         top, bottom = (_TOP + height * edge / rows for edge in down)
         left, right = (_LEFT + _WIDTH * edge / columns for edge in across)
         ranks = phrases.ranks_of(owners)
-        colour = _PASTELS[_colour(colours.setdefault(ranks[0], len(colours)))]
+        colour = svg.PASTELS[_colour(colours.setdefault(ranks[0], len(colours)))]
         shapes.append(
             svg.box(left, right, top, bottom, fill=colour, stroke="#444", stroke_width=0.6)
         )
@@ -132,7 +131,7 @@ def _mark(owners: Sequence[Copy]) -> str:
 
 def _colour(number: int) -> int:
     """Choose a pastel, shifted in each round so that neighbours differ in a mesh eight wide."""
-    return (number + 3 * (number // len(_PASTELS))) % len(_PASTELS)
+    return (number + 3 * (number // len(svg.PASTELS))) % len(svg.PASTELS)
 
 
 def _axes(boxes: Sequence[_Box], rows: int, columns: int, height: int) -> Iterator[Markup]:
