@@ -7,7 +7,7 @@ from math import hypot, isfinite
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from nbdist import ranksets
-from nbdist.checking import fitting, renaming
+from nbdist.checking import fitting
 from nbdist.checking.comparing import Comparison, Plan
 from nbdist.checking.fitting import Combination, Fit
 from nbdist.checking.sketches import norm
@@ -55,20 +55,15 @@ def _output(first: Comparison, plan: Plan) -> str:
             "is on each rank only a partial sum, and what follows takes it for the whole: an "
             "all_reduce is missing"
         )
-    cause = "its input agrees, so the mistake is in its forward pass, or just before it"
+    cause = "the outputs before it agree, so the mistake is in it, or in how its input was made"
     if isinstance(plan.reference.modules[first.name], _BatchNorm):
         cause = "each rank normalises by its own rows' statistics, which SyncBatchNorm would share"
     elif (ratio := _ratio(first.fit, first)) and (scale := _scale(ratio, len(plan.recordings))):
         cause = scale
     elif len(_ranks(first)) < len({piece.rank for piece in first.pieces}):
-        cause = "the other ranks agree, so look for an offset, a position or a mask of each rank's own"
-    elif first.name in {name for name, _ in plan.reference.model.named_modules()} and any(
-        renaming.parent(name) == first.name for name in plan.reference.weights
-    ):
-        cause = (
-            "all before it agrees, so its input was put together wrongly, or its own parts are, "
-            "as when every rank adds the bias"
-        )
+        cause = "the other ranks agree, so look for an offset, position or mask of each rank's own"
+    elif _copies_disagree(first):
+        cause = "each rank has another value, as when an all_reduce is missing"
     return f"{_amount(first)}: {cause}"
 
 
@@ -101,30 +96,32 @@ def _gradient(first: Comparison, alike: Sequence[Comparison], plan: Plan) -> str
         cause = _scale(ratio, world) or (
             "the loss has another divisor, or the gradients were clipped by another norm"
             if is_common
-            else "it was scaled, or clipped, apart from the others"
+            else "its part of the model was scaled apart from the rest, as when a stage clips alone"
         )
         return f"{_amount(first)}{', as all are' if is_common else ''}: {cause}"
     if combined := _combined(first):
         combination, ratio = combined
         is_tied = len({held.weight.name for held in first.helds}) > 1
-        scaled = "" if ratio == 1 else f" {ratio:#.3g} times"
+        scaled = "" if ratio == 1 else f" {_figure(ratio)} times"
         cause = "an all_reduce is missing, of this gradient or of one that flows into it"
         cause = "its uses are tied in the reference, and not added up here" if is_tied else cause
         return (
             f"{_amount(first)}, and the {combination} of its copies is{scaled} the reference's: {cause}"
         )
-    ratios = [_ratio(Fit([part]), first) for part in fit.parts]
-    if all(ratios):
-        each = ", ".join(f"{r:#.3g} on rank {p.ranks[0]}" for r, p in zip(ratios[:4], fit.parts))  # noqa: B905
+    ratios = [(_ratio(Fit([part]), first) or 0, part.ranks[0]) for part in fit.parts]
+    if all(ratio for ratio, _ in ratios):
+        each = ", ".join(f"{_figure(ratio)} on rank {rank}" for ratio, rank in ratios[:4])
         return f"is the reference's times {each}: each rank has a divisor or a norm of its own"
     if _copies_disagree(first):
         return f"{_amount(first)}, and its copies disagree: part of it was never reduced"
-    if all(each.differs for each in alike[: alike.index(first) + 1]):
-        cause = "backward begins here, so look at how the ranks' or microbatches' shares are weighed"
-        return f"{_amount(first)}: {cause}, added up or clipped"
+    if first is alike[0]:
+        return (
+            f"{_amount(first)}: the backward pass begins here, so look at the loss's collectives, "
+            "and at how the ranks' or microbatches' shares are weighed, added up or clipped"
+        )
     return (
-        f"{_amount(first)}: the gradients after it agree, so look at the backward pass of the "
-        "collective that follows it, and at which ranks reduce it"
+        f"{_amount(first)}: the later layers' gradients agree, so look at the backward pass of "
+        "the next collective, and at which ranks reduce this one"
     )
 
 
@@ -143,12 +140,15 @@ def _amount(first: Comparison) -> str:
     is_on_all = len(ranks) == len({piece.rank for piece in first.pieces})
     where = "" if is_on_all else f" on {ranksets.named(ranks)}"
     if ratio := _ratio(first.fit, first):
-        digits = 3 if abs(ratio - 1) > 0.01 else 6
-        return f"is {ratio:#.{digits}g} times the reference{where}"
+        return f"is {_figure(ratio)} times the reference{where}"
     if not first.fit.norm:
         return f"is not zero{where}, as the reference's is"
     percent = 100 * first.relative
-    return f"is {percent:.{0 if percent >= 10 else 2}{'f' if percent >= 10 else 'g'}}% off{where}"
+    return f"is {f'{percent:.0f}' if percent >= 10 else f'{percent:.2g}'}% off{where}"
+
+
+def _figure(ratio: float) -> str:
+    return f"{ratio:#.{3 if abs(ratio - 1) > 0.01 else 6}g}".rstrip(".")
 
 
 def _ranks(first: Comparison) -> list[int]:

@@ -70,7 +70,7 @@ class Search:
 
         `peers` are the shapes of all the pieces, in rank order, which place uneven ones.
         """
-        if prod(whole) > most * prod(shape):
+        if prod(whole) > most * max(map(prod, [shape, *peers])):
             return []
         if len(whole) != len(shape):
             return self._flat(whole, shape, peers)
@@ -80,7 +80,7 @@ class Search:
         self, whole: Shape, shape: Shape, peers: Sequence[Shape], most: int
     ) -> Iterator[list[Region]]:
         """Yield other families of regions: in stripes, transposed, or out of the flattened one."""
-        if prod(whole) > most * prod(shape):
+        if prod(whole) > most * max(map(prod, [shape, *peers])):
             return
         if len(whole) == len(shape):
             blocks = _blocks(whole, shape, peers)

@@ -77,16 +77,23 @@ def _gap(plan: Plan, reading: Reading) -> tuple[str, str] | None:
 def _with_verdicts(comparisons: list[Comparison], ranks: Sequence[Recording]) -> list[Comparison]:
     """Leave out the comparisons that turn out to say nothing."""
     wrong = [each for each in comparisons if each.differs and each.key.stage == "gradient"]
+    sources = {each.key.source for each in wrong}
     losses = [value for each in ranks for value in each.losses]
-    firsts = {each.key.source for each in wrong}
+    earlier = (each for each in comparisons if each.key.stage in ("weight", "gradient", "update"))
+    began_earlier = any(each.differs and each.is_decisive for each in earlier)
 
     def says_nothing(each: Comparison) -> bool:
-        if each.key == LOSS and each.differs and not any(one.is_decisive for one in wrong):
-            # It is a mean with weights that only the step knows, as of tokens among padding.
-            return min(losses) < each.fit.parts[0].wanted[0] < max(losses)
-        if each.key.stage == "second":
-            return each.key.source in firsts
-        return each.differs and (not each.is_sure or (each in wrong and not each.is_decisive))
+        if not each.differs:
+            return each.key.stage == "second"
+        match each.key.stage:
+            case "loss" if not any(one.is_decisive for one in wrong):
+                # It is a mean with weights that only the step knows, as of tokens among padding.
+                return min(losses) < each.fit.parts[0].wanted[0] < max(losses)
+            case "update":  # Its tolerance is measured only while the gradients agree.
+                return any(one.is_decisive for one in wrong) and each.key.source not in sources
+            case "second":
+                return began_earlier or each.key.source in sources
+        return not (each.is_decisive if each in wrong else each.is_sure)
 
     return [each for each in comparisons if not says_nothing(each)]
 
