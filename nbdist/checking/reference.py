@@ -98,7 +98,7 @@ class _Run:
     ) -> None:
         self._reference, self._state, self._spots, self._outputs = reference, state, spots, outputs
         self._rehearsal = Rehearsal(self._before_write, alone=True, jitter=jitter)
-        self._reading = Reading()
+        self._reading, self._jitter = Reading(), jitter
         self._queued: list[tuple[Key, Spot, Tensor]] = []
         self._calls: Counter[str] = Counter()
         self._failed_searches = 0
@@ -156,6 +156,7 @@ class _Run:
             self._before_write(weight)
             if rule.dtype is not weight.dtype:
                 copies.append((weight, master := weight.detach().to(rule.dtype)))
+            gradient = self._jitter.nudged(name, gradient) if self._jitter else gradient
             master.grad = gradient.to(rule.dtype)
             stepped.append((master, rule))
         for optimizer in optimizing.build(stepped):

@@ -6,7 +6,7 @@ other draws give a constant.
 
 import functools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +33,15 @@ class Jitter(NamedTuple):
 
     size: float
     seed: int
+    nudges: Mapping[str, float]  # For each weight's gradient, as a share of its usual element.
+
+    def nudged(self, name: str, gradient: Tensor) -> Tensor:
+        """Move all of a gradient one way, but for its zeros."""
+        if gradient.is_sparse or not self.nudges.get(name):
+            return gradient
+        is_set = gradient != 0
+        usual = torch.linalg.vector_norm(gradient) / is_set.sum().clamp(min=1).sqrt()
+        return gradient + is_set * (usual * self.nudges[name]).to(gradient.dtype)
 
     def moved(self, tensor: Tensor) -> Tensor:
         noise = _noise(self.seed, tensor.device, tensor.dtype)
