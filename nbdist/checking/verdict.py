@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from math import isfinite, prod
+from statistics import median
 
 from nbdist.checking import explaining, layouts, pairing, renaming, tolerances
 from nbdist.checking.comparing import Comparison, Plan
@@ -11,6 +12,7 @@ from nbdist.checking.reference import LOSS, NUMBER, Reading, Reference
 from nbdist.client.views.check import Report, report
 from nbdist.diagnostics.wording import counted, quoted
 
+_COARSE = 0.15
 _RANDOM = (
     "The step draws random numbers that no two layouts can share, so the tolerance allows for "
     "them too, and a mistake smaller than their effect is not seen."
@@ -23,7 +25,7 @@ def judge(reference: Reference, recordings: Sequence[Recording], notes: Sequence
     _require_a_pass(reading)
     gap = _gap(plan, reading)
     comparisons = plan.compare(reading)
-    notes = [*notes, *[_RANDOM] * tolerances.measure(plan, reading, comparisons)]
+    is_random, notes = tolerances.measure(plan, reading, comparisons), list(notes)
     comparisons = _with_verdicts(comparisons, recordings)
     first = _first_difference(comparisons)
     if gap and not (first and first.key.stage == "weight"):
@@ -32,7 +34,7 @@ def judge(reference: Reference, recordings: Sequence[Recording], notes: Sequence
         place, sentence = first.name, explaining.explain(first, comparisons, plan)
     else:
         place, sentence = None, explaining.agreement(comparisons, len(recordings))
-        notes += _unseen(plan, reading, comparisons)
+        notes += _unseen(plan, reading, comparisons, is_random)
     rows = layouts.rows(reference, comparisons, len(recordings), is_right=place is None)
     return report(sentence, place, notes, list(rows))
 
@@ -114,12 +116,21 @@ def _first_difference(comparisons: Sequence[Comparison]) -> Comparison | None:
     return decisive
 
 
-def _unseen(plan: Plan, reading: Reading, comparisons: Sequence[Comparison]) -> Iterator[str]:
+def _unseen(plan: Plan, reading: Reading, comparisons: Sequence[Comparison], is_random: bool) -> Iterator[str]:
     """Say what an agreement does not show."""
     if not any(each.key == LOSS for each in comparisons):
         has_none = NUMBER not in reading.sketches[LOSS] or not any(r.losses for r in plan.recordings)
         yield "The loss was not compared: " + (
             "the step returns none." if has_none else "the reference's lies between the ranks' own."
+        )
+    gradients = (each for each in comparisons if each.key.stage == "gradient" and each.fit.norm)
+    usual = median([each.tolerance / each.fit.norm for each in gradients] or [0])
+    if is_random:
+        yield _RANDOM
+    elif usual > _COARSE:
+        yield (
+            f"Rounding alone moves this model's gradients so far that {usual:.0%} was allowed for "
+            "most. Check it in float32 to see smaller mistakes."
         )
     if plan.is_stepped:
         if idle := [name for name in reading.backward_order if name not in plan.rules]:

@@ -14,6 +14,6 @@ from tests.checking.catalogue import (  # noqa: F401 (each registers its bugs)
     tensor_parallel,
     tied_weights,
 )
-from tests.checking.catalogue.registry import BUGS, Bug
+from tests.checking.catalogue.registry import BUGS, Bug, Outcome, outcome
 
-__all__ = ["BUGS", "Bug"]
+__all__ = ["BUGS", "Bug", "Outcome", "outcome"]

@@ -2,8 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+
+import nbdist
+from nbdist.collectives.group_view import own_device
 
 Build = Callable[[bool, torch.dtype, torch.device], dict]
 
@@ -38,3 +42,19 @@ def bug(family: str, *places: str, ranks: int = 2) -> Callable[[Build], Build]:
         return build
 
     return register
+
+
+class Outcome(NamedTuple):
+    twin_passes: bool
+    is_found: bool
+    is_placed: bool
+    right: str  # The twin's report.
+    wrong: str
+
+
+def outcome(name: str, dtype: torch.dtype) -> Outcome:
+    """Check a bug's right twin, and then the bug. Every rank calls this."""
+    own = BUGS[name]
+    right, wrong = (nbdist.check(**own.build(each, dtype, own_device())) for each in (False, True))
+    is_placed = any(f"{wrong.place}.".startswith(f"{place}.") for place in own.places)
+    return Outcome(right.ok, not wrong.ok, is_placed, str(right), str(wrong))
