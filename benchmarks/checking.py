@@ -65,7 +65,7 @@ def prepared(name: str, split: str, variant: str, *sizes: int) -> tuple[Callable
     """Give the reference's own step, and the check. Every rank calls this."""
     torch.manual_seed(0)
     model, whole = MODELS[name](*sizes)
-    reference, wanted = copy.deepcopy(model), torch.randn_like(whole)
+    reference, trained, wanted = copy.deepcopy(model), copy.deepcopy(model), torch.randn_like(whole)
     batch = [each.chunk(2)[dist.get_rank()] for each in (whole, wanted)]
     mesh = init_device_mesh("cpu", (2,))
     if split == "DDP":
@@ -86,15 +86,15 @@ def prepared(name: str, split: str, variant: str, *sizes: int) -> tuple[Callable
 
     ours, theirs = (
         torch.optim.AdamW(each.parameters()) if "AdamW" in variant else None
-        for each in (model, reference)
+        for each in (model, trained)
     )
 
     def alone() -> None:
         if dist.get_rank() == 0:
-            step(reference, [whole, wanted])
+            step(trained, [whole, wanted])
             if theirs:
                 theirs.step()
-            reference.zero_grad()
+            trained.zero_grad()
         dist.barrier()
 
     def checked() -> None:
@@ -140,16 +140,19 @@ def times() -> Rows:
         for case in TIMED:
             alone, checked = cluster.call(seconds, *case)[0]
             ratio = checked / alone
-            yield [*case, *map(time_text, (alone, checked)), f"{ratio:.1f}", met(ratio <= TARGET)]
+            sides = time_text(checked), f"its own step {time_text(alone)}", f"{ratio:.1f}x"
+            yield ["; ".join(filter(None, case)), *sides, f"≤ {TARGET}x", met(ratio <= TARGET)]
 
 
 def memory() -> Rows:
     with nbdist.start(2, device="cpu") as cluster:
         for variant in ("", "AdamW"):
-            for depth in (2, 2, 8, 16):
-                alone, checked = cluster.call(peaks, depth, variant)[0]
-                more = "-" * (checked < alone) + size(abs(checked - alone))
-                yield [str(depth), variant, size(alone), size(checked), more]
+            rises = [cluster.call(peaks, depth, variant)[0] for depth in (2, 4, 16)]
+            own, checked = (deep - shallow for shallow, deep in zip(*rises[1:], strict=True))
+            own += 12 * sum(each.nbytes for each in MODELS[USUAL](1)[0].parameters())
+            ratio, sides = checked / own, (size(checked), f"its own weights and step {size(own)}")
+            work = "; ".join(filter(None, ["Memory for 12 more layers", variant]))
+            yield [work, *sides, f"{ratio:.2f}x", "≤ 1x", met(ratio <= 1)]
 
 
 def planted() -> Rows:
@@ -159,18 +162,15 @@ def planted() -> Rows:
             with nbdist.start(world, device="cpu") as cluster:
                 for bug in (each for each in catalogue.BUGS.values() if each.ranks == world):
                     outcomes[bug.name] = cluster.call(catalogue.outcome, bug.name, dtype)[0]
-        counts = (sum(column) for column in zip(*(o[:3] for o in outcomes.values()), strict=True))
-        misplaced = ", ".join(name for name, each in outcomes.items() if not each.is_placed)
-        yield [str(dtype), str(len(outcomes)), *map(str, counts), misplaced]
+        for at, (what, share) in enumerate([("twins pass", 1), ("found", 1), ("placed", 0.9)]):
+            lost = [name for name, each in outcomes.items() if not each[at]]
+            count = len(outcomes) - len(lost)
+            sides = f"{count} of {len(outcomes)}", ", ".join(lost), ""
+            yield [f"{dtype}: {what}", *sides, f"≥ {share:.0%}", met(count >= share * len(outcomes))]
 
-
-PARTS = {
-    "time": (times, ["model", "split", "with", "reference", "check", "ratio", f"≤ {TARGET}"]),
-    "memory": (memory, ["layers", "with", "reference's step", "check", "more"]),
-    "catalogue": (planted, ["type", "bugs", "twins pass", "found", "placed", "not placed"]),
-}
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or PARTS:
-        measure, columns = PARTS[part]
-        print_table(columns, list(measure()))
+    parts = {"time": times, "memory": memory, "catalogue": planted}
+    if unknown := set(sys.argv[1:]) - parts.keys():
+        sys.exit(f"There is no part {min(unknown)!r}. Choose from {', '.join(parts)}.")
+    print_table(row for name in sys.argv[1:] or parts for row in parts[name]())

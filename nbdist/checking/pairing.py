@@ -20,7 +20,10 @@ Options = dict[Source, list[Region]]
 _SAME = 1e-5  # Two sketches of the same numbers differ by less, on any two devices.
 _MAX_FAILED_SEARCHES = 8
 _MAX_STACKED = 64
-_LOAD = "Give it the weights that the model was made from, as with `copy.deepcopy` before splitting."
+_LOAD = (
+    "Make it with `copy.deepcopy` before the model is split, and check before either is trained, "
+    "or load the same checkpoint into both."
+)
 
 
 @dataclass(eq=False)
