@@ -166,7 +166,12 @@ def planted() -> Rows:
             lost = [name for name, each in outcomes.items() if not each[at]]
             count = len(outcomes) - len(lost)
             sides = f"{count} of {len(outcomes)}", ", ".join(lost), ""
-            yield [f"{dtype}: {what}", *sides, f"≥ {share:.0%}", met(count >= share * len(outcomes))]
+            yield [
+                f"{dtype}: {what}",
+                *sides,
+                f"≥ {share:.0%}",
+                met(count >= share * len(outcomes)),
+            ]
 
 
 if __name__ == "__main__":

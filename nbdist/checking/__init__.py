@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from nbdist import probes
@@ -55,13 +54,13 @@ def check(
     ...     loss = model(batch).square().mean()
     ...     loss.backward()
     ...     return loss
-    >>> model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+    >>> model = torch.nn.Linear(4, 4)
+    >>> if nbdist.get_world_size() > 1:
+    ...     model = torch.nn.parallel.DistributedDataParallel(model)
     >>> nbdist.check(step, model, torch.ones(2, 4) * nbdist.get_rank()).ok
     True
     """
     probes.CHECK.require()
-    if not dist.is_initialized():
-        raise ValueError("nbdist.check needs a process group: call `nbdist.init_distributed_env()`.")
     rank, device = get_rank(), own_device()
     with _unnoticed(device):
         judge = arguments.agree(step, model, reference, whole_batch, optimizer)

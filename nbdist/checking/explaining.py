@@ -19,7 +19,10 @@ def agreement(comparisons: Sequence[Comparison], world: int) -> str:
         return len({e.key for e in comparisons if e.key.stage == stage and not e.differs})
 
     parts = [counted(count("output"), "output"), *["the loss"] * count("loss")]
-    parts += [counted(count("gradient"), "gradient"), *["the optimiser's step"] * (count("update") > 0)]
+    parts += [
+        counted(count("gradient"), "gradient"),
+        *["the optimiser's step"] * (count("update") > 0),
+    ]
     ranks = f"The {world} ranks compute" if world > 1 else "The model computes"
     return f"{ranks} what one process would: {', '.join(parts[:-1])} and {parts[-1]} agree."
 
@@ -105,9 +108,7 @@ def _gradient(first: Comparison, alike: Sequence[Comparison], plan: Plan) -> str
         scaled = "" if ratio == 1 else f" {_figure(ratio)} times"
         cause = "an all_reduce is missing, of this gradient or of one that flows into it"
         cause = "its uses are tied in the reference, and not added up here" if is_tied else cause
-        return (
-            f"{_amount(first)}, and the {combination} of its copies is{scaled} the reference's: {cause}"
-        )
+        return f"{_amount(first)}, and the {combination} of its copies is{scaled} the reference's: {cause}"
     ratios = [(_ratio(Fit([part]), first) or 0, part.ranks[0]) for part in fit.parts]
     if all(ratio for ratio, _ in ratios):
         each = ", ".join(f"{_figure(ratio)} on rank {rank}" for ratio, rank in ratios[:4])

@@ -1,22 +1,25 @@
 """Lets a check train a model and its optimiser, and then puts everything back."""
 
+import random
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from nbdist.rank.isolation import modules
+from nbdist.rank.isolation import modules, rewind_afterwards
 from nbdist.rank.isolation.journal import Journal, is_readable
 from nbdist.serialization import references
 from nbdist.serialization.sharded import is_dtensor
 
+_Generator = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
 _DEPTH = 5  # From a wrapper to its manager, that one's list, a bucket in it, and its tensor.
 _MAX_ITEMS = 10_000
 _NOT_THE_USERS = ("torch", "nbdist", "builtins", "logging", "threading")
@@ -64,10 +67,14 @@ def kept(model: Module, optimizer: object = None) -> Iterator[Kept]:
 
     Only a write under a `Rehearsal` that reports to `before_write` is seen.
     """
-    parts = [each for each in modules.all_parts([model]).values() if not _is_ddp(each)]
+    everything = modules.all_parts([model]).values()
+    # DDP's attributes go with its reducer's state, but for one flag and the state of its hooks.
+    wrappers = [each for each in everything if isinstance(each, DistributedDataParallel)]
+    parts = [each for each in everything if not isinstance(each, DistributedDataParallel)]
+    hooks = [references.own_dict(state) for each in wrappers for _, state in each._comm_hooks]
     holders = list(modules.holders(parts))
     weights = list(model.parameters())
-    found = list(reachable([*map(vars, parts), *map(vars, weights), optimizer]))
+    found = list(reachable([*map(vars, parts), *map(vars, weights), *hooks, optimizer]))
     known = set(map(id, weights))
     others = [p for p in parameters_of(found) if id(p) not in known]
     holders += [each for each in found if isinstance(each, dict | list | set | deque)]
@@ -76,6 +83,11 @@ def kept(model: Module, optimizer: object = None) -> Iterator[Kept]:
     with ExitStack() as undo:
         undo.callback(_put_back, [(p, _data(p), p.grad) for p in [*weights, *others] if p.is_leaf])
         undo.enter_context(journal.undone(holders))
+        for each in found:
+            rewind_afterwards(each, undo)
+        for each in wrappers:
+            flag = "require_forward_param_sync"
+            undo.callback(setattr, each, flag, getattr(each, flag))
         state = Kept(model, others, journal)
         state.guard(tensors)
         state.clear_gradients()
@@ -95,7 +107,7 @@ def reachable(roots: Iterable[object]) -> Iterator[Any]:
                 if 0 < len(value) <= _MAX_ITEMS:
                     deeper += _items(value)
                     yield value
-            elif isinstance(value, Tensor):
+            elif isinstance(value, Tensor | _Generator):
                 yield value
             elif _is_users(value) and (own := references.own_dict(value)) is not None:
                 deeper += _items(own)
@@ -126,10 +138,6 @@ def _is_users(value: object) -> bool:
     library = type(value).__module__.partition(".")[0]
     code = Module | ModuleType | FunctionType | type
     return library not in _NOT_THE_USERS and not isinstance(value, code)
-
-
-def _is_ddp(module: Module) -> bool:
-    return isinstance(module, DistributedDataParallel)  # Its flags go with its reducer's state.
 
 
 def _is_view(gradient: Tensor | None) -> bool:

@@ -117,4 +117,8 @@ def _is_comparable(value: Any) -> bool:
         return False
     plain = type(value).__name__ in ("Tensor", "Parameter", "DTensor", "AsyncCollectiveTensor")
     wrapped = torch._C._functorch.is_functorch_wrapped_tensor(value)
-    return plain and value.layout is torch.strided and not (wrapped or value.is_nested or value.is_meta)
+    return (
+        plain
+        and value.layout is torch.strided
+        and not (wrapped or value.is_nested or value.is_meta)
+    )

@@ -131,7 +131,9 @@ class _Recorder:
         def note_gradients(inner: Optimizer, *_: Any) -> None:
             for tensor in (each for group in inner.param_groups for each in group["params"]):
                 if tensor.grad is not None and id(tensor) in self._weights:
-                    self._weights[id(tensor)][1].stepped_gradient = self._gradient(tensor, tensor.grad)
+                    self._weights[id(tensor)][1].stepped_gradient = self._gradient(
+                        tensor, tensor.grad
+                    )
 
         foreign = any(not weight.name for weight in self._made.weights)
         self._made.wraps_optimizer = self._inner != [optimizer]

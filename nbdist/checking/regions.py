@@ -158,7 +158,9 @@ def _stripes(side: int, size: int) -> Iterator[list[Runs]]:
             widths = [share * size // sum(shares) for share in shares]
             starts = list(zip(accumulate(widths, initial=0), widths, strict=False))
             yield [
-                tuple((at * count + n * width, at * count + (n + 1) * width) for at, width in starts)
+                tuple(
+                    (at * count + n * width, at * count + (n + 1) * width) for at, width in starts
+                )
                 for n in range(count)
             ]
     for count in sorted({side // size, -(-side // size)} - {1}):  # Dealt in turn, as by a sampler.

@@ -97,7 +97,11 @@ class Rehearsal(TorchDispatchMode):
         self.note_type(operand.dtype)
         if operand.is_cuda and operand.dtype is torch.float32 and _uses_tf32(traits.name):
             self.epsilon = max(self.epsilon, _TF32)
-        if self._jitter and type(operand) is Tensor and not (operand.is_sparse or operand.is_nested):
+        if (
+            self._jitter
+            and type(operand) is Tensor
+            and not (operand.is_sparse or operand.is_nested)
+        ):
             return (*args[:place], self._jitter.moved(operand), *args[place + 1 :])
         return args
 

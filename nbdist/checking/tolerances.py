@@ -46,7 +46,9 @@ def measure(plan: Plan, reading: Reading, comparisons: Sequence[Comparison]) -> 
         sign = (-1) ** run
         nudges = {name: sign * _NUDGE * distance for name, distance in distances.items()}
         jitter = Jitter(sign * _JITTER * unit, run // 2, nudges)
-        moved = plan.reference.run(spots, rules=plan.rules, jitter=jitter, seed=is_random * (run + 1))
+        moved = plan.reference.run(
+            spots, rules=plan.rules, jitter=jitter, seed=is_random * (run + 1)
+        )
         for each in measured:
             each.tolerance = max(each.tolerance, _spread(each, moved.sketches.get(each.key, {})))
     return is_random
@@ -70,7 +72,9 @@ def _doubtful(comparisons: Sequence[Comparison], unit: float, runs: int) -> list
     found = []
     for each in (each for each in comparisons if each.differs):
         fit = each.fit
-        is_far = fit.error > _PLAINLY * each.tolerance and each.relative > min(32 * unit + 0.03, 0.25)
+        is_far = fit.error > _PLAINLY * each.tolerance and each.relative > min(
+            32 * unit + 0.03, 0.25
+        )
         # No rounding scales a whole tensor. But in 16 bits, one that reroutes a token is common.
         is_scaled = fit.size >= FEW and fit.residual < min(each.relative, 1) / _PLAINLY
         needed = 1 if is_scaled else _MAX_RUNS if unit > _AFTER_A_STEP / 2 else 2

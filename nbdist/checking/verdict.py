@@ -63,7 +63,9 @@ def _gap(plan: Plan, reading: Reading) -> tuple[str, str] | None:
         more = f", nor {counted(len(absent) - 1, 'other')}" if absent[1:] else ""
         lack = f"No rank holds the reference's `{absent[0]}`{more}"
         if all(len({each.rank for each in own}) == len(plan.recordings) for own in held.values()):
-            raise CannotCheck(f"{lack}. Give as `reference=` the model that this one was made from.")
+            raise CannotCheck(
+                f"{lack}. Give as `reference=` the model that this one was made from."
+            )
         return absent[0], f"{lack}: a layer was left out when the model was shared among the ranks."
     for source, helds in held.items():
         regions = {region for each in helds for region in each.regions}
@@ -116,10 +118,14 @@ def _first_difference(comparisons: Sequence[Comparison]) -> Comparison | None:
     return decisive
 
 
-def _unseen(plan: Plan, reading: Reading, comparisons: Sequence[Comparison], is_random: bool) -> Iterator[str]:
+def _unseen(
+    plan: Plan, reading: Reading, comparisons: Sequence[Comparison], is_random: bool
+) -> Iterator[str]:
     """Say what an agreement does not show."""
     if not any(each.key == LOSS for each in comparisons):
-        has_none = NUMBER not in reading.sketches[LOSS] or not any(r.losses for r in plan.recordings)
+        has_none = NUMBER not in reading.sketches[LOSS] or not any(
+            r.losses for r in plan.recordings
+        )
         yield "The loss was not compared: " + (
             "the step returns none." if has_none else "the reference's lies between the ranks' own."
         )

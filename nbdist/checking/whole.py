@@ -78,7 +78,10 @@ def copy_of(model: nn.Module, gathered: Mapping[int, Tensor]) -> nn.Module:
             filled.append(module)
     for module in filled:
         vars(memo[id(module)]).update(_attributes(module, memo))
-    if sharded.own_class(model) is not type(model) and (first := next(model.parameters(), None)) is not None:
+    if (
+        sharded.own_class(model) is not type(model)
+        and (first := next(model.parameters(), None)) is not None
+    ):
         _take_inputs_as_fsdp(memo[id(model)], first)
     return memo[id(model)]
 
@@ -145,7 +148,9 @@ def fresh(batch: Any, device: torch.device | None = None) -> Any:
     """Copy a batch for one pass, which may write to it. With `device`, move what is on a GPU."""
 
     def copied(tensor: Tensor) -> Tensor:
-        moved = tensor.detach().to(device if device and tensor.is_cuda else tensor.device, copy=True)
+        moved = tensor.detach().to(
+            device if device and tensor.is_cuda else tensor.device, copy=True
+        )
         return moved.requires_grad_(tensor.requires_grad)
 
     return mapped(batch, copied)
@@ -202,7 +207,9 @@ def _filled(batch: Any, other: Any) -> Any:
     items, others = _items(batch), _items(other)
     if items is None or others is None:
         return batch
-    return _rebuilt(batch, {key: _filled(items.get(key), others.get(key)) for key in items | others})
+    return _rebuilt(
+        batch, {key: _filled(items.get(key), others.get(key)) for key in items | others}
+    )
 
 
 def _items(value: Any) -> dict[Any, Any] | None:

@@ -269,6 +269,7 @@ CHECK = Probe(
             _C._functorch.is_functorch_wrapped_tensor Tensor._is_view""",
         "torch.utils._python_dispatch": "TorchDispatchMode._should_skip_dynamo?",
         "torch.nn.modules.batchnorm": "_BatchNorm",
+        "torch.nn.parallel.distributed": "DistributedDataParallel._comm_hooks",
     },
 )
 COMPILED_NAMES = Probe(

@@ -14,9 +14,7 @@ WORDS = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 0}
 SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
 SMALL |= {"num_attention_heads": 4, "vocab_size": VOCABULARY}
 MODELS = {
-    "gpt2": lambda: hf.GPT2LMHeadModel(
-        hf.GPT2Config(n_embd=32, n_layer=2, n_head=4, **WORDS)
-    ),
+    "gpt2": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=32, n_layer=2, n_head=4, **WORDS)),
     "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**SMALL, num_key_value_heads=2)),
     "bert": lambda: hf.BertForMaskedLM(hf.BertConfig(**SMALL)),
     "mixtral": lambda: hf.MixtralForCausalLM(
@@ -57,7 +55,10 @@ def build(name, split, dtype, device, seed=0):
     else:
         getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
         for part in model.modules():
-            if type(part).__name__ in model._no_split_modules and "Embed" not in type(part).__name__:
+            if (
+                type(part).__name__ in model._no_split_modules
+                and "Embed" not in type(part).__name__
+            ):
                 fully_shard(part, mesh=line(device))
         fully_shard(model, mesh=line(device))
     batch = hf.BatchEncoding({key: own(value, 0, dist.group.WORLD) for key, value in batch.items()})

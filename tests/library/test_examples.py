@@ -9,6 +9,7 @@ import torch
 import nbdist
 
 pytestmark = pytest.mark.slow
+RUN_ON_RANKS = "nbdist.collectives", "nbdist.checking"
 
 
 def run_examples():
@@ -17,7 +18,7 @@ def run_examples():
     report = []
     for item in public:
         home = getattr(item, "__module__", "")
-        if home.startswith("nbdist.collectives") and not hasattr(item, "__members__"):
+        if home.startswith(RUN_ON_RANKS) and not hasattr(item, "__members__"):
             names = {"nbdist": nbdist, "torch": torch, "__name__": "example"}
             test = doctest.DocTestParser().get_doctest(
                 inspect.getdoc(item), names, item.__qualname__, None, 0

@@ -35,7 +35,7 @@ def isolated(namespace: Mapping[str, Any], device: torch.device) -> Iterator[Non
         undo.callback(journal.undo)
         for generator in (each for each in values if isinstance(each, _GENERATORS)):
             with suppress(NotImplementedError, AttributeError):  # Such as a SystemRandom.
-                _rewind_afterwards(generator, undo)
+                rewind_afterwards(generator, undo)
         gradients.shield(own.values(), undo)
         modules.shield(own, journal, undo)
         loaders.shield(found, journal, undo)
@@ -84,7 +84,7 @@ def _run_eagerly(undo: ExitStack) -> None:
     torch.compile = compile_for_user
 
 
-def _rewind_afterwards(generator: object, undo: ExitStack) -> None:
+def rewind_afterwards(generator: object, undo: ExitStack) -> None:
     match generator:
         case random.Random():
             undo.callback(generator.setstate, generator.getstate())

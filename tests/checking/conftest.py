@@ -1,0 +1,1 @@
+from tests.long_runs.conftest import options, two  # noqa: F401 (fixtures)
