@@ -71,8 +71,8 @@ def prepared(name: str, split: str, variant: str, *sizes: int) -> tuple[Callable
     if split == "DDP":
         model = DistributedDataParallel(model)
     elif split == "FSDP2":
-        fully_shard([*model.children()][0], mesh=mesh)
-        fully_shard(model, mesh=mesh)
+        for part in (*model.children(), model):
+            fully_shard(part, mesh=mesh)
     else:
         batch = [whole, wanted]
         plan = {"*.linear1": ColwiseParallel(), "*.linear2": RowwiseParallel()}

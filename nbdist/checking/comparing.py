@@ -183,9 +183,8 @@ class Plan:
         sure: set[str] = set()
         for name in recording.modules:
             held, whole = ours[name], theirs[names.of(name)]
-            if held and (held == whole or (held < whole and name in recording.communicating)):
-                sure.add(name)
-            elif not (held or whole) and renaming.parent(name) in sure:
+            is_same = held == whole and (held or renaming.parent(name) in sure)
+            if is_same or (held and held < whole and name in recording.communicating):
                 sure.add(name)
         for (name, position), pieces in recording.outputs.items():
             if (paired := names.of(name)) in reference.modules:

@@ -65,7 +65,7 @@ def _output(first: Comparison, plan: Plan) -> str:
         cause = scale
     elif len(_ranks(first)) < len({piece.rank for piece in first.pieces}):
         cause = "the other ranks agree, so look for an offset, position or mask of each rank's own"
-    elif _copies_disagree(first):
+    elif first.fit.combination or _copies_disagree(first):
         cause = "each rank has another value, as when an all_reduce is missing"
     return f"{_amount(first)}: {cause}"
 
@@ -108,7 +108,8 @@ def _gradient(first: Comparison, alike: Sequence[Comparison], plan: Plan) -> str
         scaled = "" if ratio == 1 else f" {_figure(ratio)} times"
         cause = "an all_reduce is missing, of this gradient or of one that flows into it"
         cause = "its uses are tied in the reference, and not added up here" if is_tied else cause
-        return f"{_amount(first)}, and the {combination} of its copies is{scaled} the reference's: {cause}"
+        together = f"the {combination} of its copies is{scaled} the reference's"
+        return f"{_amount(first)}, and {together}: {cause}"
     ratios = [(_ratio(Fit([part]), first) or 0, part.ranks[0]) for part in fit.parts]
     if all(ratio for ratio, _ in ratios):
         each = ", ".join(f"{_figure(ratio)} on rank {rank}" for ratio, rank in ratios[:4])

@@ -66,7 +66,8 @@ def pair(reference: Reference, recordings: Sequence[Recording]) -> Pairing:
             finder.by_value(each)
     if not is_by_name:
         _require_some_match(named)
-    _narrow_by_gradient(reference, [each for each in helds if len(each.options) > 1])
+    if all(each.options for each in named):  # Else the reference may not even run.
+        _narrow_by_gradient(reference, [each for each in helds if len(each.options) > 1])
     renamings = [Renaming() for _ in recordings]
     for each in named:
         if len(each.options) == len(next(iter(each.options), ())) == 1:
@@ -177,8 +178,8 @@ class _Finder:
         value, own = held.weight.value, f"Rank {held.rank}'s `{held.weight.name}`"
         if not name:
             raise CannotCheck(
-                f"{own}, of shape {list(value.shape)}, has no counterpart in the reference, by name "
-                "or by value. Give as `reference=` the whole model that this one is a part of."
+                f"{own}, of shape {list(value.shape)}, has no counterpart in the reference, by "
+                "name or by value. Give as `reference=` the whole model that this one is a part of."
             )
         whole = self._shapes[name,]
         regions = next(filter(None, self._usual(whole, held)), None)
@@ -192,8 +193,8 @@ class _Finder:
     def _usual(self, whole: Shape, held: Held) -> Iterator[list[Region]]:
         shape, runs = held.weight.value.shape, held.weight.value.runs
         if runs and len(runs) == len(whole) and tuple(map(length, runs)) == shape:
-            if all(own[-1][1] <= side for own, side in zip(runs, whole, strict=True)):
-                yield [Region(shape, whole, runs)]
+            is_inside = all(own[-1][1] <= side for own, side in zip(runs, whole, strict=True))
+            yield [Region(shape, whole, runs)] * is_inside
         most = self._world * (_MAX_STACKED if whole[1:] == shape and len(shape) > 1 else 1)
         yield self._reference.search.usual(whole, shape, held.peers, most)
 

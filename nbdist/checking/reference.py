@@ -82,7 +82,7 @@ class Reference:
         jitter: Jitter | None = None,
         seed: int = 0,
     ) -> Reading:
-        """Read these spots, and those that the `outputs` could be. It runs only as far as needed."""
+        """Read these spots, and those that the `outputs` could be, running only that far."""
         with kept(self.model) as state:
             return _Run(self, state, spots, outputs or {}, jitter).through(rules or {}, seed)
 

@@ -81,6 +81,8 @@ def _gap(plan: Plan, reading: Reading) -> tuple[str, str] | None:
 def _with_verdicts(comparisons: list[Comparison], ranks: Sequence[Recording]) -> list[Comparison]:
     """Leave out the comparisons that turn out to say nothing."""
     wrong = [each for each in comparisons if each.differs and each.key.stage == "gradient"]
+    gradients = [each for each in comparisons if each.key.stage == "gradient" and each.is_decisive]
+    is_widespread = 2 * sum(each.differs for each in gradients) > len(gradients)
     sources = {each.key.source for each in wrong}
     losses = [value for each in ranks for value in each.losses]
     earlier = (each for each in comparisons if each.key.stage in ("weight", "gradient", "update"))
@@ -90,7 +92,7 @@ def _with_verdicts(comparisons: list[Comparison], ranks: Sequence[Recording]) ->
         if not each.differs:
             return each.key.stage == "second"
         match each.key.stage:
-            case "loss" if not any(one.is_decisive for one in wrong):
+            case "loss" if not is_widespread:
                 # It is a mean with weights that only the step knows, as of tokens among padding.
                 return min(losses) < each.fit.parts[0].wanted[0] < max(losses)
             case "update":  # Its tolerance is measured only while the gradients agree.

@@ -6,9 +6,11 @@ import torch
 import nbdist
 from nbdist.collectives.group_view import own_device
 from tests.checking.ordinary import CASES
-from tests.long_runs.conftest import CPU_AND_GPU
+from tests.gpu.support import needs_gpu
 
 pytestmark = pytest.mark.slow
+# The simulator has neither cuDNN nor fused attention.
+WITH_VENDORS_KERNELS = "dropout", "convolutions", "autocast", "a_pipeline", "recurrent"
 
 
 def right_and_wrong(given):
@@ -30,8 +32,15 @@ def assert_told_apart(right, wrong):
     assert not wrong and not wrong.ok and "gradient" in wrong.findings[0].words, wrong
 
 
-@CPU_AND_GPU
-@pytest.mark.parametrize("name", CASES)
+def everywhere():
+    for name in CASES:
+        yield "cpu", name
+    for name in CASES:
+        marks = [pytest.mark.hardware] * name.startswith(WITH_VENDORS_KERNELS)
+        yield pytest.param("gpu", name, marks=needs_gpu + marks)
+
+
+@pytest.mark.parametrize(("options", "name"), list(everywhere()), indirect=["options"])
 def test_code_as_people_write_it(two, name):
     right, wrong = two.cluster.call(lambda: right_and_wrong(CASES[name](own_device())))[0]
     assert ("draws random numbers" in str(right)) == name.endswith("by_numpy")

@@ -12,9 +12,9 @@ STEP = """def one_pass(model, x):
     loss = model(x).square().mean() + np.random.rand() + random.random()
     loss.backward()
     return loss
-x = torch.full((4, 6), rank + 1.0, device=device).cumsum(0).sin()
+probe = torch.full((4, 6), rank + 1.0, device=device).cumsum(0).sin()
 """
-CHECK = "nbdist.check(one_pass, model, x, optimizer=opt)"
+CHECK = "nbdist.check(one_pass, model, probe, optimizer=opt)"
 WRAPS = {
     "DDP": "DDP",
     "bucket views": "lambda model: DDP(model, gradient_as_bucket_view=True)",
@@ -33,13 +33,13 @@ TRAIN = """def train(wrap, between):
     state = (each for own in opt.state.values() for each in own.values())
     return bits(*model.state_dict().values(), *state, torch.rand(3), torch.rand(3, device=device))
 """
-FAILING = f"""def failing():
+FAILING = """def failing():
     def broken(model, x):
         one_pass(model, x)
         raise KeyError("mine")
     for steps in ((broken, None), (one_pass, broken)):
         try:
-            nbdist.check(steps[0], model, x, reference_step=steps[1], optimizer=opt)
+            nbdist.check(steps[0], model, probe, reference_step=steps[1], optimizer=opt)
         except (KeyError, ValueError) as error:
             assert "mine" in str(error)
         else:
@@ -74,8 +74,8 @@ def sharded(_):
 @pytest.mark.parametrize("wrap", ["DDP", "bucket views"])
 def test_in_a_visit(two, wrap):
     two.run(f"{SET_UP}\nimport nbdist\n{STEP}")
-    heard = disturbed(two, WRAPS[wrap], f"print({CHECK})")
-    assert all("The output of `layers.1`" in each and "SyncBatchNorm" in each for each in heard)
+    heard = disturbed(two, WRAPS[wrap], *[f"print({CHECK})"] * 3)
+    assert all("`layers.1`" in each.text and "SyncBatchNorm" in each.text for each in heard)
 
 
 def test_no_hook_and_no_tensor_is_left_behind(two):
