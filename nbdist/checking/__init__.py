@@ -6,7 +6,7 @@ finds where each weight came from (`pairing`), runs the `reference`, and gives t
 
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from torch import nn
 from nbdist import probes
 from nbdist.checking import arguments, memory, passes, recording, verdict, whole
 from nbdist.checking.errors import CannotCheck, NotAlone
-from nbdist.checking.keeping import Kept, kept
+from nbdist.checking.keeping import kept
 from nbdist.checking.recording import Recording
 from nbdist.checking.reference import Reference
 from nbdist.client.views.check import Report
@@ -28,7 +28,6 @@ from nbdist.rank.integrations import optimizers
 from nbdist.rank.isolation import same_random_state
 
 _LIBRARIES = tuple(f"{Path(each).parent}/" for each in (torch.__file__, Path(__file__).parent))
-_SAME_BATCH = "Every rank was given the same batch, so nothing shows how they would share one."
 
 
 def check(
@@ -67,37 +66,36 @@ def check(
         made = recording.record(rank, step, model, batch, optimizer, device)
         gathered = whole.gather(model, keep=rank == judge.rank) if judge.copies else {}
         sent = None if judge.has_batch else whole.sendable(batch)
-        result: Report | str | None = None
+        result = None
         if received := objects.gather_object((made, sent), judge.rank):
-            try:
-                one = whole.copy_of(model, gathered) if reference is None else reference
-                with _left_alone(model, one), kept(model, optimizer) as state:
-                    given = (whole.wrapped_like(one, model), reference_step or step, whole_batch)
-                    result = _judge(model, *given, state, received)
-            except Exception as error:
-                result = _cause(error, judge.copies)
-            one = gathered = received = None  # The error below would keep them alive.
+            given = reference, reference_step or step, whole_batch
+            result = _judge(model, optimizer, *given, gathered, received)
         result = objects.broadcast_object(result, judge.rank)
     if not isinstance(result, Report):
+        gathered.clear()  # The error's traceback would keep them alive.
         raise ValueError(result)
     return result
 
 
 def _judge(
     model: nn.Module,
-    reference: nn.Module,
+    optimizer: Any,
+    reference: nn.Module | None,
     step: passes.Step,
     batch: Any,
-    state: Kept,
+    gathered: Mapping[int, torch.Tensor],
     received: Sequence[tuple[Recording, Any]],
-) -> Report:
+) -> Report | str:
+    """Give the report, or else the reason why there is none."""
     recordings, batches = zip(*received, strict=True)
-    notes = []
-    if batch is None:
-        batch, count = whole.join(batches)
-        if count == 1 < len(batches) and arguments.is_data_parallel(model):
-            notes.append(_SAME_BATCH)
-    return verdict.judge(Reference(reference, step, batch, state), recordings, notes)
+    try:
+        batch, joined = whole.join(batches) if batch is None else (batch, 0)
+        one = whole.copy_of(model, gathered) if reference is None else reference
+        with _left_alone(model, one), kept(model, optimizer) as state:
+            ready = Reference(whole.wrapped_like(one, model), step, batch, state)
+            return verdict.judge(ready, recordings, joined, arguments.is_data_parallel(model))
+    except Exception as error:
+        return _cause(error, is_copy=reference is None)
 
 
 @contextmanager

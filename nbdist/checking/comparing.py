@@ -116,7 +116,8 @@ class Plan:
             zeros = None if self.is_wrapped else weight.value._replace(sketch=sketches.empty())
             return piece or zeros
 
-        made = _of_weights(key, helds, found, pick, ("", "mean", "sum")[: 1 + 2 * self.is_wrapped])
+        ways: Sequence[Combination] = ("", "mean", "sum") if self.is_wrapped else ("",)
+        made = _of_weights(key, helds, found, pick, ways)
         return made if made and (made.fit.norm or made.fit.error) else None
 
     def _output(self, key: Key, candidates: Mapping[Spot, Sketch]) -> Comparison | None:
@@ -148,7 +149,7 @@ class Plan:
 
         mean = Fit([part(list(losses), sum(values) / len(values))], "mean")
         fits = [Fit([part([rank], sum(own)) for rank, own in losses.items()]), mean]
-        for count in {len(values), np.count_nonzero(values)}:
+        for count in {len(values), sum(value != 0 for value in values)}:
             shares = (share for share in range(1, count + 1) if count % share == 0)
             fits += (Fit([part(list(losses), sum(values) / share)], "sum") for share in shares)
         closest = min(fits, key=lambda each: each.error)

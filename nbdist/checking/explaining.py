@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import combinations
 from math import hypot, isfinite
 
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch import nn
 
 from nbdist import ranksets
 from nbdist.checking import fitting
@@ -12,6 +12,8 @@ from nbdist.checking.comparing import Comparison, Plan
 from nbdist.checking.fitting import Combination, Fit
 from nbdist.checking.sketches import norm
 from nbdist.diagnostics.wording import counted
+
+_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
 
 
 def agreement(comparisons: Sequence[Comparison], world: int) -> str:
@@ -59,7 +61,7 @@ def _output(first: Comparison, plan: Plan) -> str:
             "all_reduce is missing"
         )
     cause = "the outputs before it agree, so the mistake is in it, or in how its input was made"
-    if isinstance(plan.reference.modules[first.name], _BatchNorm):
+    if type(plan.reference.modules[first.name]) in _BATCH_NORMS:
         cause = "each rank normalises by its own rows' statistics, which SyncBatchNorm would share"
     elif (ratio := _ratio(first.fit, first)) and (scale := _scale(ratio, len(plan.recordings))):
         cause = scale

@@ -34,7 +34,7 @@ class Kept:
         self._by_storage: dict[int, list[Tensor]] = defaultdict(list)
         # These are views of a buffer that something else reads, so they must stay.
         self._views = [(p, p.grad) for p in self._weights if p.is_leaf and _is_view(p.grad)]
-        self.guard(view for _, view in self._views)
+        self.guard(view for _, view in self._views if view is not None)
 
     def guard(self, tensors: Iterable[Tensor]) -> None:
         for tensor in map(_storing, tensors):

@@ -127,7 +127,7 @@ class Search:
 
 def _blocks(whole: Shape, shape: Shape, peers: Sequence[Shape]) -> list[list[Runs]]:
     """Give the unbroken runs that a piece could hold along each dimension."""
-    found = []
+    found: list[list[Runs]] = []
     for dim, (side, size) in enumerate(zip(whole, shape, strict=True)):
         starts = {*range(0, side, size), side - size}
         sizes = [peer[dim] for peer in peers if len(peer) == len(whole)]

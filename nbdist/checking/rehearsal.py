@@ -25,7 +25,6 @@ _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtens
 _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "_grouped_mm": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
 _PRODUCTS |= dict.fromkeys(["convolution", "convolution_backward", "_trilinear"], 0)
 _PRODUCTS |= dict.fromkeys(["_cudnn_rnn", "mkldnn_rnn_layer"], 0)
-_CUDNN = ("convolution", "_cudnn_rnn")
 
 
 class Jitter(NamedTuple):
@@ -195,8 +194,9 @@ def _constant(name: str, values: dict[str, Any]) -> Tensor | float | None:
 
 
 def _uses_tf32(name: str) -> bool:
-    backend = torch.backends.cudnn.conv if name.startswith(_CUDNN) else torch.backends.cuda.matmul
-    return backend.fp32_precision == "tf32"  # type: ignore[attr-defined]
+    cudnn: Any = torch.backends.cudnn
+    backend = cudnn.conv if name.startswith("convolution") else torch.backends.cuda.matmul
+    return (cudnn.rnn if name == "_cudnn_rnn" else backend).fp32_precision == "tf32"
 
 
 @functools.lru_cache(maxsize=8)

@@ -13,25 +13,35 @@ from nbdist.client.views.check import Report, report
 from nbdist.diagnostics.wording import counted, quoted
 
 _COARSE = 0.15
+_SAME_BATCH = "Every rank was given the same batch, so nothing shows how they would share one."
+_JOINED = (
+    "The ranks' batches were joined along their first dimension. If they are split along another, "
+    "give `whole_batch=`."
+)
 _RANDOM = (
     "The step draws random numbers that no two layouts can share, so the tolerance allows for "
     "them too, and a mistake smaller than their effect is not seen."
 )
 
 
-def judge(reference: Reference, recordings: Sequence[Recording], notes: Sequence[str]) -> Report:
+def judge(
+    reference: Reference, recordings: Sequence[Recording], joined: int, is_data_parallel: bool
+) -> Report:
+    """Make the report. The whole batch was `joined` from so many, or from 0 if it was given."""
     plan = Plan(reference, recordings, pairing.pair(reference, recordings))
     reading = reference.run(plan.spots, outputs=plan.outputs, rules=plan.rules)
     _require_a_pass(reading)
     gap = _gap(plan, reading)
     comparisons = plan.compare(reading)
-    is_random, notes = tolerances.measure(plan, reading, comparisons), list(notes)
+    is_random = tolerances.measure(plan, reading, comparisons)
     comparisons = _with_verdicts(comparisons, recordings)
     first = _first_difference(comparisons)
+    notes = [_SAME_BATCH] * (is_data_parallel and joined == 1 < len(recordings))
     if gap and not (first and first.key.stage == "weight"):
         place, sentence = gap
     elif first:
         place, sentence = first.name, explaining.explain(first, comparisons, plan)
+        notes += [_JOINED] * (joined > 1 and first.key.stage == "output")
     else:
         place, sentence = None, explaining.agreement(comparisons, len(recordings))
         notes += _unseen(plan, reading, comparisons, is_random)

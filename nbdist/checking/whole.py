@@ -44,6 +44,13 @@ class Replica(nn.Module):
         return nullcontext()
 
 
+class BatchNorm(nn.BatchNorm1d):
+    """Stands in for SyncBatchNorm, which takes inputs of any number of dimensions."""
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        pass
+
+
 def gather(model: nn.Module, keep: bool) -> dict[int, Tensor]:
     """Give each DTensor of a model whole, by its id. Every rank calls this, and one keeps them."""
     found = {}
@@ -74,7 +81,7 @@ def copy_of(model: nn.Module, gathered: Mapping[int, Tensor]) -> nn.Module:
         elif "_orig_mod" in module._modules:
             memo[id(module)] = memo[id(module._modules["_orig_mod"])]
         else:
-            memo[id(module)] = object.__new__(_unsharded_class(type(module), module))
+            memo[id(module)] = object.__new__(_unsharded_class(module))
             filled.append(module)
     for module in filled:
         vars(memo[id(module)]).update(_attributes(module, memo))
@@ -101,9 +108,11 @@ def _attributes(module: nn.Module, memo: dict[int, Any]) -> Iterator[tuple[str, 
         yield name, value
 
 
-def _unsharded_class(kind: type, module: nn.Module) -> type:
+def _unsharded_class(module: nn.Module) -> type:
+    if isinstance(module, nn.SyncBatchNorm):
+        return BatchNorm
     own = sharded.own_class(module)
-    return kind if own is kind else _with_idle_methods(own)
+    return own if own is type(module) else _with_idle_methods(own)
 
 
 @functools.lru_cache(maxsize=32)

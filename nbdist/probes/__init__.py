@@ -268,7 +268,6 @@ CHECK = Probe(
         "torch": """_C._DisableTorchDispatch _C._DisableAutocast _ops.OpOverload._schema
             _C._functorch.is_functorch_wrapped_tensor Tensor._is_view""",
         "torch.utils._python_dispatch": "TorchDispatchMode._should_skip_dynamo?",
-        "torch.nn.modules.batchnorm": "_BatchNorm",
         "torch.nn.parallel.distributed": "DistributedDataParallel._comm_hooks",
     },
 )

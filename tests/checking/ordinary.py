@@ -292,6 +292,14 @@ def a_reference_in_float32_on_the_cpu_of_one_rank(device):
 
 
 @case
+def a_static_graph_with_sparse_gradients(device):
+    model = make(GPT, FLOAT, device)
+    model.embed.sparse = device.type == "cpu"  # NCCL cannot reduce them.
+    model = DDP(model, static_graph=True)
+    return arguments(model, own_rows(text(device)), optimizer=torch.optim.SGD)
+
+
+@case
 def a_compiled_model(device):
     model = torch.compile(DDP(make(Classifier, FLOAT, device)), backend="eager")
     return arguments(model, own_rows(examples(FLOAT, device)))

@@ -75,7 +75,7 @@ def sharded(_):
 def test_in_a_visit(two, wrap):
     two.run(f"{SET_UP}\nimport nbdist\n{STEP}")
     heard = disturbed(two, WRAPS[wrap], *[f"print({CHECK})"] * 3)
-    assert all("`layers.1`" in each.text and "SyncBatchNorm" in each.text for each in heard)
+    assert all("The output of `layers.0`" in each.text for each in heard)  # After its own mean.
 
 
 def test_no_hook_and_no_tensor_is_left_behind(two):
