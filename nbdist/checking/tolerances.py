@@ -32,8 +32,7 @@ def measure(plan: Plan, reading: Reading, comparisons: Sequence[Comparison]) -> 
     measured = [each for each in comparisons if each.key.stage != "weight"]
     for each in measured:
         each.tolerance = _floor(each, unit, plan)
-    gradients = (each for each in measured if each.key.stage == "gradient" and each.is_decisive)
-    distances = {name: min(each.relative, 1) for each in gradients for name in each.key.source}
+    gradients = [each for each in measured if each.key.stage == "gradient" and each.is_decisive]
     is_random = any(each.draws is None or each.draws != reading.draws for each in plan.recordings)
     for run in range(_MAX_RUNS):
         if not (doubtful := _doubtful(measured, unit, run)):
@@ -44,7 +43,9 @@ def measure(plan: Plan, reading: Reading, comparisons: Sequence[Comparison]) -> 
             if each.key.stage in stages and each.differs:
                 spots[each.key].update(part.spot for part in each.fit.parts)
         sign = (-1) ** run
-        nudges = {name: sign * _NUDGE * distance for name, distance in distances.items()}
+        nudges = {
+            name: sign * _NUDGE * _rounding(each) for each in gradients for name in each.key.source
+        }
         jitter = Jitter(sign * _JITTER * unit, run // 2, nudges)
         moved = plan.reference.run(
             spots, rules=plan.rules, jitter=jitter, seed=is_random * (run + 1)
@@ -65,6 +66,12 @@ def _floor(comparison: Comparison, unit: float, plan: Plan) -> float:
     if stage == "second" and plan.is_stepped:
         unit = max(unit, _AFTER_A_STEP)
     return unit * min(fit.magnitude, 8 * fit.norm)
+
+
+def _rounding(gradient: Comparison) -> float:
+    """Give as much of a gradient's relative distance as rounding is known to account for."""
+    fit = gradient.fit
+    return min(fit.error, gradient.tolerance, fit.norm) / (fit.norm or 1)
 
 
 def _doubtful(comparisons: Sequence[Comparison], unit: float, runs: int) -> list[Comparison]:

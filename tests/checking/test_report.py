@@ -109,3 +109,15 @@ def test_under_torchrun(tmp_path):
     first, second = ((tmp_path / rank).read_text() for rank in "01")
     assert first == second and first.startswith("✓ The 2 ranks compute what one process would")
     assert "\n✕ The gradient of `blocks.1.norm2.weight`" in first
+
+
+@pytest.mark.slow
+def test_the_step_of_a_wrong_gradient_is_not_ticked(ranks):
+    def run():
+        return nbdist.check(
+            **BUGS["column_input_gradient_not_reduced"].build(True, torch.float32, CPU)
+        )
+
+    rows = [row for row in ranks(2).call(run)[0].rows if row.backward]
+    assert {row.backward.state for row in rows} == {"right", "wrong"}
+    assert [row.step.state for row in rows] == [row.backward.state for row in rows]

@@ -74,8 +74,8 @@ def sharded(_):
 @pytest.mark.parametrize("wrap", ["DDP", "bucket views"])
 def test_in_a_visit(two, wrap):
     two.run(f"{SET_UP}\nimport nbdist\n{STEP}")
-    heard = disturbed(two, WRAPS[wrap], *[f"print({CHECK})"] * 3)
-    assert all("The output of `layers.0`" in each.text for each in heard)  # After its own mean.
+    # That layer is given its input less a mean that is each rank's own.
+    disturbed(two, WRAPS[wrap], *[f"assert {CHECK}.place == 'layers.0'"] * 3)
 
 
 def test_no_hook_and_no_tensor_is_left_behind(two):

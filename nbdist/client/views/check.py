@@ -15,10 +15,10 @@ _COLOURS = {"right": "#2f9e5b", "wrong": "#e0483e", "apart": "#c98a1b"}
 _SYMBOLS = {"right": "✓", "wrong": "✕", "apart": "≠"}
 _LINE, _TILE, _BAR, _MARK = 20, 40, 56, 136
 _DECADES = 8  # A bar is empty at 1e-8, and full at 1.
-_MAX_NESTED = 4
+_MAX_PILED = 4
 _LEGEND = (
     "A number is the distance from the reference, over the reference's norm. Its bar is on a log "
-    "scale, with a tick at the tolerance. Colours are ranks, and nested boxes are copies."
+    "scale, with a tick at the tolerance. Colours are ranks, and piled boxes are copies."
 )
 _APART = "≠ marks an output that is laid out in some other way, or that nothing depends on."
 
@@ -80,7 +80,7 @@ def report(sentence: str, place: str | None, notes: Sequence[str], rows: list[Ro
     findings += (Text(note, "minor") for note in notes)
     shown = list(_folded(rows, place))
     table = Table(_COLUMNS, [[_label(r), r.layout, *map(_words, r.marks)] for r in shown])
-    picture = tag("div.block", svg.embedded(_picture(shown, place), sentence))
+    picture = tag("div.tall", svg.embedded(_picture(shown, place), sentence))
     blocks: list[Text | Table | Figure] = [Figure(picture, ["", *table.lines()])]
     blocks.append(Text(_LEGEND, "minor", legend=True))
     if any(mark and mark.state == "apart" for row in shown for mark in row.marks):
@@ -178,11 +178,12 @@ def _picture(rows: Sequence[Row], place: str | None) -> str:
 def _tile(tile: Tile, x: float, y: float) -> Iterator[Markup]:
     left, right = x + tile.left * _TILE, x + tile.right * _TILE
     top, bottom = y + tile.top * (_LINE - 4), y + tile.bottom * (_LINE - 4)
-    ranks = tile.ranks[:_MAX_NESTED]
-    for at, rank in enumerate(ranks):
-        dx, dy = (at / len(ranks) * side for side in (right - left, bottom - top))
-        yield svg.box(left + dx, right, top + dy, bottom, fill=_colour(rank))
-    yield svg.box(left, right, top, bottom, fill="none", stroke=svg.GREY, stroke_width=0.5)
+    ranks = tile.ranks[:_MAX_PILED]
+    dx, dy = (side / (2 * len(ranks) + 1) for side in (right - left, bottom - top))
+    for behind, rank in enumerate(reversed(ranks)):  # Copies are a pile of cards.
+        ahead = len(ranks) - 1 - behind
+        edges = left + ahead * dx, right - behind * dx, top + behind * dy, bottom - ahead * dy
+        yield svg.box(*edges, fill=_colour(rank), stroke=svg.GREY, stroke_width=0.5)
 
 
 def _bar(mark: Mark, x: float, top: float) -> Iterator[Markup]:
