@@ -66,6 +66,27 @@ if rank == 1:
 if rank == 3:
     net[0].bias.grad[5] = torch.inf"""
 
+CHECK = """%%distributed
+import copy
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+def step(model, x):
+    loss = model(x).square().mean()
+    loss.backward()
+    return loss
+torch.manual_seed(0)
+layers = nn.Linear(16, 32), nn.LayerNorm(32), nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32)
+net = nn.Sequential(*layers, nn.Linear(32, 4))
+reference = copy.deepcopy(net)
+parallelize_module(net, mesh["tp"], {"2": ColwiseParallel(), "4": RowwiseParallel()})
+x = torch.randn(2, 8, 16)[mesh["dp"].get_local_rank()]
+def parallel_step(model, x):
+    loss = step(model, x)
+    for name, weight in model.named_parameters():
+        gradient = weight.grad.to_local() if name[0] in "24" else weight.grad
+        dist.all_reduce(gradient, group=mesh["dp"].get_group())
+        gradient /= 1 if name[0] in "24" else 2
+    return loss"""
+
 JOB_SETUP = """%%distributed --setup
 import time
 torch.manual_seed(0)
@@ -117,6 +138,12 @@ with tempfile.TemporaryDirectory() as folder, Lab(Path(folder), 1000, 1200, scal
     for name, line in (("show", "show weight"), ("model", "show model"), ("memory", "memory")):
         cell = lab.run(f"%dist {line}")
         take(lab, f"{name}.png", cell, cell)
+
+    lab.run(CHECK)
+    cell = lab.run(
+        "%%distributed\nnbdist.check(parallel_step, net, x, reference, reference_step=step)"
+    )
+    take(lab, "check.png", cell, cell)
 
     dashboard, cell = lab.run("%dist status"), lab.begin(STRAGGLER)
     expect(dashboard).to_contain_text(re.compile(r"waited (up to )?([4-9]|\d\d)\."))

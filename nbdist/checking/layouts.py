@@ -66,7 +66,7 @@ def _layout(fit: Fit, world: int) -> tuple[str, tuple[Tile, ...]]:
     words += (_split(regions, dim, view == "flat") for dim in cuts)
     if fit.combination:
         words.append("partial sums" if fit.combination == "sum" else "yet to be averaged")
-    elif copies > 1:
+    elif copies > 1 and fit.covered <= fit.size:  # Else they only have the same values.
         words.append(f"{copies} copies" if cuts else "replicated")
     where = f" on {ranksets.named(ranks)}" if len(ranks) < world else ""
     text = f"{list(regions[0].whole)} {', '.join(words) or 'whole'}{where}"
@@ -78,7 +78,7 @@ def _split(regions: Sequence[Region], dim: int, is_flat: bool) -> str:
     runs = sorted({each.runs[dim] for each in regions if dim < len(each.runs)})
     sizes = [length(each) for each in runs]
     is_even = len(set(sizes)) == 1 or len(sizes) > 4
-    shares = f"in {len(sizes)}" if is_even else f"as {'+'.join(map(str, sizes))}"
+    shares = f"in {max(len(sizes), regions[0].whole[dim] // sizes[0])}" if is_even else f"as {'+'.join(map(str, sizes))}"
     stripes = " by stripes" if any(len(each) > 1 for each in runs) else ""
     return f"{'' if is_flat else f'dim {dim} '}split {shares}{stripes}"
 

@@ -74,8 +74,8 @@ def sharded(_):
 @pytest.mark.parametrize("wrap", ["DDP", "bucket views"])
 def test_in_a_visit(two, wrap):
     two.run(f"{SET_UP}\nimport nbdist\n{STEP}")
-    # That layer is given its input less a mean that is each rank's own.
-    disturbed(two, WRAPS[wrap], *[f"assert {CHECK}.place == 'layers.0'"] * 3)
+    # Each rank renormalises the rows that it looks up, so those replicas have drifted apart.
+    disturbed(two, WRAPS[wrap], *[f"assert (said := {CHECK}).place == 'table.weight', said"] * 3)
 
 
 def test_no_hook_and_no_tensor_is_left_behind(two):
