@@ -39,6 +39,8 @@ def innermost(optimizer: object) -> list[Optimizer]:
             f"This {type(optimizer).__name__} holds no torch.optim.Optimizer, so there is none to "
             "build for the reference. Leave out `optimizer=`, or have it step one of torch's."
         )
+    if any(isinstance(each, torch.optim.LBFGS) for each in inner):
+        raise CannotCheck("LBFGS makes passes of its own in its step. Leave out `optimizer=`.")
     return inner
 
 

@@ -153,7 +153,7 @@ class _Recorder:
     def _follow_collectives(self, undo: ExitStack) -> None:
         """Note the modules with several children that make collectives, as those of experts do."""
         for name, module in passes.first_names(self._model).items():
-            if name and len(module._modules) > 1 and type(module).forward is not nn.Module.forward:
+            if name and passes.takes_hooks(module) and len(module._modules) > 1:
                 before: list[int] = []
 
                 def enter(*_: Any, before: list[int] = before) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nbdist.checking.errors import NotAlone
 
@@ -25,10 +25,17 @@ _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtens
 _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "_grouped_mm": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
 _PRODUCTS |= dict.fromkeys(["convolution", "convolution_backward", "_trilinear"], 0)
 _PRODUCTS |= dict.fromkeys(["_cudnn_rnn", "mkldnn_rnn_layer"], 0)
+# These may add up a long run of 16-bit numbers in 16 bits, and so lose the later ones.
+_NARROW_SUMS = {f"native_{kind}_norm_backward" for kind in ("layer", "group", "batch")}
+_NARROW_SUMS |= {"embedding_dense_backward", "index_add", "scatter_add", "index_put"}
+_NARROW_SUMS |= {"_index_put_impl"}
 
 
 class Jitter(NamedTuple):
-    """Moves one operand of every product by up to `size` of itself, as another rounding would."""
+    """Moves one operand of every product by up to `size` of itself, as another rounding would.
+
+    With it, long sums are made in float32, which shows what the reference loses in 16 bits.
+    """
 
     size: float
     seed: int
@@ -85,6 +92,8 @@ class Rehearsal(TorchDispatchMode):
             self._before_write(args[place] if place < len(args) else kwargs.get(name))
         if traits.operand is not None:
             args = self._before_product(traits, args)
+        if self._jitter and traits.name.removesuffix("_") in _NARROW_SUMS and "out" not in kwargs:
+            return _in_float32(func, args, kwargs, in_place=bool(traits.written))
         if not traits.is_random:
             return func(*args, **kwargs)
         return self._without_noise(func, traits.name, args, kwargs)
@@ -168,9 +177,18 @@ def _traits(func: Any) -> _Traits | None:
         or any(each.name in ("dropout_p", "dropout") for each in arguments)
     )
     operand = _PRODUCTS.get(name, 0 if name.startswith("_scaled_dot_product") else None)
-    if is_collective or is_random or written or operand is not None:
+    if is_collective or is_random or written or operand is not None or name in _NARROW_SUMS:
         return _Traits(name, is_collective, is_random, written, operand)
     return None
+
+
+def _in_float32(func: Any, args: Any, kwargs: dict[str, Any], in_place: bool) -> Any:
+    """Call an operator on 16-bit numbers as if it added them in 32."""
+    if (dtype := args[0].dtype) not in (torch.bfloat16, torch.float16):
+        return func(*args, **kwargs)
+    wide = tree_map_only(Tensor, lambda each: each.float() if each.dtype is dtype else each, args)
+    result = func(*wide, **kwargs)
+    return args[0].copy_(result) if in_place else tree_map_only(Tensor, lambda t: t.to(dtype), result)
 
 
 def _constant(name: str, values: dict[str, Any]) -> Tensor | float | None:

@@ -10,7 +10,7 @@ from nbdist.checking.errors import CannotCheck
 from nbdist.checking.recording import Recording
 from nbdist.checking.reference import LOSS, NUMBER, Reading, Reference
 from nbdist.client.views.check import Report, report
-from nbdist.diagnostics.wording import counted, quoted
+from nbdist.diagnostics.wording import counted
 
 _COARSE = 0.15
 _SAME_BATCH = "Every rank was given the same batch, so nothing shows how they would share one."
@@ -69,9 +69,9 @@ def _gap(plan: Plan, reading: Reading) -> tuple[str, str] | None:
     """Find a weight that the reference trains, and that the ranks do not hold all of."""
     held = plan.pairing.weights
     names = {name for source in held for name in source}
-    if absent := [n for n in plan.reference.weights if n in reading.backward_order.keys() - names]:
-        more = f", nor {counted(len(absent) - 1, 'other')}" if absent[1:] else ""
-        lack = f"No rank holds the reference's `{absent[0]}`{more}"
+    trained = (name for name in plan.reference.weights if name in reading.backward_order)
+    if absent := [name for name in trained if name not in names]:
+        lack = f"No rank holds the reference's {_and_more(absent)}"
         if all(len({each.rank for each in own}) == len(plan.recordings) for own in held.values()):
             raise CannotCheck(
                 f"{lack}. Give as `reference=` the model that this one was made from."
@@ -152,7 +152,10 @@ def _unseen(
         )
     if plan.is_stepped:
         if idle := [name for name in reading.backward_order if name not in plan.rules]:
-            more = f" and {counted(len(idle) - 3, 'other')}" if idle[3:] else ""
-            yield f"The optimiser does not hold {quoted(idle[:3])}{more}, which it never updates."
+            yield f"The optimiser does not hold {_and_more(idle)}."
         if not any(each.fit.norm for each in comparisons if each.key.stage == "update"):
             yield "The optimiser's step changes no weight, as when its learning rate is 0."
+
+
+def _and_more(names: Sequence[str]) -> str:
+    return f"`{names[0]}`" + f", nor {counted(len(names) - 1, 'other')}" * (len(names) > 1)

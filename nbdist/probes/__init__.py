@@ -268,6 +268,7 @@ CHECK = Probe(
         "torch": """_C._DisableTorchDispatch _C._DisableAutocast _ops.OpOverload._schema
             _C._functorch.is_functorch_wrapped_tensor Tensor._is_view""",
         "torch.utils._python_dispatch": "TorchDispatchMode._should_skip_dynamo?",
+        "torch.utils._pytree": "tree_map_only",
         "torch.nn.parallel.distributed": "DistributedDataParallel._comm_hooks",
     },
 )

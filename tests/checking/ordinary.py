@@ -300,6 +300,16 @@ def a_static_graph_with_sparse_gradients(device):
 
 
 @case
+def so_many_tokens_that_sums_in_bfloat16_lose_some(device):
+    def layers():
+        return nn.Sequential(nn.Embedding(4, WIDTH), nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4))
+
+    model = make(layers, torch.bfloat16, device)
+    tokens = torch.randint(4, (2, 2**14), generator=torch.Generator().manual_seed(0))
+    return arguments(DDP(model), own_rows(tokens.to(device)), optimizer=None)
+
+
+@case
 def a_compiled_model(device):
     model = torch.compile(DDP(make(Classifier, FLOAT, device)), backend="eager")
     return arguments(model, own_rows(examples(FLOAT, device)))

@@ -65,6 +65,7 @@ REFUSALS = {
     "batch=(*batch, rank), step=lambda m, b: plain_step(m, b[:2])": (
         "`batch[2]` differs, and has no rows. Give `whole_batch=`"
     ),
+    "optimizer=torch.optim.LBFGS(model.parameters())": "LBFGS makes passes of its own",
     "optimizer=0.1": "`optimizer` is a float, which has no `step()`",
     "optimizer=torch.optim.SGD(model.parameters()) if rank else None": "Only rank 1 gave `optim",
 }
