@@ -78,7 +78,11 @@ def _split(regions: Sequence[Region], dim: int, is_flat: bool) -> str:
     runs = sorted({each.runs[dim] for each in regions if dim < len(each.runs)})
     sizes = [length(each) for each in runs]
     is_even = len(set(sizes)) == 1 or len(sizes) > 4
-    shares = f"in {max(len(sizes), regions[0].whole[dim] // sizes[0])}" if is_even else f"as {'+'.join(map(str, sizes))}"
+    shares = (
+        f"in {max(len(sizes), regions[0].whole[dim] // sizes[0])}"
+        if is_even
+        else f"as {'+'.join(map(str, sizes))}"
+    )
     stripes = " by stripes" if any(len(each) > 1 for each in runs) else ""
     return f"{'' if is_flat else f'dim {dim} '}split {shares}{stripes}"
 

@@ -188,7 +188,9 @@ def _in_float32(func: Any, args: Any, kwargs: dict[str, Any], in_place: bool) ->
         return func(*args, **kwargs)
     wide = tree_map_only(Tensor, lambda each: each.float() if each.dtype is dtype else each, args)
     result = func(*wide, **kwargs)
-    return args[0].copy_(result) if in_place else tree_map_only(Tensor, lambda t: t.to(dtype), result)
+    return (
+        args[0].copy_(result) if in_place else tree_map_only(Tensor, lambda t: t.to(dtype), result)
+    )
 
 
 def _constant(name: str, values: dict[str, Any]) -> Tensor | float | None:

@@ -10,5 +10,6 @@ from tests.checking.catalogue import outcome
 
 dist.init_process_group("gloo")
 found = outcome("column_input_gradient_not_reduced", torch.float32)
-Path(sys.argv[1], str(dist.get_rank())).write_text(f"{found.right}\n{found.wrong}")
+path = Path(sys.argv[1], str(dist.get_rank()))
 dist.destroy_process_group()
+path.write_text(f"{found.right}\n{found.wrong}")
