@@ -152,8 +152,9 @@ class Plan:
         for count in {len(values), sum(value != 0 for value in values)}:
             shares = (share for share in range(1, count + 1) if count % share == 0)
             fits += (Fit([part(list(losses), sum(values) / share)], "sum") for share in shares)
-        closest = min(fits, key=lambda each: each.error)
-        return Comparison(LOSS, closest if isfinite(closest.error) else mean)
+        # Of two readings that are as close, the first is the plainer.
+        closest = min(fits, key=lambda each: max(abs(each.got - each.wanted)))
+        return Comparison(LOSS, closest if isfinite(mean.error) else mean)
 
     def _rules(self) -> dict[str, Rule]:
         rules: dict[str, Rule] = {}
