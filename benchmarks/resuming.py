@@ -1,6 +1,6 @@
 """What --restarts costs, beside torchrun --max-restarts with torch.distributed.checkpoint.
 
-python -m benchmarks.resuming [following | pauses | data | deaths]
+python -m benchmarks.resuming [following | pauses | data | deaths | gpu]
 """
 
 import contextlib
@@ -23,7 +23,9 @@ from tests.support.leaks import wait_until
 
 RANKS, REPEATS, BATCHES = 2, 9, 10_000
 LAYERS = (9, 86)  # With Adam's two moments, about a tenth of a GiB and a whole one.
+GPU_LAYERS, GPU_PLACES = 344, (100, 300, 500)  # Four GiB.
 PLACES = (100, 5_000, 9_500)  # In the epoch, where a rank is killed.
+PLAIN_LOADER = "torch.utils.data import DataLoader"
 PAUSE_TARGET, DEATH_TARGET, PEER_TARGET, STEP_TARGET = 1.5, 2.0, 3.0, 1.01
 
 # A step of the large model would take a second here. So a small head trains, and each step changes
@@ -34,10 +36,10 @@ began = time.time()
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DistributedSampler, TensorDataset
 from {loaders} as DataLoader
-layers = [torch.nn.Linear(1024, 1024, bias=False) for _ in range({layers})]
+layers = [torch.nn.Linear(1024, 1024, bias=False, device="{device}") for _ in range({layers})]
 model = fully_shard(torch.nn.Sequential(*layers))
 opt = torch.optim.Adam(model.parameters())
-head = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
+head = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1, device="{device}"))
 head_opt = torch.optim.SGD(head.parameters(), 0.01)
 data = TensorDataset(torch.randn({batches} * 4 * dist.get_world_size(), 8))
 loader = DataLoader(data, 4, sampler=(sampler := DistributedSampler(data)))
@@ -50,7 +52,7 @@ def state():
 firsts, pid, gaps, last = [each.view(-1)[:1] for each in state()], None, [], time.perf_counter()
 def step(x, number):
     global pid, last
-    head(x).square().mean().backward()
+    head(x.to("{device}")).square().mean().backward()
     head_opt.step(); head_opt.zero_grad()
     torch._foreach_add_(firsts, 1)
     gaps.append(time.perf_counter() - last); last = time.perf_counter()
@@ -96,8 +98,9 @@ for number, (x,) in enumerate(loader, first):
             print(paused, time.perf_counter() - began, file=file)
 """
 CLONE = """
-dist.barrier(); began = time.perf_counter()
+dist.barrier(); firsts[0].item(); began = time.perf_counter()
 copies = [each.clone() for each in state()]
+firsts[0].item()  # Waits for a GPU.
 clone_seconds, nbytes = time.perf_counter() - began, sum(each.nbytes for each in copies)
 del copies
 """
@@ -130,8 +133,10 @@ def verdict(figure: float, target: float, at_least: bool = False) -> str:
     return f"{figure:.3g}, target {'≥' if at_least else '≤'} {target:g}{'' if met else ': MISSED'}"
 
 
-def set_up(layers: int, folder: str, loaders: str = "torch.utils.data import DataLoader") -> str:
-    return SETUP.format(layers=layers, folder=folder, batches=BATCHES, loaders=loaders)
+def set_up(layers: int, folder: str, device: str = "cpu", loaders: str = PLAIN_LOADER) -> str:
+    return SETUP.format(
+        layers=layers, folder=folder, batches=BATCHES, loaders=loaders, device=device
+    )
 
 
 def following() -> None:
@@ -145,9 +150,9 @@ def following() -> None:
     print(f"A step: {spread(times[0])}. With --restarts, times {verdict(ratio, STEP_TARGET)}")
 
 
-def pauses(layers: int) -> float:
-    with tempfile.TemporaryDirectory() as folder, nbdist.start(n=RANKS, device="cpu") as cluster:
-        cluster.run(set_up(layers, folder), setup=True)
+def pauses(layers: int, device: str = "cpu") -> float:
+    with tempfile.TemporaryDirectory() as folder, nbdist.start(n=RANKS, device=device) as cluster:
+        cluster.run(set_up(layers, folder, device), setup=True)
         job, ours, clones = cluster.submit(OURS, restarts=1), [], []
         for _ in range(REPEATS + 3):  # The first ones allocate.
             with contextlib.redirect_stdout(io.StringIO()):
@@ -191,10 +196,10 @@ def lines(folder: str, name: str) -> list[list[float]]:
     return [[*map(float, line.split())] for line in text.split("\n")[:-1]]
 
 
-def kill_at_each_place(folder: str) -> list[float]:
+def kill_at_each_place(folder: str, places: tuple[int, ...] = PLACES) -> list[float]:
     """Give the seconds from each kill to the new rank's first step, less the set-up's own."""
     seconds = []
-    for place in PLACES:
+    for place in places:
         wait_until(lambda at=place: any(n >= at for _, n, _ in lines(folder, "rank1")), 600)
         pid, killed = lines(folder, "rank1")[-1][0], time.time()
         os.kill(int(pid), signal.SIGKILL)
@@ -204,16 +209,22 @@ def kill_at_each_place(folder: str) -> list[float]:
     return seconds
 
 
-def deaths(layers: int, pause: float | None = None) -> None:
-    with tempfile.TemporaryDirectory() as folder, nbdist.start(n=RANKS, device="cpu") as cluster:
-        cluster.run(set_up(layers, folder), setup=True)
+def our_deaths(layers: int, device: str = "cpu", places: tuple[int, ...] = PLACES) -> list[float]:
+    with tempfile.TemporaryDirectory() as folder, nbdist.start(n=RANKS, device=device) as cluster:
+        cluster.run(set_up(layers, folder, device), setup=True)
         with contextlib.redirect_stdout(io.StringIO()):
             cluster.snapshot(every=2)
-            job = cluster.submit(OURS, restarts=len(PLACES))
-            ours = kill_at_each_place(folder)
+            job = cluster.submit(OURS, restarts=len(places))
+            seconds = kill_at_each_place(folder, places)
             job.cancel()
+    return seconds
+
+
+def deaths(layers: int, pause: float | None = None) -> None:
+    ours = our_deaths(layers)
     with tempfile.TemporaryDirectory() as folder:
-        code = set_up(layers, folder, "torchdata.stateful_dataloader import StatefulDataLoader")
+        stateful = "torchdata.stateful_dataloader import StatefulDataLoader"
+        code = set_up(layers, folder, loaders=stateful)
         (script := Path(folder, "train.py")).write_text(
             THEIRS.format(setup=code, folder=folder, places=PLACES)
         )
@@ -236,12 +247,20 @@ def deaths(layers: int, pause: float | None = None) -> None:
         print(f"  its pause over ours: {verdict(ratio, PEER_TARGET, True)}")
 
 
+def on_gpus() -> None:
+    pauses(GPU_LAYERS, "cuda")
+    seconds = our_deaths(GPU_LAYERS, "cuda", GPU_PLACES)
+    print(f"From kill -9 to the next step: {', '.join(f'{each:.2f} s' for each in seconds)}")
+
+
 if __name__ == "__main__":
     parts = sys.argv[1:] or ["following", "pauses", "data", "deaths"]
     if "following" in parts:
         following()
     if "data" in parts:
         data_sets()
+    if "gpu" in parts:
+        on_gpus()
     for layers in LAYERS:
         pause = pauses(layers) if "pauses" in parts else None
         if "deaths" in parts:

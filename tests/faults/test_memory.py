@@ -111,3 +111,22 @@ del big"""
     with when(lambda: (cluster.status()[0].gpu_memory or 0) >= 2**27, gate.touch):
         cluster.run(code)
     wait_until(lambda: cluster.status()[0].gpu_memory < 2**27)
+
+
+@pytest.mark.parametrize("transport", [NCCL], indirect=True)
+@pytest.mark.parametrize(
+    "allocate",
+    [
+        "torch.empty(nearly_all, dtype=torch.uint8, device=device)",
+        "torch.empty(0, device=device).untyped_storage().resize_(nearly_all)",  # As FSDP does.
+    ],
+)
+def test_a_rank_whose_allocator_frees_its_cache_to_retry(cluster, allocate):
+    code = f"""torch.cuda.empty_cache()
+nearly_all = torch.cuda.mem_get_info()[0] * 3 // 4
+assert rank == 0
+torch.empty(nearly_all // 2, dtype=torch.uint8, device=device)
+dist.all_reduce(x, async_op=True)
+{allocate};"""
+    fails(RankError, cluster, code, [1])
+    cluster.run("torch.cuda.empty_cache()")

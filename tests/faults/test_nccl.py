@@ -181,24 +181,6 @@ def test_a_rank_that_waits_for_the_whole_device(cluster, block, async_op, error)
     fails(error, cluster, f"{FILL_THE_CACHE}dist.all_reduce(x)\n{fault}", [1])
 
 
-@pytest.mark.parametrize(
-    "allocate",
-    [
-        "torch.empty(nearly_all, dtype=torch.uint8, device=device)",
-        "torch.empty(0, device=device).untyped_storage().resize_(nearly_all)",  # As FSDP does.
-    ],
-)
-def test_a_rank_whose_allocator_frees_its_cache_to_retry(cluster, allocate):
-    code = f"""torch.cuda.empty_cache()
-nearly_all = torch.cuda.mem_get_info()[0] * 3 // 4
-assert rank == 0
-torch.empty(nearly_all // 2, dtype=torch.uint8, device=device)
-dist.all_reduce(x, async_op=True)
-{allocate};"""
-    fails(RankError, cluster, code, [1])
-    cluster.run("torch.cuda.empty_cache()")
-
-
 def test_a_rank_whose_launches_have_filled_the_queue(cluster):
     fails(RankError, cluster, "assert rank == 0\nwhile True: dist.all_reduce(x); x += 1", [1])
 

@@ -11,4 +11,5 @@ gpu-wheels: ## Gather in .wheels what test-gpu needs besides torch, for a machin
 # Values go through the environment, since ONLY may hold quotes and brackets.
 test-gpu: ## Build, test and benchmark on real GPUs, with no network. STAGE=NAME runs one stage
 	@$(GPU_PYTHON) -m tests.gpu.staged $(STAGE) $(if $(REPORT),--report "$$REPORT") \
-		$(if $(MINUTES),--minutes "$$MINUTES") $(if $(ONLY),-k "$$ONLY")
+		$(if $(MINUTES),--minutes "$$MINUTES") $(if $(ONLY),-k "$$ONLY") \
+		$(if $(TOGETHER),--together)

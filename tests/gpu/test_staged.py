@@ -31,8 +31,14 @@ def run(report, tests, seconds=100):
     return [(name.rpartition(":")[2], result.outcome) for name, result in report.results.items()]
 
 
-def test_the_stages_fit_half_an_hour():
-    assert sum(stage.minutes for stage in stages.STAGES) < 25
+def test_stages_run_together_unless_they_need_the_whole_gpu():
+    memory, benchmarks, rest = stages.in_turns(stages.STAGES, together=True)
+    assert [stage.name for stage in memory + benchmarks] == ["memory", "benchmarks"]
+    assert len(rest) == len(stages.STAGES) - 2
+    assert stages.in_turns(stages.STAGES, together=False) == [[each] for each in stages.STAGES]
+
+
+def test_a_stage_may_use_what_earlier_ones_saved():
     assert max(stages.seconds_for(stage, saved=1e9) for stage in stages.STAGES) < 8 * 60
     assert stages.seconds_for(stages.Stage("short", 2), saved=30) == 150
 

@@ -18,6 +18,7 @@ def main():
     parser.add_argument("--report", type=Path, default=ROOT / "build" / "gpu-report")
     parser.add_argument("--minutes", type=float, help="for each stage, in place of its own limit")
     parser.add_argument("-k", default="", help="only these tests, as for pytest")
+    parser.add_argument("--together", action="store_true", help="run the stages side by side")
     parser.add_argument("--began", type=float, default=time.monotonic(), help=argparse.SUPPRESS)
     given = parser.parse_args()
     for name in set(given.stages) - set(names):
@@ -35,7 +36,7 @@ def main():
         if stage.name in (given.stages or names) and (stage.paths or not given.k)
     ]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    return runner.run_stages(stages, given.report.resolve(), given.began, given.k)
+    return runner.run_stages(stages, given.report.resolve(), given.began, given.k, given.together)
 
 
 sys.exit(main())

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import tempfile
+import threading
 from contextlib import suppress
 
 import psutil
@@ -11,6 +12,12 @@ from tests.gpu.staged import ROOT, stacks
 
 _MAX_OUTPUT_BYTES = 12_000
 _TIDYING_SECONDS = 4
+_stopped = threading.Event()
+
+
+def stop_all():
+    """Interrupt each thread that waits for a child, as a signal does the main thread."""
+    _stopped.set()
 
 
 class Child:
@@ -30,6 +37,8 @@ class Child:
 
     def wait(self, seconds):
         """Its exit code, or None if it still runs."""
+        if _stopped.is_set():
+            raise KeyboardInterrupt
         with suppress(psutil.TimeoutExpired):
             return self._process.wait(seconds)
 

@@ -5,10 +5,12 @@ import re
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from tests.gpu.staged import ROOT, offline, stages
-from tests.gpu.staged.child import Child
+from tests.gpu.staged.child import Child, stop_all
 from tests.gpu.staged.report import (
     CUT_SHORT,
     FAILED,
@@ -27,36 +29,49 @@ _NCCL_SECONDS = 60
 _NO_TESTS = 5  # pytest's exit code.
 
 
-def run_stages(chosen, folder, began, only=""):
+def run_stages(chosen, folder, began, only="", together=False):
     """Gives the exit code: 0 only if everything was reached, and nothing failed."""
     folder.mkdir(parents=True, exist_ok=True)
     setting_up = {"Installing": Result(PASSED, time.monotonic() - began)}
-    reports = [Report(folder / f"{stage.name}.md", setting_up) for stage in chosen]
+    reports = {stage: Report(folder / f"{stage.name}.md", setting_up) for stage in chosen}
     env, saved = None, 0.0
-    try:
-        for stage, report in zip(chosen, reports, strict=True):
-            seconds = stages.seconds_for(stage, saved)
-            until = began + seconds - _ENDING_SECONDS
-            print(f"== {stage.name}, for at most {seconds:.0f} s", flush=True)
-            report.state = "Unfinished"
-            if env is None:
-                env = _set_up(report, setting_up, until, any(each.paths for each in chosen))
-            if env is None:
-                break
-            if stage.paths:
-                run_tests([*stages.selection(stage), "-k", only], report, until, env)
-            else:
-                for name in ("benchmarks.nccl_step", "benchmarks.gpu"):
-                    _step(name, _module(name), report, report.results, until)
-            took = time.monotonic() - began
-            report.state = f"Ended after {took:.0f} s of {seconds:.0f}"
-            report.write()
-            began, saved = began + took, saved + 60 * stage.minutes - took
-    except KeyboardInterrupt:
-        print("Stopped.")
-    for report in reports:
+    with ThreadPoolExecutor(len(chosen) or 1) as pool:
+        try:
+            for turn in stages.in_turns(chosen, together):
+                longest = max(turn, key=lambda stage: stage.minutes)
+                seconds = stages.seconds_for(longest, saved)
+                names = ", ".join(stage.name for stage in turn)
+                print(f"== {names}, for at most {seconds:.0f} s", flush=True)
+                for stage in turn:
+                    reports[stage].state = "Unfinished"
+                if env is None:
+                    until, needs_nccl = began + seconds, any(each.paths for each in chosen)
+                    env = _set_up(reports[turn[0]], setting_up, until - _ENDING_SECONDS, needs_nccl)
+                if env is None:
+                    break
+                run = partial(_run_stage, began=began, seconds=seconds, env=env, only=only)
+                for running in [pool.submit(run, stage, reports[stage]) for stage in turn]:
+                    running.result()
+                took = time.monotonic() - began
+                began, saved = began + took, saved + 60 * longest.minutes - took
+        except KeyboardInterrupt:
+            print("Stopped.")
+            stop_all()
+    for report in reports.values():
         print(f"{report.file}: {report.summary()}")
-    return int(not (all(r.well for r in reports) and any(r.results for r in reports)))
+    well = all(report.well for report in reports.values())
+    return int(not (well and any(report.results for report in reports.values())))
+
+
+def _run_stage(stage, report, began, seconds, env, only):
+    until = began + seconds - _ENDING_SECONDS
+    if stage.paths:
+        run_tests([*stages.selection(stage), "-k", only], report, until, env)
+    else:
+        for name in stages.BENCHMARKS:
+            _step(name, _module(*name.split()), report, report.results, until)
+    report.state = f"Ended after {time.monotonic() - began:.0f} s of {seconds:.0f}"
+    report.write()
 
 
 def _set_up(report, results, until, needs_nccl):

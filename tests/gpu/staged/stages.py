@@ -21,17 +21,23 @@ class Stage:
     name: str
     minutes: float
     paths: tuple[str, ...] = ()
+    alone: bool = False  # It fills the GPU's memory, or times it.
 
 
 STAGES = (
     # First what rests on the driver and on NCCL's own code, of which the simulator is only a model.
     Stage("hardware", 4.5, ("tests/faults/test_steps.py", "tests/faults/test_nccl_hazards.py")),
+    Stage("memory", 1.5, ("tests/faults/test_memory.py",), alone=True),
+    Stage("snapshots", 6, ("tests/long_runs",)),
     Stage("drill", 4, ("tests/gpu", "tests/transports/test_gpu.py", "tests/group")),
-    Stage("benchmarks", 3.5),
+    Stage("benchmarks", 5, alone=True),
+    Stage("calls", 6, ("tests/faults/test_every_call.py",)),
+    Stage("models", 3, ("tests/faults/test_models.py", "tests/faults/test_untouched.py")),
     Stage("faults", 5.5, ("tests/faults",)),
     Stage("training", 3.5, ("tests/frameworks", "tests/lessons", "tests/library")),
-    Stage("collectives", 3.5, ("tests",)),  # And every GPU test that no other stage has.
+    Stage("collectives", 5, ("tests",)),  # And every GPU test that no other stage has.
 )
+BENCHMARKS = ("benchmarks.nccl_step", "benchmarks.resuming gpu", "benchmarks.gpu")
 
 
 def selection(stage):
@@ -47,3 +53,10 @@ def selection(stage):
 def seconds_for(stage, saved):
     """A stage may also use what earlier ones `saved`, and must make up for what they overran."""
     return min(60 * stage.minutes + saved, 60 * max(LONGEST_MINUTES, stage.minutes))
+
+
+def in_turns(chosen, together):
+    """Group the stages that run at the same time."""
+    shared = [stage for stage in chosen if together and not stage.alone]
+    turns = [[stage] for stage in chosen if stage not in shared]
+    return [*turns, shared] if shared else turns
