@@ -7,22 +7,20 @@ the worker that the queue was empty. So any loader's workers can be asked, howev
 
 import ctypes
 import math
-import os
 import queue
 import sys
 import time
 from collections import deque
 from collections.abc import Iterable, Mapping
-from itertools import islice
+from contextlib import suppress
 from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, _utils, dataloader
 
-from nbdist.rank.resume import objects, streams, ways
+from nbdist.rank.resume import fingerprints, objects, streams, ways
 from nbdist.rank.resume.recipes import Recipe, Unkeepable, filled, rebuilder, reducer
 from nbdist.rank.resume.streams import WORKERS, Call, Reader, Writer
 from nbdist.rank.state import randomness
@@ -35,9 +33,9 @@ _PLUMBING = {
     "_pin_memory_thread", "_pin_memory_thread_done_event", "_worker_pids_set", "_shutdown",
 }  # fmt: skip
 _LOCALS = ("dataset", "fetcher", "iteration_end", "shared_rng", "incremental_worker_state")
-_LONG, _LARGE_BYTES, _SAMPLE = 256, 2**16, 64
 _MAX_ATTEMPTS = 20
 MAX_SECONDS = 120.0
+_own_parts: dict[ways.Way, tuple[Any, int]] = {}  # A worker's large parts, with their fingerprints.
 
 
 class Workers(NamedTuple):
@@ -82,8 +80,7 @@ def ask(iterator: Any, seconds: float) -> Workers:
     inbox, ticket = iterator._data_queue, time.monotonic()
     states: dict[int, Any] = {}
     working = [n for n in range(iterator._num_workers) if _is_at_work(iterator, n)]
-    for number in working:
-        iterator._index_queues[number].put(Call(_answer, (ticket, _large_parts(iterator._dataset))))
+    _request_states([iterator._index_queues[n] for n in working], iterator._dataset, ticket)
     while len(states) < len(working):
         try:
             key, data = inbox.queue.get(timeout=0.1)
@@ -146,54 +143,33 @@ class _Ahead:
         return self.fetched.popleft()
 
 
-def _large_parts(dataset: Any) -> dict[ways.Way, str]:
-    """Give a fingerprint of each part of a data set that a new worker had better inherit."""
+def _request_states(queues: list[Any], dataset: Any, ticket: float) -> None:
+    """Ask in two steps, so that the workers read their large parts while the rank reads its own."""
+    parts = _large_parts(dataset) if queues else {}
+    for each in queues:
+        each.put(Call(_read_parts, (list(parts),)))
+    large = {way: fingerprints.of(part) for way, part in parts.items()}
+    for each in queues:
+        each.put(Call(_answer, (ticket, large)))
+
+
+def _large_parts(dataset: Any) -> dict[ways.Way, Any]:
+    """Find each part of a data set that a new worker had better inherit."""
     parts = {}
 
     def inside(value: Any, trail: Any) -> references.Steps:
-        if fingerprint := _fingerprint(value):
+        if fingerprints.is_large(value):
             way = ways.of(trail)
             if all(
                 type(key) in references.SCALARS and form != references.UNNAMED for form, key in way
             ):
-                parts[way] = fingerprint
+                parts[way] = value
         elif not isinstance(value, Tensor | type | FunctionType | type(sys)):
             return references.contents(value)
         return ()
 
     deque(references.search(references.roots({"dataset": dataset}), inside, {}), maxlen=0)
     return parts
-
-
-def _fingerprint(value: Any) -> str:
-    """Describe a large or shared value by a sample, which a shuffle changes. Else give nothing."""
-    kind = type(value)
-    if kind is Tensor and value.is_cpu and value.layout is torch.strided:
-        if value.is_shared():
-            return "shared"
-        if value.nbytes >= _LARGE_BYTES:
-            sample = value.detach().take(
-                torch.arange(0, value.numel(), -(-value.numel() // _SAMPLE))
-            )
-            return f"{value.shape}{sample.tolist()}"
-    elif issubclass(kind, np.ndarray) and value.nbytes >= _LARGE_BYTES:
-        return f"{value.shape}{value.flat[:: -(-value.size // _SAMPLE)].tolist()}"
-    elif kind in (list, tuple, dict) and len(value) >= _LONG:
-        items = islice(value, 0, None, len(value) // _SAMPLE)
-        return f"{len(value)}{[_outline(each, 3) for each in items]}"
-    elif kind.__module__.startswith(("multiprocessing.", "pandas", "pyarrow", "datasets.table")):
-        return "shared"
-    return ""
-
-
-def _outline(value: Any, depth: int) -> Any:
-    if isinstance(value, Tensor | np.ndarray):
-        return value.reshape(-1)[:4].tolist()
-    if depth and isinstance(value, list | tuple | dict):
-        items = value.values() if isinstance(value, dict) else value
-        return [_outline(each, depth - 1) for each in islice(items, 4)]
-    is_plain = type(value) in references.SCALARS or isinstance(value, os.PathLike)
-    return repr(value)[-80:] if is_plain else type(value).__name__
 
 
 # In a worker.
@@ -206,7 +182,18 @@ def _loop() -> FrameType:
     return frame
 
 
-def _answer(ticket: float, large: dict[ways.Way, str]) -> None:
+def _read_parts(large: list[ways.Way]) -> None:
+    roots = {"dataset": _loop().f_locals["dataset"]}
+    _own_parts.clear()
+    for way in large:
+        with suppress(Exception):  # This worker's copy has no such part.
+            part = ways.follow(roots, way)
+            if (fingerprint := fingerprints.of(part)) is not None:
+                _own_parts[way] = part, fingerprint
+    raise queue.Empty
+
+
+def _answer(ticket: float, large: dict[ways.Way, int | None]) -> None:
     names = dict(_loop().f_locals)
     try:
         state: Any = _write_worker(names, large)
@@ -216,17 +203,13 @@ def _answer(ticket: float, large: dict[ways.Way, str]) -> None:
     raise queue.Empty
 
 
-def _write_worker(names: dict[str, Any], large: dict[ways.Way, str]) -> tuple[int, bytes]:
+def _write_worker(names: dict[str, Any], large: dict[ways.Way, int | None]) -> tuple[int, bytes]:
     roots = {"dataset": names["dataset"], "collate_fn": names["collate_fn"]}
     left_out: list[tuple[Any, ways.Way]] = [
         (names["collate_fn"], ((references.KEY, "collate_fn"),))
     ]
-    for way, fingerprint in large.items():
-        try:
-            if _fingerprint(part := ways.follow(roots, way)) == fingerprint:
-                left_out.append((part, way))
-        except (LookupError, AttributeError):
-            continue
+    left_out += [(part, way) for way, (part, own) in _own_parts.items() if own == large[way]]
+    _own_parts.clear()
     state = {name: names[name] for name in _LOCALS if name in names}
     state |= {"info": _utils.worker._worker_info, "random": randomness.capture(_HOST)}
     main = vars(sys.modules["__main__"])

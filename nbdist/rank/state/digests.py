@@ -47,7 +47,7 @@ class Hasher:
         """Starts on the digest of one contiguous row of values, and does not wait for a GPU."""
         data = values.view(torch.uint8)
         if values.is_cpu:
-            return _sums_on_host(tensors.as_array(data))
+            return sums_on_host(tensors.as_array(data))
         if len(data) % 8 or data.storage_offset() % 8:
             data = torch.cat([data, data.new_zeros(-len(data) % 8)])
         if values.device not in self._on_gpus:
@@ -68,8 +68,8 @@ def _sums_on_gpu(rows: Tensor, weights: Tensor) -> Tensor:
     return (rows >> 32).mul_(weights[1]).add_(rows * weights[0]).sum(1)
 
 
-def _sums_on_host(data: NDArray[Any]) -> list[int]:
-    """NumPy is quicker at this than torch, and starts no threads beside the training's."""
+def sums_on_host(data: NDArray[Any]) -> list[int]:
+    """Digests bytes, row by row. NumPy is quicker at this than torch, and starts no threads."""
     if len(data) % 8:
         data = np.concatenate([data, np.zeros(-len(data) % 8, np.uint8)])
     words, (lower, upper), sums = data.view(np.int64), _weights(), []
