@@ -28,6 +28,7 @@ class Verdict:
     calls: Mapping[int, Entry]  # What each rank concerned called, or waits in.
     needs: Mapping[int, Sequence[int]] = field(default_factory=dict)  # Whom it waits for.
     exact: bool = True  # False if the calls that differ came before `calls`, and are forgotten.
+    exchange: tuple[int, int] | None = None  # A sender and a receiver whose split sizes differ.
 
     @property
     def groups(self) -> set[str]:
@@ -272,7 +273,7 @@ def _blame(calls: Mapping[int, Entry]) -> Verdict:
     odd = [
         rank for rank, entry in calls.items() if entry.digest != usual or 2 * count <= len(calls)
     ]
-    exact = len({entry.signature for entry in calls.values()}) > 1
+    exact = len({entry.signature.compared() for entry in calls.values()}) > 1
     return Verdict("differ", sorted(odd), calls, exact=exact)
 
 
@@ -283,11 +284,18 @@ def _differing_splits(members: Mapping[int, GroupReport]) -> Verdict | None:
         splits = {
             index: calls[rank].splits for index, rank in enumerate(first.ranks) if rank in calls
         }
-        for sender, its in splits.items():
-            for receiver, theirs in splits.items():
-                if its and theirs and its[0][receiver] != theirs[1][sender]:
-                    pair = sorted({first.ranks[sender], first.ranks[receiver]})
-                    return Verdict("differ", pair, {rank: calls[rank] for rank in pair})
+        unequal = (
+            (first.ranks[sender], first.ranks[receiver])
+            for sender, its in splits.items()
+            for receiver, theirs in splits.items()
+            if its and theirs and its[0][receiver] != theirs[1][sender]
+        )
+        # A rank may differ with itself. That is told only if no two ranks' calls will show it.
+        exchange = min(unequal, key=lambda pair: pair[0] == pair[1], default=None)
+        all_came = all(r in members and members[r].issued >= seq for r in first.ranks)
+        if exchange and (exchange[0] != exchange[1] or all_came):
+            pair = sorted(set(exchange))
+            return Verdict("differ", pair, {rank: calls[rank] for rank in pair}, exchange=exchange)
     return None
 
 

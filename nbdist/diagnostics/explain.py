@@ -4,7 +4,7 @@ import signal
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 
-from nbdist.diagnostics import recovery_report, replicas, stacks, wording
+from nbdist.diagnostics import causes, recovery_report, stacks, wording
 from nbdist.diagnostics.diagnosis import Verdict
 from nbdist.diagnostics.outcome import Healing, Outcome
 from nbdist.errors import (
@@ -24,12 +24,6 @@ _MAX_TRACEBACKS = 8
 _MAX_LINKS = 6
 _HIDDEN_LINES = 12  # More than a few modules' calls hide.
 _SAME_CALLS = "Every rank of a group must make the same calls."
-_UNEVEN = (
-    "Do the ranks have uneven inputs? Give each the same number of batches "
-    "(DistributedSampler does)"
-)
-_UNUSED = "On some ranks a parameter got no gradient. Build DDP with `find_unused_parameters=True`."
-_ALL_SHARDS = "An FSDP2 model needs all its ranks for every pass, even to evaluate."
 _MORE_FRAMES = "`%xmode Verbose` and then `%tb` show the library's frames."
 _TORN = (
     "This was not a safe point: a step may be half done, and the loop's own counters and averages "
@@ -167,7 +161,7 @@ class Explainer:
             rank: self._row(outcome, rank, entry, len(names) > 1)
             for rank, entry in verdict.calls.items()
         }
-        by_model = any(entry.by_model for entry in verdict.calls.values())
+        by_model = any(e.by_model or causes.is_backward_exchange(e) for e in verdict.calls.values())
         if verdict.kind == "differ":
             yield _difference(verdict)
             advice = f"{_SAME_CALLS} Shape, dtype, op and root must agree too."
@@ -178,6 +172,8 @@ class Explainer:
                     "On NCCL a transfer in batch_isend_irecv meets only another in a batch. Batch "
                     "both sides or neither."
                 )
+            if verdict.exchange:
+                advice = causes.of_unequal_splits(verdict, outcome)
             by_model &= len({entry.site for entry in verdict.calls.values()}) > 1 or len(names) > 1
         elif verdict.kind == "cycle":
             yield f"the ranks wait for each other in a cycle: {_ring(verdict.ranks)}."
@@ -191,7 +187,10 @@ class Explainer:
             rows |= absent_rows
             yield headline
         yield from wording.table(rows.items())
-        yield f"{_SAME_CALLS} {_model_advice(verdict, outcome, healing)}" if by_model else advice
+        if by_model:
+            cause = f"{_SAME_CALLS} {causes.of_models_call(verdict, outcome, healing)}".rstrip()
+            advice = f"{advice}\n{cause}" if verdict.exchange else cause
+        yield advice
 
 
 def _hides_much(failure: Failure) -> bool:
@@ -208,23 +207,6 @@ def _stopped(outcome: Outcome, resumable: bool) -> str:
     where = f"call {numbers} of safe_point()" if explicit else f"after step {numbers}"
     way_on = " `%dist resume` goes on from there." if resumable else ""
     return f"{overdue} Stopped at a safe point, {where} in this cell.{way_on}".lstrip()
-
-
-def _model_advice(verdict: Verdict, outcome: Outcome, healing: Healing) -> str:
-    """For the kind of model whose pass made the call."""
-    copies = replicas.models(healing.inventories).values()
-    hit = next((each for each in copies if replicas.first(each).key in healing.repairs), {})
-    callers = [hit[r] for r, entry in verdict.calls.items() if entry.by_model and r in hit]
-    if not callers:
-        return f"{_UNEVEN}."
-    name, alone = callers[0].name or "model", not set(verdict.ranks) & set(outcome.asked)
-    if callers[0].sharded:
-        return f"{_UNEVEN}." if not (alone or callers[0].evaluating) else _ALL_SHARDS
-    if any(model.unreduced for rank, model in hit.items() if rank not in verdict.calls):
-        return _UNUSED
-    if alone or callers[0].evaluating:
-        return f"To use a DDP model on only some ranks, call `{name}.module`."
-    return f"{_UNEVEN}, or wrap the loop in `with {name}.join():`."
 
 
 def _ring(ranks: Sequence[int]) -> str:
@@ -269,6 +251,8 @@ def _difference(verdict: Verdict) -> str:
     ]
     call = names[0] if one.seq else "send and recv"
     what = " and ".join(differing) or "split sizes"
+    if len(verdict.calls) == 1:
+        return f"rank {first} calls {call} with {what} that contradict each other."
     return f"{named(verdict.calls)} call {call} with different {what}."
 
 

@@ -10,6 +10,7 @@ from nbdist.protocol.control import Exited
 from nbdist.protocol.reports import WORLD, Entry, Signature, Site, cell_number, group_name
 from nbdist.protocol.status import RankStatus
 
+SENT, EXPECTED = 0, 1  # The sides of a call's splits.
 _MAX_ROWS = 12
 _MAX_SHAPES = 4
 _MAX_SOURCE = 60
@@ -62,8 +63,18 @@ def call(entry: Entry, members: Sequence[int], with_name: bool = False) -> str:
             parts.append("in a batch")
     parts.append(arguments(entry.signature))
     if entry.splits:
-        parts.append(f"sends {list(entry.splits[0])} and expects {list(entry.splits[1])} elements")
+        parts.append(f"sends {split_sizes(entry, SENT)} and expects {split_sizes(entry, EXPECTED)}")
     return ", ".join(filter(None, parts))
+
+
+def split_sizes(entry: Entry, side: int, peer: int | None = None) -> str:
+    """Word one side of an all-to-all as it was given: `[1, 3] rows of 8`, or one peer's part."""
+    assert entry.splits
+    width = entry.signature.row_sizes[side] if entry.signature.row_sizes else 0
+    sizes = [elements // (width or 1) for elements in entry.splits[side]]
+    unit = "row" if width else "element"
+    text = f"{sizes} {unit}s" if peer is None else counted(sizes[peer], unit)
+    return f"{text} of {width:,}" if width > 1 else text
 
 
 def place(site: Site | None, cell: int | None = None) -> str:

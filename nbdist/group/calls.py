@@ -234,7 +234,8 @@ def describe(call: Call, rank: int, ranks: Sequence[int]) -> tuple[Signature, in
         for tensor in call.inputs:
             _check_reduction(call, tensor.dtype)
     on_gpu = _device(call, tensors) == "cuda"
-    signature = Signature(call.name, dtype, shapes, call.op, root, on_gpu)
+    rows = [math.prod(t.shape[1:]) for t in tensors] if call.name == "all_to_all_single" else ()
+    signature = Signature(call.name, dtype, shapes, call.op, root, on_gpu, row_sizes=tuple(rows))
     sizes = (sum(_nbytes(t) for t in side) for side in (call.inputs, call.outputs))
     return signature, digest_of(signature), max(sizes), on_gpu
 
@@ -243,7 +244,7 @@ def digest_of(signature: Signature) -> int:
     # Dimensions of one change nothing in memory, and real code mixes [] and [1].
     shapes = tuple(tuple(n for n in shape if n != 1) for shape in signature.shapes)
     name = "send" if signature.name == "recv" else signature.name
-    text = repr(tuple(signature._replace(name=name, shapes=shapes)))
+    text = repr(tuple(signature.compared()._replace(name=name, shapes=shapes)))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
 
 

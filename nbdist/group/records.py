@@ -91,6 +91,7 @@ class Record:
             self.writes,
             self.batch,
             self.thread.name if self.thread else "",
+            self.in_backward or any(c and c.co_name == "backward" for c in (self.via, self.code)),
         )
 
 

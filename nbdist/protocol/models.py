@@ -1,7 +1,7 @@
 """What a rank says of its models and optimisers after a fault, and what it is told to mend."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -41,6 +41,7 @@ class Model:
     hook_state: str = ""  # The class of its communication hook's state, if that has one.
     ranks: Sequence[int] = ()  # Its replicas'.
     arguments: str = ""  # DDP's, where they are not the defaults: ", static_graph=True".
+    forwards: int = 0  # Forward passes to train on that it has begun in the last cell.
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,7 @@ class Inventory:
     defined: Sequence[str] = ()  # Those of the variables asked about that this rank has.
     engines: Sequence[DeepSpeedEngine] = ()
     unchecked: Sequence[Unchecked] = ()
+    loaders: Mapping[str, int] = field(default_factory=dict)  # Each data loader's batches, by name.
     # What re-forming has cost since the last inventory:
     cancelled: Sequence[Entry] = ()  # Asynchronous calls, and those of the user's threads.
     cut_threads: Sequence[str] = ()  # Threads that were between two calls.

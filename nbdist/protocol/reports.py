@@ -49,6 +49,12 @@ class Signature(NamedTuple):
     on_gpu: bool = False
     label: str = ""  # What the user called, where that is not `name`: "broadcast_object".
     batched: bool = False  # A transfer in a batch, on a transport that keeps those apart.
+    # The elements in a row of all_to_all_single's input and of its output. Ranks need not agree.
+    row_sizes: tuple[int, ...] = ()
+
+    def compared(self) -> "Signature":
+        """Give it without the parts that are only for messages."""
+        return self._replace(row_sizes=())
 
 
 class Entry(NamedTuple):
@@ -68,6 +74,7 @@ class Entry(NamedTuple):
     writes: bool = False  # It was under way, and has tensors to write.
     batch: int = 0  # Equal for a rank's calls that complete only together.
     thread: str = ""  # The user's thread that made it, if the cell itself did not.
+    in_backward: bool = False  # Made by a backward pass.
 
 
 class Entries(dict[int, Entry]):

@@ -47,7 +47,9 @@ def test_the_same_error_on_every_rank(cluster, build, wrapper):
 def test_uneven_inputs(cluster, build, wrapper, steps, afterwards):
     build(wrapper)
     code = f"for step in range({steps} + rank): train(step)\n{afterwards}"
-    assert "uneven inputs" in fails(MismatchError, cluster, code, [0, 1] if afterwards else [0])
+    message = fails(MismatchError, cluster, code, [0, 1] if afterwards else [0])
+    assert f"on rank 0 and {steps + 1} on rank 1. " in message
+    assert ("a loop end sooner" if afterwards else "loop take as many turns") in message
     cluster.run(f"train({steps}); check({steps + 1})")
 
 

@@ -162,7 +162,7 @@ def _watch_replicas(ledger: Ledger) -> None:
     def pre_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and (passes := _passes.get(model)):
             passes.in_forward = True
-            passes.note_mode(model.module.training)
+            passes.note_mode(model.module.training, optimizers.task)
         return before(model, *args, **kwargs)
 
     @not_compiled
@@ -295,7 +295,7 @@ def _watch_shards(ledger: Ledger, module: ModuleType) -> None:
         if state._is_root and (model := state._modules[0]) not in _passes:
             _passes[model] = Passes(model, _sharded_keys[model], ledger, _shards_gradients)
         if state._is_root:
-            _passes[state._modules[0]].note_mode(state._modules[0].training)
+            _passes[state._modules[0]].note_mode(state._modules[0].training, optimizers.task)
 
     @opaque
     def post_forward(state: Any, model: Any, input: Any, output: Any) -> Any:

@@ -43,6 +43,7 @@ class Passes:
         self._gradients = gradients
         self._epoch = 0  # Passes from before the last repair are stale.
         self._forward_until = self._backward_until = 0  # The rank's last call by then.
+        self._forwards = 0, 0  # A task, and how many it began.
         self._graph_task = -1
         self._count = self._owed = 0
         self._sample: tuple[Callable[[], Tensor | None], int] | None = None
@@ -68,12 +69,17 @@ class Passes:
     def awaits_backward(self) -> bool:
         return self._awaited() is not None
 
-    def note_mode(self, training: bool) -> None:
-        """Note whether the forward pass that begins could be trained on."""
+    def note_mode(self, training: bool, task: int) -> None:
+        """Note whether the forward pass that begins in `task` could be trained on."""
         global trained_at
         self.evaluating = not (training and torch.is_grad_enabled())
         if not self.evaluating:
             trained_at = time.monotonic()
+            self._forwards = task, self.forwards_in(task) + 1
+
+    def forwards_in(self, task: int) -> int:
+        """Count the forward passes to train on that it has begun in the latest task."""
+        return self._forwards[1] if self._forwards[0] == task else 0
 
     def after_forward(self, output: Any, before_hooks: bool = False) -> None:
         """Hooks on the output run before those on its node, which are cheaper."""

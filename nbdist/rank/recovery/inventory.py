@@ -3,11 +3,13 @@
 import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
 
 from nbdist.protocol import models as described
 from nbdist.rank import tracebacks
@@ -20,7 +22,7 @@ T = TypeVar("T")
 
 def take(namespace: Mapping[str, Any], checksums: bool) -> described.Inventory:
     """Describes every model, optimiser and scheduler. With `checksums` it reads every weight."""
-    found = walk.find(namespace, (torch.nn.Module, Optimizer, LRScheduler), nearby=True)
+    found = walk.find(namespace, (torch.nn.Module, Optimizer, LRScheduler, DataLoader), nearby=True)
     names = defaultdict(str, {id(each.value): each.path for each in found})
     if checksums and not all(names[id(model)] for model, _ in models.everyone()):
         gc.collect()  # A model that the user has dropped may linger in a cycle.
@@ -70,6 +72,7 @@ def take(namespace: Mapping[str, Any], checksums: bool) -> described.Inventory:
         bool(sharded),
         engines=each(engines, lambda one: deepspeed_internals.describe(one, names[id(one)])),
         unchecked=unchecked,
+        loaders=_lengths(of_type(DataLoader), names),
     )
     for model, why in refusals.take_unchecked():
         unchecked.append(described.Unchecked(name_of(model), why, refuses=True))
@@ -94,7 +97,20 @@ def _model(model: Any, passes: Passes, name: str, checksums: bool) -> described.
         models.hook_state(model),
         model.process_group.spec.ranks if replica else (),
         models.arguments(model) if replica else "",
+        passes.forwards_in(optimizers.task),
     )
+
+
+def _lengths(loaders: Iterable[Any], names: Mapping[int, str]) -> dict[str, int]:
+    """Counts each loader's batches. A sampler of the user's is not asked, as it may draw."""
+    lengths = {}
+    for loader in loaders:
+        with suppress(Exception):  # Over an iterable data set it has no length.
+            batches = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+            samplers = batches, getattr(batches, "sampler", batches)
+            if all(type(each).__module__.startswith("torch.utils.data.") for each in samplers):
+                lengths[names[id(loader)]] = len(batches)
+    return lengths
 
 
 def _weights(model: Any) -> list[torch.Tensor]:
