@@ -22,6 +22,7 @@ _VENV = BUILD / "venv"
 _MAX_MEGABYTES = 50
 _LEFT_TO_THE_MACHINE = ("torch", "numpy")
 _FOR_TESTS = ["hypothesis", "nanobind>=2.4", "nbclient", "pytest>=8", "pytest-timeout>=2.2"]
+_NEEDING_TORCH = ["--no-deps", "torchdata"]  # Or pip would bring torch too.
 
 
 def _project():
@@ -34,13 +35,19 @@ def requirements():
     return ours + _FOR_TESTS
 
 
+def _pip(command):
+    """Run a command of pip's on all that is needed, and say whether it succeeded."""
+    needed = requirements(), _NEEDING_TORCH
+    return not any(subprocess.run([*command, *each]).returncode for each in needed)
+
+
 def gather(python, architecture):
     """A failed download leaves the last wheels as they were."""
     platforms = [f"--platform={tag}_{architecture}" for tag in ("manylinux_2_28", "manylinux2014")]
     command = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:"]
     command += [f"--python-version={python}", *platforms, "-c", ROOT / "constraints.txt"]
     with tempfile.TemporaryDirectory() as folder:
-        if subprocess.run([*command, "--dest", folder, *requirements()]).returncode:
+        if not _pip([*command, "--dest", folder]):
             sys.exit(f"The wheels for Python {python} on {architecture} could not be gathered.")
         shutil.rmtree(WHEELS, ignore_errors=True)
         shutil.copytree(folder, WHEELS)
@@ -74,7 +81,7 @@ def enter(arguments):
     WHEELS.mkdir(exist_ok=True)
     command = [python, "-m", "pip", "--isolated", "install", "--quiet", "--no-compile"]
     command += ["--disable-pip-version-check", "--no-index", "--find-links", WHEELS]
-    if subprocess.run([*command, *requirements()]).returncode:
+    if not _pip(command):
         version = sysconfig.get_python_version()
         sys.exit(
             f"{sys.executable} lacks packages that are not in {WHEELS} either. Where there is a "

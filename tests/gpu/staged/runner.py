@@ -66,7 +66,7 @@ def run_stages(chosen, folder, began, only="", together=False):
 def _run_stage(stage, report, began, seconds, env, only):
     until = began + seconds - _ENDING_SECONDS
     if stage.paths:
-        run_tests([*stages.selection(stage), "-k", only], report, until, env)
+        run_tests(stages.selection(stage, only), report, until, env)
     else:
         for name in stages.BENCHMARKS:
             _step(name, _module(*name.split()), report, report.results, until)

@@ -22,16 +22,20 @@ class Stage:
     minutes: float
     paths: tuple[str, ...] = ()
     alone: bool = False  # It fills the GPU's memory, or times it.
+    word: str = ""  # It has only those tests with this in their names, where stages share a path.
 
 
 STAGES = (
     # First what rests on the driver and on NCCL's own code, of which the simulator is only a model.
     Stage("hardware", 4.5, ("tests/faults/test_steps.py", "tests/faults/test_nccl_hazards.py")),
-    Stage("memory", 1.5, ("tests/faults/test_memory.py",), alone=True),
+    Stage("memory", 3, ("tests/faults/test_memory.py",), alone=True),
     Stage("snapshots", 6, ("tests/long_runs",)),
     Stage("drill", 4, ("tests/gpu", "tests/transports/test_gpu.py", "tests/group")),
     Stage("benchmarks", 5, alone=True),
-    Stage("calls", 6, ("tests/faults/test_every_call.py",)),
+    *(
+        Stage(f"calls-{fault}", 4, ("tests/faults/test_every_call.py",), word=fault)
+        for fault in ("raises", "skips", "differs", "dies")
+    ),
     Stage("models", 3, ("tests/faults/test_models.py", "tests/faults/test_untouched.py")),
     Stage("faults", 5.5, ("tests/faults",)),
     Stage("training", 3.5, ("tests/frameworks", "tests/lessons", "tests/library")),
@@ -40,14 +44,15 @@ STAGES = (
 BENCHMARKS = ("benchmarks.nccl_step", "benchmarks.resuming gpu", "benchmarks.gpu")
 
 
-def selection(stage):
-    """pytest's arguments."""
+def selection(stage, only=""):
+    """Give pytest's arguments for a stage's tests, or for those of them that match `only`."""
     ignored = list(_NEVER)
     for earlier in STAGES:
         if earlier.name == stage.name:
             break
-        ignored += earlier.paths
-    return ["-m", MARKERS, *stage.paths, *(f"--ignore={path}" for path in ignored)]
+        ignored += [path for path in earlier.paths if path not in stage.paths]
+    words = " and ".join(f"({each})" for each in (stage.word, only) if each)
+    return ["-m", MARKERS, "-k", words, *stage.paths, *(f"--ignore={path}" for path in ignored)]
 
 
 def seconds_for(stage, saved):
