@@ -6,6 +6,7 @@ import pathlib
 import socket
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -18,10 +19,6 @@ N, AT = 20_000, 17_001
 @dataclasses.dataclass
 class Row:
     label: int
-
-
-def frame():
-    return pytest.importorskip("pandas").DataFrame({"a": np.arange(N), "b": ["text"] * N})
 
 
 def set_item(key, value):
@@ -44,7 +41,10 @@ CHANGES = {
         lambda: [np.random.default_rng(n) for n in range(300)],
         lambda part: part[201].random(),
     ),
-    "data frame": (frame, lambda part: part.iloc.__setitem__((AT, 0), 0)),
+    "data frame": (
+        lambda: pd.DataFrame({"a": np.arange(N), "b": ["text"] * N}),
+        lambda part: part.iloc.__setitem__((AT, 0), 0),
+    ),
 }
 
 
@@ -65,7 +65,7 @@ def test_a_mapped_file_goes_by_its_place_unless_changes_stay_in_memory(tmp_path)
     private[AT] = 1
     assert fingerprints.of(private) not in (before[1], None)
     shared[AT] = 2
-    assert fingerprints.of(shared) == before[0] is not None
+    assert fingerprints.of(shared) == fingerprints.of(np.asarray(shared)) == before[0] is not None
     assert fingerprints.of(shared[1:]) != fingerprints.of(shared[:-1])
 
 
@@ -95,16 +95,19 @@ def test_a_part_whose_state_cannot_be_read_is_never_taken_for_unchanged():
 @pytest.mark.slow
 def test_a_job_goes_on_with_the_items_that_its_workers_changed(start, tmp_path):
     before = """
+    import pandas as pd
     class Counting(torch.utils.data.Dataset):
         def __init__(self):
             self.tensor, self.array = torch.zeros(20_000), np.zeros(20_000)
             self.rows = [{"seen": 0} for _ in range(2000)]
+            self.frame = pd.DataFrame({"seen": [0] * 9, "name": ["a"] * 9})
         def __len__(self):
             return 120
         def __getitem__(self, index):
             self.tensor[7] += 1; self.array[7] += 1; self.rows[7]["seen"] += 1
-            seen = [self.tensor[7].item(), self.array[7].item(), self.rows[7]["seen"], index]
-            return torch.tensor(seen), torch.zeros(1)
+            self.frame.iloc[7, 0] += 1
+            seen = self.tensor[7], self.array[7], self.rows[7]["seen"], self.frame.iloc[7, 0]
+            return torch.tensor([*map(float, seen)]), torch.zeros(1)
     model = DDP(network())
     opt = torch.optim.SGD(model.parameters(), 0.01)
     loader = DataLoader(Counting(), 4, num_workers=1)

@@ -81,7 +81,7 @@ class _Pickler(pickle.Pickler):
     """Writes objects' state as a snapshot would see it, in pickles that are never read."""
 
     def reducer_override(self, value: Any) -> Recipe:
-        kind = type(value)
+        kind: Any = type(value)
         if value is tuple or value is str:
             return NotImplemented
         if issubclass(kind, type | ModuleType):
@@ -90,8 +90,9 @@ class _Pickler(pickle.Pickler):
             return _described(value.__qualname__, references.closure(value), value.__defaults__)
         if kind is Tensor and value.is_cpu and value.layout is torch.strided:
             return _described(value.dtype, tuple(value.shape), _bytes_of(value))
-        if kind is np.memmap:
-            return _described(*_mapped(value))
+        if kind in (np.ndarray, np.memmap):
+            place = _place_in_file(value)
+            return _described(*place) if place else np.asarray(value).__reduce_ex__(_PROTOCOL)
         if str(kind.__module__).startswith("multiprocessing."):
             return _described(kind)
         reduce = objects.choose(kind)
@@ -117,12 +118,12 @@ def _bytes_of(tensor: Tensor) -> Any:
     return ctypes.string_at(row.data_ptr(), row.nbytes) if row.nbytes else b""
 
 
-def _mapped(array: Any) -> tuple[Any, ...]:
-    """Describe a view of a file by its place, so that the file is not read."""
+def _place_in_file(array: Any) -> tuple[Any, ...]:
+    """Describe a view of a file, which then need not be read. For other arrays, give nothing."""
     root = array
     while isinstance(root.base, np.ndarray):
         root = root.base
     if type(root) is not np.memmap or root.mode in (None, "c"):  # Its changes are its own.
-        return (np.asarray(array),)
+        return ()
     start = root.offset + array.ctypes.data - root.ctypes.data
     return root.filename, start, array.shape, array.strides, array.dtype

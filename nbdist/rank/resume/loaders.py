@@ -81,6 +81,7 @@ def ask(iterator: Any, seconds: float) -> Workers:
     states: dict[int, Any] = {}
     working = [n for n in range(iterator._num_workers) if _is_at_work(iterator, n)]
     _request_states([iterator._index_queues[n] for n in working], iterator._dataset, ticket)
+    seconds += 2 * len(working) * (time.monotonic() - ticket)  # Each has as much to read.
     while len(states) < len(working):
         try:
             key, data = inbox.queue.get(timeout=0.1)
