@@ -114,3 +114,46 @@ def test_a_job_goes_on_with_the_items_that_its_workers_changed(start, tmp_path):
     """
     job = "result = [(learn(model, opt, x, y), x.tolist()) for x, y in loader]"
     resuming.check(start(), tmp_path, before, job, deaths=(15,))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("collate", ["Masking()", "data.collate"])
+def test_a_job_goes_on_with_the_state_of_its_workers_collate_fn(start, tmp_path, collate):
+    before = f"""
+    class Masking:
+        def __init__(self):
+            self.dice = np.random.default_rng(rank)
+        def __len__(self):
+            return 40
+        def __getitem__(self, index):
+            return index + self.dice.random()
+        def collate(self, rows):
+            return torch.tensor(rows).outer(torch.ones(4)) + self.dice.random(), torch.zeros(4, 1)
+        __call__ = collate
+    model, data = DDP(network()), Masking()
+    opt = torch.optim.SGD(model.parameters(), 0.01)
+    loader = DataLoader(data, 4, num_workers=1, persistent_workers=True, collate_fn={collate})
+    """
+    job = "result = [(learn(model, opt, x, y), x.tolist()) for _ in range(3) for x, y in loader]"
+    resuming.check(start(), tmp_path, before, job, deaths=(15,))
+
+
+@pytest.mark.slow
+def test_a_collate_fn_that_cannot_be_copied_is_inherited(start, tmp_path):
+    ranks = start(1)
+    set_up = """import functools, socket
+collate = functools.partial(lambda handle, rows: rows[0], socket.socket())"""
+    ranks.run(set_up, setup=True)
+    job = """seen = []
+for row in torch.utils.data.DataLoader(range(30), num_workers=1, collate_fn=collate):
+    seen.append(row)
+    time.sleep(0.01)
+    nbdist.safe_point()
+    if row == 20 and not os.path.exists(mark):
+        open(mark, "w").close()
+        os.kill(os.getpid(), 9)"""
+    ranks.run(f"import os, time\nmark = {str(tmp_path / 'died')!r}")
+    ranks.snapshot([], every=0.02)
+    told = ranks.run(job, restarts=1).text
+    assert "goes on after" in told and "not taken" not in told, told
+    assert ranks.pull("seen") == [list(range(30))]

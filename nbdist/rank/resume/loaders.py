@@ -1,8 +1,8 @@
 """Keeps a data loader's workers at their places, so that no batch is read a second time.
 
-A worker's state is its random generators, its copy of the data set and its iterator over that. A
-request reaches it through its queue of indices: unpickling the request answers it, and then tells
-the worker that the queue was empty. So any loader's workers can be asked, however they began.
+A worker's state is its random generators, its copies of the data set and of `collate_fn`, and its
+iterator. A request reaches it through its queue of indices: unpickling the request answers it, and
+then tells the worker that the queue was empty. So any loader's workers can be asked.
 """
 
 import ctypes
@@ -32,7 +32,8 @@ _PLUMBING = {
     "_workers", "_index_queues", "_data_queue", "_worker_result_queue", "_workers_done_event",
     "_pin_memory_thread", "_pin_memory_thread_done_event", "_worker_pids_set", "_shutdown",
 }  # fmt: skip
-_LOCALS = ("dataset", "fetcher", "iteration_end", "shared_rng", "incremental_worker_state")
+_ROOTS = ("dataset", "collate_fn")  # What a new worker inherits from its rank.
+_LOCALS = (*_ROOTS, "fetcher", "iteration_end", "shared_rng", "incremental_worker_state")
 _MAX_ATTEMPTS = 20
 MAX_SECONDS = 120.0
 _own_parts: dict[ways.Way, tuple[Any, int]] = {}  # A worker's large parts, with their fingerprints.
@@ -80,7 +81,8 @@ def ask(iterator: Any, seconds: float) -> Workers:
     inbox, ticket = iterator._data_queue, time.monotonic()
     states: dict[int, Any] = {}
     working = [n for n in range(iterator._num_workers) if _is_at_work(iterator, n)]
-    _request_states([iterator._index_queues[n] for n in working], iterator._dataset, ticket)
+    roots = {name: getattr(iterator, f"_{name}") for name in _ROOTS}
+    _request_states([iterator._index_queues[n] for n in working], roots, ticket)
     seconds += 2 * len(working) * (time.monotonic() - ticket)  # Each has as much to read.
     while len(states) < len(working):
         try:
@@ -144,9 +146,9 @@ class _Ahead:
         return self.fetched.popleft()
 
 
-def _request_states(queues: list[Any], dataset: Any, ticket: float) -> None:
+def _request_states(queues: list[Any], roots: dict[str, Any], ticket: float) -> None:
     """Ask in two steps, so that the workers read their large parts while the rank reads its own."""
-    parts = _large_parts(dataset) if queues else {}
+    parts = _large_parts(roots) if queues else {}
     for each in queues:
         each.put(Call(_read_parts, (list(parts),)))
     large = {way: fingerprints.of(part) for way, part in parts.items()}
@@ -154,7 +156,7 @@ def _request_states(queues: list[Any], dataset: Any, ticket: float) -> None:
         each.put(Call(_answer, (ticket, large)))
 
 
-def _large_parts(dataset: Any) -> dict[ways.Way, Any]:
+def _large_parts(roots: dict[str, Any]) -> dict[ways.Way, Any]:
     """Find each part of a data set that a new worker had better inherit."""
     parts = {}
 
@@ -169,7 +171,7 @@ def _large_parts(dataset: Any) -> dict[ways.Way, Any]:
             return references.contents(value)
         return ()
 
-    deque(references.search(references.roots({"dataset": dataset}), inside, {}), maxlen=0)
+    deque(references.search(references.roots(roots), inside, {}), maxlen=0)
     return parts
 
 
@@ -183,8 +185,12 @@ def _loop() -> FrameType:
     return frame
 
 
+def _roots(names: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: names[name] for name in _ROOTS}
+
+
 def _read_parts(large: list[ways.Way]) -> None:
-    roots = {"dataset": _loop().f_locals["dataset"]}
+    roots = _roots(_loop().f_locals)
     _own_parts.clear()
     for way in large:
         with suppress(Exception):  # This worker's copy has no such part.
@@ -205,11 +211,8 @@ def _answer(ticket: float, large: dict[ways.Way, int | None]) -> None:
 
 
 def _write_worker(names: dict[str, Any], large: dict[ways.Way, int | None]) -> tuple[int, bytes]:
-    roots = {"dataset": names["dataset"], "collate_fn": names["collate_fn"]}
-    left_out: list[tuple[Any, ways.Way]] = [
-        (names["collate_fn"], ((references.KEY, "collate_fn"),))
-    ]
-    left_out += [(part, way) for way, (part, own) in _own_parts.items() if own == large[way]]
+    roots = _roots(names)
+    left_out = [(part, way) for way, (part, own) in _own_parts.items() if own == large[way]]
     _own_parts.clear()
     state = {name: names[name] for name in _LOCALS if name in names}
     state |= {"info": _utils.worker._worker_info, "random": randomness.capture(_HOST)}
@@ -234,9 +237,11 @@ def _write_worker(names: dict[str, Any], large: dict[ways.Way, int | None]) -> t
             # Such as a handle, which a new worker has its own of, or opens as it needs it.
             holder = ways.to_holder(writer.latest, roots)
             if holder is None or len(holder[1]) == 1:
-                raise Unkeepable(
-                    f"a {type(writer.latest).__name__} cannot be kept: {error}"
-                ) from None
+                holder = roots["collate_fn"], ((references.KEY, "collate_fn"),)
+                if id(holder[0]) in outside:  # So the fault is the data set's.
+                    raise Unkeepable(
+                        f"a {type(writer.latest).__name__} cannot be kept: {error}"
+                    ) from None
             left_out.append(holder)
     raise Unkeepable("too many parts of the data set cannot be kept")
 
@@ -259,7 +264,7 @@ def _take_over(stream: tuple[int, bytes] | None) -> None:
 
 
 def _read_worker(names: Mapping[str, Any], count: int, data: bytes) -> dict[str, Any]:
-    roots = {"dataset": names["dataset"], "collate_fn": names["collate_fn"]}
+    roots = _roots(names)
     reader = Reader(data, vars(sys.modules["__main__"]), _HOST)
     reader.outside = lambda way: ways.follow(roots, way)
     reader.read(count)
