@@ -157,3 +157,21 @@ for row in torch.utils.data.DataLoader(range(30), num_workers=1, collate_fn=coll
     told = ranks.run(job, restarts=1).text
     assert "goes on after" in told and "not taken" not in told, told
     assert ranks.pull("seen") == [list(range(30))]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [pytest.param(0, marks=pytest.mark.long), 1])
+def test_a_seeded_collator_of_transformers_goes_on_with_its_masks(start, tmp_path, workers):
+    before = f"""
+    import tokenizers, transformers
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({{str(n): n for n in range(9)}}, "0"))
+    words = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="1", mask_token="2"
+    )
+    collate = transformers.DataCollatorForLanguageModeling(words, mlm_probability=0.5, seed=3)
+    model = DDP(network())
+    opt = torch.optim.SGD(model.parameters(), 0.01)
+    loader = DataLoader([[5, 6, 7, 8]] * 200, 4, num_workers={workers}, collate_fn=collate)
+    """
+    job = 'result = [learn(model, opt, b["input_ids"] / 9, torch.zeros(4, 1)) for b in loader]'
+    resuming.check(start(), tmp_path, before, job, deaths=(40,))

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import os
 import sys
 from typing import Any
 
@@ -13,7 +14,7 @@ from nbdist.rank.integrations import compilations, models, optimizers
 from nbdist.rank.resume import objects
 from nbdist.rank.resume.objects import set_attributes, shell
 from nbdist.rank.resume.recipes import Recipe, Unkeepable, filled, rebuilder, reducer
-from nbdist.rank.resume.streams import MODELS, Reader, Writer
+from nbdist.rank.resume.streams import MODELS, Call, Reader, Writer
 
 _FSDP = "torch.distributed.fsdp._fully_shard"
 _COMPILERS_OWN = ("forward", "_forward", "dynamo_ctx", "get_compiler_config")
@@ -254,3 +255,12 @@ def random_generator(reader: Reader, state: bytes, on_gpu: bool, is_default: boo
         return torch.cuda.default_generators[reader.device.index]
     generator = torch.Generator(reader.device if on_gpu else "cpu")
     return generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+@reducer("transformers.data.data_collator.DataCollatorForLanguageModeling")
+def _masking_collator(writer: Writer, collator: Any) -> Recipe:
+    """Keep a collator's generator as the new process's own, or it would be seeded again."""
+    own, slotted = objects.attributes(collator)
+    if own and own.get("_generator_pid") == os.getpid():
+        own = own | {"_generator_pid": Call(os.getpid, ())}
+    return filled(shell, (type(collator),), set_attributes, own, slotted)
