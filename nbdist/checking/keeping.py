@@ -83,7 +83,7 @@ def kept(model: Module, optimizer: object = None) -> Iterator[Kept]:
     journal = Journal()
     with ExitStack() as undo:
         undo.callback(_put_back, [(p, _data(p), p.grad) for p in [*weights, *others] if p.is_leaf])
-        undo.enter_context(journal.undone(holders))
+        undo.enter_context(journal.call(holders, undone=True))
         for each in found:
             rewind_afterwards(each, undo)
         for each in wrappers:

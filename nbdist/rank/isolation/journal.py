@@ -44,21 +44,11 @@ class Journal:
         return not (capturing or torch.jit.is_tracing() or torch.compiler.is_compiling())
 
     @contextmanager
-    def call(self, holders: Iterable[object]) -> Iterator[None]:
-        """Note what the block changes in these dicts, collections, tensors and arrays."""
-        watched = self._watched = {}
-        try:
-            for holder in holders:
-                self.watch(holder)
-            yield
-        finally:
-            self._watched = None
-            for holder, before, address in watched.values():
-                self._compare(holder, before, address)
+    def call(self, holders: Iterable[object], undone: bool = False) -> Iterator[None]:
+        """Note what the block changes in these dicts, collections, tensors and arrays.
 
-    @contextmanager
-    def undone(self, holders: Iterable[object]) -> Iterator[None]:
-        """Put these back as soon as the block ends, with all that it has had watched."""
+        If it is to be `undone` as soon as it ends, tensors are put back without a second copy.
+        """
         watched = self._watched = {}
         try:
             for holder in holders:
@@ -67,11 +57,12 @@ class Journal:
         finally:
             self._watched = None
             for holder, before, address in watched.values():
-                if isinstance(holder, Tensor) and is_readable(holder):
+                if undone and isinstance(holder, Tensor) and is_readable(holder):
                     _fill(holder, before, _address(holder) != address)
                 else:
                     self._compare(holder, before, address)
-            self.undo()
+            if undone:
+                self.undo()
 
     def watch(self, holder: object) -> None:
         """Add to those of the call under way, before it changes this one."""
