@@ -3,7 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from nbdist.errors import DistributedError, MismatchError, RankDiedError, RankError, StartError
+from nbdist.errors import (
+    DistributedError,
+    MismatchError,
+    RankDiedError,
+    RankError,
+    StartError,
+    TrainingWarning,
+)
 
 __version__ = "0.1.0"
 
@@ -55,7 +62,8 @@ _HOMES = {
 
 __all__ = [
     "Cluster", "DistributedError", "Document", "Job", "MismatchError", "RankDiedError",
-    "RankError", "RankStatus", "ReduceOp", "StartError", "all_gather", "all_gather_object",
+    "RankError", "RankStatus", "ReduceOp", "StartError", "TrainingWarning",
+    "all_gather", "all_gather_object",
     "all_reduce", "attach", "barrier", "broadcast", "broadcast_object", "clusters", "comm",
     "current", "gather_object", "get_rank", "get_world_size", "init_distributed_env",
     "is_main_proc", "log", "print_on_main", "reduce", "reduce_tensor", "roles", "safe_point",

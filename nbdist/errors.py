@@ -1,4 +1,4 @@
-"""The errors that users catch."""
+"""The errors that users catch, and the warning that they filter."""
 
 import sys
 from collections.abc import Iterable
@@ -33,6 +33,16 @@ class RankDiedError(DistributedError):
 
 class StartError(DistributedError):
     """The ranks could not be started."""
+
+
+class TrainingWarning(UserWarning):
+    """Training runs without an error, and its result is probably wrong."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+
+    def _render_traceback_(self) -> list[str]:
+        return message_only(self)
 
 
 def message_only(error: BaseException) -> list[str]:

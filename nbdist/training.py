@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from numbers import Real
 from typing import Any
 
@@ -43,6 +44,11 @@ def log(step: int | None = None, **values: Any) -> None:
 
 
 log._torchdynamo_disable = True  # type: ignore[attr-defined]  # Compiled code calls it as it is.
+
+
+def unwatched() -> AbstractContextManager[None]:
+    """Hide a block's steps, passes and collectives from the training warnings. It may be nested."""
+    return on_unwatched()
 
 
 def _whole(step: Any) -> int:
@@ -110,4 +116,5 @@ class _Printer:
 
 # A rank replaces these.
 on_safe_point: Callable[[], None] = lambda: None  # noqa: E731
+on_unwatched: Callable[[], AbstractContextManager[None]] = nullcontext
 on_log: Callable[[int | None, dict[str, Any]], None] = _Printer().add

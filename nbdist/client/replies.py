@@ -1,8 +1,10 @@
 """Waits for the coordinator's replies, on the caller's thread. No wait here is for ever."""
 
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from queue import Empty
 from typing import Any
@@ -10,8 +12,9 @@ from typing import Any
 from nbdist.client.connection import Connection, Replies
 from nbdist.client.interrupt_guard import InterruptGuard
 from nbdist.client.observer import Observer
-from nbdist.errors import DistributedError, plain
+from nbdist.errors import DistributedError, TrainingWarning, plain
 from nbdist.protocol import requests
+from nbdist.protocol.mistakes import action_of, filters_of
 
 TICK_SECONDS = 0.02
 _SLOW_TICK_SECONDS = 0.1  # For a background job, which may run for days.
@@ -90,6 +93,7 @@ def _pass_on(
     guard: InterruptGuard | None,
 ) -> tuple[requests.Done | requests.Accepted, list[Any]]:
     noticed, message = False, None
+    raised: TrainingWarning | None = None
     try:
         while True:
             message = None
@@ -98,6 +102,12 @@ def _pass_on(
                     timeout=TICK_SECONDS if guard else _SLOW_TICK_SECONDS
                 )
             match message:
+                case requests.Done(error=error) if raised:
+                    if error is None or error.kind == "KeyboardInterrupt":
+                        error = requests.JobError.of(raised)
+                    else:
+                        observer.say(f"TrainingWarning: {raised}")
+                    return replace(message, error=error), received
                 case requests.Done(error=None) if guard and guard.undecided:
                     raise plain(KeyboardInterrupt(_TOO_LATE))
                 case requests.Accepted() if guard and guard.undecided:
@@ -111,6 +121,13 @@ def _pass_on(
                     observer.notice(text)
                 case requests.Message(text):
                     observer.say(text)
+                case requests.Warned(text, site, is_error):
+                    action = action_of(filters_of(warnings.filters), text, site)
+                    if action != "ignore" and (is_error or action == "error") and not raised:
+                        raised = TrainingWarning(text)
+                        connection.send(requests.Cancel(), ticket)
+                    elif action != "ignore":
+                        observer.say(f"TrainingWarning: {text}")
                 case requests.Charted(run_id):
                     observer.charted(run_id)
                 case requests.InputWanted(prompt, password) if guard:

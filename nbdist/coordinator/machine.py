@@ -16,6 +16,7 @@ from nbdist.coordinator.scheduler import ENDING, Ending, Scheduler
 from nbdist.errors import DistributedError
 from nbdist.protocol import control, requests
 from nbdist.protocol.metrics import Logged
+from nbdist.protocol.mistakes import Observed
 from nbdist.protocol.status import ClusterStatus
 from nbdist.protocol.syncing import GetStamps, Update
 from nbdist.protocol.work import Frames
@@ -141,6 +142,9 @@ class StateMachine:
                 cluster.metrics.add(rank.rank, logged)
                 if self.scheduler.job is not None:
                     self.scheduler.job.audience.chart(cluster.metrics.run_id)
+            case events.FromHost(engine, Observed() as seen) if rank := cluster.rank_of(engine):
+                if self.scheduler.job is not None:
+                    self.scheduler.job.judge(rank.rank, seen)
             case events.FromHost(sender, control.Signalled()):
                 self._shutdown.on_signal(sender)
             case events.FromHost(sender, message, frames):
@@ -268,7 +272,7 @@ class StateMachine:
         if not cancels:
             self._send(whom, requests.Output(kept.pieces()))
             for message in job.audience.messages:
-                self._send(whom, requests.Message(message))
+                self._send(whom, message)
         if job.ended or not follows:
             self.scheduler.has_seen(job)
             return requests.Done(job.status(), job.error)

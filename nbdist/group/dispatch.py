@@ -185,17 +185,19 @@ class Dispatcher:
         if log.down:
             raise self.failure(record, Aborted("an earlier call failed"))
         if self.ledger.guards:
-            self._ask_guards(record)
+            self._ask_guards(record, call)
         record.writes = bool(call.outputs)
         if self.world.tracer is not None:
             record.detail = self.world.tracer(call)
         return record
 
-    def _ask_guards(self, record: Record) -> None:
+    def _ask_guards(self, record: Record, call: Call) -> None:
         """After the record is made, so that whoever sets a guard and then counts misses no call."""
         try:
             for guard in list(self.ledger.guards):
                 guard(record)
+            if (observer := self.ledger.observer) is not None:
+                observer(call, record)
         except BaseException:
             self.ledger.retract(record)
             raise

@@ -41,6 +41,10 @@ def label(name: str) -> Iterator[None]:
         current_label.reset(token)
 
 
+def _allow(record: Record) -> None:
+    """A guard that only closes the fast path."""
+
+
 class Ledger:
     """The calls of all this rank's groups. Their callers write it, and any thread may read it.
 
@@ -58,6 +62,8 @@ class Ledger:
         self.progress = 0
         self.callers: set[threading.Thread] = set()
         self.guards: list[Callable[[Record], None]] = []  # Each may refuse a new call, by raising.
+        self.observer: Callable[[Call, Record], None] | None = None
+        self.device_waits = 0
         self.gpu_failed = False  # So no call that returned early will ever run.
         # Closed on a thread that must not free CUDA memory, and left for a caller to drop.
         self.spent: list[Pending] = []
@@ -148,12 +154,21 @@ class Ledger:
     def waiting_for_device(self) -> Iterator[None]:
         """For as long as this block lasts, it is waiting for every kernel that was launched."""
         self._waits_for_device = get_ident() == self._main
+        self.device_waits += 1
         self.progress += 1
         try:
             yield
         finally:
             self._waits_for_device = False
             self.progress += 1
+
+    def observe(self, observer: Callable[[Call, Record], None] | None) -> None:
+        """Show each new call to `observer`, before it starts. Meanwhile no plan runs."""
+        if observer is None and self.observer is not None:
+            self.remove_guard(_allow)
+        elif observer is not None and self.observer is None:
+            self.guards.append(_allow)
+        self.observer = observer
 
     def remove_guard(self, guard: Callable[[Record], None]) -> None:
         with suppress(ValueError):

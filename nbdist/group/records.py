@@ -28,7 +28,7 @@ class Record:
     # The extension finds the fields of these classes by their slots.
     __slots__ = (
         "awaited_ticket", "batch", "blocked", "code", "detail", "digest", "early", "end", "error",
-        "in_backward", "line", "log", "nbytes", "peer", "pending", "polled", "queue",
+        "has_future", "in_backward", "line", "log", "nbytes", "peer", "pending", "polled", "queue",
         "reported", "seq", "signature", "splits", "start", "tag", "thread", "ticket", "via",
         "waited_from", "waited_until", "writes",
     )  # fmt: skip
@@ -58,7 +58,7 @@ class Record:
         self.early = False  # Its transport returns early.
         self.queue: Any = None  # Its Pending's.
         self.batch = 0
-        self.in_backward = False
+        self.in_backward = self.has_future = False
         self.writes = False
         self.polled = False  # The cell has waited for it with a timeout, or asked if it is done.
         self.thread: threading.Thread | None = None  # The user's that made it, unless the cell did.

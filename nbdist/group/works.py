@@ -74,6 +74,7 @@ class CallWork(Work):
 
     def get_future(self) -> Any:
         self._wait_for_launch()
+        self.record.has_future = True
         future = self.pending.future(self._results)
         if (detail := self.record.detail) is not None:
             # A CUDA future's callback runs on a stream that follows the call, so an event there

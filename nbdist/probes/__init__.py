@@ -98,6 +98,7 @@ FSDP = Probe(
     f"FSDP2 models {_REFUSES}",
     {
         f"{_FSDP}._fsdp_state": """FSDPState.init FSDPState._lazy_init FSDPState._post_forward
+            FSDPState._root_pre_forward
             FSDPState._is_root FSDPState._modules FSDPState._training_state FSDPState._state_ctx
             FSDPState._comm_ctx FSDPState._modules_to_run_forward
             FSDPState._fsdp_param_groups|_fsdp_param_group FSDPStateContext.all_states
@@ -259,6 +260,14 @@ REPEATS = Probe(
     {
         "torch": f"""autograd._engine_run_backward _C._functorch.is_functorch_wrapped_tensor
             {_FRAMES}""",
+    },
+)
+MISTAKES = Probe(
+    "safeguard",
+    "Silent mistakes in training get no warning",
+    {
+        "torch": f"""autograd._engine_run_backward _C._functorch.is_functorch_wrapped_tensor
+            _C._len_torch_dispatch_stack {_FRAMES}""",
     },
 )
 COMPILED_NAMES = Probe(

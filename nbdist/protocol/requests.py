@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from nbdist import errors
 from nbdist.protocol.options import Options
+from nbdist.protocol.reports import Site
 from nbdist.protocol.status import ClusterStatus
 from nbdist.protocol.syncing import GetStamps, Update
 from nbdist.protocol.work import Work
@@ -275,6 +276,15 @@ class Message:
 
 
 @dataclass(frozen=True)
+class Warned:
+    """A TrainingWarning, which the client's own filters have yet to see."""
+
+    text: str
+    site: Site | None
+    is_error: bool  # The ranks' filters make it one.
+
+
+@dataclass(frozen=True)
 class InputWanted:
     prompt: str
     password: bool
@@ -345,5 +355,5 @@ FromClient = (
 )  # fmt: skip
 ToClient = (
     Output | Accepted | Charted | Notice | Message | InputWanted | Done | Ended | Comm | Heartbeat
-    | ClusterStatus
+    | ClusterStatus | Warned
 )  # fmt: skip

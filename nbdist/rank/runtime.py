@@ -27,6 +27,7 @@ from nbdist.rank.integrations import compilations, optimizers
 from nbdist.rank.interrupts import Interrupts
 from nbdist.rank.ipython import engine, event_loop, output, progress_bars, prompts
 from nbdist.rank.metrics import MetricsLog
+from nbdist.rank.mistakes.watcher import Watcher
 from nbdist.rank.recovery.healing import Recovery
 from nbdist.rank.repeats.step_log import StepLog
 from nbdist.rank.resume.places import Standing
@@ -78,6 +79,7 @@ class Runtime:
         self.safe_points = SafePoints(self.interrupts, world.ledger if world else None, self, steps)
 
         self._engine = engine.start(order, url, key, folder, self._output)
+        self.watcher = Watcher(world, self._engine.publish) if world and order.size > 1 else None
         self._scope = scope = Scope(self._engine.shell.user_ns)
         self._environment = Environment(order, device, folder, scope.globals)
         self._handlers = Handlers(
@@ -98,6 +100,8 @@ class Runtime:
         """Serve tasks until this process is killed."""
         self._engine.shell.prepare()
         self._engine.shell.before_statement = self.safe_points.before_statement
+        if self.watcher is not None:
+            self.watcher.install()
         self.interrupts.install()
         self.termination.install()
         self._output.capture(self._engine.publish)
@@ -164,6 +168,7 @@ class Runtime:
             self._output.halted(),
             self._scope.halted_in(point.frames),
             optimizers.counted_apart(),
+            training.unwatched(),
             isolation.outside_the_cell(self.device, self._streams),
             tracer.halted() if tracer else nullcontext(),
         ):
@@ -237,10 +242,15 @@ class Runtime:
                     self._late_settings.after_cell()
 
         # Outside the interruptible part, so that no press can leave it half undone.
-        with self._isolation(work.traits):
+        with self._isolation(work.traits), self._watching(work.traits):
             value = self.interrupts.allow(task.id, do)
             self.recovery.settle()
         return value
+
+    def _watching(self, traits: Traits) -> AbstractContextManager[None]:
+        if self.watcher is not None and traits.program and not self._halted:
+            return self.watcher.watching()
+        return nullcontext()
 
     def _isolation(self, traits: Traits) -> AbstractContextManager[None]:
         if traits.isolated == "always" or (traits.isolated == "as a visit" and self._halted):

@@ -26,7 +26,7 @@ class Audience:
         self, post: Callable[[events.Command], None], submitter: Follower | None, background: bool
     ) -> None:
         self.followers: list[Follower] = [submitter] if submitter else []
-        self.messages: list[str] = []
+        self.messages: list[requests.Message | requests.Warned] = []
         self._post = post
         self._absent = submitter if background else None  # It has moved on to other cells.
         self._waiters: set[Follower] = set()  # Their stop button ends only their waiting.
@@ -59,8 +59,12 @@ class Audience:
 
     def say(self, text: str) -> None:
         """Show something that stays."""
-        self.messages.append(text)
-        self.tell(requests.Message(text))
+        self.keep(requests.Message(text))
+
+    def keep(self, message: requests.Message | requests.Warned) -> None:
+        """Tell the followers, and those who come later."""
+        self.messages.append(message)
+        self.tell(message)
 
     def chart(self, run_id: int) -> None:
         """Announce, once, that the job logs numbers."""

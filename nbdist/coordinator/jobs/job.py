@@ -8,7 +8,9 @@ from nbdist.coordinator.cluster.phases import JOB_TRANSITIONS, JobPhase
 from nbdist.coordinator.cluster.state import ClusterState
 from nbdist.coordinator.jobs.audience import Audience, Follower
 from nbdist.coordinator.jobs.progress import Progress
+from nbdist.diagnostics.mistakes import Judge
 from nbdist.protocol import requests
+from nbdist.protocol.mistakes import Observed, Replica
 from nbdist.protocol.status import JobStatus
 from nbdist.protocol.work import Frames, Work
 
@@ -58,6 +60,7 @@ class Job:
         self.refusal: Exception | None = None  # Why the coordinator itself has stopped it.
         self.audience = Audience(cluster.post, submitter, self.background)
         self.progress = Progress()
+        self._judge = Judge()
         self._frames = frames
         self._results: Mapping[int, Frames] = {}
         self._cancels = self._cancels_taken = 0
@@ -120,6 +123,14 @@ class Job:
         members = [rank for rank in self.cluster.ranks if rank.exit is None]
         self.progress.begin(members, self.cluster.clock.monotonic())
 
+    def judge(self, rank: int, observed: Observed) -> None:
+        """Warn of what an observation shows. Replicas that a fault parted are recovery's to name."""
+        if self.cluster.disagreement is not None and isinstance(observed.observation, Replica):
+            return
+        for text, site, action in self._judge.add(rank, observed):
+            if action != "ignore":
+                self.audience.keep(requests.Warned(text, site, action == "error"))
+
     def take_frames(self) -> Frames:
         """Give the bulk data that came with the request, once."""
         frames, self._frames = self._frames, ()
@@ -149,6 +160,7 @@ class Job:
             else:
                 audience.dismiss(whom, requests.Done(self.status(), self.error))
         self.progress.end()
+        self._judge = Judge()
         self.visited, self._frames, self._results = None, (), {}  # It may be kept for its output.
 
     def break_off(self, error: BaseException) -> None:

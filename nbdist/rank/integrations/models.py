@@ -96,6 +96,10 @@ def groups_of(model: Any) -> set[Any] | None:
     return None if is_sharded(model) else {model.process_group}
 
 
+def key_of(model: Any) -> ModelKey:
+    return _passes[model].key
+
+
 def hook_state(model: Any) -> str:
     states = [state for _, state in (() if is_sharded(model) else model._comm_hooks)]
     own = (s for s in states if s is not None and not isinstance(s, torch.distributed.ProcessGroup))
@@ -163,6 +167,7 @@ def _watch_replicas(ledger: Ledger) -> None:
         if not torch.compiler.is_compiling() and (passes := _passes.get(model)):
             passes.in_forward = True
             passes.note_mode(model.module.training)
+            passes.note_inputs(args, kwargs)
         return before(model, *args, **kwargs)
 
     @not_compiled
@@ -304,6 +309,14 @@ def _watch_shards(ledger: Ledger, module: ModuleType) -> None:
             passes.after_forward(output, before_hooks=True)  # FSDP's own makes calls.
         return after(state, model, input, output)
 
+    @opaque
+    def root_pre_forward(state: Any, model: Any, args: Any, kwargs: Any) -> Any:
+        given = before(state, model, args, kwargs)
+        if state._is_root and (passes := _passes.get(model)):
+            passes.note_inputs(args, kwargs)
+        return given
+
+    before, kind._root_pre_forward = kind._root_pre_forward, root_pre_forward
     post_forward.__module__ = after.__module__  # By that, a pull knows to leave this hook behind.
     kind.init, kind._lazy_init, kind._post_forward = note, note_root, post_forward
 
@@ -319,17 +332,17 @@ def sharded_modules() -> list[Any]:
 
 
 def is_gathered(module: Any) -> bool:
-    return any(group.is_unsharded for group in _param_groups(module._get_fsdp_state()))
+    return any(group.is_unsharded for group in param_groups(module._get_fsdp_state()))
 
 
-def _param_groups(state: Any) -> list[Any]:
+def param_groups(state: Any) -> list[Any]:
     groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
     return list(filter(None, groups))
 
 
 def _shards_gradients(model: Any) -> Iterator[Any]:
     for state in model._get_fsdp_state()._state_ctx.all_states if model is not None else ():
-        for group in _param_groups(state):
+        for group in param_groups(state):
             for each in group.fsdp_params:
                 yield vars(each).get("unsharded_accumulated_grad")  # Up to torch 2.15.
                 yield getattr(getattr(each, "_unsharded_param", None), "grad", None)
@@ -346,7 +359,7 @@ def _reset_sharded(model: Any, drop_gradients: bool) -> None:
     for state in root._state_ctx.all_states:
         state._modules_to_run_forward.clear()
         state._training_state = idle
-        for group in _param_groups(state):
+        for group in param_groups(state):
             _forget(group, "_all_gather_result", "_post_reduce_event", "_all_reduce_state")
             _forget(group, "_reshard_after_forward_event")
             group._post_forward_indices.clear()

@@ -69,7 +69,8 @@ class Sample:
         weight = next(Module.parameters(module), None)
         if weight is None:  # A data set's transform, say.
             return
-        self.batch = [self._copy(_thinned(each)) for each in islice(_tensors(inputs), _MAX_TENSORS)]
+        tensors = islice(tensors_in(inputs), _MAX_TENSORS)
+        self.batch = [self._copy(thinned(each)) for each in tensors]
         if weight.dtype in _HALVES or torch.is_autocast_enabled(
             "cuda" if weight.is_cuda else "cpu"
         ):
@@ -78,7 +79,7 @@ class Sample:
     def note_loss(self, roots: Any) -> None:
         loss = roots[0].detach()
         loss = loss.to_local() if is_dtensor(loss) else loss
-        if _is_plain(loss) and loss.numel() == 1 and loss.is_floating_point():
+        if is_plain(loss) and loss.numel() == 1 and loss.is_floating_point():
             self.loss = self._copy(loss)
             noise = _CPU_NOISE if loss.is_cpu else _GPU_NOISE
             self.noise = max(self.noise, _HALF_NOISE if loss.dtype in _HALVES else noise)
@@ -158,7 +159,7 @@ class Sampler:
         self.sample.seconds += perf_counter() - began
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     """Say whether it is an ordinary tensor, whose elements can be copied."""
     return (
         type(value) is Tensor
@@ -169,19 +170,19 @@ def _is_plain(value: Any) -> bool:
     )
 
 
-def _tensors(value: Any, depth: int = _MAX_DEPTH) -> Iterator[Tensor]:
+def tensors_in(value: Any, depth: int = _MAX_DEPTH) -> Iterator[Tensor]:
     """Give the tensors in some inputs, but for those that a model has computed."""
     if isinstance(value, Tensor):
-        if _is_plain(value) and value.grad_fn is None and value.numel():
+        if is_plain(value) and value.grad_fn is None and value.numel():
             yield value.detach()
     elif depth and isinstance(value, tuple | list | Mapping):
         if isinstance(value, Mapping):  # A set may have given the order of its keys.
             value = [value[key] for key in sorted(islice(value, _MAX_ITEMS), key=str)]
         for item in value[:_MAX_ITEMS]:
-            yield from _tensors(item, depth - 1)
+            yield from tensors_in(item, depth - 1)
 
 
-def _thinned(tensor: Tensor) -> Tensor:
+def thinned(tensor: Tensor) -> Tensor:
     """Give a view of at most so many elements, which has some of each row where it can."""
     if tensor.numel() <= _MAX_ELEMENTS:
         return tensor
