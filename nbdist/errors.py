@@ -41,9 +41,6 @@ class TrainingWarning(UserWarning):
     def __init__(self, message: str) -> None:
         super().__init__(message)
 
-    def _render_traceback_(self) -> list[str]:
-        return message_only(self)
-
 
 def message_only(error: BaseException) -> list[str]:
     """What IPython shows in place of a traceback, whose frames would all be ours."""

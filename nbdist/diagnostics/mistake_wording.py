@@ -47,15 +47,15 @@ def drift(found: Drift) -> str:
     seen = found.culprit
     steps = max(each.steps for each in found.replicas.values())
     when = f"after {wording.counted(steps, 'step')}" if steps else "before the first step"
-    more = f", as do {len(found.names) - 1} more" if found.names[1:] else ""
-    by = f", by {found.gap:.2g} or more" if found.gap else ""
+    more = f" In all, {len(found.names)} parameters do." if found.names[1:] else ""
+    by = f", by at least {found.gap:.2g}" if found.gap else ""
     smallest = min(found.sides, key=len)
     where = f"on {ranksets.named(smallest)}"
     if len(found.sides) > 2 or 2 * len(smallest) == len(found.replicas):
         where = f"among {ranksets.named(found.replicas)}"
     cause, remedy, *code = _cause(found)
     return _text(
-        f"The replicas of `{seen.name}` differ {when}: `{found.worst}` differs {where}{by}{more}.",
+        f"The replicas of `{seen.name}` differ {when}: `{found.worst}` differs {where}{by}.{more}",
         cause,
         seen.site,
         "So the ranks train different models, and a checkpoint has only one rank's.",
@@ -270,7 +270,7 @@ def _text(
 def _some(names: Sequence[str], otherwise: str) -> str:
     names = list(filter(None, names))
     if names[_MAX_NAMES:]:
-        return f"`{'`, `'.join(names[:_MAX_NAMES])}` or {len(names) - _MAX_NAMES} more"
+        return f"`{'`, `'.join(names[: _MAX_NAMES - 1])}` or {len(names) - _MAX_NAMES + 1} others"
     return wording.quoted(names, "or") if names else otherwise
 
 

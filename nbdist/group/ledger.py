@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from itertools import takewhile
 from threading import get_ident
 from time import perf_counter
 from typing import Any
@@ -57,6 +58,7 @@ class Ledger:
         self.logs: dict[str, GroupLog] = {}
         self.open: dict[int, Record] = {}
         self.history: deque[Record] = deque(maxlen=HISTORY)
+        self.earlier: deque[Record] = deque()  # The history of a cell that has just ended.
         self.calls = 0
         self.bytes_moved = 0
         self.progress = 0
@@ -203,6 +205,11 @@ class Ledger:
     def has_early_calls(self) -> bool:
         """Whether a kernel of ours may be stuck."""
         return any(record.early for record in list(self.open.values()))
+
+    def since(self, ticket: int) -> list[Record]:
+        """Give the calls after that one which are still remembered, newest first."""
+        records = reversed(self.history.copy() or self.earlier)
+        return list(takewhile(lambda record: record.ticket > ticket, records))
 
     def open_in(self, logs: Collection[GroupLog]) -> list[Record]:
         return [record for record in list(self.open.values()) if record.log in logs]

@@ -27,6 +27,7 @@ _ERRORS = {
         errors.RankDiedError,
         errors.RankError,
         errors.StartError,
+        errors.TrainingWarning,
         BadOption,
         KeyboardInterrupt,
         TimeoutError,

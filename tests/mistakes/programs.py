@@ -98,7 +98,7 @@ optimizer = sgd(model)
 for x in mine:
     step(optimizer, model(x.double()))""",
         "differ after 1 step.* moved to another device or dtype",
-        "optimizer.step()",
+        "model = DDP(build()).double()",
     ),
     "added after wrapping": Mistake(
         f"""model = DDP(build())
@@ -106,7 +106,7 @@ model.module.append(nn.Linear(8, 2).to(device))
 # REMEDY
 optimizer = sgd(model)
 {LOOP}""",
-        r"`3\.\w+` differs.* as does 1 more.* added or replaced after",
+        r"`3\.\w+` differs.* In all, 2.* added or replaced after",
         "optimizer.step()",
     ),
     "unfrozen after wrapping": Mistake(
@@ -254,14 +254,14 @@ optimizer = sgd(model)
 fully_shard(model, mesh=mesh)
 # REMEDY
 {LOOP}""",
-        r"`optimizer` holds .* All its 4 parameters .* before `fully_shard`",
+        r"`optimizer` holds .*All its 4 parameters .* before `fully_shard`",
         "optimizer.step()",
     ),
     "an optimiser of the last model": Mistake(
         f"""{WRAPPED}old, model = model, DDP(build())
 # REMEDY
 {LOOP}""",
-        r"All its 4 parameters get no gradient, and no optimiser has `model\.",
+        r"All its 4 parameters get no gradient, and no optimiser has `model",
         "optimizer.step()",
     ),
     "an optimiser of the last head": Mistake(
@@ -290,7 +290,7 @@ for rows in mine:
     output = torch.empty_like(x)
     dist.all_to_all_single(output, x)  # REMEDY
     step(optimizer, expert(output))""",
-        "all_to_all_single cuts .* No gradient reaches `router",
+        "all_to_all_single cuts .*No gradient reaches `router",
         "dist.all_to_all_single(output, x)",
     ),
     "a read before its wait": Mistake(

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.mistakes.programs import MISTAKES
+from tests.mistakes.right_code import ON_FOUR, ON_TWO
 
 
 def check(warned, mistake, **options):
@@ -17,3 +18,13 @@ def check(warned, mistake, **options):
 @pytest.mark.parametrize("name", MISTAKES)
 def test_a_mistake_and_its_remedy(warned, name):
     check(warned, MISTAKES[name])
+
+
+@pytest.mark.parametrize("name", ON_TWO)
+def test_right_code(warned, name):
+    assert warned(ON_TWO[name]) == []
+
+
+@pytest.mark.parametrize("name", ON_FOUR)
+def test_right_code_on_a_mesh(warned, name):
+    assert warned(ON_FOUR[name], n=4) == []

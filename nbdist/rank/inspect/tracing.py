@@ -125,7 +125,8 @@ class _Recording:
     def _detach(self) -> None:
         ledger = self._world.ledger
         self._end, self._last_call = time.perf_counter(), ledger.calls
-        ledger.history, self._world.tracer = deque(maxlen=HISTORY), None
+        ledger.earlier, ledger.history = self._records, deque(maxlen=HISTORY)
+        self._world.tracer = None
 
     def _time_of(self, event: Any) -> float:
         return self._start + self._origin.elapsed_time(event) / 1000

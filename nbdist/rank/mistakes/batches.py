@@ -175,8 +175,7 @@ class BatchSampler:
         if sys.getprofile() == self._listen:
             sys.setprofile(None)
 
-    def close(self) -> None:
-        self.stop_listening()
+    def report(self) -> None:
         for key, series in self._series.items():
             if len(series.passes) > 1 and not series.split:
                 self._post((key, self._number), series)

@@ -19,7 +19,7 @@ from nbdist.protocol.mistakes import CutGraph, StaleOptimizer
 from nbdist.protocol.reports import Site
 from nbdist.rank.integrations import models, optimizers
 from nbdist.rank.mistakes import source
-from nbdist.rank.mistakes.outbox import Outbox, checksum
+from nbdist.rank.mistakes.outbox import Build, Outbox, checksum
 from nbdist.rank.repeats.sampling import is_plain
 from nbdist.rank.state import names
 
@@ -47,6 +47,7 @@ class Graphs:
     def __init__(self, outbox: Outbox) -> None:
         self._outbox = outbox
         self._cuts: dict[Site, _Cut] = {}
+        self._constants: list[Build] = []  # They wait for a step, which may show worse.
         self._used = Leaves()  # By the backward passes, once an optimiser is suspect.
         self._suspects: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()  # Or judged.
 
@@ -74,7 +75,7 @@ class Graphs:
         for cut in self._cuts.values():
             cut.outputs = []
             if own := [p for p in starved if id(p) in cut.leaves]:
-                self._tell(CutGraph(cut.call, source.names_of(own), cut.site))
+                self._outbox.tell(CutGraph(cut.call, source.names_of(own), cut.site))
                 return
         if optimizer not in self._suspects:
             if starved or (held and id(held[0]) in optimizers.spent_gradients()):
@@ -86,7 +87,9 @@ class Graphs:
             self._find_stale(optimizer, held, [p for p in idle if id(p) not in self._used])
 
     def after_step(self) -> None:
-        """Forget the cuts whose parameters have all had a gradient."""
+        """Report the results that were constants, and forget the cuts that starve nothing."""
+        while self._constants:
+            self._outbox.post(self._constants.pop())
         self._cuts = {
             site: cut
             for site, cut in self._cuts.items()
@@ -105,7 +108,7 @@ class Graphs:
         parts = torch.stack([checksum(each) for each in outputs])
         sums = torch.stack([parts.sum(dtype=parts.dtype), *map(checksum, found)])
         copy, finding = self._outbox.copy(sums), CutGraph(cut.call, (), cut.site)
-        self._outbox.post(lambda: finding if copy[0] and copy[0] in copy[1:] else None)
+        self._constants.append(lambda: finding if copy[0] and copy[0] in copy[1:] else None)
 
     def _find_stale(self, optimizer: Optimizer, held: list[Tensor], idle: list[Tensor]) -> None:
         """Report idle parameters, unless they are only a part of the model that goes unused."""
@@ -126,7 +129,7 @@ class Graphs:
         if stale and orphans:
             own = sorted(filter(None, source.names_of(orphans)))
             kind = type(names.unwrapped(optimizer))
-            self._tell(
+            self._outbox.tell(
                 StaleOptimizer(
                     source.name_of(optimizer, "optimizer"),
                     f"torch.optim.{kind.__name__}" if hasattr(torch.optim, kind.__name__) else "",
@@ -138,9 +141,6 @@ class Graphs:
                     source.here(),
                 )
             )
-
-    def _tell(self, finding: CutGraph | StaleOptimizer) -> None:
-        self._outbox.post(lambda: finding)
 
 
 def _nodes(roots: Iterable[Any]) -> Iterator[Any]:

@@ -52,6 +52,9 @@ class Outbox:
         filters = filters_of(warnings.filters) if self._filters is None else self._filters
         self.waiting.append((list(self._copies), build, filters))
 
+    def tell(self, finding: Finding) -> None:
+        self.post(lambda: finding)
+
     def send_ready(self) -> None:
         while self.waiting and all(event.query() for event in self.waiting[0][0]):
             _, build, filters = self.waiting.popleft()

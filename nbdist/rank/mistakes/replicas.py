@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 from math import prod
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -23,6 +22,7 @@ from nbdist.rank.repeats.sampling import is_plain, thinned
 
 _VALUES = 8
 _AVERAGING = r"all_reduce|reduce_tensor|broadcast|all_gather|isend|[aA]verag|LocalSGD"
+_MOVES = r"\.(to|cuda|cpu|half|bfloat16|float|double)\("
 _SHARING = ("all_reduce", "reduce", "broadcast", "send", "recv", "all_gather", "all_gather_single")
 
 _averaged: WeakSet[Any] = WeakSet()  # Models whose weights or gradients travel by the user's calls.
@@ -49,9 +49,9 @@ class _Seen:
 class Replicas:
     """Follows the data-parallel models of one cell. Main thread only."""
 
-    def __init__(self, ledger: Ledger, outbox: Outbox, is_hidden: Callable[[int], bool]) -> None:
-        """`is_hidden` says whether the call with that ticket is no part of the training."""
-        self._ledger, self._outbox, self._is_hidden = ledger, outbox, is_hidden
+    def __init__(self, ledger: Ledger, outbox: Outbox, since: Callable[[int], list[Record]]) -> None:
+        """`since` gives the training's calls after the one with that ticket."""
+        self._ledger, self._outbox, self._since = ledger, outbox, since
         self._seen: WeakKeyDictionary[Any, _Seen] = WeakKeyDictionary()
 
     def note_forward(self, model: Any, steps: int) -> bool:
@@ -137,6 +137,8 @@ class Replicas:
                 seen.site = source.nearest(r"no_sync|require_backward_grad_sync") or seen.site
             elif not any(r.log is log and r.in_backward for r in self._since(seen.calls_before)):
                 seen.reduction = "unhooked"
+                wrapper = rf"(\b{seen.name}(\.module)?|(DDP|Parallel)\(.*\))"
+                seen.site = source.nearest(wrapper + _MOVES) or seen.site
             seen.may_average = seen.reduction != "reduced" and source.mentions(_AVERAGING)
         self._note_averaging(model, seen)
 
@@ -151,10 +153,6 @@ class Replicas:
                     is_flat = len(shape) == 1 and prod(shape) >= largest.numel()
                     if is_flat or shape == largest.shape:
                         _averaged.add(model)
-
-    def _since(self, ticket: int) -> Iterator[Record]:
-        newer = takewhile(lambda r: r.ticket > ticket, reversed(list(self._ledger.history)))
-        return (record for record in newer if not self._is_hidden(record.ticket))
 
     def _read(
         self,

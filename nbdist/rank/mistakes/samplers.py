@@ -102,7 +102,7 @@ class Samplers:
         last, self._last[sampler], epoch.indices = self._last.get(sampler), epoch, iter(())
         if last is not None and (last.order, last.optimizer) == (epoch.order, epoch.optimizer):
             name = source.name_of(sampler, "loader.sampler")
-            self._outbox.post(lambda: SameOrder(name, epoch.order[1], epoch.site))
+            self._outbox.tell(SameOrder(name, epoch.order[1], epoch.site))
 
 
 def _judge(evaluation: _Evaluation) -> PaddedEvaluation | None:

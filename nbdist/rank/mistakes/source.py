@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from nbdist.frames import is_users, site_of, users_frame
+from nbdist.probes.probe import names_in
 from nbdist.protocol.reports import Site
 from nbdist.rank.state import names, walk
 
@@ -41,27 +42,30 @@ def nearest(pattern: str) -> Site | None:
     """Give the last line that matches before the user's own, in any of the user's frames."""
     for frame in _users_frames():
         lines = linecache.getlines(frame.f_code.co_filename)[: frame.f_lineno]
-        for number in range(len(lines), frame.f_code.co_firstlineno - 1, -1):
+        first = 1 if frame.f_code.co_name == "<module>" else frame.f_code.co_firstlineno
+        for number in range(len(lines), first - 1, -1):
             if re.search(pattern, lines[number - 1].partition("#")[0]):
                 return site_of(frame.f_code, number)
     return None
 
 
 def mentions(pattern: str) -> bool:
-    """Say whether the code that runs matches, or that of a function or class which it names."""
-    files = {frame.f_code.co_filename for frame in _users_frames()}
-    words = set(re.findall(r"\w+", "".join(map(_text, files))))
-    for value in [value for name, value in list(variables().items()) if name in words]:
-        kind = value if issubclass(type(value), type) else type(value)
-        for each in (value, *vars(kind).values()):
-            if type(each) is FunctionType and is_users(each.__code__.co_filename):
-                files.add(each.__code__.co_filename)
-        words.add(kind.__name__)
-    return any(re.search(pattern, text) for text in (" ".join(words), *map(_text, files)))
-
-
-def _text(file: str) -> str:
-    return re.sub(r"#.*", "", "".join(linecache.getlines(file)))
+    """Say whether the code that runs has such a name, or a function or class that it names."""
+    words: set[str] = set()
+    for code in (frame.f_code for frame in _users_frames()):
+        words.update(names_in(code))
+        if code.co_name == "<module>":  # A cell's statements are compiled one by one.
+            text = re.sub(r"#.*", "", "".join(linecache.getlines(code.co_filename)))
+            words.update(re.findall(r"\w+", text))
+    unread = dict(variables())
+    while named := words & unread.keys():
+        for value in map(unread.pop, named):
+            kind = value if issubclass(type(value), type) else type(value)
+            words.add(kind.__name__)
+            for each in (value, *vars(kind).values()):
+                if type(each) is FunctionType and is_users(each.__code__.co_filename):
+                    words.update(names_in(each.__code__))
+    return bool(re.search(pattern, " ".join(words)))
 
 
 def _users_frames() -> Iterator[FrameType]:

@@ -4,13 +4,11 @@ An ordinary step only counts. Nothing here makes a collective, writes a tensor o
 waits for a GPU while a cell runs.
 """
 
-import functools
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import takewhile
 from threading import get_ident
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -77,7 +75,7 @@ class _Cell:
         self.close_up: _CloseUp | None = None
         self.hidden: deque[range] = deque(maxlen=64)  # Calls that are no part of the training.
         self.samplers = Samplers(self.outbox)
-        self.replicas = Replicas(world.ledger, self.outbox, self._is_hidden)
+        self.replicas = Replicas(world.ledger, self.outbox, self._since)
         self._world, self._read_until = world, world.ledger.calls
         self._optimizers = self._close_ups = 0
         self._split = False
@@ -127,8 +125,8 @@ class _Cell:
             self._split |= close_up.batches.split
             close_up.batches.before_step(optimizer)
             close_up.graphs.before_step(optimizer)
-            early = close_up.unawaited.before_step(optimizer)
-            self.outbox.post(lambda: early)
+            if early := close_up.unawaited.before_step(optimizer):
+                self.outbox.tell(early)
         if schedule.steps == schedule.due:
             steps, key = schedule.steps, (schedule.number, schedule.steps)
             schedule.due = max(steps + 1, min(_GROWTH * steps, steps + _MAX_INTERVAL))
@@ -164,14 +162,14 @@ class _Cell:
 
     def _end_close_up(self) -> None:
         close_up, self.close_up, ledger = self.close_up, None, self._world.ledger
-        if close_up is not None and self.steps > 1:
-            close_up.batches.close()
+        if close_up is not None:
+            close_up.batches.stop_listening()
+            close_up.graphs.after_step()
+            if self.steps > 1:
+                close_up.batches.report()
         since, self._read_until = self._read_until, ledger.calls
-        if since < ledger.calls:
-            records = takewhile(lambda r: r.ticket > since, reversed(list(ledger.history)))
-            own = (r for r in records if not self._is_hidden(r.ticket)) if self.hidden else records
-            for found in waits.in_source(own, self._world.rank):
-                self.outbox.post(functools.partial(lambda finding: finding, found))
+        for found in waits.in_source(self._since(since), self._world.rank):
+            self.outbox.tell(found)
 
     def _steps_of(self, parameters: set[int]) -> tuple[int, Sequence[float]]:
         for optimizer in list(self.schedules):
@@ -181,8 +179,11 @@ class _Cell:
                 return optimizers.history_of(optimizer).turns, rates
         return 0, ()
 
-    def _is_hidden(self, ticket: int) -> bool:
-        return any(ticket in tickets for tickets in self.hidden)
+    def _since(self, ticket: int) -> list[Record]:
+        records = self._world.ledger.since(ticket)
+        for tickets in (each for each in self.hidden if each.stop > ticket):
+            records = [record for record in records if record.ticket not in tickets]
+        return records
 
 
 @not_compiled
