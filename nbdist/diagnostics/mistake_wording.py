@@ -216,8 +216,7 @@ def _stale(seen: mistakes.StaleOptimizer) -> str:
         seen.site,
         "So those weights never change.",
         "Build it again, with its other settings, once the model is final.",
-        f"{seen.optimizer} = {kind}({seen.model}.parameters(), "
-        f'lr={seen.optimizer}.defaults["lr"])',
+        f'{seen.optimizer} = {kind}({seen.model}.parameters(), lr={seen.optimizer}.defaults["lr"])',
     )
 
 

@@ -1,5 +1,8 @@
+import warnings
+
 import pytest
 
+import nbdist
 from tests.faults.conftest import options
 
 # Ranks take disjoint halves of each batch, so that the mean over them is one process's gradient.
@@ -29,6 +32,13 @@ def assert_trained_as_alone(model):
         whole = got.full_tensor() if hasattr(got, "full_tensor") else got
         torch.testing.assert_close(whole.to(device), expected)
 """
+
+
+@pytest.fixture(autouse=True)
+def no_false_alarm():
+    """All this code is right, so a TrainingWarning fails its cell."""
+    with warnings.catch_warnings(action="error", category=nbdist.TrainingWarning):
+        yield
 
 
 @pytest.fixture

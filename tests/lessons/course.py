@@ -18,12 +18,13 @@ def code_cells(number):
     return {cell.id: cell for cell in cells(number) if cell.cell_type == "code"}
 
 
-def take(number, kernel, before=None, answers=None, once=(), too_early=None):
+def take(number, kernel, before=None, answers=None, once=(), too_early=None, warned=()):
     """Runs a lesson, and gives each code cell's first results by its id.
 
     Before the ranks stop it goes back through the cells, last to first, but for those in `once`.
     After they stop, it goes back to the check, which must say what to run.
-    Cells that are tagged to fail must, and no other may.
+    Cells that are tagged to fail must, and no other may. Only those in `warned` get a
+    TrainingWarning.
 
     By cell id, `before` has code to run first, `answers` what to type at its prompts, and
     `too_early` the advice with which it fails on the way back.
@@ -43,6 +44,8 @@ def take(number, kernel, before=None, answers=None, once=(), too_early=None):
         kernel.finish(result)
         expected = "error" if fails or "raises-exception" in cell.metadata.get("tags", ()) else "ok"
         assert result.status == expected, f"{cell.source}\n{result.text}\n{result.traceback}"
+        assert ("TrainingWarning" in result.text) == (name in warned), result.text
+        assert "could not observe" not in result.text
         return result
 
     for name in code:

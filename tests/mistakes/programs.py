@@ -169,7 +169,7 @@ if rank == 0:
     if number == 30:
         model.module[0].bias.data.add_(rank)
         # REMEDY""",
-        "differ after 64 steps.* agreed after 16 steps",
+        "differ after 64 steps.* agreed after 8 steps",
         "optimizer.step()",
     ),
     **{

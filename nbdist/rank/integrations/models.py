@@ -5,7 +5,7 @@ import gc
 import inspect
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -32,6 +32,7 @@ _reduced: WeakKeyDictionary[Any, tuple[Any, ...]] = WeakKeyDictionary()
 _buckets: WeakKeyDictionary[Any, tuple[Any, list[list[int]]]] = WeakKeyDictionary()
 _sharded_keys: WeakKeyDictionary[Any, ModelKey] = WeakKeyDictionary()
 _built: Counter[ModelKey] = Counter()
+on_forward: Callable[[Any, Any, Any], None] | None = None  # It is told of each model's arguments.
 
 
 def watch(ledger: Ledger) -> None:
@@ -167,7 +168,8 @@ def _watch_replicas(ledger: Ledger) -> None:
         if not torch.compiler.is_compiling() and (passes := _passes.get(model)):
             passes.in_forward = True
             passes.note_mode(model.module.training)
-            passes.note_inputs(args, kwargs)
+            if on_forward is not None:
+                on_forward(model, args, kwargs)
         return before(model, *args, **kwargs)
 
     @not_compiled
@@ -312,8 +314,8 @@ def _watch_shards(ledger: Ledger, module: ModuleType) -> None:
     @opaque
     def root_pre_forward(state: Any, model: Any, args: Any, kwargs: Any) -> Any:
         given = before(state, model, args, kwargs)
-        if state._is_root and (passes := _passes.get(model)):
-            passes.note_inputs(args, kwargs)
+        if on_forward is not None and model in _passes:
+            on_forward(model, args, kwargs)
         return given
 
     before, kind._root_pre_forward = kind._root_pre_forward, root_pre_forward

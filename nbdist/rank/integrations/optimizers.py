@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary, ref
 
 import torch
@@ -22,6 +22,16 @@ from nbdist.rank.integrations import passes, refusals
 _STEP = Optimizer.profile_hook_step(lambda: None).__code__
 
 
+class Observer(Protocol):
+    """Hears of the steps that are `due`, and of every step while it is `eager`."""
+
+    eager: bool
+
+    def before_step(self, optimizer: Optimizer) -> None: ...
+
+    def after_step(self) -> None: ...
+
+
 @dataclass
 class History:
     """One optimiser's steps, and their fate. Whichever thread steps it writes this."""
@@ -36,6 +46,7 @@ class History:
     leaked: bool = False  # Later work on the GPU may have read what that step wrote.
     spoiled: bool = False  # One could not be. It takes no more until it has loaded a state.
     uncounted: bool = False  # Its steps are parts of a library's one.
+    due: int = 0  # The observer is told of its step after so many turns.
     used: tuple[Callable[[], Any], int] | None = (
         None  # Its last step's first gradient, and version.
     )
@@ -45,6 +56,7 @@ histories: WeakKeyDictionary[Optimizer, History] = WeakKeyDictionary()
 task = 0  # The user's that runs, or ran last.
 steps_taken = 0  # By every optimiser.
 before_next_step: Callable[[], None] | None = None  # It is called once.
+observer: Observer | None = None
 _after_turn: Callable[[Optimizer, int], None]
 
 
@@ -63,15 +75,18 @@ def watch(after_turn: Callable[[Optimizer, int], None]) -> None:
             action, before_next_step = before_next_step, None
             action()
         refusals.refuse_step(optimizer)
-        if history_of(optimizer).spoiled:
+        history = history_of(optimizer)
+        if history.spoiled:
             raise DistributedError(
                 "This optimiser's last step ran on an aborted call's garbage. Load a checkpoint "
                 "into it and its model, or build both again."
             )
         passes.refuse_dropped_gradients(optimizer)
+        if observer is not None and (observer.eager or history.turns >= history.due):
+            observer.before_step(optimizer)
         # A closure runs the whole forward and backward pass, which is where it would fail.
         closure = (kwargs or len(args) > 1) and any(map(callable, [*args[1:], *kwargs.values()]))
-        history_of(optimizer).stepping = not closure
+        history.stepping = not closure
 
     @opaque
     def after_step(optimizer: Optimizer, *_: Any) -> None:
@@ -82,6 +97,8 @@ def watch(after_turn: Callable[[Optimizer, int], None]) -> None:
         history.used = None if gradient is None else (ref(gradient), gradient._version)
         if not history.uncounted:
             count_step(optimizer)
+        if observer is not None and observer.eager:
+            observer.after_step()
 
     register_optimizer_step_pre_hook(before_step)
     register_optimizer_step_post_hook(after_step)
@@ -135,6 +152,7 @@ def history_of(optimizer: Optimizer) -> History:
         history = histories[optimizer] = History()
     if history.task != task:
         history.task, history.steps_before, history.turns = task, history.steps, 0
+        history.due = 0
     return history
 
 

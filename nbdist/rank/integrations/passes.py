@@ -21,8 +21,6 @@ from nbdist.group.records import Record
 from nbdist.protocol.models import Damage, ModelKey
 
 trained_at = float("-inf")  # When a model last began a forward pass that could be trained on.
-# It is told of each distributed model's call, with its arguments.
-on_forward: Callable[[Any, Any, Any], None] = lambda model, args, kwargs: None  # noqa: E731
 _owing: "weakref.WeakSet[Passes]" = weakref.WeakSet()
 
 
@@ -76,9 +74,6 @@ class Passes:
         self.evaluating = not (training and torch.is_grad_enabled())
         if not self.evaluating:
             trained_at = time.monotonic()
-
-    def note_inputs(self, args: Any, kwargs: Any) -> None:
-        on_forward(self._model(), args, kwargs)
 
     def after_forward(self, output: Any, before_hooks: bool = False) -> None:
         """Hooks on the output run before those on its node, which are cheaper."""

@@ -49,27 +49,26 @@ class _Seen:
 class Replicas:
     """Follows the data-parallel models of one cell. Main thread only."""
 
-    def __init__(self, ledger: Ledger, outbox: Outbox, since: Callable[[int], list[Record]]) -> None:
+    def __init__(
+        self, ledger: Ledger, outbox: Outbox, since: Callable[[int], list[Record]]
+    ) -> None:
         """`since` gives the training's calls after the one with that ticket."""
         self._ledger, self._outbox, self._since = ledger, outbox, since
         self._seen: WeakKeyDictionary[Any, _Seen] = WeakKeyDictionary()
 
-    def note_forward(self, model: Any, steps: int) -> bool:
-        """Note a pass that could be trained on, and say whether it is the cell's first."""
-        seen = self._seen.get(model)
-        is_new = seen is None
-        seen = seen or self._meet(model)
+    def note_forward(self, model: Any, steps: int) -> None:
+        """Note a pass that could be trained on."""
+        seen = self._seen.get(model) or self._meet(model)
         seen.passed_at, seen.calls_before = steps, self._ledger.calls
-        seen.syncs = getattr(model, "require_backward_grad_sync", True)
-        return is_new
+        seen.syncs = vars(model).get("require_backward_grad_sync", True)
 
     def look(
-        self, optimizer: Optimizer, key: tuple[int, int], steps: int, since: int, split: bool
+        self, optimizer: Optimizer, number: int, steps: int, since: int | None, split: bool
     ) -> None:
         """Read the models that an optimiser is about to step.
 
-        It has taken `steps`, the last when the cell had taken `since`. If the ranks `split` a
-        pass between them, a large parameter outside the wrapper may be a shard.
+        It has taken `steps`, and every pass has been seen `since` that step of the cell's. If the
+        ranks `split` a pass between them, a large parameter outside the wrapper may be a shard.
         """
         held = {id(p): p for group in optimizer.param_groups for p in group["params"]}
         owned = [(model, self._roles(model, held)) for model, _ in models.everyone()]
@@ -82,12 +81,12 @@ class Replicas:
                 seen.optimizer, seen.site = source.name_of(optimizer, "optimizer"), source.here()
             rates = (group.get("lr") for group in optimizer.param_groups)
             seen.rates = [rate for rate in rates if isinstance(rate, float)]
-            if not models.is_sharded(model):
+            if since is not None and not models.is_sharded(model):
                 self._note_reduction(model, seen, since)
             seen.looked_at = self._ledger.calls
             others = [p for i, p in held.items() if i in outside and p.grad is not None]
             roles += self._outside(seen, [p for p in others if p.numel() == 1 or not split])
-            self._read(model, seen, roles, key, steps, final=False)
+            self._read(model, seen, roles, (number, steps), steps, final=False)
 
     def finish(self, steps_of: Callable[[set[int]], tuple[int, Sequence[float]]]) -> None:
         """Read each DDP model that the cell has used. `steps_of` also gives its last rates."""

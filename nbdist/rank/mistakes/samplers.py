@@ -77,8 +77,8 @@ class Samplers:
                     line = id(record.code), record.line
                     evaluation.sums.append((line, self._outbox.copy(tensor)))
 
-    def note_backward(self) -> None:
-        """End an evaluation. One whose sampler still has indices was training."""
+    def note_training(self) -> None:
+        """End an evaluation at a pass with gradients. One that has summed nothing was none."""
         if self.evaluation is not None and not self.evaluation.sums:
             self.evaluation = None
         self.finish_evaluation()
@@ -90,7 +90,7 @@ class Samplers:
             elif epoch.optimizer() in (optimizer, None):
                 self.epochs.remove(epoch)
                 if length_hint(epoch.indices) < epoch.left and (sampler := epoch.sampler()):
-                    self._note_training(sampler, epoch)
+                    self._compare(sampler, epoch)
 
     def finish_evaluation(self) -> None:
         evaluation, self.evaluation = self.evaluation, None
@@ -98,7 +98,7 @@ class Samplers:
             self._evaluated += 1
             self._outbox.post(lambda: _judge(evaluation))
 
-    def _note_training(self, sampler: Any, epoch: _Epoch) -> None:
+    def _compare(self, sampler: Any, epoch: _Epoch) -> None:
         last, self._last[sampler], epoch.indices = self._last.get(sampler), epoch, iter(())
         if last is not None and (last.order, last.optimizer) == (epoch.order, epoch.optimizer):
             name = source.name_of(sampler, "loader.sampler")

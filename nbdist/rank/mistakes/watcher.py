@@ -1,6 +1,6 @@
 """Decides when to observe a training loop: closely at first, and then at growing intervals.
 
-An ordinary step only counts. Nothing here makes a collective, writes a tensor of the user's, or
+An ordinary step does not come here. Nothing here makes a collective, writes a tensor of the user's, or
 waits for a GPU while a cell runs.
 """
 
@@ -16,20 +16,16 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 from torch.utils.data import DistributedSampler
 
 from nbdist import probes, training
 from nbdist.group.calls import Call
 from nbdist.group.operator_internals import count_dispatch_modes
 from nbdist.group.records import Record
-from nbdist.group.torch_internals import in_backward, not_compiled, opaque
+from nbdist.group.torch_internals import in_backward, not_compiled
 from nbdist.group.world import World
 from nbdist.protocol.mistakes import Observed
-from nbdist.rank.integrations import optimizers, passes
+from nbdist.rank.integrations import models, optimizers
 from nbdist.rank.integrations.wrapping import Wrappers
 from nbdist.rank.mistakes import waits
 from nbdist.rank.mistakes.batches import BatchSampler
@@ -40,7 +36,8 @@ from nbdist.rank.mistakes.samplers import Samplers
 
 _GAVE_UP = "The rest of this cell gets no TrainingWarning, since nbdist could not observe it."
 _CLOSE_STEPS = 3  # Of each new optimiser.
-_GROWTH, _MAX_INTERVAL = 4, 1024
+_GROWTH, _MAX_INTERVAL = 8, 1024
+_NEVER = sys.maxsize
 _MAX_OPTIMIZERS, _MAX_CALLS = 16, 1024  # In a cell, and in its closely watched steps.
 
 
@@ -49,9 +46,8 @@ class _Schedule:
     """One optimiser's steps in a cell."""
 
     number: int
-    steps: int = 0
-    due: int = 0  # Its weights are next read after so many.
-    stepped_at: int = 0  # The cell's steps, after its last.
+    due: int  # Its weights are next read after so many.
+    since: int | None  # The cell's steps at its last, if every pass from then on is seen.
 
 
 class _CloseUp:
@@ -60,7 +56,7 @@ class _CloseUp:
     def __init__(self, world: World, outbox: Outbox, number: int) -> None:
         self.batches = BatchSampler(outbox, world.device, number)
         self.graphs, self.unawaited = Graphs(outbox), waits.Unawaited(world.ledger)
-        self.until = 1  # The cell's step with which it ends.
+        self.until = 0  # The cell's step with which it ends.
         self.calls = 0
 
 
@@ -69,7 +65,7 @@ class _Cell:
     """Passes one cell's events to the observers that want them now."""
 
     def __init__(self, world: World, send: Callable[[Observed], None]) -> None:
-        self.steps = 0
+        self.steps = 0  # Those that it has heard of.
         self.schedules: WeakKeyDictionary[Optimizer, _Schedule] = WeakKeyDictionary()
         self.outbox = Outbox(send)
         self.close_up: _CloseUp | None = None
@@ -86,15 +82,18 @@ class _Cell:
         return is_close or self.samplers.evaluation is not None
 
     @property
-    def wants_backward(self) -> bool:
-        return bool(self.close_up or self.samplers.evaluation or not self._close_ups)
+    def wants_passes(self) -> bool:
+        is_due = any(schedule.since is not None for schedule in self.schedules.values())
+        return bool(self.close_up or not self._close_ups or is_due or self.samplers.evaluation)
 
     def forward(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        if close_up := self.close_up or (self._look_closely() if not self._close_ups else None):
+        self.samplers.note_training()
+        self.replicas.note_forward(model, self.steps)
+        if close_up := self.close_up or (None if self._close_ups else self._look_closely()):
             close_up.batches.note_forward(model, args, kwargs)
 
     def backward(self, roots: Sequence[Any]) -> None:
-        self.samplers.note_backward()
+        self.samplers.note_training()
         if close_up := self.close_up or (self._look_closely() if not self._close_ups else None):
             close_up.batches.note_backward(roots)
             close_up.graphs.note_backward(roots)
@@ -112,28 +111,32 @@ class _Cell:
         self.samplers.note_epoch(sampler, indices)
 
     def before_step(self, optimizer: Optimizer) -> None:
-        self.outbox.note_filters()
+        history = optimizers.history_of(optimizer)
         self.samplers.before_step(optimizer)
         if (schedule := self.schedules.get(optimizer)) is None:
             self._optimizers += 1
-            schedule = self.schedules[optimizer] = _Schedule(self._optimizers, due=-1)
+            schedule = _Schedule(self._optimizers, _NEVER, None if self.steps else 0)
+            self.schedules[optimizer] = schedule
             if self._optimizers <= _MAX_OPTIMIZERS:
                 rounds = (_CLOSE_STEPS - 1) * min(len(self.schedules), 2)
                 (self.close_up or self._look_closely()).until = self.steps + 1 + rounds
                 schedule.due = 0
         if close_up := self.close_up:
+            self.outbox.note_filters()
             self._split |= close_up.batches.split
             close_up.batches.before_step(optimizer)
             close_up.graphs.before_step(optimizer)
             if early := close_up.unawaited.before_step(optimizer):
                 self.outbox.tell(early)
-        if schedule.steps == schedule.due:
-            steps, key = schedule.steps, (schedule.number, schedule.steps)
+        if (steps := history.turns) >= schedule.due:
+            self.outbox.note_filters()
+            # Whether a pass splits the model shows only once a whole step has been seen.
+            split = self._split or not schedule.due
             schedule.due = max(steps + 1, min(_GROWTH * steps, steps + _MAX_INTERVAL))
-            done = optimizers.history_of(optimizer).turns  # With those before a resume.
-            # A pass that splits the model shows only once a whole step has been seen.
-            split = self._split or not steps
-            self.replicas.look(optimizer, key, done, schedule.stepped_at, split)
+            self.replicas.look(optimizer, schedule.number, steps, schedule.since, split)
+        self.steps += 1
+        schedule.since = self.steps if steps + 1 >= schedule.due else None
+        history.due = schedule.due - 1
         self.outbox.send_ready()
 
     def after_step(self) -> None:
@@ -196,6 +199,7 @@ class Watcher:
     def __init__(self, world: World, send: Callable[[Observed], None]) -> None:
         self._world, self._send, self._thread = world, send, get_ident()
         self._cell: _Cell | None = None
+        self.eager = False
 
     def install(self) -> None:
         probes.MISTAKES.run(self._install)
@@ -204,7 +208,7 @@ class Watcher:
     def watching(self) -> Iterator[None]:
         """Observe one cell, or one script."""
         if probes.MISTAKES.failure is None:
-            self._cell = _Cell(self._world, self._send)
+            self._listen(_Cell(self._world, self._send))
         well = False
         try:
             yield
@@ -223,22 +227,25 @@ class Watcher:
             if cell is not None:
                 if tickets := range(calls + 1, self._world.ledger.calls + 1):
                     cell.hidden.append(tickets)
-                self._cell = cell
-                self._world.ledger.observe(self._on_call if cell.wants_calls else None)
+                self._listen(cell)
 
     def _pause(self) -> _Cell | None:
-        cell, self._cell = self._cell, None
-        self._world.ledger.observe(None)
-        if cell is not None and cell.close_up is not None:
+        if (cell := self._cell) is not None and cell.close_up is not None:
             cell.close_up.batches.stop_listening()
+        self._listen(None)
         return cell
+
+    def _listen(self, cell: _Cell | None) -> None:
+        """Follow this cell, and have only those hooks call us that it wants now."""
+        self._cell, optimizers.observer = cell, self if cell else None
+        self.eager = bool(cell and (cell.close_up or cell.samplers.epochs or cell.outbox.waiting))
+        models.on_forward = self._on_forward if cell and cell.wants_passes else None
+        self._world.ledger.observe(self._on_call if cell and cell.wants_calls else None)
 
     def _install(self) -> None:
         Wrappers().add(torch.autograd, "_engine_run_backward", self._wrap_backward)
         Wrappers().add(DistributedSampler, "__iter__", self._wrap_sampler)
-        register_optimizer_step_pre_hook(opaque(lambda stepped, *_: self._before_step(stepped)))
-        register_optimizer_step_post_hook(opaque(lambda stepped, *_: self._after_step(stepped)))
-        passes.on_forward, training.on_unwatched = self._on_forward, self._unwatched
+        training.on_unwatched = self._unwatched
 
     def _tell(self, event: Callable[..., None], *arguments: Any) -> None:
         """Pass on an event, unless tensors cannot be read now."""
@@ -250,34 +257,25 @@ class Watcher:
         except Exception as error:
             print(f"{_GAVE_UP} {type(error).__name__}: {error}", file=sys.stderr)
             self._pause()
-        if (cell := self._cell) is not None:
-            self._world.ledger.observe(self._on_call if cell.wants_calls else None)
+        self._listen(self._cell)
 
-    def _before_step(self, optimizer: Optimizer) -> None:
-        if (cell := self._cell) is None or get_ident() != self._thread or in_backward():
-            return
-        schedule = cell.schedules.get(optimizer)
-        is_due = schedule is None or schedule.steps == schedule.due
-        if is_due or cell.close_up or cell.samplers.epochs or cell.outbox.waiting:
+    def before_step(self, optimizer: Optimizer) -> None:
+        if cell := self._cell_on_this_thread():
             self._tell(cell.before_step, optimizer)
-            schedule = cell.schedules.get(optimizer)
-        cell.steps += 1
-        if schedule is not None:
-            schedule.steps, schedule.stepped_at = schedule.steps + 1, cell.steps
 
-    def _after_step(self, optimizer: Optimizer) -> None:
-        if (cell := self._cell) and cell.close_up and get_ident() == self._thread:
+    def after_step(self) -> None:
+        if (cell := self._cell_on_this_thread()) and cell.close_up:
             self._tell(cell.after_step)
 
+    def _cell_on_this_thread(self) -> _Cell | None:
+        return self._cell if get_ident() == self._thread and not in_backward() else None
+
     def _on_forward(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        if (cell := self._cell) and torch.is_grad_enabled() and get_ident() == self._thread:
-            is_new = cell.replicas.note_forward(model, cell.steps)
-            if (is_new or cell.close_up) and not in_backward():
-                self._tell(cell.forward, model, args, kwargs)
+        if torch.is_grad_enabled() and (cell := self._cell_on_this_thread()):
+            self._tell(cell.forward, model, args, kwargs)
 
     def _on_backward(self, roots: Sequence[Any]) -> None:
-        cell = self._cell
-        if cell and cell.wants_backward and get_ident() == self._thread and not in_backward():
+        if cell := self._cell_on_this_thread():
             self._tell(cell.backward, roots)
 
     def _on_call(self, call: Call, record: Record) -> None:
@@ -292,7 +290,7 @@ class Watcher:
     def _wrap_backward(self, original: Any) -> Any:
         def run_backward(*args: Any, **kwargs: Any) -> Any:
             # `autograd.grad`, as for a gradient penalty, is a part of the forward pass.
-            if not is_dynamo_compiling() and args and kwargs.get("accumulate_grad"):
+            if not is_dynamo_compiling() and models.on_forward and kwargs.get("accumulate_grad"):
                 self._on_backward(args[0])
             return original(*args, **kwargs)
 
