@@ -45,7 +45,7 @@ class Judge:
         return [Mistake(t, seen.site, action_of(observed.filters, t, seen.site)) for t in new]
 
     def _complete(self, rank: int, seen: Replica | Batches) -> dict[int, Any] | None:
-        key = type(seen), seen.key, tuple(seen.ranks)
+        key = type(seen).__name__, seen.key, tuple(seen.ranks)
         own = self._incomplete.setdefault(key, {})
         own[rank] = seen
         if len(own) == len(seen.ranks):

@@ -313,7 +313,7 @@ class JobError:
         return cls(kind.__name__, str(error), ranks, verbose)
 
     def exception(self) -> BaseException:
-        kind = _ERRORS[self.kind]
+        kind: type[BaseException] = _ERRORS[self.kind]
         if issubclass(kind, errors.DistributedError):
             return errors.with_verbose(kind(self.text, self.ranks), self.verbose)
         return errors.plain(kind(self.text))

@@ -205,7 +205,8 @@ def test_fine_tuning(kernel):
 
 
 def test_silent_bugs(kernel):
-    text = {name: cell.text for name, cell in take(11, kernel).items()}
+    text = {name: cell.text for name, cell in take(11, kernel, warned={"drift"}).items()}
+    assert "rates differ: 0.002 on rank 0, 0.02 on ranks 1-2" in text["drift"]
     assert (text["nan"], text["catch"]) == ("[0-2] nan", "[0-2] Stopped at step 12")
     assert "rank 2 has 1 NaN at [5, 3]" in text["where"] and "-999" in text["culprit"]
     drifts = [line for line in text["drifted"].splitlines() if line.startswith("≠")]

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.gpu.support import needs_gpu, on_nccl
 from tests.mistakes.programs import MISTAKES
 from tests.mistakes.right_code import ON_FOUR, ON_TWO
 
@@ -28,3 +29,10 @@ def test_right_code(warned, name):
 @pytest.mark.parametrize("name", ON_FOUR)
 def test_right_code_on_a_mesh(warned, name):
     assert warned(ON_FOUR[name], n=4) == []
+
+
+@pytest.mark.parametrize("n", [pytest.param(2, marks=needs_gpu)])
+def test_on_nccl(warned, n):
+    for mistake in MISTAKES.values():
+        check(warned, mistake, **on_nccl(n))
+    assert {name: found for name in ON_TWO if (found := warned(ON_TWO[name], **on_nccl(n)))} == {}

@@ -124,7 +124,7 @@ class Job:
         self.progress.begin(members, self.cluster.clock.monotonic())
 
     def judge(self, rank: int, observed: Observed) -> None:
-        """Warn of what an observation shows. Replicas that a fault parted are recovery's to name."""
+        """Warn of what an observation shows. Recovery names the replicas that a fault parted."""
         if self.cluster.disagreement is not None and isinstance(observed.observation, Replica):
             return
         for text, site, action in self._judge.add(rank, observed):

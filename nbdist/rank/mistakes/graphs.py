@@ -123,9 +123,9 @@ class Graphs:
         in_use = {id(p) for m in modules for p in vars(m).get("_parameters", {}).values()}
         taken = set(map(id, _held_by(each for each in alive if isinstance(each, Optimizer))))
         orphans = [p for i, p in trained.items() if i in in_use and i not in taken]
-        stale = [p for p in idle if id(p) not in in_use and isinstance(p, torch.nn.Parameter)]
+        loose = [p for p in idle if id(p) not in in_use and isinstance(p, torch.nn.Parameter)]
         is_copy = len(idle) == len(held) and not _shapes(idle) - _shapes(orphans)
-        stale = idle if is_copy else [p for p in stale if not source.name_of(p, "")]
+        stale = len(idle) if is_copy else sum(not source.name_of(p, "") for p in loose)
         if stale and orphans:
             own = sorted(filter(None, source.names_of(orphans)))
             kind = type(names.unwrapped(optimizer))
@@ -133,7 +133,7 @@ class Graphs:
                 StaleOptimizer(
                     source.name_of(optimizer, "optimizer"),
                     f"torch.optim.{kind.__name__}" if hasattr(torch.optim, kind.__name__) else "",
-                    len(stale),
+                    stale,
                     len(held),
                     own,
                     own[0].partition(".")[0].partition("[")[0] if own else "model",

@@ -1,7 +1,7 @@
 """Decides when to observe a training loop: closely at first, and then at growing intervals.
 
-An ordinary step does not come here. Nothing here makes a collective, writes a tensor of the user's, or
-waits for a GPU while a cell runs.
+An ordinary step does not come here. Nothing here makes a collective, writes a tensor of the user's,
+or waits for a GPU while a cell runs.
 """
 
 import sys
