@@ -167,7 +167,7 @@ def _same_noise(own: Sequence[Batches]) -> Site | str | None:
         inputs = [step[0].inputs[place] for step in drawn]
         shared = all(len({one.inputs[place].digest for one in step}) == 1 for step in drawn)
         is_fresh = len({each.digest for each in inputs}) == len(inputs)
-        is_random = all(each.varied and each.shape == inputs[0].shape for each in inputs)
+        is_random = all(e.name and e.varied and e.shape == inputs[0].shape for e in inputs)
         if shared and is_fresh and is_random and not all(each.ordered for each in inputs):
             return inputs[0].name
     return None

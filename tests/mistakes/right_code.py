@@ -157,8 +157,10 @@ model = DDP(Share(8, 8).to(device))
 optimizer = sgd(model)
 for x in shared:
     step(optimizer, model(x))
+model = DDP(model.module)
+optimizer = sgd(model)
 for x in shared:
-    step(sgd(model), torch.distributed.nn.all_reduce(model(x).sum()))""",
+    step(optimizer, torch.distributed.nn.all_reduce(model(x).sum()))""",
     "one input, and other targets": f"""{WRAPPED}for x, y in zip(shared, mine):
     step(optimizer, model(x) - y)""",
     "shares of one random draw": f"""{WRAPPED}for _ in range(5):
@@ -188,7 +190,7 @@ for x in mine:
 model = DDP(Noisy(8, 8).to(device))
 optimizer = sgd(model)
 for x in mine:
-    step(optimizer, model(x))
+    step(optimizer, model(x.clone()))
     for each in model.parameters():
         each.data.add_(torch.randn_like(each), alpha=0.01)""",
     "a pipeline": """stage = build()

@@ -70,10 +70,9 @@ def test_a_job_is_warned_while_it_runs_and_a_visit_is_not(warned, capsys):
     while "TrainingWarning" not in text:
         time.sleep(0.02)
         text += capsys.readouterr().out
-    assert warned(ROUND.replace("model", "other").replace("optimizer", "o"), again=True) == []
-    warned.cluster.output()
+    warned.cluster.run(ROUND.replace("model", "other").replace("optimizer", "o"))
     job.cancel()
-    capsys.readouterr()
+    assert "TrainingWarning" not in capsys.readouterr().out
     warned.cluster.output(cell=job._cell)
     assert capsys.readouterr().out.count("TrainingWarning") == 1
 

@@ -72,13 +72,20 @@ def test_nothing_is_compiled_again(warned):
 def backend(graph, inputs):
     graphs.append(graph)
     return graph
-torch.compiler.reset()
-model = torch.compile(DDP(build(nn.Dropout())), backend=backend)
-optimizer = sgd(model)
-for number, x in enumerate([*mine, *mine]):
-    noise = torch.randn_like(x)
-    step(optimizer, model(x + noise))
-    assert len(graphs) == 1"""
+class Net(nn.Linear):
+    def forward(self, x):
+        return F.dropout(super().forward(x))
+def train():
+    torch.compiler.reset()
+    model = torch.compile(DDP(Net(8, 8)), backend=backend)
+    optimizer, before = sgd(model), len(graphs)
+    for x in [*mine, *mine]:
+        noise = torch.randn_like(x)
+        step(optimizer, model(x + noise))
+    return len(graphs) - before
+with nbdist.training.unwatched():
+    unwatched = train()
+assert train() == unwatched > 0"""
     (warning,) = warned(code)
     assert warning.startswith("The same noise")
 
@@ -99,16 +106,17 @@ print("trained")""")
 
 @pytest.mark.parametrize("n", [pytest.param(2, marks=needs_gpu)])
 def test_no_step_waits_for_the_gpu(warned, n):
-    """The host takes all its steps, the watched ones too, behind a kernel that has not ended."""
-    make = "model = DDP(build(nn.Dropout()))\noptimizer = torch.optim.SGD(model.parameters(), fused=True)"
-    loop = """for x in [*mine, *mine[:2]]:
+    """Each step, watched or not, is over on the host before a kernel in front of it has ended."""
+    loop = """for number, x in enumerate([*mine, mine[0]], 1):
+    torch.cuda.synchronize()
+    torch.cuda._sleep(cycles if number in (1, 2, 3, 4, 9) else 0)
+    slept = torch.cuda.current_stream().record_event()
     step(optimizer, model(x + torch.randn_like(x)))
+    assert not (cycles and number in (1, 2, 3, 4, 9) and slept.query()), number
 """
-    warned(f"{make}\n{loop}", **on_nccl(n))  # Kernels are loaded, and DDP has settled its buckets.
-    code = f"""torch.cuda.synchronize()
-torch.cuda._sleep(6 * 10**9)
-slept = torch.cuda.current_stream().record_event()
-{loop}assert not slept.query()
-torch.cuda.synchronize()"""
-    (warning,) = warned(code, again=True, **on_nccl(n))
+    make = """model, cycles = DDP(build(nn.Dropout())), 0
+optimizer = torch.optim.SGD(model.parameters(), fused=True)
+"""
+    warned(make + loop, **on_nccl(n))  # Kernels are loaded, and DDP has settled its buckets.
+    (warning,) = warned(f"cycles = 2 * 10**9\n{loop}", again=True, **on_nccl(n))
     assert warning.startswith("The same noise")

@@ -28,7 +28,7 @@ _SCALAR_BYTES = 64  # A call that is no larger carries a loss or a count.
 _GAUSSIAN = {"randn", "randn_like", "normal", "normal_"}
 _SHAPED_LIKE = re.compile(r"randn_like|randn\(.*\.(shape|size)")
 # One process too would draw one sample of a weight's noise for the whole batch.
-_FOR_WEIGHTS = re.compile(r"(?i)weight|bias|param|\b[wbp]\b|\b[wb]_|_like\(self\.")
+_FOR_WEIGHTS = re.compile(r"(?i)weight|bias|param|\b[wbp]\b|\b[wb]_|_like\(self\.|\.data\b|\.grad\b")
 
 
 @dataclass
@@ -144,9 +144,14 @@ class BatchSampler:
                     samples.append(self._sample("", tensor))
                 self._reduced[record.log.name] = ranks, nbytes + call.nbytes, samples
         elif call.name != "broadcast":  # As of DDP's buffers.
+            is_scalar = call.name == "all_reduce" and call.nbytes <= _SCALAR_BYTES
             self.split |= call.nbytes > _SCALAR_BYTES
-            for series, _ in self._forward:
-                series.split |= series.overlaps(ranks)
+            for series, one in (each for each in self._forward if each[0].overlaps(ranks)):
+                # Parts of one loss would differ, unlike a loss that is only logged.
+                if is_scalar and is_plain(tensor := call.inputs[0].detach()) and tensor.numel():
+                    one.inputs.append(self._sample("", tensor))
+                else:
+                    series.split = True
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Keep this step's samples of gradients, if the user's own calls have averaged them all."""
