@@ -239,6 +239,6 @@ def alone():
     dist.all_reduce(torch.ones(2))
     seen.append(_native.count_plans()[1] - before)
 seen = []
-step(); step(); alone()
+with nbdist.training.unwatched(): step(); step(); alone()
 thread = threading.Thread(target=alone); thread.start(); thread.join()""")  # noqa: E501
     assert cluster.pull("seen") == [[(1, 7, True, [2, 2])] * 2 + [1, 0]] * 2

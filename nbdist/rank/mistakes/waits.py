@@ -44,6 +44,8 @@ class Unawaited:
 
     def before_step(self, optimizer: Optimizer) -> EarlyRead | None:
         calls, self._calls, covered = self._calls, [], set()
+        if calls and calls[-1][0].ticket != self._ledger.calls:  # Later ones went unseen.
+            return None
         for record, storage, waits in reversed(calls):
             if record.awaited_ticket or record.polled or record.has_future:
                 covered.add(record.log.name)  # A group's calls complete in order.

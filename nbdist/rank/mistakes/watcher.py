@@ -37,6 +37,7 @@ from nbdist.rank.mistakes.samplers import Samplers
 _GAVE_UP = "The rest of this cell gets no TrainingWarning, since nbdist could not observe it."
 _CLOSE_STEPS = 3  # Of each new optimiser.
 _GROWTH, _MAX_INTERVAL = 8, 1024
+_MAX_PASSES = 4  # Backward passes that are watched closely before any step.
 _NEVER = sys.maxsize
 _MAX_OPTIMIZERS, _MAX_CALLS = 16, 1024  # In a cell, and in its closely watched steps.
 
@@ -57,7 +58,7 @@ class _CloseUp:
         self.batches = BatchSampler(outbox, world.device, number)
         self.graphs, self.unawaited = Graphs(outbox), waits.Unawaited(world.ledger)
         self.until = 0  # The cell's step with which it ends.
-        self.calls = 0
+        self.calls = self.passes = 0
 
 
 @not_compiled
@@ -97,6 +98,9 @@ class _Cell:
         if close_up := self.close_up or (self._look_closely() if not self._close_ups else None):
             close_up.batches.note_backward(roots)
             close_up.graphs.note_backward(roots)
+            close_up.passes += 1
+            if close_up.passes > _MAX_PASSES and not self.steps:
+                self._end_close_up()
 
     def call(self, call: Call, record: Record) -> None:
         self.samplers.note_call(call, record)
@@ -115,7 +119,8 @@ class _Cell:
         self.samplers.before_step(optimizer)
         if (schedule := self.schedules.get(optimizer)) is None:
             self._optimizers += 1
-            schedule = _Schedule(self._optimizers, _NEVER, None if self.steps else 0)
+            saw_all = not self.steps and bool(self.close_up or not self._close_ups)
+            schedule = _Schedule(self._optimizers, _NEVER, 0 if saw_all else None)
             self.schedules[optimizer] = schedule
             if self._optimizers <= _MAX_OPTIMIZERS:
                 rounds = (_CLOSE_STEPS - 1) * min(len(self.schedules), 2)
