@@ -25,6 +25,8 @@ def test_the_examples_run(notebook, name):
     for example, output in examples(name):
         cell = notebook.run(example)
         shown = f"{cell.error['ename']}: {cell.error['evalue']}" if cell.error else cell.text
+        is_mistake = name == "mistakes.md" and "model.module(x)" in example
+        assert ("TrainingWarning:" in shown) == is_mistake, shown
         if "Error: " in output:
             assert output.strip() in shown
         else:

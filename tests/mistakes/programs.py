@@ -129,6 +129,18 @@ for x in mine:
         r"outside `model`.*\[head.weight, head.bias, scale\]",
         "optimizer.step()",
     ),
+    "outside DDP, in a function": Mistake(
+        """def main():
+    ddp, head = DDP(build()), nn.Linear(8, 2).to(device)
+    opt = sgd(ddp, head)
+    # REMEDY
+    for x in mine:
+        head(ddp(x)).mean().backward()
+        opt.step()
+main()""",
+        r"`opt` trains it, but it is outside `ddp`.*\[head.weight, head.bias\]",
+        "opt.step()",
+    ),
     "outside FSDP2": Mistake(
         f"""model = build()
 fully_shard(model[0], mesh=mesh)
@@ -296,6 +308,7 @@ for rows in mine:
     "a read before its wait": Mistake(
         """total = torch.ones(4, device=device)
 work = dist.all_reduce(total, async_op=True)
+other = build()(mine[0])
 # REMEDY
 mean = total / world_size
 work.wait();""",

@@ -90,7 +90,8 @@ for x in mine:
     step(optimizer, model.module(x))
     if number % 3 == 2:
         average([flat := nn.utils.parameters_to_vector(model.parameters()).detach()])
-        nn.utils.vector_to_parameters(flat, model.parameters())""",
+        nn.utils.vector_to_parameters(flat, model.parameters())
+model.requires_grad_(False);""",
     "torch's local SGD": f"""
 from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook as local
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager

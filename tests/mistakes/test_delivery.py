@@ -104,3 +104,24 @@ def test_only_the_rank_that_differs_is_named(warned):
     assert "differs on rank 0, by" in warning
     (warning,) = warned(f"{WRAPPED}for x in shared:\n    step(optimizer, model(x + (rank < 3)))", 4)
     assert warning.startswith("The same batch goes to ranks 0-2,")
+
+
+@pytest.mark.slow
+def test_a_restart_is_no_mistake_and_a_later_one_is_seen(warned, capsys, tmp_path):
+    warned(WRAPPED)
+    loop = f"""import os
+sampler = DistributedSampler(dataset)
+for epoch in range(12):
+    sampler.set_epoch(epoch)
+    for x in DataLoader(dataset, 4, sampler=sampler):
+        step(optimizer, model(x))
+    if (epoch, rank) == (3, 1) and not os.path.exists("{tmp_path}/died"):
+        open("{tmp_path}/died", "w").close()
+        os._exit(1)
+    if epoch == 9:
+        optimizer.param_groups[0]["lr"] /= 1 + rank"""
+    warned.cluster.run(loop, restarts=1)
+    warned.cluster.snapshot(off=True)
+    text = capsys.readouterr().out
+    assert "Restart 1 of 1" in text and text.count("TrainingWarning") == 1, text
+    assert "rates differ: 0.1 on rank 0, 0.05 on rank 1" in text

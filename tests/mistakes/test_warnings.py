@@ -38,7 +38,9 @@ def test_on_nccl(warned, n):
     assert {name: found for name in ON_TWO if (found := warned(ON_TWO[name], **on_nccl(n)))} == {}
 
 
-@pytest.mark.parametrize("name", [name for name in MISTAKES if "differ" in MISTAKES[name].says])
+@pytest.mark.parametrize(
+    "name", [name for name in MISTAKES if re.search("differ.? ", MISTAKES[name].says)]
+)
 def test_show_gives_parted_replicas_no_tick(warned, name):
     (warning,) = warned(MISTAKES[name].code)
     shown = warned.cluster.show(re.search(r"`(ddp|model)`", warning)[1]).text()

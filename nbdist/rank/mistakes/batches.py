@@ -28,7 +28,9 @@ _SCALAR_BYTES = 64  # A call that is no larger carries a loss or a count.
 _GAUSSIAN = {"randn", "randn_like", "normal", "normal_"}
 _SHAPED_LIKE = re.compile(r"randn_like|randn\(.*\.(shape|size)")
 # One process too would draw one sample of a weight's noise for the whole batch.
-_FOR_WEIGHTS = re.compile(r"(?i)weight|bias|param|\b[wbp]\b|\b[wb]_|_like\(self\.|\.data\b|\.grad\b")
+_FOR_WEIGHTS = re.compile(
+    r"(?i)weight|bias|param|\b[wbp]\b|\b[wb]_|_like\(self\.|\.data\b|\.grad\b"
+)
 
 
 @dataclass

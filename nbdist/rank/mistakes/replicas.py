@@ -25,6 +25,10 @@ _AVERAGING = r"all_reduce|reduce_tensor|broadcast|all_gather|isend|[aA]verag|Loc
 _MOVES = r"\.(to|cuda|cpu|half|bfloat16|float|double)\("
 _SHARING = ("all_reduce", "reduce", "broadcast", "send", "recv", "all_gather", "all_gather_single")
 
+_Roles = list[tuple[str, Tensor, Role]]
+# Each parameter's name, role, shape and number of values; then all their checksums and values.
+_Copies = tuple[list[tuple[str, Role, tuple[int, ...], int]], Tensor, Tensor]
+
 _averaged: WeakSet[Any] = WeakSet()  # Models whose weights or gradients travel by the user's calls.
 
 
@@ -85,7 +89,9 @@ class Replicas:
                 self._note_reduction(model, seen, since)
             seen.looked_at = self._ledger.calls
             others = [p for i, p in held.items() if i in outside and p.grad is not None]
-            roles += self._outside(seen, [p for p in others if p.numel() == 1 or not split])
+            roles += self._outside(
+                seen, optimizer, [p for p in others if p.numel() == 1 or not split]
+            )
             self._read(model, seen, roles, (number, steps), steps, final=False)
 
     def finish(self, steps_of: Callable[[set[int]], tuple[int, Sequence[float]]]) -> None:
@@ -102,7 +108,7 @@ class Replicas:
         seen = self._seen[model] = _Seen(source.name_of(model, "model"), site=source.here())
         return seen
 
-    def _roles(self, model: Any, held: dict[int, Tensor] | None) -> list[tuple[str, Tensor, Role]]:
+    def _roles(self, model: Any, held: dict[int, Tensor] | None) -> _Roles:
         """Give the model's parameters that are `held`, or else all that can be trained."""
         if models.is_sharded(model):
             return [("", p, "wrapped") for p in model.parameters() if held and id(p) in held]
@@ -114,10 +120,15 @@ class Replicas:
             if p.requires_grad and (held is None or id(p) in held)
         ]
 
-    def _outside(self, seen: _Seen, others: list[Tensor]) -> list[tuple[str, Tensor, Role]]:
+    def _outside(self, seen: _Seen, optimizer: Optimizer, others: list[Tensor]) -> _Roles:
         if any(id(p) not in seen.outside for p in others):
-            for n, (p, name) in enumerate(zip(others, source.names_of(others), strict=True)):
-                seen.outside[id(p)] = name or f"parameter_{n}"
+            places = {
+                id(p): f'{seen.optimizer}.param_groups[{number}]["params"][{place}]'
+                for number, group in enumerate(optimizer.param_groups)
+                for place, p in enumerate(group["params"])
+            }
+            for p, name in zip(others, source.names_of(others), strict=True):
+                seen.outside[id(p)] = name or places[id(p)]
         return [(seen.outside[id(p)], p, "outside") for p in others]
 
     def _note_reduction(self, model: Any, seen: _Seen, since: int) -> None:
@@ -145,7 +156,7 @@ class Replicas:
         """Look for a call that could carry the largest parameter, as local SGD's do."""
         if seen.reduction == "reduced" or seen.looked_at is None or model in _averaged:
             return
-        largest = max((p for p in model.parameters() if p.requires_grad), key=torch.numel)
+        largest = max(models.reducers_inputs(model)[0], key=torch.numel)
         for record in self._since(seen.looked_at):
             if record.signature.name in _SHARING and not record.by_model():
                 for shape in record.signature.shapes:
@@ -157,7 +168,7 @@ class Replicas:
         self,
         model: Any,
         seen: _Seen,
-        roles: list[tuple[str, Tensor, Role]],
+        roles: _Roles,
         key: tuple[int, ...],
         steps: int,
         final: bool,
@@ -166,7 +177,7 @@ class Replicas:
             return
         sharded, group = models.is_sharded(model), data_parallel.group_of(model)
         ignored = getattr(model, "parameters_to_ignore", ())
-        by_device: dict[torch.device, list[tuple[str, Tensor, Role]]] = {}
+        by_device: dict[torch.device, _Roles] = {}
         for name, parameter, role in roles:
             tensor = parameter.detach()
             if name and name not in ignored and is_plain(tensor) and tensor.numel():
@@ -184,16 +195,13 @@ class Replicas:
         )  # fmt: skip
         self._outbox.post(lambda: replica._replace(weights=dict(_weights(parts))))
 
-    def _copies(self, own: list[tuple[str, Tensor, Role]]) -> "_Copies":
+    def _copies(self, own: _Roles) -> _Copies:
         values = [_some_values(tensor) for _, tensor, _ in own]
         return (
             [(n, r, tuple(t.shape), v.numel()) for (n, t, r), v in zip(own, values, strict=True)],
             self._outbox.copy(torch.stack([checksum(tensor) for _, tensor, _ in own])),
             self._outbox.copy(torch.cat(values)),
         )
-
-
-_Copies = tuple[list[tuple[str, Role, tuple[int, ...], int]], Tensor, Tensor]
 
 
 def _weights(parts: list[_Copies]) -> Iterator[tuple[str, Weight]]:

@@ -3,8 +3,9 @@
 import linecache
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from types import FrameType, FunctionType
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from types import CellType, FrameType, FunctionType
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch import Tensor
 from nbdist.frames import is_users, site_of, users_frame
 from nbdist.probes.probe import names_in
 from nbdist.protocol.reports import Site
+from nbdist.rank.resume import slots
 from nbdist.rank.state import names, walk
 
 
@@ -21,21 +23,30 @@ def here() -> Site | None:
     return site_of(frame.f_code, frame.f_lineno) if frame else None
 
 
-def variables() -> Mapping[str, Any]:
-    """Give the user's globals. To read a frame's locals would keep their values alive."""
+def variables() -> dict[str, Any]:
+    """Give the user's globals, and then the locals. `f_locals` would keep those alive."""
     frames = list(_users_frames())
-    return frames[-1].f_globals if frames else {}
+    found = dict(frames[-1].f_globals) if frames else {}
+    for frame in reversed(frames):
+        code = frame.f_code
+        own = dict.fromkeys(code.co_varnames + code.co_cellvars)
+        with suppress(slots.Unresumable, ValueError):  # Another Python, or an empty cell.
+            for name, value in zip(own, slots.read(frame, len(own)) if own else (), strict=True):
+                if name.isidentifier():
+                    found[name] = value.cell_contents if type(value) is CellType else value
+    return found
 
 
 def name_of(value: object, otherwise: str) -> str:
-    found = (name for name, each in list(variables().items()) if each is value)
+    found = (name for name, each in variables().items() if each is value)
     return next((name for name in found if not walk.is_history(name)), otherwise)
 
 
 def names_of(parameters: Sequence[Tensor]) -> list[str]:
     """Name parameters as the user would type them. One that no variable leads to gets no name."""
-    paths = names.of_parameters(variables())
-    return [name_of(each, "".join(paths.get(id(each), ())).strip()) for each in parameters]
+    paths = names.of_parameters(scope := variables())
+    bare = {id(each): (name,) for name, each in scope.items() if not walk.is_history(name)}
+    return ["".join(paths.get(id(each)) or bare.get(id(each), ())).strip() for each in parameters]
 
 
 def nearest(pattern: str) -> Site | None:
@@ -57,7 +68,7 @@ def mentions(pattern: str) -> bool:
         if code.co_name == "<module>":  # A cell's statements are compiled one by one.
             text = re.sub(r"#.*", "", "".join(linecache.getlines(code.co_filename)))
             words.update(re.findall(r"\w+", text))
-    unread = dict(variables())
+    unread = variables()
     while named := words & unread.keys():
         for value in map(unread.pop, named):
             kind = value if issubclass(type(value), type) else type(value)

@@ -3,6 +3,7 @@
 import ast
 import builtins
 import linecache
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -27,7 +28,11 @@ _READERS = {
     "item", "tolist", "clone", "sum", "mean", "max", "min", "norm", "abs", "square", "sqrt", "div",
     "div_", "mul", "mul_", "add", "add_", "sub", "sub_", "argmax", "cat", "stack", "allclose",
 }  # fmt: skip
-_HARMLESS = _READERS | {"append", "sleep", "time", "perf_counter", "ones", "zeros", "randn"}
+_WAITING = r"wait|sync|barrier|is_completed|future|\bdist\b|distributed|^(next|map|list)$"
+_JUMPS = (
+    ast.Yield, ast.Await, ast.Lambda, ast.IfExp, ast.BoolOp, ast.Return, ast.Break, ast.Continue,
+)  # fmt: skip
+_HARMLESS = _READERS | {"sleep", "time", "perf_counter", "ones", "zeros", "randn"}
 
 
 class Unawaited:
@@ -105,15 +110,17 @@ def _asynchronous(statement: ast.stmt) -> tuple[ast.Call | None, str]:
 
 def _first_use(result: ast.expr, handle: str, rest: list[ast.stmt]) -> int | None:
     """Give the first line that surely reads the result, unless one before it might wait."""
-    wanted = ast.unparse(result)
+    wanted, own = ast.unparse(result), handle.partition("[")[0]
     names = {node.id for node in ast.walk(result) if isinstance(node, ast.Name)}
+    # Whoever waits further down does not count on a function in between to do it.
+    waits_later = any(ast.unparse(statement) == f"{handle}.wait()" for statement in rest)
     for statement in rest:
-        if not isinstance(statement, ast.Assign | ast.AugAssign | ast.Expr | ast.Assert):
-            return None
         nodes = list(ast.walk(statement))
-        if any(isinstance(n, ast.Yield | ast.Await | ast.Lambda) or _may_wait(n) for n in nodes):
+        if any(_may_wait(node, own, waits_later) for node in nodes):
             return None
-        if any(ast.unparse(each) == wanted for node in nodes for each in _operands(node)):
+        is_simple = isinstance(statement, ast.Assign | ast.AugAssign | ast.Expr | ast.Assert)
+        operands = (each for node in nodes if is_simple for each in _operands(node))
+        if wanted in map(ast.unparse, operands):
             return statement.lineno
         stored = (n for n in nodes if isinstance(getattr(n, "ctx", None), ast.Store))
         if any(ast.unparse(each) in (wanted, *names) for each in stored):
@@ -121,11 +128,17 @@ def _first_use(result: ast.expr, handle: str, rest: list[ast.stmt]) -> int | Non
     return None
 
 
-def _may_wait(node: ast.AST) -> bool:
-    if not isinstance(node, ast.Call):
-        return False
-    is_builtin = isinstance(node.func, ast.Name) and hasattr(builtins, node.func.id)
-    return _name(node) in ("next", "map", "list") or not (is_builtin or _name(node) in _HARMLESS)
+def _may_wait(node: ast.AST, handle: str, trusts_calls: bool) -> bool:
+    """Say whether it might wait for the call, or keep what follows from running."""
+    match node:
+        case ast.Call(ast.Attribute(_, "append")):
+            return False
+        case ast.Call(function, arguments):
+            if re.search(_WAITING, ast.unparse(function)) or handle in map(ast.unparse, arguments):
+                return True
+            is_builtin = isinstance(function, ast.Name) and hasattr(builtins, function.id)
+            return not (trusts_calls or is_builtin or _name(node) in _HARMLESS)
+    return isinstance(node, _JUMPS)
 
 
 def _operands(node: ast.AST) -> Iterator[ast.expr]:
@@ -140,6 +153,8 @@ def _operands(node: ast.AST) -> Iterator[ast.expr]:
         case ast.Call(ast.Attribute(value, name), arguments) if name in _READERS:
             operands = [value, *arguments]
         case ast.Call(ast.Name("print" | "float" | "int" | "sum"), arguments):
+            operands = arguments
+        case ast.Call(ast.Attribute(ast.Name("F")), arguments):
             operands = arguments
         case _:
             operands = []
