@@ -104,12 +104,13 @@ def _cause(found: Drift) -> list[str]:
         case "outside":
             move = "Call `fully_shard` on the whole model too" if seen.sharded else "Move it inside"
             group = group if not seen.sharded or not group else ", group=data_parallel_group"
-            rest = "  # And the others." if found.names[_MAX_PASTED:] else ""
+            names = [name for name, weight in seen.weights.items() if weight.role == "outside"]
+            rest = "  # And the others." if names[_MAX_PASTED:] else ""
             return [
                 f"`{optimizer}` trains it, but it is outside `{model}`, so nothing averages its "
                 "gradient. If each rank is meant to have its own, give it another optimiser.",
                 f"{move}, or run this once before the loop.",
-                f"for p in [{', '.join(found.names[:_MAX_PASTED])}]:{rest}",
+                f"for p in [{', '.join(names[:_MAX_PASTED])}]:{rest}",
                 f"    dist.broadcast(p.data, src={root}{group})",
                 "    p.register_post_accumulate_grad_hook(",
                 f"        lambda p: dist.all_reduce(p.grad, op=dist.ReduceOp.AVG{group}))",

@@ -113,7 +113,8 @@ def _first_use(result: ast.expr, handle: str, rest: list[ast.stmt]) -> int | Non
     wanted, own = ast.unparse(result), handle.partition("[")[0]
     names = {node.id for node in ast.walk(result) if isinstance(node, ast.Name)}
     # Whoever waits further down does not count on a function in between to do it.
-    waits_later = any(ast.unparse(statement) == f"{handle}.wait()" for statement in rest)
+    mentions = (text for text in map(ast.unparse, rest) if re.search(rf"\b{own}\b", text))
+    waits_later = next(mentions, "") == f"{handle}.wait()"
     for statement in rest:
         nodes = list(ast.walk(statement))
         if any(_may_wait(node, own, waits_later) for node in nodes):
