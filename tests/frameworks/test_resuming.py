@@ -88,6 +88,7 @@ DEEPSPEED = """
     )
     result = []
     for epoch in range(4):
+        loader.data_sampler.set_epoch(epoch)
         for x, y in loader:
             engine.backward(loss := (engine(x) - y).square().mean())
             engine.step(), tick(), result.append(loss.item())

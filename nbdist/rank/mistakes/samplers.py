@@ -53,7 +53,7 @@ class Samplers:
         self.evaluation: _Evaluation | None = None
         self._outbox = outbox
         self._last: WeakKeyDictionary[Any, _Epoch] = WeakKeyDictionary()  # That fed training.
-        self._evaluated = 0
+        self._evaluated, self._has_reported = 0, False
 
     def note_epoch(self, sampler: Any, indices: Iterator[int]) -> None:
         self.finish_evaluation()
@@ -100,8 +100,9 @@ class Samplers:
 
     def _compare(self, sampler: Any, epoch: _Epoch) -> None:
         last, self._last[sampler], epoch.indices = self._last.get(sampler), epoch, iter(())
-        if last is not None and (last.order, last.optimizer) == (epoch.order, epoch.optimizer):
-            name = source.name_of(sampler, "loader.sampler")
+        is_same = last and (last.order, last.optimizer) == (epoch.order, epoch.optimizer)
+        if is_same and not self._has_reported:
+            self._has_reported, name = True, source.path_to(sampler, "sampler")
             self._outbox.tell(SameOrder(name, epoch.order[1], epoch.site))
 
 

@@ -42,6 +42,12 @@ def name_of(value: object, otherwise: str) -> str:
     return next((name for name in found if not walk.is_history(name)), otherwise)
 
 
+def path_to(value: object, otherwise: str) -> str:
+    """Name a value that may be an attribute or an item of a variable."""
+    found = walk.find(variables(), type(value), nearby=True)
+    return next((each.path for each in found if each.value is value), otherwise)
+
+
 def names_of(parameters: Sequence[Tensor]) -> list[str]:
     """Name parameters as the user would type them. One that no variable leads to gets no name."""
     paths = names.of_parameters(scope := variables())

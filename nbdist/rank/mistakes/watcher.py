@@ -249,6 +249,9 @@ class Watcher:
 
     def _install(self) -> None:
         Wrappers().add(torch.autograd, "_engine_run_backward", self._wrap_backward)
+        # So that a snapshot refers to it by name, and does not copy this watcher.
+        ours = globals()["_engine_run_backward"] = torch.autograd._engine_run_backward
+        ours.__module__ = __name__
         Wrappers().add(DistributedSampler, "__iter__", self._wrap_sampler)
         training.on_unwatched = self._unwatched
 
