@@ -11,7 +11,7 @@ from nbdist.protocol.mistakes import Batches, Observed, Pass, Replica, Weight, a
 from nbdist.protocol.reports import Site
 
 # Local SGD looks like a `no_sync` that never ends, until it first averages the weights.
-_PATIENCE_STEPS = 1024
+_PATIENCE_STEPS = 1536
 _ROUNDING = 1e-5  # Of its size: kernels that are not deterministic may part replicas by so much.
 _MAX_INCOMPLETE = 64
 

@@ -88,7 +88,7 @@ def _names_in_module(module: str) -> frozenset[str] | None:
     for part in parts:
         spec = spec and PathFinder.find_spec(part, spec.submodule_search_locations or [])
     code = spec and spec.loader and spec.loader.get_code(spec.name)
-    return frozenset(names_in(code) if code else ())
+    return frozenset(_names_in(code) if code else ())
 
 
 @functools.cache
@@ -104,8 +104,8 @@ def _is_set_by(kind: type, attribute: str) -> bool:
     )
 
 
-def names_in(code: CodeType) -> Iterator[str]:
+def _names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from names_in(constant)
+            yield from _names_in(constant)

@@ -38,12 +38,12 @@ def rename(owner, name):
 @functools.cache
 def users():
     """The functions of other libraries', by each name that they use."""
-    from nbdist.probes.probe import names_in
+    from nbdist.probes.probe import _names_in
 
     found = {}
     for each in gc.get_objects():
         if type(each) is types.FunctionType and not str(each.__module__).startswith(OURS):
-            for name in set(names_in(each.__code__)):
+            for name in set(_names_in(each.__code__)):
                 found.setdefault(name, []).append(each)
     return found
 

@@ -83,13 +83,25 @@ for x in mine[:1]:
         "with model.no_sync():",
     ),
     "no_sync never ends, in code that could be local SGD": Mistake(
-        f"""{WRAPPED}is_last = True
-for x in mine:
-    with model.no_sync():  # REMEDY
-        step(optimizer, loss := model(x).mean())
-    dist.all_reduce(loss.detach())""",
-        "differ after 8 steps.* under `no_sync`",
+        """def main(is_last=True):
+    model = DDP(build())
+    optimizer = sgd(model)
+    for number in range(12):
+        with model.no_sync():  # REMEDY
+            step(optimizer, y := model(mine[number % 8]).mean())
+        dist.all_reduce(y.detach())
+main()
+import gc; gc.collect();""",
+        "replicas .* after 8 steps.* under `no_sync`",
         "with model.no_sync():",
+    ),
+    "round the wrapper, with a logged loss": Mistake(
+        f"""{WRAPPED}for number in range(12):
+    loss = model.module.forward(mine[number % 8]).mean()  # REMEDY
+    step(optimizer, loss)
+    dist.all_reduce(loss.detach())""",
+        "differ after 1 step:",
+        "loss = model.module.forward(",
     ),
     "moved after wrapping": Mistake(
         """model = DDP(build()).double()

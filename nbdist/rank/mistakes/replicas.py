@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from math import prod
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -17,11 +17,12 @@ from nbdist.protocol.mistakes import Reduction, Replica, Role, Weight
 from nbdist.protocol.reports import Site
 from nbdist.rank.integrations import data_parallel, models
 from nbdist.rank.mistakes import source
-from nbdist.rank.mistakes.outbox import Outbox, checksum
+from nbdist.rank.mistakes.outbox import Build, Outbox, checksum
 from nbdist.rank.repeats.sampling import is_plain, thinned
 
 _VALUES = 8
-_AVERAGING = r"all_reduce|reduce_tensor|broadcast|all_gather|isend|[aA]verag|LocalSGD"
+_EXCHANGE = re.compile(r"reduce|broadcast|all_gather|send\b|Averager|average_param|LocalSGD")
+_FOR_A_LOG = re.compile(r"\(\W*\w*(loss|acc(?!um)|metric|correct|count|tokens)")
 _MOVES = r"\.(to|cuda|cpu|half|bfloat16|float|double)\("
 _SHARING = ("all_reduce", "reduce", "broadcast", "send", "recv", "all_gather", "all_gather_single")
 
@@ -43,7 +44,10 @@ class _Seen:
     looked_at: int | None = None  # The rank's calls, at the last look.
     optimizer: str = "optimizer"
     reduction: Reduction = "reduced"
+    largest: torch.Size | None = None  # Of its parameters, once a step has gone unreduced.
     may_average: bool = False
+    averaged: bool = False
+    postponed: Build | None = None  # Its last look, which counts if it never does average.
     site: Site | None = None
     mended: str = ""
     rates: Sequence[float] = ()
@@ -59,6 +63,7 @@ class Replicas:
         """`since` gives the training's calls after the one with that ticket."""
         self._ledger, self._outbox, self._since = ledger, outbox, since
         self._seen: WeakKeyDictionary[Any, _Seen] = WeakKeyDictionary()
+        self._unreduced: list[_Seen] = []
 
     def note_forward(self, model: Any, steps: int) -> None:
         """Note a pass that could be trained on."""
@@ -87,6 +92,7 @@ class Replicas:
             seen.rates = [rate for rate in rates if isinstance(rate, float)]
             if since is not None and not models.is_sharded(model):
                 self._note_reduction(model, seen, since)
+            self._note_averaging(seen)
             seen.looked_at = self._ledger.calls
             others = [p for i, p in held.items() if i in outside and p.grad is not None]
             roles += self._outside(
@@ -96,16 +102,22 @@ class Replicas:
 
     def finish(self, steps_of: Callable[[set[int]], tuple[int, Sequence[float]]]) -> None:
         """Read each DDP model that the cell has used. `steps_of` also gives its last rates."""
+        for seen in self._unreduced:
+            self._note_averaging(seen)
+            if seen.postponed and not seen.averaged:  # Its model may have gone with its function.
+                self._outbox.post(seen.postponed)
         for model, seen in list(self._seen.items()):
-            if not models.is_sharded(model) and _should_agree(model):
+            if seen.averaged:
+                _averaged.add(model)
+            if not (seen.postponed or models.is_sharded(model)) and _should_agree(model):
                 roles = self._roles(model, None)
                 steps, rates = steps_of({id(p) for _, p, _ in roles})
                 seen.rates = rates or seen.rates
-                self._note_averaging(model, seen)
                 self._read(model, seen, roles, (), steps, final=True)
 
     def _meet(self, model: Any) -> _Seen:
         seen = self._seen[model] = _Seen(source.name_of(model, "model"), site=source.here())
+        seen.averaged = model in _averaged
         return seen
 
     def _roles(self, model: Any, held: dict[int, Tensor] | None) -> _Roles:
@@ -149,20 +161,21 @@ class Replicas:
                 seen.reduction = "unhooked"
                 wrapper = rf"(\b{seen.name}(\.module)?|(DDP|Parallel)\(.*\))"
                 seen.site = source.nearest(wrapper + _MOVES) or seen.site
-            seen.may_average = seen.reduction != "reduced" and source.mentions(_AVERAGING)
-        self._note_averaging(model, seen)
+            if seen.reduction != "reduced":
+                lines = filter(_EXCHANGE.search, source.reachable_lines())
+                seen.may_average = not all(map(_FOR_A_LOG.search, lines))
+                seen.largest = max(models.reducers_inputs(model)[0], key=torch.numel).shape
+                self._unreduced.append(seen)
 
-    def _note_averaging(self, model: Any, seen: _Seen) -> None:
+    def _note_averaging(self, seen: _Seen) -> None:
         """Look for a call that could carry the largest parameter, as local SGD's do."""
-        if seen.reduction == "reduced" or seen.looked_at is None or model in _averaged:
+        if seen.largest is None or seen.looked_at is None or seen.averaged:
             return
-        largest = max(models.reducers_inputs(model)[0], key=torch.numel)
         for record in self._since(seen.looked_at):
             if record.signature.name in _SHARING and not record.by_model():
                 for shape in record.signature.shapes:
-                    is_flat = len(shape) == 1 and prod(shape) >= largest.numel()
-                    if is_flat or shape == largest.shape:
-                        _averaged.add(model)
+                    is_flat = len(shape) == 1 and shape[0] >= seen.largest.numel()
+                    seen.averaged |= is_flat or shape == seen.largest
 
     def _read(
         self,
@@ -173,7 +186,7 @@ class Replicas:
         steps: int,
         final: bool,
     ) -> None:
-        if seen.reduction != "reduced" and model in _averaged:
+        if seen.reduction != "reduced" and seen.averaged:
             return
         sharded, group = models.is_sharded(model), data_parallel.group_of(model)
         ignored = getattr(model, "parameters_to_ignore", ())
@@ -193,7 +206,13 @@ class Replicas:
             seen.name, sharded, seen.optimizer, steps, final, {}, seen.rates, seen.reduction,
             seen.may_average, seen.site, seen.mended,
         )  # fmt: skip
-        self._outbox.post(lambda: replica._replace(weights=dict(_weights(parts))))
+
+        def build(**changes: Any) -> Replica:
+            return replica._replace(weights=dict(_weights(parts)), **changes)
+
+        self._outbox.post(build)
+        if seen.may_average and steps:
+            seen.postponed = partial(build, key=(moment, "again"), final=True)
 
     def _copies(self, own: _Roles) -> _Copies:
         values = [_some_values(tensor) for _, tensor, _ in own]

@@ -5,13 +5,12 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from types import CellType, FrameType, FunctionType
+from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any
 
 from torch import Tensor
 
 from nbdist.frames import is_users, site_of, users_frame
-from nbdist.probes.probe import names_in
 from nbdist.protocol.reports import Site
 from nbdist.rank.resume import slots
 from nbdist.rank.state import names, walk
@@ -66,23 +65,26 @@ def nearest(pattern: str) -> Site | None:
     return None
 
 
-def mentions(pattern: str) -> bool:
-    """Say whether the code that runs has such a name, or a function or class that it names."""
-    words: set[str] = set()
-    for code in (frame.f_code for frame in _users_frames()):
-        words.update(names_in(code))
-        if code.co_name == "<module>":  # A cell's statements are compiled one by one.
-            text = re.sub(r"#.*", "", "".join(linecache.getlines(code.co_filename)))
-            words.update(re.findall(r"\w+", text))
+def reachable_lines() -> set[str]:
+    """Give the code that runs, with that of the functions and classes that it names."""
+    lines = {line for frame in _users_frames() for line in _lines_of(frame.f_code)}
     unread = variables()
-    while named := words & unread.keys():
+    while named := unread.keys() & re.findall(r"\w+", " ".join(lines)):
         for value in map(unread.pop, named):
             kind = value if issubclass(type(value), type) else type(value)
-            words.add(kind.__name__)
+            lines.add(kind.__name__)
             for each in (value, *vars(kind).values()):
                 if type(each) is FunctionType and is_users(each.__code__.co_filename):
-                    words.update(names_in(each.__code__))
-    return bool(re.search(pattern, " ".join(words)))
+                    lines.update(_lines_of(each.__code__))
+    return lines
+
+
+def _lines_of(code: CodeType) -> list[str]:
+    lines = linecache.getlines(code.co_filename)
+    if code.co_name != "<module>":  # Else all of a cell, whose statements are compiled apart.
+        last = max(line or 0 for _, line, _, _ in code.co_positions())
+        lines = lines[code.co_firstlineno - 1 : last]
+    return [line.partition("#")[0] for line in lines] or list(code.co_names)
 
 
 def _users_frames() -> Iterator[FrameType]:
