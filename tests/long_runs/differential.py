@@ -16,6 +16,7 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -103,6 +104,8 @@ def play(cluster, root, seed, choices, named=False):
             deaths(cluster, folder, random.Random(seed), choices, len(expected)),
             contextlib.redirect_stderr(told),
             contextlib.redirect_stdout(told),
+            # Some programs unfreeze a layer under DDP, whose replicas then do differ.
+            warnings.catch_warnings(action="ignore", category=nbdist.TrainingWarning),
         ):
             cluster.run(program.job, timeout=SECONDS, restarts=6)
         ends = result(cluster)
