@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbdist import probes
+from nbdist import probes, training
 from nbdist.checking import arguments, memory, passes, recording, verdict, whole
 from nbdist.checking.errors import CannotCheck, NotAlone
 from nbdist.checking.keeping import kept
@@ -100,11 +100,12 @@ def _judge(
 
 @contextmanager
 def _unnoticed(device: torch.device) -> Iterator[None]:
-    """Keep a check from the random state, the compiler's caches and the count of a job's steps."""
+    """Keep a check from the random state, the compiler, the warnings and the count of steps."""
     with ExitStack() as undo:
         undo.enter_context(same_random_state(device))
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(optimizers.rehearsed())
+        undo.enter_context(training.unwatched())
         if "torch._dynamo" in sys.modules:
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         yield

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from itertools import takewhile
 from threading import get_ident
 from time import perf_counter
 from typing import Any
@@ -41,6 +42,10 @@ def label(name: str) -> Iterator[None]:
         current_label.reset(token)
 
 
+def _allow(record: Record) -> None:
+    """A guard that only closes the fast path."""
+
+
 class Ledger:
     """The calls of all this rank's groups. Their callers write it, and any thread may read it.
 
@@ -53,11 +58,14 @@ class Ledger:
         self.logs: dict[str, GroupLog] = {}
         self.open: dict[int, Record] = {}
         self.history: deque[Record] = deque(maxlen=HISTORY)
+        self.earlier: deque[Record] = deque()  # The history of a cell that has just ended.
         self.calls = 0
         self.bytes_moved = 0
         self.progress = 0
         self.callers: set[threading.Thread] = set()
         self.guards: list[Callable[[Record], None]] = []  # Each may refuse a new call, by raising.
+        self.observer: Callable[[Call, Record], None] | None = None
+        self.device_waits = 0
         self.gpu_failed = False  # So no call that returned early will ever run.
         # Closed on a thread that must not free CUDA memory, and left for a caller to drop.
         self.spent: list[Pending] = []
@@ -148,12 +156,21 @@ class Ledger:
     def waiting_for_device(self) -> Iterator[None]:
         """For as long as this block lasts, it is waiting for every kernel that was launched."""
         self._waits_for_device = get_ident() == self._main
+        self.device_waits += 1
         self.progress += 1
         try:
             yield
         finally:
             self._waits_for_device = False
             self.progress += 1
+
+    def observe(self, observer: Callable[[Call, Record], None] | None) -> None:
+        """Show each new call to `observer`, before it starts. Meanwhile no plan runs."""
+        if observer is None and self.observer is not None:
+            self.remove_guard(_allow)
+        elif observer is not None and self.observer is None:
+            self.guards.append(_allow)
+        self.observer = observer
 
     def remove_guard(self, guard: Callable[[Record], None]) -> None:
         with suppress(ValueError):
@@ -188,6 +205,11 @@ class Ledger:
     def has_early_calls(self) -> bool:
         """Whether a kernel of ours may be stuck."""
         return any(record.early for record in list(self.open.values()))
+
+    def since(self, ticket: int) -> list[Record]:
+        """Give the calls after that one which are still remembered, newest first."""
+        records = reversed(self.history.copy() or self.earlier)
+        return list(takewhile(lambda record: record.ticket > ticket, records))
 
     def open_in(self, logs: Collection[GroupLog]) -> list[Record]:
         return [record for record in list(self.open.values()) if record.log in logs]

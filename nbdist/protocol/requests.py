@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from nbdist import errors
 from nbdist.protocol.options import Options
+from nbdist.protocol.reports import Site
 from nbdist.protocol.status import ClusterStatus
 from nbdist.protocol.syncing import GetStamps, Update
 from nbdist.protocol.work import Work
@@ -26,6 +27,7 @@ _ERRORS = {
         errors.RankDiedError,
         errors.RankError,
         errors.StartError,
+        errors.TrainingWarning,
         BadOption,
         KeyboardInterrupt,
         TimeoutError,
@@ -275,6 +277,15 @@ class Message:
 
 
 @dataclass(frozen=True)
+class Warned:
+    """A TrainingWarning, which the client's own filters have yet to see."""
+
+    text: str
+    site: Site | None
+    is_error: bool  # The ranks' filters make it one.
+
+
+@dataclass(frozen=True)
 class InputWanted:
     prompt: str
     password: bool
@@ -302,7 +313,7 @@ class JobError:
         return cls(kind.__name__, str(error), ranks, verbose)
 
     def exception(self) -> BaseException:
-        kind = _ERRORS[self.kind]
+        kind: type[BaseException] = _ERRORS[self.kind]
         if issubclass(kind, errors.DistributedError):
             return errors.with_verbose(kind(self.text, self.ranks), self.verbose)
         return errors.plain(kind(self.text))
@@ -345,5 +356,5 @@ FromClient = (
 )  # fmt: skip
 ToClient = (
     Output | Accepted | Charted | Notice | Message | InputWanted | Done | Ended | Comm | Heartbeat
-    | ClusterStatus
+    | ClusterStatus | Warned
 )  # fmt: skip

@@ -91,3 +91,15 @@ def left():
         [],
         [],
     ]
+
+
+@pytest.mark.filterwarnings("error::nbdist.TrainingWarning")
+def test_it_is_hidden_from_the_warnings_and_the_count_of_steps(two):
+    heard = two.run("""import nbdist
+from nbdist.rank.integrations.optimizers import history_of
+from tests.checking.catalogue import BUGS
+given = BUGS["forward_goes_round_ddp"].build(True, torch.float32, device)
+given["optimizer"] = torch.optim.SGD(given["model"].parameters(), 0.1)
+assert not any([nbdist.check(**given) for _ in range(3)])
+assert history_of(given["optimizer"]).steps == 0""")
+    assert not heard.messages and not heard.printed

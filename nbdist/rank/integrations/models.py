@@ -5,7 +5,7 @@ import gc
 import inspect
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -32,6 +32,7 @@ _reduced: WeakKeyDictionary[Any, tuple[Any, ...]] = WeakKeyDictionary()
 _buckets: WeakKeyDictionary[Any, tuple[Any, list[list[int]]]] = WeakKeyDictionary()
 _sharded_keys: WeakKeyDictionary[Any, ModelKey] = WeakKeyDictionary()
 _built: Counter[ModelKey] = Counter()
+on_forward: Callable[[Any, Any, Any], None] | None = None  # It is told of each model's arguments.
 
 
 def watch(ledger: Ledger) -> None:
@@ -94,6 +95,10 @@ def is_in_forward(model: Any) -> bool:
 def groups_of(model: Any) -> set[Any] | None:
     """Give a model's groups, or None if sharded, since layers can have meshes of their own."""
     return None if is_sharded(model) else {model.process_group}
+
+
+def key_of(model: Any) -> ModelKey:
+    return _passes[model].key
 
 
 def hook_state(model: Any) -> str:
@@ -163,6 +168,8 @@ def _watch_replicas(ledger: Ledger) -> None:
         if not torch.compiler.is_compiling() and (passes := _passes.get(model)):
             passes.in_forward = True
             passes.note_mode(model.module.training, optimizers.task)
+            if on_forward is not None:
+                on_forward(model, args, kwargs)
         return before(model, *args, **kwargs)
 
     @not_compiled
@@ -304,6 +311,14 @@ def _watch_shards(ledger: Ledger, module: ModuleType) -> None:
             passes.after_forward(output, before_hooks=True)  # FSDP's own makes calls.
         return after(state, model, input, output)
 
+    @opaque
+    def root_pre_forward(state: Any, model: Any, args: Any, kwargs: Any) -> Any:
+        given = before(state, model, args, kwargs)
+        if on_forward is not None and model in _passes:
+            on_forward(model, args, kwargs)
+        return given
+
+    before, kind._root_pre_forward = kind._root_pre_forward, root_pre_forward
     post_forward.__module__ = after.__module__  # By that, a pull knows to leave this hook behind.
     kind.init, kind._lazy_init, kind._post_forward = note, note_root, post_forward
 
@@ -319,13 +334,13 @@ def sharded_modules() -> list[Any]:
 
 
 def is_gathered(module: Any) -> bool:
-    return any(group.is_unsharded for group in _param_groups(module._get_fsdp_state()))
+    return any(group.is_unsharded for group in param_groups(module._get_fsdp_state()))
 
 
 def holds_unreduced_gradients(model: Any) -> bool:
     """Say whether FSDP2 has accumulated whole gradients in a model, with its reduction off."""
     states = (each._get_fsdp_state() for each in model.modules() if each in _sharded_keys)
-    weights = (each for s in states for group in _param_groups(s) for each in group.fsdp_params)
+    weights = (each for s in states for group in param_groups(s) for each in group.fsdp_params)
     return any(gradient is not None for each in weights for gradient in _unreduced(each))
 
 
@@ -334,14 +349,14 @@ def _unreduced(weight: Any) -> Iterator[Any]:
     yield getattr(getattr(weight, "_unsharded_param", None), "grad", None)
 
 
-def _param_groups(state: Any) -> list[Any]:
+def param_groups(state: Any) -> list[Any]:
     groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
     return list(filter(None, groups))
 
 
 def _shards_gradients(model: Any) -> Iterator[Any]:
     for state in model._get_fsdp_state()._state_ctx.all_states if model is not None else ():
-        for group in _param_groups(state):
+        for group in param_groups(state):
             for each in group.fsdp_params:
                 yield from _unreduced(each)
                 yield each.sharded_param.grad
@@ -357,7 +372,7 @@ def _reset_sharded(model: Any, drop_gradients: bool) -> None:
     for state in root._state_ctx.all_states:
         state._modules_to_run_forward.clear()
         state._training_state = idle
-        for group in _param_groups(state):
+        for group in param_groups(state):
             _forget(group, "_all_gather_result", "_post_reduce_event", "_all_reduce_state")
             _forget(group, "_reshard_after_forward_event")
             group._post_forward_indices.clear()
