@@ -1,6 +1,7 @@
 """Turning what is spread over the ranks into ordinary objects that need no process group."""
 
 import functools
+import logging
 import sys
 from collections import OrderedDict
 from collections.abc import Callable
@@ -23,8 +24,13 @@ def is_dtensor(obj: Any) -> bool:
 
 def gather(dtensor: Any) -> Tensor:
     """Gives the whole tensor. Every rank of its mesh must call this."""
-    with torch.no_grad():
-        full = dtensor.detach().full_tensor()
+    advice = logging.getLogger("torch.distributed.tensor._redistribute")  # On speed, over a mesh.
+    was_disabled, advice.disabled = advice.disabled, True
+    try:
+        with torch.no_grad():
+            full = dtensor.detach().full_tensor()
+    finally:
+        advice.disabled = was_disabled
     return full if type(full) is Tensor else full.wait()
 
 
