@@ -164,6 +164,8 @@ def _traits(func: Any) -> _Traits | None:
     if (schema := getattr(func, "_schema", None)) is None:
         return None
     namespace, _, name = schema.name.partition("::")
+    if name == "_cudnn_init_dropout_state":  # It refuses a rate of 0, and only makes a generator.
+        return None
     arguments = schema.arguments
     is_collective = namespace in _COLLECTIVES and "wait" not in name and "wrap" not in name
     written = [
