@@ -90,10 +90,11 @@ def headlines(warnings):
 
 def test_a_script_like_torchs_examples(warned):
     assert warned(f"{EXAMPLE}main(True, 10)") == []
-    assert headlines(warned(f"{EXAMPLE}main(False, 11)")) == [
+    # Only rank 1 has a padded sample, and two ranks' observations may arrive in either order.
+    assert set(headlines(warned(f"{EXAMPLE}main(False, 11)"))) == {
         "This evaluation counts 1 sample twice.",
         "The sampler gives each epoch the same order.",
-    ]
+    }
 
 
 def test_trainer(warned):
