@@ -5,9 +5,7 @@ Run `python -m benchmarks.checking`, or name parts: time, memory, catalogue.
 
 import copy
 import ctypes
-import statistics
 import sys
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -21,6 +19,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import nbdist
+from benchmarks.inspection import medians
 from benchmarks.spmd import met, print_table, time_text
 from nbdist.diagnostics.wording import size
 from tests.checking import catalogue
@@ -105,14 +104,9 @@ def prepared(name: str, split: str, variant: str, *sizes: int) -> tuple[Callable
 
 
 def seconds(*case: str) -> list[float]:
-    def timed(action: Callable[[], object]) -> float:
-        began = time.perf_counter()
-        action()
-        return time.perf_counter() - began
-
     actions = prepared(*case)
-    rounds = [[timed(action) for action in actions] for _ in range(TURNS + 1)]
-    return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
+    medians(*actions, turns=1)  # To warm up.
+    return medians(*actions, turns=TURNS)
 
 
 def peaks(depth: int, variant: str) -> list[int]:

@@ -8,7 +8,6 @@ import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,10 +23,9 @@ from nbdist.client.views.check import Report
 from nbdist.collectives import objects
 from nbdist.collectives.env import get_rank
 from nbdist.collectives.group_view import own_device
+from nbdist.frames import is_users
 from nbdist.rank.integrations import optimizers
 from nbdist.rank.isolation import same_random_state
-
-_LIBRARIES = tuple(f"{Path(each).parent}/" for each in (torch.__file__, Path(__file__).parent))
 
 
 def check(
@@ -143,6 +141,6 @@ def _cause(error: Exception, is_copy: bool) -> str:
     if isinstance(error, NotAlone):
         what = f"called {error}, but runs in one process"
     frames = traceback.extract_tb(error.__traceback__)
-    own = [each for each in frames if not each.filename.startswith(_LIBRARIES)]
+    own = [each for each in frames if is_users(each.filename)]
     line = f"\n  in {own[-1].name}, line {own[-1].lineno}: {own[-1].line}" if own else ""
     return f"The reference's step {what.rstrip('.')}.{line}\n{remedy}."

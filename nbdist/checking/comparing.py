@@ -160,8 +160,8 @@ class Plan:
         rules: dict[str, Rule] = {}
         for source, helds in (*self.pairing.weights.items(), *self.pairing.masters.items()):
             for rule in filter(None, (held.weight.rule for held in helds)):
-                rules = dict.fromkeys(source, rule) | rules if len(source) > 1 else rules
-                rules.setdefault(source[0], rule)
+                for name in source:
+                    rules.setdefault(name, rule)
         strays = [each.rule for each in self.pairing.strays if each.rule and self.is_wrapped]
         if any(each != strays[0] for each in strays):
             raise CannotCheck(

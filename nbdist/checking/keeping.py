@@ -1,25 +1,22 @@
 """Lets a check train a model and its optimiser, and then puts everything back."""
 
-import random
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FunctionType, ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from nbdist.rank.isolation import modules, rewind_afterwards
+from nbdist.rank.isolation import GENERATORS, modules, rewind_afterwards
 from nbdist.rank.isolation.journal import Journal, is_readable
 from nbdist.serialization import references
 from nbdist.serialization.sharded import is_dtensor
 
-_Generator = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
 _DEPTH = 5  # From a wrapper to its manager, that one's list, a bucket in it, and its tensor.
 _MAX_ITEMS = 10_000
 _NOT_THE_USERS = ("torch", "nbdist", "builtins", "logging", "threading")
@@ -108,7 +105,7 @@ def reachable(roots: Iterable[object]) -> Iterator[Any]:
                 if 0 < len(value) <= _MAX_ITEMS:
                     deeper += _items(value)
                     yield value
-            elif isinstance(value, Tensor | _Generator):
+            elif isinstance(value, (Tensor, *GENERATORS)):
                 yield value
             elif _is_users(value) and (own := references.own_dict(value)) is not None:
                 deeper += _items(own)

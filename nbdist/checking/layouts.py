@@ -48,7 +48,7 @@ def rows(
             layout = _layout(known.fit, world)
             marks = mark(weight, "gradient", "second"), mark(weight, "update")
             start = mark(weight, "weight") if placed[-1].differs else None
-            yield Row(weight, "", *layout, start if found["weight", weight] else None, *marks)
+            yield Row(weight, "", *layout, start, *marks)
     if losses := found.get(("loss", "loss")):
         how = {"": "the same on each rank", "mean": "the ranks' mean", "sum": "the ranks' sum"}
         yield Row("loss", "", how[losses[0].fit.combination], (), mark("loss", "loss"))

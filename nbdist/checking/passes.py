@@ -15,12 +15,12 @@ from nbdist.checking import sketches
 from nbdist.checking.rehearsal import Rehearsal
 from nbdist.checking.whole import Replica
 from nbdist.group.torch_internals import in_backward
+from nbdist.rank.isolation.modules import SCRIPTED
 from nbdist.rank.state import names
 
 Step = Callable[[Any, Any], Any]
 OnOutput = Callable[[str, list[Tensor]], None]
 MAX_CALLS = 32  # Of one module, whose outputs are compared.
-_SCRIPTED = getattr(torch.jit, "ScriptModule", ())
 
 
 def named_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -94,7 +94,7 @@ def showing_outputs(model: nn.Module, on_output: OnOutput) -> Iterator[None]:
 
 
 def takes_hooks(module: nn.Module) -> bool:
-    return not isinstance(module, _SCRIPTED)
+    return not isinstance(module, SCRIPTED)
 
 
 def first_names(model: nn.Module) -> dict[str, nn.Module]:

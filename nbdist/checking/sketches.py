@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nbdist.serialization.sharded import is_dtensor
+from nbdist.rank.state import tensors
 
 Sketch = np.ndarray
 
@@ -26,10 +26,7 @@ _CHUNK_ON_CPU, _CHUNK_ON_GPU = 8, 256  # The blocks that are converted from 16 b
 
 def local(tensor: Any) -> Tensor:
     """Give the real numbers that this rank holds of a tensor, as a dense one."""
-    tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
-    if type(tensor).__name__ == "AsyncCollectiveTensor":
-        tensor = tensor.wait()
-    tensor = tensor.detach()
+    tensor = tensors.local(tensor)
     tensor = tensor.to_dense() if tensor.is_sparse else tensor
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 

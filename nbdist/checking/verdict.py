@@ -109,7 +109,7 @@ def _with_verdicts(comparisons: list[Comparison], ranks: Sequence[Recording]) ->
                 return any(one.is_decisive for one in wrong) and each.key.source not in sources
             case "second":
                 return began_earlier or each.key.source in sources
-        return not (each.is_decisive if each in wrong else each.is_sure)
+        return not (each.is_decisive if each.key.stage == "gradient" else each.is_sure)
 
     return [each for each in comparisons if not says_nothing(each)]
 

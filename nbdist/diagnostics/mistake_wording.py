@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from nbdist import ranksets
 from nbdist.diagnostics import wording
+from nbdist.diagnostics.comparison import sides
 from nbdist.protocol import mistakes
 from nbdist.protocol.mistakes import Batches, Finding, Replica
 from nbdist.protocol.reports import Site
@@ -275,8 +276,5 @@ def _some(names: Sequence[str], otherwise: str) -> str:
 
 
 def _by_rank(values: Mapping[int, str]) -> str:
-    alike: dict[str, list[int]] = {}
-    for rank, value in values.items():
-        alike.setdefault(value, []).append(rank)
-    parts = [f"{value} on {ranksets.named(ranks)}" for value, ranks in alike.items()]
+    parts = [f"{value} on {ranksets.named(ranks)}" for value, ranks in sides(values, str).items()]
     return ", ".join([*parts[:_MAX_NAMES], "…"] if parts[_MAX_NAMES:] else parts)

@@ -1,11 +1,12 @@
 """Judges what the ranks observe of a training loop, and gives each warning once."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 from nbdist.diagnostics import mistake_wording as wording
+from nbdist.diagnostics.comparison import sides
 from nbdist.diagnostics.mistake_wording import Cause, Drift
 from nbdist.protocol.mistakes import Batches, Observed, Pass, Replica, Weight, action_of
 from nbdist.protocol.reports import Site
@@ -59,8 +60,8 @@ class Judge:
         gaps = {}
         for name, weight in first.weights.items():
             copies = [each.weights[name] for each in every if name in each.weights]
-            alike = len(copies) == len(every) and all(c.shape == weight.shape for c in copies)
-            if alike and (gap := _gap(copies)) is not None:
+            is_alike = len(copies) == len(every) and all(c.shape == weight.shape for c in copies)
+            if is_alike and (gap := _gap(copies)) is not None:
                 gaps[name] = gap
         if not gaps:
             self._agreed[first.model] = first.steps
@@ -86,9 +87,10 @@ class Judge:
         else:
             cause = "other" if first.model in self._agreed else "start"
         name = max(gaps, key=gaps.__getitem__)
-        sides = _sides(replicas, lambda each: (each.weights[name][2], repr(each.weights[name][3])))
+        weights = {rank: each.weights[name] for rank, each in replicas.items()}
+        alike = list(sides(weights, lambda each: (each.checksum, repr(each.values))).values())
         agreed = self._agreed.get(first.model)
-        drift = Drift(cause, culprit, replicas, list(gaps), name, gaps[name], sides, agreed)
+        drift = Drift(cause, culprit, replicas, list(gaps), name, gaps[name], alike, agreed)
         yield (Replica, first.name, first.site), wording.drift(drift)
 
 
@@ -105,24 +107,16 @@ def _size(replica: Replica, name: str) -> float:
     return max(filter(math.isfinite, map(abs, replica.weights[name].values)), default=0.0)
 
 
-def _sides(everyone: Mapping[int, Any], key: Callable[[Any], Hashable]) -> list[list[int]]:
-    """Group the ranks that are alike."""
-    sides: dict[Hashable, list[int]] = {}
-    for rank, seen in everyone.items():
-        sides.setdefault(key(seen), []).append(rank)
-    return list(sides.values())
-
-
 def _same(everyone: Mapping[int, Batches]) -> Iterator[tuple[Hashable, str]]:
     def batches(seen: Batches) -> Hashable:
         return tuple((each.shape, each.digest) for one in seen.passes for each in one.inputs)
 
-    sides = _sides(everyone, batches)
-    for ranks in (ranks for ranks in sides if len(ranks) > 1):
+    for ranks in (ranks for ranks in sides(everyone, batches).values() if len(ranks) > 1):
         if _is_same_batch([everyone[rank] for rank in ranks]):
             yield Batches, wording.same_batch(ranks, everyone[ranks[0]])
             return
-    for ranks in _sides(everyone, lambda seen: tuple(one.generators for one in seen.passes)):
+    by_generators = sides(everyone, lambda seen: tuple(one.generators for one in seen.passes))
+    for ranks in by_generators.values():
         own = [everyone[rank] for rank in ranks]
         if len(ranks) > 1 and own[0].name and (noise := _same_noise(own)):
             yield Batches, wording.same_noise(ranks, own[0], noise)

@@ -20,20 +20,20 @@ from nbdist.rank.isolation import gradients, loaders, modules
 from nbdist.rank.isolation.journal import Journal
 from nbdist.rank.state import randomness, walk
 
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
 @contextmanager
 def isolated(namespace: Mapping[str, Any], device: torch.device) -> Iterator[None]:
     """Shield all that these variables lead to, and the global random state."""
-    found: list[walk.Found[Any]] = walk.find(namespace, (Module, *_GENERATORS, *loaders.kinds()))
+    found: list[walk.Found[Any]] = walk.find(namespace, (Module, *GENERATORS, *loaders.kinds()))
     values = [each.value for each in found]
     known = [*values, *(model for model, _ in models.everyone())]
     own = modules.all_parts(each for each in known if isinstance(each, Module))
     with same_random_state(device), ExitStack() as undo:
         journal = Journal()
         undo.callback(journal.undo)
-        for generator in (each for each in values if isinstance(each, _GENERATORS)):
+        for generator in (each for each in values if isinstance(each, GENERATORS)):
             with suppress(NotImplementedError, AttributeError):  # Such as a SystemRandom.
                 rewind_afterwards(generator, undo)
         gradients.shield(own.values(), undo)

@@ -17,7 +17,7 @@ from nbdist.rank.isolation.journal import Journal
 _MODES = "The job's modules are back in the train or eval mode that it had them in."
 _MAX_ITEMS = 10_000  # A longer attribute is taken for data, which no pass changes.
 _MAX_FROZEN = 2**20  # Elements of a parameter that needs no gradient, and so may be an average.
-_SCRIPTED = getattr(jit, "ScriptModule", ())  # torch is dropping TorchScript.
+SCRIPTED = getattr(jit, "ScriptModule", ())  # torch is dropping TorchScript.
 _HOOKS = vars(Module()).keys() - {"_buffers", "_parameters", "_modules"}
 
 
@@ -58,7 +58,7 @@ def shield(own: Mapping[int, Module], journal: Journal, undo: ExitStack) -> None
 
 
 def _is_built(module: Module) -> bool:
-    if isinstance(module, _SCRIPTED):  # A traced one forwards this to another.
+    if isinstance(module, SCRIPTED):  # A traced one forwards this to another.
         return hasattr(module, "_modules")
     return "_modules" in vars(module)
 

@@ -78,7 +78,6 @@ class _Series:
     ranks: Sequence[int]
     name: str
     site: Site | None
-    sharded: bool = False
     passes: list[_Pass] = field(default_factory=list)
     split: bool = False  # Its ranks exchange activations, so they may share a batch on purpose.
 
@@ -110,8 +109,8 @@ class BatchSampler:
             return
         self._sampled.add(key)
         if key not in self._series and len(self._series) < _MAX_MODELS:
-            name, sharded = source.name_of(model, "model"), models.is_sharded(model)
-            self._series[key] = _Series(group.spec.ranks, name, source.here(), sharded)
+            name = source.name_of(model, "model")
+            self._series[key] = _Series(group.spec.ranks, name, source.here())
         if series := self._series.get(key):
             inputs = [self._sample(*each) for each in islice(_named(args, kwargs), _MAX_INPUTS)]
             generators = self._digest_generators()
