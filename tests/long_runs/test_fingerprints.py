@@ -160,6 +160,25 @@ for row in torch.utils.data.DataLoader(range(30), num_workers=1, collate_fn=coll
 
 
 @pytest.mark.slow
+def test_one_that_has_also_changed_is_not_left_out_in_silence(start):
+    ranks = start(1)
+    ranks.run(
+        """import functools, socket, time
+def counting(handle, seen, rows):
+    seen.append(rows)
+    return len(seen)
+collate = functools.partial(counting, socket.socket(), [])""",
+        setup=True,
+    )
+    job = """for row in torch.utils.data.DataLoader(range(30), num_workers=1, collate_fn=collate):
+    time.sleep(0.01)
+    nbdist.safe_point()"""
+    ranks.snapshot([], every=0.02)
+    with pytest.raises(ValueError, match=r"keep their variables.*a socket cannot be kept"):
+        ranks.run(job, restarts=1)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [pytest.param(0, marks=pytest.mark.long), 1])
 def test_a_seeded_collator_of_transformers_goes_on_with_its_masks(start, tmp_path, workers):
     before = f"""

@@ -13,7 +13,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from types import FrameType, FunctionType
+from types import FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -152,8 +152,11 @@ def _request_states(queues: list[Any], roots: dict[str, Any], ticket: float) -> 
     for each in queues:
         each.put(Call(_read_parts, (list(parts),)))
     large = {way: fingerprints.of(part) for way, part in parts.items()}
+    # A method's object is searched for its handles like the data set, and may be the data set.
+    is_read = queues and not isinstance(roots["collate_fn"], MethodType)
+    collate = fingerprints.of(roots["collate_fn"]) if is_read else None
     for each in queues:
-        each.put(Call(_answer, (ticket, large)))
+        each.put(Call(_answer, (ticket, large, collate)))
 
 
 def _large_parts(roots: dict[str, Any]) -> dict[ways.Way, Any]:
@@ -200,17 +203,20 @@ def _read_parts(large: list[ways.Way]) -> None:
     raise queue.Empty
 
 
-def _answer(ticket: float, large: dict[ways.Way, int | None]) -> None:
+def _answer(ticket: float, large: dict[ways.Way, int | None], collate: int | None) -> None:
     names = dict(_loop().f_locals)
     try:
-        state: Any = _write_worker(names, large)
+        state: Any = _write_worker(names, large, collate)
     except Exception as error:
         state = str(error)
     names["data_queue"].put((_ANSWER, (ticket, names["worker_id"], state)))
     raise queue.Empty
 
 
-def _write_worker(names: dict[str, Any], large: dict[ways.Way, int | None]) -> tuple[int, bytes]:
+def _write_worker(
+    names: dict[str, Any], large: dict[ways.Way, int | None], collate: int | None
+) -> tuple[int, bytes]:
+    """Write a worker's state. `large` and `collate` are the fingerprints of its rank's."""
     roots = _roots(names)
     left_out = [(part, way) for way, (part, own) in _own_parts.items() if own == large[way]]
     _own_parts.clear()
@@ -238,7 +244,8 @@ def _write_worker(names: dict[str, Any], large: dict[ways.Way, int | None]) -> t
             holder = ways.to_holder(writer.latest, roots)
             if holder is None or len(holder[1]) == 1:
                 holder = roots["collate_fn"], ((references.KEY, "collate_fn"),)
-                if id(holder[0]) in outside:  # So the fault is the data set's.
+                is_unchanged = collate is not None and collate == fingerprints.of(holder[0])
+                if id(holder[0]) in outside or not is_unchanged:  # The first: it is the data set's.
                     raise Unkeepable(
                         f"a {type(writer.latest).__name__} cannot be kept: {error}"
                     ) from None
