@@ -11,7 +11,7 @@ from nbdist import ranksets
 from nbdist.checking import memory, optimizing
 from nbdist.checking.errors import CannotCheck
 from nbdist.collectives import objects
-from nbdist.rank.integrations import models
+from nbdist.rank.integrations import data_parallel
 from nbdist.serialization.sharded import is_dtensor
 
 
@@ -57,9 +57,8 @@ def agree(step: Any, model: Any, reference: Any, whole_batch: Any, optimizer: An
 
 
 def is_data_parallel(model: nn.Module) -> bool:
-    parts = set(model.modules())
-    is_sharded = not parts.isdisjoint(models.sharded_modules())
-    return is_sharded or any(isinstance(each, DistributedDataParallel) for each in parts)
+    is_replicated = any(isinstance(each, DistributedDataParallel) for each in model.modules())
+    return is_replicated or bool(data_parallel.sharded_parts(model))
 
 
 def _require_usable(step: Any, model: Any, reference: Any, optimizer: Any) -> None:
@@ -69,7 +68,7 @@ def _require_usable(step: Any, model: Any, reference: Any, optimizer: Any) -> No
             "makes the forward and backward passes and returns the loss, and then the model."
         )
     _require_model("model", model)
-    if models.holds_unreduced_gradients(model):
+    if data_parallel.holds_unreduced_gradients(model):
         raise CannotCheck(
             "FSDP2 is holding gradients that it has yet to reduce, which a check would lose. Check "
             "after the backward pass that synchronises them."

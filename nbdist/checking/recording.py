@@ -1,6 +1,5 @@
 """Runs a rank's part of the parallel step, and keeps a sketch of every tensor that is compared."""
 
-import sys
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -16,6 +15,7 @@ from nbdist.checking.fitting import Piece
 from nbdist.checking.keeping import Kept, kept
 from nbdist.checking.optimizing import Rule
 from nbdist.checking.rehearsal import Rehearsal
+from nbdist.rank.integrations import data_parallel
 from nbdist.rank.state import shards
 from nbdist.serialization.sharded import is_dtensor
 
@@ -76,10 +76,8 @@ def record(
 
 def reshard(model: nn.Module) -> None:
     """Have FSDP2 show its shards, and not the whole weights that a forward pass has left."""
-    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
-    for module in model.modules():
-        if isinstance(module, kind):
-            module.reshard()  # type: ignore[attr-defined]
+    for module in data_parallel.sharded_parts(model):
+        module.reshard()
 
 
 class _Recorder:

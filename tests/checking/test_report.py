@@ -109,6 +109,7 @@ def test_under_torchrun(tmp_path):
     first, second = ((tmp_path / rank).read_text() for rank in "01")
     assert first == second and first.startswith("✓ The 2 ranks compute what one process would")
     assert "\n✕ The gradient of `blocks.1.norm2.weight`" in first
+    assert "FSDP2 is holding gradients" in first and "given the same batch" in first
 
 
 @pytest.mark.slow

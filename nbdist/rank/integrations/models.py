@@ -337,14 +337,8 @@ def is_gathered(module: Any) -> bool:
     return any(group.is_unsharded for group in param_groups(module._get_fsdp_state()))
 
 
-def holds_unreduced_gradients(model: Any) -> bool:
-    """Say whether FSDP2 has accumulated whole gradients in a model, with its reduction off."""
-    states = (each._get_fsdp_state() for each in model.modules() if each in _sharded_keys)
-    weights = (each for s in states for group in param_groups(s) for each in group.fsdp_params)
-    return any(gradient is not None for each in weights for gradient in _unreduced(each))
-
-
-def _unreduced(weight: Any) -> Iterator[Any]:
+def unreduced(weight: Any) -> Iterator[Any]:
+    """Yield the places where FSDP2 adds up a weight's whole gradient."""
     yield vars(weight).get("unsharded_accumulated_grad")  # Up to torch 2.15.
     yield getattr(getattr(weight, "_unsharded_param", None), "grad", None)
 
@@ -358,7 +352,7 @@ def _shards_gradients(model: Any) -> Iterator[Any]:
     for state in model._get_fsdp_state()._state_ctx.all_states if model is not None else ():
         for group in param_groups(state):
             for each in group.fsdp_params:
-                yield from _unreduced(each)
+                yield from unreduced(each)
                 yield each.sharded_param.grad
 
 
