@@ -6,6 +6,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -23,9 +24,18 @@ _JUPYTEXT = re.compile(rb"\A(?:\xef\xbb\xbf)?(?:#.*\n)*?# +jupytext:")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments and arguments[0] == "run":  # Which has a parser of its own.
+        return import_module("nbdist.scripts.command").main(arguments[1:])
     parser = argparse.ArgumentParser(prog="nbdist")
     parser.add_argument("--version", action="version", version=f"nbdist {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("run", help="run a script, in place of torchrun")
+    add = commands.add_parser("exec", help="run code on a cluster, or visit its script").add_argument
+    add("name", metavar="NAME")
+    add("code", metavar="CODE", help="Python, or - to read it from standard input")
+    add("--ranks", metavar="0,2-3", help="run it only on these")
+    add("--timeout", type=float, metavar="S", help="stop it, or stop waiting for a safe point")
     export = commands.add_parser("export", help="write a notebook as a script")
     export.add_argument("notebook", type=Path)
     export.add_argument(
@@ -51,11 +61,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands.choices["stop"].add_argument(
         "--force", action="store_true", help="without writing its latest state"
     )
+    for name in ("list", "status", "stacks"):
+        commands.choices[name].add_argument("--json", action="store_true", help="for a program")
     options = parser.parse_args(arguments)
-    if options.command in ("list", *_ON_A_CLUSTER):
+    if options.command in ("exec", "list", *_ON_A_CLUSTER):
         try:
-            print(_about_clusters(**vars(options)))
-        except (BadOption, DistributedError, OSError) as error:
+            if options.command == "exec":
+                _execute(options.name, options.code, options.ranks, options.timeout)
+            else:
+                print(_about_clusters(**vars(options)))
+        except (BadOption, DistributedError, OSError, KeyboardInterrupt) as error:
             text = str(error).replace("%dist stop --force", "nbdist stop --force NAME")
             print(f"nbdist {options.command}: {text}", file=sys.stderr)
             return 1
@@ -77,9 +92,27 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _about_clusters(command: str, name: str = "", force: bool = False) -> str:
+def _execute(name: str, code: str, ranks: str | None, timeout: float | None) -> None:
+    from nbdist import ranksets
+    from nbdist.client.observer import Observer
+    from nbdist.client.output.console import Console
+    from nbdist.client.session import Session
+
+    code = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if code == "-" else code
+    session = Session(None, Observer(), name)
+    try:
+        chosen = ranksets.parse(ranks, session.size, "--ranks")
+        # The ranks keep their directory and import path, which are not this terminal's.
+        cell = replace(session.cell(code, chosen, timeout=timeout), directory=None, path=None)
+        with Console() as console:
+            session.submit(cell, console)
+    finally:
+        session.detach()
+
+
+def _about_clusters(command: str, name: str = "", force: bool = False, json: bool = False) -> str:
     from nbdist import logs
-    from nbdist.client import discovery, overview, stopping
+    from nbdist.client import as_json, discovery, overview, stopping
     from nbdist.client.cluster import Cluster
     from nbdist.client.observer import Observer
     from nbdist.client.session import Session
@@ -90,7 +123,7 @@ def _about_clusters(command: str, name: str = "", force: bool = False) -> str:
             print(text)
 
     if command == "list":
-        return overview.clusters().text()
+        return as_json.clusters() if json else overview.clusters().text()
     name = registry.checked(name)
     if command == "logs":
         if lines := logs.merged(registry.folder_of(name)):
@@ -102,7 +135,10 @@ def _about_clusters(command: str, name: str = "", force: bool = False) -> str:
             stopping.save_and_stop(session, Printer(), force)
             return f"{name!r} has stopped."
         if command == "stacks":
-            return session.stacks().text
+            stacks = session.stacks()
+            return as_json.stacks(name, session.size, stacks) if json else stacks.text
+        if json:
+            return as_json.status(session.cluster_status())
         activity = overview.activity(session.cluster_status())
         return f"{Cluster(session).dashboard()}\nState: {activity}"
     finally:

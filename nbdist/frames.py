@@ -16,11 +16,19 @@ from nbdist.protocol.reports import Site, cell_number
 
 OURS = os.path.dirname(__file__) + os.sep
 _LIBRARIES = (OURS, sysconfig.get_path("stdlib") + os.sep, "<frozen ", "<eval_", "<string>")
+_claimed: set[str] = set()
 
 
 @lru_cache(maxsize=4096)
 def is_users(file: str) -> bool:
-    return not (file.startswith(_LIBRARIES) or "site-packages" in file or "dist-packages" in file)
+    is_library = file.startswith(_LIBRARIES) or "site-packages" in file or "dist-packages" in file
+    return not is_library or file in _claimed
+
+
+def claim(file: str) -> None:
+    """Count a script as the user's, even if it is an installed package's."""
+    _claimed.add(file)
+    is_users.cache_clear()
 
 
 def users_frame(frame: FrameType | None) -> FrameType | None:

@@ -46,7 +46,14 @@ def serve(pipe: Connection, config: AgentConfig, task: LaunchedTask | None, fold
     exits = processes.watch_signals(signal.SIGCHLD, signal.SIGTERM)
     ranks: dict[str, int] = {}
 
+    # Under MPI a fork server has one rank, once. So has a script that nothing restarts.
+    forks_again = config.launcher != "mpi"
+
     def spawn(order: Spawn) -> None:
+        nonlocal forks_again
+        if order.script is not None and not (order.script.restarts or order.script.max_attempt):
+            forks_again = False
+
         def run() -> None:
             pipe.close()
             logs.start(log_folder / f"rank{order.rank}.log")
@@ -108,7 +115,7 @@ def serve(pipe: Connection, config: AgentConfig, task: LaunchedTask | None, fold
     with suppress(EOFError, OSError):
         while attend(_QUIET_SECONDS) or not ranks:
             continue
-        if config.launcher != "mpi":  # There a fork server has one rank, once.
+        if forks_again:
             load_compiler()
         while True:
             attend(None)

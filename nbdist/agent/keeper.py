@@ -10,7 +10,6 @@ import resource
 import selectors
 import signal
 import socket
-import struct
 import sys
 import time
 from contextlib import suppress
@@ -54,8 +53,7 @@ class Keeper:
 
     def _admit(self) -> None:
         caller = self._listener.accept()[0]
-        credentials = caller.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        if struct.unpack("iII", credentials)[1] == os.geteuid():
+        if keeping.is_ours(caller):
             self._callers.add(caller)
         else:
             caller.close()

@@ -44,8 +44,11 @@ def find(name: str) -> Found:
     return Found(folder, record)
 
 
-def find_or_start(name: str, tick: Callable[[], None]) -> Found:
-    """Find or start a coordinator. Of several processes that ask at once, one starts it."""
+def find_or_start(name: str, tick: Callable[[], None], lasting: bool = True) -> Found:
+    """Find or start a coordinator. Of several processes that ask at once, one starts it.
+
+    Unless it is `lasting`, it ends with this process.
+    """
     folder = registry.folder_of(name)
     try:
         while (lock := registry.claim(folder)) is None:
@@ -53,7 +56,7 @@ def find_or_start(name: str, tick: Callable[[], None]) -> Found:
                 return Found(folder, record)
     except OSError as error:
         raise _unusable(error) from None
-    return _start(CoordinatorConfig(name, str(folder), lock, None), tick)
+    return _start(CoordinatorConfig(name, str(folder), lock, None if lasting else os.getpid()), tick)
 
 
 def start_unnamed(tick: Callable[[], None]) -> Found:

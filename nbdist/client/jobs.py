@@ -138,7 +138,7 @@ def snapshot(
     if keep is not None and folder is None:
         raise BadOption("--keep says how many snapshots a folder holds. Add --dir.")
     if takes or off:
-        spec = requests.TakeSnapshot([*dict.fromkeys(names)], every, _absolute(folder), keep, off)
+        spec = requests.TakeSnapshot([*dict.fromkeys(names)], every, absolute(folder), keep, off)
         session.submit(spec, observer)
     else:
         observer.say(session.ask(requests.GetSnapshots()))
@@ -147,7 +147,7 @@ def snapshot(
 def restoring(session: Session, folder: Path | None, back: int = 0) -> requests.Restore:
     if type(back) is not int or back < 0:
         raise BadOption(f"--back {back!r}: give a number from 0 up. 1 is the last but one.")
-    return requests.Restore(_absolute(folder), *whereabouts(session.options), back)
+    return requests.Restore(absolute(folder), *whereabouts(session.options), back)
 
 
 def check_flags(flags: Mapping[str, object]) -> None:
@@ -173,11 +173,11 @@ def path_text(flag: str, path: Path) -> str:
     return os.fspath(path)
 
 
-def _absolute(folder: Path | None) -> str | None:
+def absolute(folder: Path | None, flag: str = "--dir") -> str | None:
     """Make a folder's path mean the same to the ranks, wherever a cell takes them later."""
     if folder is None:
         return None
-    text = path_text("--dir", folder)
+    text = path_text(flag, folder)
     if not text.strip() or "://" in text or "\0" in text:
-        raise BadOption(f"--dir {text!r}: give the path of a folder that every host has mounted.")
+        raise BadOption(f"{flag} {text!r}: give the path of a folder that every host has mounted.")
     return os.path.abspath(os.path.expanduser(text))

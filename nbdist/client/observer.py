@@ -20,6 +20,9 @@ class Observer:
     def say(self, text: str) -> None:
         """Show something that stays."""
 
+    def failing(self, error: BaseException) -> None:
+        """Note the error with which a script will end."""
+
     def ask(self, prompt: str, password: bool) -> str | None:
         """Ask the user for input, or give None if there is nobody to ask."""
         return None

@@ -28,14 +28,12 @@ def clusters(current: str | None = None) -> "Document":
     """List this user's clusters on this host, with a star by the `current` one."""
     from nbdist.client.views.document import Document, Table, Text
 
-    running = registry.running()
+    running = statuses()
     ended = [Text(line) for line in discovery.left_by().splitlines()]
     if not running:
         return Document(blocks=[Text("No clusters are running."), *ended])
-    with ThreadPoolExecutor(len(running)) as pool:
-        statuses = list(pool.map(peek, running, running.values()))
     rows = []
-    for record, status in zip(running.values(), statuses, strict=True):
+    for record, status in running:
         name = shlex.quote(record.name)
         if record.name == current:
             name += " *"
@@ -51,8 +49,15 @@ def clusters(current: str | None = None) -> "Document":
             [name, str(len(ranks)), devices(ranks), state, age, idle, str(status.clients), ends]
         )
     columns = ["name", "ranks", "devices", "state", "age", "idle", "clients", "ends"]
-    kept = [Text(f"{each.name!r}: {each.reprieve}") for each in statuses if each and each.reprieve]
+    kept = [Text(f"{each.name!r}: {each.reprieve}") for _, each in running if each and each.reprieve]
     return Document(blocks=[Table(columns, rows), *kept, *ended])
+
+
+def statuses() -> list[tuple[registry.Record, ClusterStatus | None]]:
+    """Ask each of this user's clusters how it stands."""
+    running = registry.running()
+    with ThreadPoolExecutor(len(running) or 1) as pool:
+        return list(zip(running.values(), pool.map(peek, running, running.values()), strict=True))
 
 
 def peek(folder: Path, record: registry.Record) -> ClusterStatus | None:

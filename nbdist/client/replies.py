@@ -81,7 +81,7 @@ def follow(
         if not guard.leaving:
             connection.send(requests.Cancel(), ticket)
         raise
-    return message, partial(rest, None) if isinstance(message, requests.Accepted) else received
+    return message, partial(rest, guard=None) if isinstance(message, requests.Accepted) else received
 
 
 def _pass_on(
@@ -128,6 +128,8 @@ def _pass_on(
                         connection.send(requests.Cancel(), ticket)
                     elif action != "ignore":
                         observer.say(f"TrainingWarning: {text}")
+                case requests.Failing(error) if not raised:
+                    observer.failing(error.exception())
                 case requests.Charted(run_id):
                     observer.charted(run_id)
                 case requests.InputWanted(prompt, password) if guard:

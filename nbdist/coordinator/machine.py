@@ -189,6 +189,8 @@ class StateMachine:
                     self.cluster.post(events.ToWidget(message, frames))
             case requests.Stop():
                 self._stop("it was asked to stop")
+            case requests.Signal(number):
+                self._shutdown.on_signal(shutdown.COORDINATOR, number)
             case requests.Heartbeat():
                 pass
             case _:

@@ -50,7 +50,7 @@ def place(offers: Sequence[Offer], options: Options) -> list[Place]:
     slots = [
         offer
         for offer in offers
-        for _ in range(offer.count or options.n or len(gpus[offer.agent]) or CPU_RANKS)
+        for _ in range(offer.count or options.n or len(gpus[offer.agent]) or _on_cpu(offer, options))
     ]
     sizes = Counter(offer.host.address for offer in slots)
     _check_sizes(slots, sizes)
@@ -72,11 +72,15 @@ def place(offers: Sequence[Offer], options: Options) -> list[Place]:
             "MASTER_ADDR": master.address if len(sizes) > 1 else "127.0.0.1",
             "MASTER_PORT": master.free_port,
             "TORCHELASTIC_USE_AGENT_STORE": False,
-            "ACCELERATE_USE_CPU": "false" if on_gpus else "true",
-            "MPLBACKEND": "module://matplotlib_inline.backend_inline",
             **_interfaces(host, one_host=len(sizes) == 1),
         }
-        threads = max(1, host.cores // sharing[host.address, host.first_core])
+        threads: int | None = max(1, host.cores // sharing[host.address, host.first_core])
+        if options.script is None:
+            env["ACCELERATE_USE_CPU"] = "false" if on_gpus else "true"
+            env["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
+        else:  # As under torchrun, since the count of threads changes the bits.
+            env |= options.script.variables(rank, len(slots))
+            threads = 1 if sizes[host.address] > 1 else None
         places.append(
             Place(
                 rank,
@@ -89,6 +93,12 @@ def place(offers: Sequence[Offer], options: Options) -> list[Place]:
             )
         )
     return places
+
+
+def _on_cpu(offer: Offer, options: Options) -> int:
+    """Give a host's ranks if nothing says how many. torchrun's `auto` means one for each core."""
+    is_auto = options.script is not None and options.script.fills_cores
+    return offer.host.cores if is_auto else CPU_RANKS
 
 
 def _on_one_network(offers: Sequence[Offer]) -> Sequence[Offer]:

@@ -1,5 +1,7 @@
 """Ends a cluster: on request, for want of use, or on a signal. It saves what it can first."""
 
+import itertools
+import signal
 from collections.abc import Mapping
 
 from nbdist.coordinator import events
@@ -40,6 +42,11 @@ class Shutdown:
         self._during: int | None = None  # The cell that ran when that grace began.
         self._spare: str | OSError = ""  # The folder for a result, or why there is none.
         self._advice = ""  # Where its state is.
+        self._signal = signal.SIGTERM  # That which began the grace.
+
+    @property
+    def _cause(self) -> str:
+        return f"a {self._signal.name}"
 
     def stop(self, cause: str, failed: Ending | None = None) -> None:
         """End it now, with whatever it holds. A write that has begun is waited for."""
@@ -101,14 +108,15 @@ class Shutdown:
 
     # On a signal.
 
-    def on_signal(self, who: str) -> None:
+    def on_signal(self, who: str, number: int = signal.SIGTERM) -> None:
         """Begin a grace for a process that is to end, or add it to the one that has begun."""
         # A restart signals the old agent, whose name the new one takes.
         by_us = self._cluster.deployment.phase is not DeploymentPhase.RUNNING
         if self._cluster.phase in ENDING or (by_us and who not in (COORDINATOR, OWNER)):
             return self._let_go({who})
         if not self._signalled:
-            self._cluster.record("cluster", "grace", _ORPHANED if who == OWNER else "a SIGTERM")
+            self._signal, self._cluster.was_signalled = signal.Signals(number), True
+            self._cluster.record("cluster", "grace", _ORPHANED if who == OWNER else self._cause)
             self._during = self._scheduler.job.cell if self._scheduler.job else None
             self._cluster.side_steps.append(self._grace())
         self._signalled.add(who)
@@ -117,6 +125,8 @@ class Shutdown:
         cluster, began = self._cluster, self._now()
         try:
             waiting = [self._save_on_signal(began), self._let_handlers_run(began)]
+            if cluster.options.script:  # Its snapshot must not hold what a handler has set.
+                waiting = [(None for _ in itertools.chain(*waiting))]
             while waiting := [steps for steps in waiting if next(steps, True) is None]:
                 if self._now() - began > control.GRACE_SECONDS or cluster.phase in ENDING:
                     break
@@ -124,7 +134,7 @@ class Shutdown:
         finally:
             signalled, self._signalled, self._during = self._signalled, set(), None
             if signalled & {COORDINATOR, OWNER}:
-                self.stop("a SIGTERM" if COORDINATOR in signalled else _ORPHANED)
+                self.stop(self._cause if COORDINATOR in signalled else _ORPHANED)
             else:
                 self._let_go(signalled)
             if cluster.phase not in ENDING:
@@ -141,10 +151,10 @@ class Shutdown:
         if not (spare or last.folder_of(cluster)):
             return
         problem = yield from self._save(spare, until=began + _SAFE_POINT_SECONDS)
-        self._note(_ORPHANED if self._signalled == {OWNER} else "a SIGTERM")
+        self._note(_ORPHANED if self._signalled == {OWNER} else self._cause)
         if job is not None and not job.ended and (problem or self._advice):
             last_one = f"could not be written. {problem}" if problem else "was written."
-            text = f"After a SIGTERM, the job's last snapshot {last_one} {self._advice}"
+            text = f"After {self._cause}, the job's last snapshot {last_one} {self._advice}"
             job.audience.say(text.strip())
 
     def _let_handlers_run(self, began: float) -> Steps[None]:
@@ -152,7 +162,7 @@ class Shutdown:
         cluster, scheduler = self._cluster, self._scheduler
 
         def handlers() -> list[int]:
-            return [r.rank for r in cluster.ranks if r.report.handles_sigterm and not r.exit]
+            return [r.rank for r in cluster.ranks if self._signal in r.report.handles and not r.exit]
 
         if self._signalled <= {COORDINATOR, OWNER} and not handlers():
             return
@@ -160,7 +170,7 @@ class Shutdown:
             yield
         if not handlers() or not self._signalled & {COORDINATOR, *cluster.deployment.heard_at}:
             return
-        cluster.tell(control.PassOn(), handlers())
+        cluster.tell(control.PassOn(self._signal), handlers())
         while scheduler.busy:  # A handler may only set a flag, for the loop to see.
             yield
         work = dict.fromkeys(handlers(), tasks.LookUp([]))  # It follows an idle rank's handler.

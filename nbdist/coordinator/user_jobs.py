@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from nbdist.coordinator import script_jobs
 from nbdist.coordinator.checkpoints import resuming
 from nbdist.coordinator.cluster.setup_cells import SetupCell
 from nbdist.coordinator.cluster.state import Steps
@@ -32,6 +33,9 @@ def run(job: Job, spec: requests.Run) -> Steps[dict[int, object]]:
         finally:
             if not cell.trace and isinstance(job.visited.spec, requests.Run):
                 cluster.cell_ranks = [*job.visited.spec.work]  # The timeline stays the job's.
+    if cell.command and cluster.options.script is not None:
+        yield from script_jobs.run(job, spec, cell, cluster.options.script)
+        return {}
     if cell.setup:
         return (yield from _set_up(job, spec, cell))
     return (yield from resuming.run(job, spec, cell))

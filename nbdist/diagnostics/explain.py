@@ -40,6 +40,7 @@ class Explainer:
     managed: bool = True  # False with --backend none.
     way_back: Callable[[], str] = str  # How to restore the snapshot, if there is one.
     resumable: bool = False  # It is a cell that could go on from a safe point.
+    script: bool = False  # It ends with its ranks, so nothing is said of how they stand.
 
     def error(self, outcome: Outcome, healing: Healing | None = None) -> BaseException:
         """Without `healing`, what is known while some ranks still run."""
@@ -56,7 +57,7 @@ class Explainer:
             kind, lines = DistributedError, [outcome.broken]
         elif stopped:
             kind = TimeoutError if outcome.timeout else KeyboardInterrupt
-            lines = [_stopped(outcome, self.resumable), *self._others(outcome, raised, True)]
+            lines = [self._stopped(outcome), *self._others(outcome, raised, True)]
             lines += self._tracebacks(outcome, raised)
             if outcome.torn:
                 lines.append(_TORN)
@@ -67,7 +68,9 @@ class Explainer:
         else:
             kind, ranks = RankError, raised or outcome.ended("released", "interrupted")
             lines = [*self._tracebacks(outcome, ranks), *self._others(outcome, ranks)]
-        if healing is None:
+        if self.script:
+            lines = [line for line in lines if line != _MORE_FRAMES]
+        elif healing is None:
             verb = named(outcome.busy, "is", "are")
             lines.append(f"The cell goes on while {verb} still running. Press stop to end it.")
         else:
@@ -84,6 +87,19 @@ class Explainer:
     def notice(self, outcome: Outcome) -> str:
         error = self.error(outcome)
         return f"{type(error).__name__}: {error}"
+
+    def _stopped(self, outcome: Outcome) -> str:
+        overdue = f"The cell ran past its {outcome.timeout:g} s." if outcome.timeout else ""
+        points = {done.report.safe_point for done in outcome.finished.values()} - {None}
+        if outcome.torn or outcome.busy or not points:
+            return overdue or "Stopped."
+        numbers = " or ".join(f"{n:,}" for n in sorted({p.number for p in points if p}))
+        explicit = any(point.explicit for point in points if point)
+        where = f"call {numbers} of safe_point()" if explicit else f"after step {numbers}"
+        if self.script:
+            return f"Stopped at a safe point, {where}."
+        way_on = " `%dist resume` goes on from there." if self.resumable else ""
+        return f"{overdue} Stopped at a safe point, {where} in this cell.{way_on}".lstrip()
 
     def _caused_by(self, verdict: Verdict, raised: list[int]) -> bool:
         return verdict.kind == "missing" and any(rank in raised for rank in verdict.ranks)
@@ -107,7 +123,7 @@ class Explainer:
         for name in dict.fromkeys(failure.missing_name for failure in failures.values()):
             if name is not None and name in self.notebook_names:
                 yield f"`{name}` exists only in the notebook. Send it with `%dist push {name}`."
-        if poisoned := [rank for rank, failure in failures.items() if failure.fatal]:
+        if poisoned := [r for r, failure in failures.items() if failure.fatal and not self.script]:
             remedy = f"%dist restart --ranks {label(poisoned)}"
             yield f"After this CUDA error only a new process helps: `{remedy}`."
 
@@ -183,7 +199,7 @@ class Explainer:
                 at_once = "batch_isend_irecv" if in_order else "isend and irecv"
                 advice = f"Let one side send first and the other receive, or use {at_once}."
         else:
-            headline, absent_rows, advice = _absence(verdict, outcome)
+            headline, absent_rows, advice = _absence(verdict, outcome, self.script)
             rows |= absent_rows
             yield headline
         yield from wording.table(rows.items())
@@ -195,18 +211,6 @@ class Explainer:
 
 def _hides_much(failure: Failure) -> bool:
     return failure.whole_traceback.count("\n") - failure.traceback.count("\n") > _HIDDEN_LINES
-
-
-def _stopped(outcome: Outcome, resumable: bool) -> str:
-    overdue = f"The cell ran past its {outcome.timeout:g} s." if outcome.timeout else ""
-    points = {done.report.safe_point for done in outcome.finished.values()} - {None}
-    if outcome.torn or outcome.busy or not points:
-        return overdue or "Stopped."
-    numbers = " or ".join(f"{n:,}" for n in sorted({point.number for point in points if point}))
-    explicit = any(point.explicit for point in points if point)
-    where = f"call {numbers} of safe_point()" if explicit else f"after step {numbers}"
-    way_on = " `%dist resume` goes on from there." if resumable else ""
-    return f"{overdue} Stopped at a safe point, {where} in this cell.{way_on}".lstrip()
 
 
 def _ring(ranks: Sequence[int]) -> str:
@@ -256,7 +260,7 @@ def _difference(verdict: Verdict) -> str:
     return f"{named(verdict.calls)} call {call} with different {what}."
 
 
-def _absence(verdict: Verdict, outcome: Outcome) -> tuple[str, dict[int, list[str]], str]:
+def _absence(verdict: Verdict, outcome: Outcome, script: bool) -> tuple[str, dict[int, list[str]], str]:
     absent = set(verdict.ranks)
     first = next(rank for rank, needs in verdict.needs.items() if not absent.isdisjoint(needs))
     entry = verdict.calls[first]
@@ -275,7 +279,8 @@ def _absence(verdict: Verdict, outcome: Outcome) -> tuple[str, dict[int, list[st
         group = outcome.reports[rank].groups.get(entry.group)
         after = f" after call {group.issued}" if entry.seq and group and group.issued else ""
         ran = rank in outcome.asked
-        rows[rank] = [f"finished the cell{after}" if ran else "was not asked to run the cell"]
+        finished = f"finished the {'script' if script else 'cell'}{after}"
+        rows[rank] = [finished if ran else "was not asked to run the cell"]
     if not absent & set(outcome.asked):
         advice = "A call needs all its ranks. Run the cell without --ranks, or use a subgroup."
     elif not entry.seq:

@@ -35,6 +35,7 @@ class Owner(Protocol):
     rank: int
     size: int
     supervised: bool
+    hides_default: bool
     groups: dict[str, Any]
     futures: Any
 
@@ -166,9 +167,10 @@ def _init_process_group(world: Owner, original: Any, **given: Any) -> None:
         )
     # A warning, since scripts that name another have always run.
     if backend and default.spec.backend not in backend.lower() and backend != "undefined":
+        starter = "nbdist run" if world.hides_default else "%dist start"
         warnings.warn(
             f"The default group exists already, and is {default.spec.backend}, not {backend}. "
-            "`%dist start` chooses it, with --device and --backend, or leaves it to you with "
+            f"`{starter}` chooses it, with --device and --backend, or leaves it to you with "
             "--backend none.",
             stacklevel=3,
         )

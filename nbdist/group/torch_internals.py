@@ -56,8 +56,16 @@ def default_group() -> ProcessGroup | None:
     return _registry._default_pg
 
 
-def is_default(group: ProcessGroup) -> bool:
-    return _registry.default_pg is group and group in _registry.pg_map
+def hide_default() -> None:
+    """Leave torch with no default group, as in a script that has yet to make one."""
+    c10d._update_default_pg(None)
+
+
+def make_default(group: Any) -> None:
+    """Register our default group again, if it has been hidden or torn down."""
+    if _registry.default_pg is not group or group not in _registry.pg_map:
+        unregister(group, WORLD)
+        register(group, group.spec, group.get_group_store())
 
 
 def unregister(group: ProcessGroup, name: str) -> None:

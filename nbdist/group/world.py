@@ -49,6 +49,7 @@ class World:
         self.backend = backend
         self.device = device
         self.supervised = supervised  # A coordinator watches, and the default group lasts.
+        self.hides_default = False  # Until `init_process_group`, and after its end.
         self.ledger = Ledger()
         self.groups: dict[str, ReconfigurableGroup] = {}
         self.generation = 0
@@ -159,9 +160,8 @@ class World:
         self.futures.forget_callbacks()
         for record in list(self.ledger.open.values()):
             record.polled = False
-        if (default := self.groups.get(WORLD)) and not torch_internals.is_default(default):
-            torch_internals.unregister(default, WORLD)
-            torch_internals.register(default, default.spec, default.get_group_store())
+        if default := self.groups.get(WORLD):
+            torch_internals.make_default(default)
         if not self._in_script:
             self._mark_script()
 
@@ -171,6 +171,7 @@ class World:
         if default.dispatcher.log.down and not default.dispatcher.log.aborted:
             self._retire(default)
             self._join(self._register(default.spec), "init_process_group")
+        torch_internals.make_default(self.groups[WORLD])
         self._mark_script()
         self._in_script = True
 
@@ -197,6 +198,8 @@ class World:
         torch_internals.set_group_count(count)
         self._in_script = False
         self.scripts_ended += 1
+        if self.hides_default:
+            torch_internals.hide_default()
 
     def set_device_id(self, group: ReconfigurableGroup, given: bool) -> None:
         """Kept in the store, where this rank's replacement finds it too."""

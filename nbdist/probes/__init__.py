@@ -291,6 +291,16 @@ COMPILED_NAMES = Probe(
         ),
     },
 )
+SCRIPTS = Probe(
+    "optimisation",
+    "`nbdist run` cannot be used",
+    {
+        "torch.multiprocessing.spawn": "start_processes",
+        "traitlets.config": "SingletonConfigurable._walk_mro SingletonConfigurable._instance",
+        "threading": "_shutdown",
+        "atexit": "_run_exitfuncs",
+    },
+)
 GPU_MEMORY = Probe(
     "optimisation",
     "The dashboard does not show GPU memory",

@@ -39,6 +39,7 @@ class JobCell(NamedTuple):
     first_line: int
     ranks: Sequence[int] | None  # None means all.
     restarts: int = 0
+    command: str = ""  # That of `nbdist run`, if the code is its script.
 
 
 @dataclass(frozen=True)

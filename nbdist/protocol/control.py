@@ -1,16 +1,21 @@
 """What travels over the control channel, which a rank hears even while it is busy."""
 
+import os
+import signal
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from nbdist.protocol.reports import Report, Site
+from nbdist.protocol.scripts import Script
 from nbdist.protocol.syncing import Write
 from nbdist.protocol.tasks import Finished, Pong, Prompt, Task
 
 ORPHAN_SECONDS = 60  # Remote ranks end once the coordinator is out of reach this long.
 DEAF_SECONDS = 2.0  # An abort goes ahead without a rank that has been silent for this long.
-GRACE_SECONDS = 30.0  # From a SIGTERM to the end, as under torchrun.
+PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+GRACE_VARIABLE = "NBDIST_GRACE_SECONDS"  # `nbdist run` sets it, for --shutdown-timeout.
+GRACE_SECONDS = float(os.environ.get(GRACE_VARIABLE, 30))  # From a SIGTERM to the end.
 CONFIG_VARIABLE = "NBDIST_AGENT"
 LOCAL_AGENT = "local"  # The name of one that is the coordinator's own child.
 
@@ -140,7 +145,9 @@ class Signalled:
 
 @dataclass(frozen=True)
 class PassOn:
-    """Have the user's handler of SIGTERM run, for a signal that another process was sent."""
+    """Have the user's handler run, for a signal that another process was sent."""
+
+    number: int = signal.SIGTERM
 
 
 @dataclass(frozen=True)
@@ -281,6 +288,7 @@ class Spawn:
     beside_coordinator: bool
     memory: str  # The address of the keeper, which holds the snapshots.
     gpus: Sequence[int] = ()  # The host's that the user chose. The rank sees only those.
+    script: Script | None = None
 
 
 @dataclass(frozen=True)

@@ -19,14 +19,19 @@ def endpoint(address: str) -> str:
     return f"\0{address}"
 
 
-def connect(address: str) -> socket.socket:
+def is_ours(connection: socket.socket) -> bool:
+    """Say whether the other end is this user's. Anyone on the host can use an abstract socket."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return struct.unpack("iII", credentials)[1] == os.geteuid()
+
+
+def connect(address: str, kind: int = socket.SOCK_SEQPACKET) -> socket.socket:
     """Connect to a keeper, or raise ConnectionError. What it holds gets unpickled."""
-    connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    connection = socket.socket(socket.AF_UNIX, kind)
     try:
         connection.connect(endpoint(address))
         connection.settimeout(_ANSWER_SECONDS)
-        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        if struct.unpack("iII", credentials)[1] != os.geteuid():
+        if not is_ours(connection):
             raise ConnectionRefusedError(f"{address} belongs to another user")
     except OSError:
         connection.close()

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, Self
 
+from nbdist.protocol.scripts import Script
 from nbdist.ranksets import BadOption
 
 DEVICES = ("auto", "cuda", "cpu")
@@ -30,6 +31,7 @@ class Options:
     hosts: tuple[tuple[str, int | None], ...] = ()
     launcher_args: tuple[str, ...] = ()
     sync: str | None = None  # An absolute path.
+    script: Script | None = None  # Only `nbdist run` gives one.
 
     def __post_init__(self) -> None:
         for name, allowed in (("device", DEVICES), ("backend", BACKENDS), ("launcher", LAUNCHERS)):
@@ -65,6 +67,11 @@ class Options:
     def setting(self, name: str) -> str | None:
         """NBDIST_`name`, from --env or else the notebook's environment."""
         return self.env.get(f"NBDIST_{name}", os.environ.get(f"NBDIST_{name}")) or None
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether a name lets the ranks outlive their starter. A script ends with its command."""
+        return self.script is None or self.script.stays_open
 
     @property
     def demands_gpus(self) -> str | None:

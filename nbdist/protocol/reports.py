@@ -181,7 +181,7 @@ class Report:
     safe_point: SafePoint | None = None
     steps: int = 0  # Those of the cell's training loop so far.
     turns: int = 0  # Of all its optimisers, and its marks, since the process began.
-    handles_sigterm: bool = False  # The user has a handler for it.
+    handles: tuple[int, ...] = ()  # The signals to pass on, for which the user has a handler.
     repeats: Repeats | None = None  # Once the last restart's steps have been compared.
     halted: int = 0  # The task in which a cell began that stands at a safe point.
     site: Site | None = None

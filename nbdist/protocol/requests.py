@@ -232,6 +232,13 @@ class GetMetrics:
 
 
 @dataclass(frozen=True)
+class Signal:
+    """End as on a SIGTERM, with this signal for the user's handlers."""
+
+    number: int
+
+
+@dataclass(frozen=True)
 class Stop:
     pass
 
@@ -320,6 +327,13 @@ class JobError:
 
 
 @dataclass(frozen=True)
+class Failing:
+    """The error with which a script's job will end, once its exit handlers have run."""
+
+    error: JobError
+
+
+@dataclass(frozen=True)
 class Done:
     value: Any = None
     error: JobError | None = None
@@ -352,9 +366,9 @@ class Heartbeat:
 
 FromClient = (
     Submit | Renew | Release | Cancel | Input | Attach | Stop | Question | Comm | Heartbeat
-    | GetStamps | Update
+    | GetStamps | Update | Signal
 )  # fmt: skip
 ToClient = (
     Output | Accepted | Charted | Notice | Message | InputWanted | Done | Ended | Comm | Heartbeat
-    | ClusterStatus | Warned
+    | ClusterStatus | Warned | Failing
 )  # fmt: skip

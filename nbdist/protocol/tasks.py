@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from nbdist.protocol.checkpoints import Flow
+from nbdist.protocol.checkpoints import Flow, Refusal  # noqa: F401
 from nbdist.protocol.models import Inventory, ModelKey, Repair
 from nbdist.protocol.reports import Entry, GroupSpec, Report, Site
 from nbdist.protocol.timestamps import Timestamp
@@ -81,6 +81,33 @@ class RunCell(Work[Flow | Halted | None], kind=Kind.PROGRAM):
     setup: bool = False
     kept: bool = False  # Snapshots will be due, so a loop with no optimiser needs safe points.
     resumes: bool = False  # It goes on from where it stood, and not from its first line.
+    command: str = ""  # That of `nbdist run`, if the code is its script and so is plain Python.
+
+
+@dataclass(frozen=True)
+class ReadScript(Work["ScriptRead | Refusal"], kind=Kind.ON_VARIABLES):
+    """Find the rank's script, and look into its folder of snapshots."""
+
+
+@dataclass(frozen=True)
+class ScriptRead:
+    source: str
+    has_snapshot: bool = False
+    finished: str | None = None  # The command of a run that has ended well there.
+
+
+@dataclass(frozen=True)
+class EndScript(Work[None], kind=Kind.ON_VARIABLES):
+    """Do what Python does as it exits. A script that stays open only lets go of its streams."""
+
+    exits: bool = True
+    succeeded: bool = False
+    finished: bool = False  # Note that in its folder.
+
+
+def is_scripts(work: Work[object]) -> bool:
+    """Say whether work is a part of running a script, and so no notebook's."""
+    return isinstance(work, ReadScript | EndScript) or bool(getattr(work, "command", ""))
 
 
 @dataclass(frozen=True)
@@ -261,6 +288,7 @@ class Printed:
     pieces: Sequence[str]
     timestamps: Sequence[Timestamp] = ()  # One for each piece.
     digests: Mapping[int, str] = field(default_factory=dict)  # Of the tensors that a piece cuts.
+    is_stdout: bool = False  # A script's two streams are told apart. A cell's are not.
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,8 @@ def run(order: Spawn, url: str, key: str, folder: Path) -> None:
     config |= {"tempdir": str(folder), "semprefix": f"/mp{os.getpid()}"}
     # Or a worker might collect an old loader's iterator, and try to end the rank's other workers.
     os.register_at_fork(after_in_child=gc.freeze)
-    definitions.carry_into_spawned_children()
+    if order.script is None:
+        definitions.carry_into_spawned_children()
     device = torch.device(order.device)
     if device.type == "cuda":
         device = settings.choose_gpu(device, order.gpus)

@@ -26,7 +26,7 @@ class Environment:
     def __init__(
         self, order: Spawn, device: torch.device, folder: Path, namespace: dict[str, Any]
     ) -> None:
-        self._order, self.givenpace = order, namespace
+        self._order, self._namespace = order, namespace
         self._synced = folder / syncing.FOLDER
         self._path: list[str] = []
         self.given = {
@@ -38,10 +38,15 @@ class Environment:
             "dist": torch.distributed,
             "nbdist": nbdist,
         }
-        namespace.update(self.given)
-        sys.argv = [""]
+        if order.script is None:
+            namespace.update(self.given)
+            sys.argv = [""]
 
     def prepare(self, task: Task) -> None:
+        if self._synced.exists() and task.work.traits.users:
+            importlib.invalidate_caches()
+        if self._order.script is not None:  # All this is the script's, whoever visits it.
+            return
         if task.directory is not None:
             with suppress(OSError):  # Another host may not have it.
                 os.chdir(task.directory)
@@ -52,9 +57,7 @@ class Environment:
             sys.path[:] = given + own
         if not task.work.traits.users:
             return
-        if self._synced.exists():
-            importlib.invalidate_caches()
         for name, value in self.given.items():  # So that they come back after %reset.
-            self.givenpace.setdefault(name, value)
+            self._namespace.setdefault(name, value)
         for name in _TORCHRUNS & self._order.env.keys():  # Lightning, for one, removes some.
             os.environ.setdefault(name, self._order.env[name])

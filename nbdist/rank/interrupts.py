@@ -55,7 +55,7 @@ class Interrupts:
 
     def take(self) -> bool:
         """Whether the caller should now raise KeyboardInterrupt."""
-        if not self._is_due() or threading.get_ident() != self._main or self._users_handler():
+        if not self._is_due() or threading.get_ident() != self._main or self.users_handler():
             return False
         self.delivered = self._press()
         return True
@@ -64,7 +64,7 @@ class Interrupts:
         """Do what SIGINT does in a script, except to end the process. Main thread only."""
         if press > self.delivered:
             self.delivered = press
-            (self._users_handler() or signal.default_int_handler)(signal.SIGINT, frame)
+            (self.users_handler() or signal.default_int_handler)(signal.SIGINT, frame)
 
     def is_being_handled(self) -> bool:
         found: Any = sys._current_exceptions().get(self._main) if self.delivered else None
@@ -84,7 +84,7 @@ class Interrupts:
         due = self._due
         return due is not None and self._press() > 0 and due[2]()
 
-    def _users_handler(self) -> Any:
+    def users_handler(self) -> Any:
         handler = signal.getsignal(signal.SIGINT)
         plain = handler in (self._on_sigint, signal.default_int_handler)
         return handler if callable(handler) and not plain else None
@@ -154,7 +154,7 @@ class Interrupts:
         try:
             if self.take():
                 raise KeyboardInterrupt
-            return _interruptible(work)
+            return as_task(work)
         finally:
             self.task = self._awaiting = None
             self.install()
@@ -190,7 +190,8 @@ def _being_made(frame: FrameType | None) -> Iterator[int]:
         frame = frame.f_back
 
 
-def _interruptible(work: Callable[[], T]) -> T:
+def as_task(work: Callable[[], T]) -> T:
+    """Do work whose frames are the user's: an interrupt may end it, and a snapshot holds them."""
     return work()
 
 
@@ -200,4 +201,4 @@ async def _interruptible_coroutine(work: Callable[[], Awaitable[object]]) -> Non
 
 def is_task_boundary(code: CodeType) -> bool:
     """Say whether the frames that this code calls are the user's."""
-    return code is _interruptible.__code__ or code is _interruptible_coroutine.__code__
+    return code is as_task.__code__ or code is _interruptible_coroutine.__code__

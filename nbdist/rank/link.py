@@ -183,8 +183,8 @@ class Link:
                 channel.send(self._socket, rank.safe_points.hold(message))
             case control.HaltAt() | control.Decision() | control.Interrupt():
                 rank.safe_points.obey(message)
-            case control.PassOn():
-                rank.termination.pass_on()
+            case control.PassOn(number):
+                rank.termination.pass_on(number)
             case control.Leave():
                 rank.termination.end_if_due(now=True)
             case control.Answer():

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -32,11 +32,15 @@ from nbdist.rank.recovery.healing import Recovery
 from nbdist.rank.repeats.step_log import StepLog
 from nbdist.rank.resume.places import Standing
 from nbdist.rank.scope import Scope
+from nbdist.rank.script.ending import no_exit_handlers
+from nbdist.rank.script.main_module import MainModule
 from nbdist.rank.signals import SignalGuard
 from nbdist.rank.store import CoordinatorStore
 from nbdist.rank.tasks import Handlers
 from nbdist.rank.termination import Termination
 from nbdist.rank.usage import Gauge
+
+_WINDING_DOWN = "The script's own handler has had the signal, and it would stop again if resumed."
 
 
 class Runtime:
@@ -78,7 +82,9 @@ class Runtime:
         self._steps = steps = StepLog(folder / f"rank{order.rank}.steps")
         self.safe_points = SafePoints(self.interrupts, world.ledger if world else None, self, steps)
 
-        self._engine = engine.start(order, url, key, folder, self._output)
+        self._script = order.script and MainModule(order.script, order, folder, self._output, world)
+        with no_exit_handlers():
+            self._engine = engine.start(order, url, key, folder, self._output)
         self.watcher = Watcher(world, self._engine.publish) if world and order.size > 1 else None
         self._scope = scope = Scope(self._engine.shell.user_ns)
         self._environment = Environment(order, device, folder, scope.globals)
@@ -91,8 +97,9 @@ class Runtime:
             self.recovery,
             self.interrupts,
             self._log,
-            self._environment.given,
+            {} if self._script else self._environment.given,
             lambda place: self.safe_points.go_on(place.steps),
+            self._script,
         )
         self.inbox = Inbox(self._perform_beside, self._engine.loop.wake)
 
@@ -108,6 +115,8 @@ class Runtime:
         self._streams = sys.stdout, sys.stderr
         progress_bars.install(self._output)
         prompts.install(self._output.send, self._link.answers, self._running, self.interrupts)
+        if self._script is not None:
+            self._script.install(self._engine.shell, self._environment.given, self._leave_script)
         self._link.start()
         if self.recovery.threads is not None:
             self.recovery.threads.exclude_present()
@@ -137,7 +146,7 @@ class Runtime:
                 safe_point=self.safe_points.reached,
                 steps=self.safe_points.steps,
                 turns=self._steps.turns,
-                handles_sigterm=self.termination.users_handler,
+                handles=self.termination.handled,
                 repeats=self._steps.repeats,
                 halted=self._halted,
                 elapsed=(self._ended or time.monotonic()) - self._began if self._began else 0.0,
@@ -155,6 +164,7 @@ class Runtime:
     def stop_at(self, point: Point) -> None:
         standing = Standing(self._engine.shell.statement, *point)
         self._handlers.cursor.stop_at(standing, self.safe_points.steps)
+        self.termination.was_handled |= self.interrupts.users_handler() is not None
 
     def after_step(self) -> None:
         self._handlers.cursor.after_step()
@@ -163,6 +173,7 @@ class Runtime:
         began, tracer = self._began, self._handlers.tracer
         with (
             self._handlers.cursor.halted_at(Standing(self._engine.shell.statement, *point)),
+            self._script.halted() if self._script else nullcontext(),
             self.interrupts.halted(),
             self._engine.loop.set_aside(),
             self._output.halted(),
@@ -203,7 +214,9 @@ class Runtime:
         self._begin(task)
         used = self._scope.used_by_halted() if self._halted and work.traits.program else {}
         try:
-            if work.traits.users:
+            if isinstance(work, checkpoints.Save) and self._script and self.termination.was_handled:
+                value = checkpoints.Refusal(_WINDING_DOWN)
+            elif work.traits.users:
                 value = self._do_users(task, frames)
             elif isinstance(work, checkpoints.Recall):
                 value = self._steps.recall(work)
@@ -242,10 +255,24 @@ class Runtime:
                     self._late_settings.after_cell()
 
         # Outside the interruptible part, so that no press can leave it half undone.
-        with self._isolation(work.traits), self._watching(work.traits):
+        with self._as_notebook(work), self._isolation(work.traits), self._watching(work.traits):
             value = self.interrupts.allow(task.id, do)
             self.recovery.settle()
         return value
+
+    def _as_notebook(self, work: Work[object]) -> AbstractContextManager[None]:
+        """Lend a script's rank to a notebook's work. A snapshot sees it as the script does."""
+        is_ours = tasks.is_scripts(work) or type(work).__module__ == checkpoints.__name__
+        return self._script.visited() if self._script and not is_ours else nullcontext()
+
+    def _leave_script(self) -> NoReturn:
+        """End the script's task with its stack as it stands, and serve the rest on top of that."""
+        self.recovery.settle()
+        self.safe_points.end()
+        self.interrupts.task = None
+        self._finish(None, None, 0)
+        while True:
+            self._serve()
 
     def _watching(self, traits: Traits) -> AbstractContextManager[None]:
         if self.watcher is not None and traits.program and not self._halted:
@@ -321,6 +348,7 @@ class Runtime:
             return None
         world = World(store, order.rank, order.size, order.backend, self.device, True)
         world.take_interrupt, world.tell_coordinator = self.interrupts.take, self._link.tell
+        world.hides_default = order.script is not None
         self._output.timestamps.ledger = world.ledger
         return world
 

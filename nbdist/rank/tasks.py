@@ -28,6 +28,7 @@ from nbdist.rank.recovery.healing import Recovery
 from nbdist.rank.resume.cursor import Cursor
 from nbdist.rank.resume.places import Place
 from nbdist.rank.scope import Scope
+from nbdist.rank.script.main_module import MainModule
 from nbdist.rank.variables import Variables
 
 
@@ -46,6 +47,7 @@ class Handlers:
         log: MetricsLog,
         given: Mapping[str, object],
         go_on: Callable[[Place], None],
+        script: MainModule | None,
     ) -> None:
         self.last_error: BaseException | None = None  # For `%dist debug`.
         self.tracer = Tracer(world) if world else None
@@ -54,6 +56,7 @@ class Handlers:
         self._recovery, self._interrupts, self._device = recovery, interrupts, device
         self._inspector = Inspector(engine.shell, scope, device, self)
         self._go_on, self.cursor = go_on, Cursor(scope.globals, device)
+        self._script = script
         self._set_up = SetUp(engine.shell, world)
         hidden = ChainMap(dict(given), engine.shell.user_ns_hidden)
         names, spent = self._set_up.names, optimizers.spent_gradients
@@ -93,6 +96,13 @@ class Handlers:
                 return flow
             case tasks.RunCell():
                 self._run_cell(work)
+            case tasks.ReadScript() if self._script:
+                return self._script.read()
+            case tasks.EndScript() if self._script:
+                if work.exits:
+                    self.last_error = None
+                    self.cursor.give_up("the script has exited")
+                self._script.end(work)
             case tasks.Resume():
                 pass  # Its cell has been abandoned already.
             case tasks.Assist():
@@ -152,4 +162,7 @@ class Handlers:
         done = place.steps[-1] if place.steps else 0
         counting = by_hand.counted(done) if cell.kept else nullcontext()
         with tracing, counting, shell.within(self._scope):
-            self._interrupts.allow_awaiting(lambda: shell.run(cell, *start), loop.run)
+            if cell.command and self._script:
+                self._script.run(cell.code, place, go_on)
+            else:
+                self._interrupts.allow_awaiting(lambda: shell.run(cell, *start), loop.run)

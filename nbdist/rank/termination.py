@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from nbdist import probes
-from nbdist.protocol.control import GRACE_SECONDS
+from nbdist.protocol.control import GRACE_SECONDS, PASSED_ON
 
 _TERM = {signal.SIGTERM}
 _OURS, _WORKERS = 0, 255  # In the pipe, beside the numbers of the signals that Python has caught.
@@ -28,7 +28,8 @@ class Termination:
         os.set_blocking(self._writable, False)
         self._main = threading.get_ident()
         self._forking = threading.local()
-        self._heard_at = float("-inf")
+        self.was_handled = False  # A handler of the user's has been told that the end is near.
+        self._heard_at: dict[int, float] = {}
         self._ends_at: float | None = None
 
     def install(self) -> None:
@@ -44,26 +45,29 @@ class Termination:
         self._write(_OURS)  # A library may have taken the wake-up descriptor.
 
     @property
-    def users_handler(self) -> bool:
-        handler = signal.getsignal(signal.SIGTERM)
-        return callable(handler) and handler != self.handler
+    def handled(self) -> tuple[int, ...]:
+        """The signals for which the user has a handler, of those that end a cluster."""
+        handlers = ((int(number), signal.getsignal(number)) for number in PASSED_ON)
+        return tuple(number for number, own in handlers if callable(own) and own != self.handler)
 
     # On the link's thread.
 
     def hear(self) -> bool:
         """Read the pipe, and say whether this rank or a loader's worker has been told to end."""
         numbers = set(os.read(self.fd, 4096))
-        if signal.SIGTERM in numbers:
-            self._heard_at = time.monotonic()
+        self._heard_at |= dict.fromkeys(numbers, time.monotonic())
+        self.was_handled |= signal.SIGTERM in numbers and signal.SIGTERM in self.handled
         ours = signal.getsignal(signal.SIGTERM) == self.handler and numbers & {_OURS, *_TERM}
         if ours and self._ends_at is None:
             self._ends_at = time.monotonic() + GRACE_SECONDS
         return bool(numbers & {_OURS, _WORKERS, *_TERM})
 
-    def pass_on(self) -> None:
+    def pass_on(self, number: int) -> None:
         """Have the user's handler run, unless it just has."""
-        if self.users_handler and time.monotonic() - self._heard_at > _SAME_SECONDS:
-            signal.pthread_kill(self._main, signal.SIGTERM)
+        self.was_handled |= number in self.handled
+        since = time.monotonic() - self._heard_at.get(number, float("-inf"))
+        if number in self.handled and since > _SAME_SECONDS:
+            signal.pthread_kill(self._main, number)
 
     def end_if_due(self, now: bool = False) -> None:
         """Let a signal that was put off end the process, `now` or when its grace is over."""

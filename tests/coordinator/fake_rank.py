@@ -49,7 +49,7 @@ class FakeRank:
         self.weights = 0  # Its one variable, which each step changes.
         self.located, self.goes_on_from = None, 0
         self.turns = 0
-        self.handles_sigterm = False
+        self.handles = ()
 
     def report(self):
         self.serial += 1
@@ -71,7 +71,7 @@ class FakeRank:
             handling=saving,
             steps=self.loop.steps if self.loop else 0,
             turns=self.turns,
-            handles_sigterm=self.handles_sigterm,
+            handles=self.handles,
             halted=self.halted.task if self.halted else 0,
         )
 

@@ -1,5 +1,7 @@
 """What is saved before a cluster ends, and when it does not end."""
 
+import signal
+
 import pytest
 
 from nbdist.coordinator import events
@@ -118,7 +120,7 @@ def test_with_no_safe_point_the_last_snapshot_is_written_within_the_grace():
 
 def test_a_handler_has_its_grace_and_no_more():
     fake = FakeCluster()
-    fake.process(1).handles_sigterm = True
+    fake.process(1).handles = (signal.SIGTERM,)
     fake.cell("a", "sleep sleep")
     fake.wait(1)
     fake.terminate()

@@ -56,7 +56,7 @@ def take(job: Job, spec: requests.LastSnapshot, last_cell: Job | None) -> Steps[
 def before_restart(job: Job) -> Steps[None]:
     """Write what a restart would lose. If that fails it goes on, as the way out of any trouble."""
     cluster = job.cluster
-    if folder_of(cluster) is None or not unwritten(cluster):
+    if folder_of(cluster) is None or not unwritten(cluster) or cluster.options.script:
         return
     try:
         if cluster.failure is None and all(rank.free for rank in cluster.ranks):
@@ -66,6 +66,14 @@ def before_restart(job: Job) -> Steps[None]:
     if lost := unwritten(cluster):
         stays = " The snapshot in memory stays." if cluster.checkpoints.last else ""
         job.audience.say(f"The ranks could not write {lost}.{stays}")
+
+
+def after_stop(job: Job) -> Steps[None]:
+    """Write the place at which a script was stopped, before it exits."""
+    try:
+        yield from _write_now(job)
+    except (BadOption, DistributedError, KeyboardInterrupt) as error:
+        job.audience.say(f"No new snapshot was written. {error}")
 
 
 def write_kept(cluster: ClusterState, folder: str) -> Steps[bool]:

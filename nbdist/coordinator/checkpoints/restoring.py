@@ -66,6 +66,7 @@ def restore(job: Job, spec: requests.Restore, resumes: bool = False) -> Steps[Re
         found = replace(found, cell=record.cell, steps=record.steps)
     try:
         if resumes:
+            _check_is_own(job, found, spec.folder)
             _check_can_resume(found, located.values())
         lines, outdated = yield from _prepare(job, spec, located, resumes)
     except (DistributedError, BadOption, KeyboardInterrupt) as error:
@@ -95,6 +96,21 @@ def restore(job: Job, spec: requests.Restore, resumes: bool = False) -> Steps[Re
         lines.append(f"It was resharded from {wording.counted(found.size, 'rank')} to {size}.")
     lines += dict.fromkeys(line for each in losses.values() for line in each)
     return Restored(lines, found, record)
+
+
+def other_run(folder: str | None, command: str) -> BadOption:
+    """Give the error for a folder that another script, or else a notebook, has written."""
+    whose = f"`nbdist run … {command}`" if command else "a notebook"
+    return BadOption(
+        f"{folder} holds the run of {whose}, and only that can go on with it. To begin another "
+        "run, name another folder or remove that one."
+    )
+
+
+def _check_is_own(job: Job, found: checkpoints.Found, folder: str | None) -> None:
+    script, command = job.cluster.options.script, found.cell.command if found.cell else ""
+    if (command or job.is_script) and command != (script and script.command):
+        raise other_run(folder, command)
 
 
 def _check_can_resume(found: checkpoints.Found, everyones: Iterable[checkpoints.Found]) -> None:

@@ -17,20 +17,28 @@ _NOTHING = (
     "There is nothing to resume: no cell was stopped at a safe point, and no snapshot was taken "
     "while one ran. For a folder, use `%dist resume --dir PATH`."
 )
+_EDITED = (
+    "The script has been edited since this run began, and goes on as it was then. To run the new "
+    "one from its start, remove the folder or name another."
+)
 
 
 def run(job: Job, spec: requests.Run, work: tasks.RunCell) -> Steps[dict[int, object]]:
     """Run a cell, or go on with an earlier one, through as many deaths as it may restart after."""
     cluster, progress = job.cluster, job.progress
     ranks = None if len(spec.work) == spec.size else list(spec.work)
-    cell = JobCell(work.code, work.first_line, ranks, spec.restarts)
+    cell = JobCell(work.code, work.first_line, ranks, spec.restarts, work.command)
     if spec.resume is not None:
         cell = yield from _find(job, spec.resume)
-        cell = cell._replace(restarts=spec.restarts or cell.restarts)
-        work = replace(work, code=cell.code, first_line=cell.first_line, resumes=True)
+        if job.is_script and cell.code != work.code:
+            job.audience.say(_EDITED)
+        cell = cell._replace(restarts=spec.restarts or (0 if job.is_script else cell.restarts))
+        fields = {name: getattr(cell, name) for name in ("code", "first_line", "command")}
+        work = replace(work, resumes=True, **fields)
         cluster.cell_ranks = list(cell.ranks or range(spec.size))
     spec = replace(spec, work=dict.fromkeys(cluster.cell_ranks, work), restarts=cell.restarts)
-    progress.enter(cell, spec.restarts > 0)
+    must_resume = spec.restarts > 0 or bool(job.is_script and cluster.checkpoints.plan)
+    progress.enter(cell, must_resume)
     if spec.restarts:
         yield from _prepare_for_restarts(job, work)
     cluster.metrics.begin_run()
@@ -38,7 +46,7 @@ def run(job: Job, spec: requests.Run, work: tasks.RunCell) -> Steps[dict[int, ob
         try:
             return (yield from _run_once(job, spec, cell))
         except RankDiedError as death:
-            progress.enter(cell, spec.restarts > 0)
+            progress.enter(cell, must_resume)
             yield from _restart(job, spec, death)
             spec = replace(spec, work=dict.fromkeys(spec.work, replace(work, resumes=True)))
 
@@ -52,8 +60,9 @@ def _run_once(job: Job, spec: requests.Run, cell: JobCell) -> Steps[dict[int, ob
         if progress.steps or spec.restarts:
             job.cluster.trained.note(cell, progress.steps, finished=values is not None)
     progress.leave()
-    yield from _keep_the_result(job)
-    yield from snapshots.take_after_cell(job)
+    if not job.is_script:  # Which has saved its own result.
+        yield from _keep_the_result(job)
+        yield from snapshots.take_after_cell(job)
     return values
 
 
@@ -84,7 +93,7 @@ def _find(job: Job, wanted: requests.Restore) -> Steps[JobCell]:
         lines += state.describe_plan()
     job.progress.rewind(found.steps)
     repeated = yield from checking.begin(job, record)
-    job.audience.say("\n".join([why + lines[0], *lines[1:], _goes_on(found.steps, repeated)]))
+    job.audience.say("\n".join([why + lines[0], *lines[1:], _goes_on(job, found.steps, repeated)]))
     return found.cell
 
 
@@ -93,12 +102,12 @@ def _take_offer(job: Job, cell: JobCell, steps: int) -> Steps[JobCell]:
     work = dict.fromkeys(cell.ranks or range(size), checkpoints.TakeOffer())
     yield from cells.run(job, requests.Run(work, size))
     job.progress.rewind(steps)
-    job.audience.say(_goes_on(steps))
+    job.audience.say(_goes_on(job, steps))
     return cell
 
 
-def _goes_on(steps: int, repeated: int | None = None) -> str:
-    text = f"The cell goes on after step {steps:,}" if steps else "The cell begins again"
+def _goes_on(job: Job, steps: int, repeated: int | None = None) -> str:
+    text = f"The {job.noun} " + (f"goes on after step {steps:,}" if steps else "begins again")
     return (
         f"{text}."
         if repeated is None
@@ -141,10 +150,10 @@ def _restart(job: Job, spec: requests.Run, death: RankDiedError) -> Steps[None]:
             job.audience.say(f"{headline} Restart {count} was cut short.")
             death = another
         except (DistributedError, BadOption) as error:
-            text = f"{death}\nThe cell could not be restarted. {error}"
+            text = f"{death}\nThe {job.noun} could not be restarted. {error}"
             raise RankDiedError(text, death.ranks) from None
     lost = progress.rewind(found.steps)
-    lines.append(_goes_on(found.steps, lost if repeated is None else repeated))
+    lines.append(_goes_on(job, found.steps, lost if repeated is None else repeated))
     if visits := ", ".join(map(str, progress.take_visits())):
         lines.append(f"What visits have changed since that snapshot is undone: cell {visits}.")
     job.audience.say("\n".join([f"{headline} Restart {count}:", *(f"  {line}" for line in lines)]))

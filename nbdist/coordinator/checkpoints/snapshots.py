@@ -20,10 +20,11 @@ _NEW_RANKS = (
     "Ranks are new since the last snapshot, which theirs would replace. Go back to it with "
     "`%dist restore`, or give it up with `%dist snapshot --off`."
 )
-_STOPPED = (
-    "--restarts could not resume this cell after a death, so it was stopped at its first "
-    "snapshot. The ranks keep their variables."
-)
+_STOPPED = {
+    "cell": "--restarts could not resume this cell after a death, so it was stopped at its first "
+    "snapshot. The ranks keep their variables.",
+    "script": "This script could not be resumed, so it was stopped at its first snapshot.",
+}
 _UNSTEADY = "Tensors kept changing while it was taken. Stop the threads that write to them."
 _HALT_SECONDS = 0.02  # What a halt costs beyond its task, which the coordinator cannot time.
 _FIRST_SHARE = 0.1  # Most of a job's first snapshot is imports and allocation, which do not recur.
@@ -120,7 +121,7 @@ def take_due(job: Job) -> Steps[None]:
         if put_off:
             return
         if first and isinstance(error, _Refused):
-            visited.refuse(BadOption(f"{_STOPPED} {error}"))
+            visited.refuse(BadOption(f"{_STOPPED[visited.noun]} {error}"))
         else:
             missed(visited, str(error))
         raise
@@ -170,7 +171,7 @@ def _copy(job: Job, plan: requests.TakeSnapshot, by_user: bool) -> Steps[_Draft]
         plan.folder,
         cell=cell or stopped,
         stopped=stopped is not None,
-        must_resume=progress.may_restart and not by_user,
+        must_resume=(progress.may_restart or cluster.options.script is not None) and not by_user,
         halted=job.visited is not None,
         kept=[each.buffer for each in state.kept],
         continues=state.run_under_way,

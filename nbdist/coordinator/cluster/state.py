@@ -69,6 +69,7 @@ class ClusterState:
         self.deployment = Deployment()
         self.ranks: list[RankState] = []
         self.store = Store()
+        self.was_signalled = False  # Ever, and in any of its processes.
         self.generation = 0
         # In this generation, though the ranks may not have heard yet: every group, or these.
         self.all_aborted = False

@@ -37,6 +37,7 @@ def run(job: Job, spec: requests.Run) -> Steps[dict[int, Any]]:
         cluster.options.backend != "none",
         cluster.checkpoints.advice,
         haltable,
+        job.is_script,
     )
     yield from syncing.bring_up_to_date(job)
     yield from _prepare(job, list(spec.work), explainer)

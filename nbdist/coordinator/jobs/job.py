@@ -12,6 +12,7 @@ from nbdist.diagnostics.mistakes import Judge
 from nbdist.protocol import requests
 from nbdist.protocol.mistakes import Observed, Replica
 from nbdist.protocol.status import JobStatus
+from nbdist.protocol.tasks import is_scripts
 from nbdist.protocol.work import Frames, Work
 
 _ENDS = (JobPhase.SUCCEEDED, JobPhase.FAILED, JobPhase.CANCELLED)
@@ -76,6 +77,15 @@ class Job:
         return self.work is not None and self.work.traits.program
 
     @property
+    def is_script(self) -> bool:
+        """Whether it is the job of `nbdist run`."""
+        return self.work is not None and is_scripts(self.work)
+
+    @property
+    def noun(self) -> str:
+        return "script" if self.is_script else "cell"
+
+    @property
     def resumable(self) -> int | None:
         """The task in which its cell began, while it would resume that after a halt."""
         task = self.progress.task
@@ -114,7 +124,7 @@ class Job:
         self.visited = other
 
     def name_cell(self, number: int) -> None:
-        self.cell, self.label = number, f"cell {number}"
+        self.cell, self.label = number, "the script" if self.is_script else f"cell {number}"
 
     def begin_cell(self) -> None:
         """Note that its cell starts from the top, which lets a background job's client go on."""

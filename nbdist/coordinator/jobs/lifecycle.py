@@ -22,7 +22,7 @@ def same_hosts(running: Options, wanted: Options) -> bool:
     """Whether the agents that run now have what these options would be given."""
     if wanted.launcher == running.launcher == "local":
         return wanted.env == running.env
-    return wanted == replace(running, backend=wanted.backend, sync=wanted.sync)
+    return wanted == replace(running, backend=wanted.backend, sync=wanted.sync, script=wanted.script)
 
 
 def keeps_memory(cluster: ClusterState, wanted: Options) -> bool:
@@ -91,6 +91,7 @@ def spawn(job: Job, places: Sequence[placement.Place]) -> Steps[None]:
             deployment.traits.nearby,
             cluster.checkpoints.memory,
             cluster.options.gpus or (),
+            cluster.options.script,
         )
         cluster.post(events.ToHost(own.agent, order))
     yield from connect(job)

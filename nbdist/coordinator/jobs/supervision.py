@@ -129,6 +129,7 @@ class CellSupervisor(Supervisor):
         self._prompter = Prompter(job, self.task)
         self._diagnosed_at = self._noticed_at = float("-inf")
         self._stop: Stop | None = None
+        self._stopped_at = float("inf")
         self._failed_at: float | None = None
         self._diagnosis: _Diagnosis | None = None
         self._suspicion: _Suspicion | None = None
@@ -232,6 +233,10 @@ class CellSupervisor(Supervisor):
 
     def _watch_timeout(self, now: float) -> None:
         outcome, stop, timeout = self.outcome, self._stop, self._run.timeout
+        if stop and stop.presses == 1 and self.job.is_script and outcome.busy:
+            self._stopped_at = min(self._stopped_at, now)
+            if now - self._stopped_at > control.GRACE_SECONDS:
+                self._interrupt()
         if timeout is None or not outcome.busy or not self._can_interrupt():
             return
         overdue = now - self._began - timeout
@@ -249,6 +254,10 @@ class CellSupervisor(Supervisor):
 
     def _after_fault(self, since: float) -> None:
         outcome = self.outcome
+        if self.job.is_script:  # As under torchrun, one rank's failure ends them all.
+            if since > _ABORT_SECONDS:
+                self._interrupt()
+            return
         if since > _NOTICE_SECONDS and since - self._noticed_at > _NOTICE_SECONDS:
             self._noticed_at = since
             outcome.reports = self.reports()

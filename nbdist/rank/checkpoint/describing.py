@@ -53,6 +53,8 @@ class Describer:
         why = ""
         if order.stopped and not (order.cell and self._cursor.holds(order.cell.code)):
             order, why = replace(order, cell=None, stopped=False), "It has been given up."
+        if order.must_resume and order.cell is None:
+            raise Refused("The script does not stand at a safe point.")
         code = order.cell.code if order.cell else ""
         if code != self._cell or not self._cursor.is_halted:
             self._cell, self._count = code, 0

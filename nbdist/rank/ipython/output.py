@@ -59,7 +59,8 @@ class Output:
         self._wake = threading.Event()
         self._written_at = 0.0
         self._forked = False
-        self._raw = RawOutput(log)
+        self._log, self._raw = log, RawOutput(log)
+        self._stdout: RawOutput | None = None
         self._paid_until = 0.0
 
     def capture(self, publish: Callable[[Any], None]) -> None:
@@ -70,6 +71,19 @@ class Output:
         self._reprs.watch()
         threading.Thread(target=self._pump, name="nbdist-output", daemon=True).start()
         self._tie_threads_to_their_cell()
+
+    def open_stdout(self) -> int:
+        """Give a descriptor whose output is told apart from the rest, as a script's is."""
+        file = self._log.with_suffix(".stdout")
+        descriptor = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._stdout = RawOutput(file)
+        file.unlink()
+        return descriptor
+
+    def copy(self, text: str) -> None:
+        """Publish text that has been written elsewhere too."""
+        if text and not self._forked:
+            self.write(escaped(text), 1)
 
     def begin(self, task: int) -> None:
         self._read_raw()
@@ -157,6 +171,8 @@ class Output:
     def flush(self) -> None:
         with self._sending:
             self._read_raw()
+            if self._stdout is not None and (pieces := self._stdout.read()):
+                self._publish(Printed(self._task, pieces, is_stdout=True))
             if (logged := self.metrics()) is not None:
                 self._publish(logged)
             taken = [self._queue.popleft() for _ in range(len(self._queue))]

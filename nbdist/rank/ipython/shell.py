@@ -1,8 +1,9 @@
 """IPython on a rank: as in a plain cell, but errors go to the notebook and the rank never exits."""
 
 import sys
+import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import CodeType
@@ -29,6 +30,7 @@ class _Run:
     go_on: Callable[[CodeType], CodeType]
     statement: int = -1
     depth: int = 0  # More than 1 in a cell that a statement runs.
+    is_script: bool = False
 
 
 class RankShell(ZMQInteractiveShell):
@@ -135,6 +137,30 @@ class RankShell(ZMQInteractiveShell):
             return await super().run_code(code, *args, **kwargs)
         finally:
             run.depth -= 1
+
+    def in_turn(
+        self, statements: Sequence[CodeType], first: int, go_on: Callable[[CodeType], CodeType]
+    ) -> Iterator[CodeType]:
+        """Give a script's statements to run, and count them as a cell's."""
+        run = self._run = _Run(first, go_on, is_script=True)
+        if first >= len(statements):
+            go_on(compile("", "<string>", "exec"))
+        for run.statement, code in enumerate(statements[first:], first):
+            if run.statement > first:
+                self.before_statement()
+            yield code if run.statement > first else go_on(code)
+
+    def end_statements(self) -> None:
+        self._run = RankShell._run
+
+    def runs_statements(self) -> bool:
+        """Say whether the caller is a script's main thread, and no visit."""
+        return self._run.is_script and threading.current_thread() is threading.main_thread()
+
+    def set_current(self, current: bool) -> None:
+        """Choose whether `get_ipython` finds this shell, as libraries that suit a notebook ask."""
+        for kind in self._walk_mro():
+            kind._instance = self if current else None
 
     def reset(self, *args: Any, **kwargs: Any) -> None:
         self.on_reset()

@@ -16,6 +16,8 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from nbdist.group import torch_internals
+from nbdist.protocol.control import PASSED_ON
 from nbdist.rank.resume import streams
 from nbdist.rank.resume.recipes import loaded, rebuilder
 from nbdist.rank.resume.streams import NAMES, Call, Reader
@@ -25,7 +27,9 @@ Table = Mapping[str, tuple[Callable[[], Any], Callable[[Any], object]]]
 _SHARED_STATES = ("PartialState", "AcceleratorState", "GradientState")
 _STATEFUL_MODULES = ("torch.distributed.tensor._random", "deepspeed.comm.comm")
 _STATEFUL_MODULES += ("deepspeed.utils.groups", "deepspeed.runtime.zero.partition_parameters")  # type: ignore[assignment]
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
+_SIGNALS = (signal.SIGINT, *PASSED_ON)
+
+exit_handlers: list[tuple[Any, Any, Any]] = []  # A script's own, with their arguments.
 
 
 def _attribute(root: Any, path: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
@@ -65,6 +69,7 @@ OF_THE_CELL: Table = {
     "directory": (os.getcwd, lambda path: os.chdir(path if os.path.isdir(path) else ".")),
     "stdout": _attribute(sys, "stdout"),
     "stderr": _attribute(sys, "stderr"),
+    "default group": (torch.distributed.is_initialized, lambda _: torch_internals.hide_default()),
     "signals": (_handlers, lambda own: [signal.signal(*each) for each in own.items() if each[1]]),
 }
 OF_THE_PROCESS: Table = {
@@ -89,6 +94,7 @@ OF_THE_PROCESS: Table = {
             cuda.matmul.allow_fp16_reduced_precision_reduction""".split()  # noqa: SIM905
     },
     "argv": _attribute(sys, "argv"),
+    "exit handlers": (exit_handlers.copy, partial(exit_handlers.__setitem__, slice(None))),
     "hooks": (
         lambda: RemovableHandle.next_id,
         lambda n: setattr(RemovableHandle, "next_id", max(n, RemovableHandle.next_id)),

@@ -1,0 +1,1 @@
+"""`nbdist run`, which takes the place of torchrun."""
