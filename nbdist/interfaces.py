@@ -2,10 +2,12 @@
 
 import ipaddress
 import socket
+from contextlib import suppress
 
 import psutil
 
 LOOPBACK = "127.0.0.1"
+EVERY = "0.0.0.0"
 
 # Bridges for containers and virtual machines have the same address on many hosts.
 _LAST_RESORT = ("docker", "br-", "virbr", "veth", "cni", "flannel", "lxc", "lxd")
@@ -25,6 +27,25 @@ def listed() -> list[tuple[str, str]]:
 
 def name_of(address: str) -> str:
     return next((name for name, own in listed() if own == address), "")
+
+
+def route_to(host: str) -> tuple[str, str]:
+    """The address and the interface from which this host reaches another."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 9))  # Looks up the route, and sends nothing.
+        address = probe.getsockname()[0]
+    return address, name_of(address)
+
+
+def is_this_host(host: str) -> bool:
+    """Whether a name or an address means this machine."""
+    own = socket.gethostname()
+    if host in (own, own.partition(".")[0]):
+        return True
+    with suppress(OSError):
+        found = socket.gethostbyname_ex(host)[2]
+        return any(is_loopback(address) or name_of(address) for address in found)
+    return False
 
 
 def is_loopback(address: str) -> bool:

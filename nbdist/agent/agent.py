@@ -31,6 +31,7 @@ from nbdist.protocol.control import (
     LaunchedTask,
     Leave,
     Leaving,
+    Relayed,
     Reply,
     Shutdown,
     Signalled,
@@ -73,6 +74,7 @@ class Agent:
         self._lease = Lease()
         self._forkserver: int | None = None
         self._pipe: Connection | None = None
+        self._follower = None if config.follower is None else Connection(config.follower)
         self._has_ranks = False
         self._ends_at = float("inf")  # Once it has been signalled.
         self._signals = processes.watch_signals(
@@ -84,6 +86,8 @@ class Agent:
 
             def run() -> None:
                 ours.close()  # Or the child would not see this process end.
+                if self._follower is not None:
+                    self._follower.close()
                 forkserver.serve(theirs, config, task, folder)
 
             self._pipe, self._forkserver = ours, processes.fork(run, folder / "forkserver.out")
@@ -99,7 +103,8 @@ class Agent:
         socket = lifeline.connect()
         poller = zmq.Poller()
         pipes = {self._pipe.fileno(): self._pipe} if self._pipe else {}
-        for source in (socket, self._signals, *pipes):
+        follower = [self._follower.fileno()] if self._follower else []
+        for source in (socket, self._signals, *pipes, *follower):
             poller.register(source, zmq.POLLIN)
         beaten = 0.0
         while not lifeline.is_cut():
@@ -123,6 +128,9 @@ class Agent:
                     channel.send(
                         socket, Reply(message.ticket, syncing.write(self._folder, message))
                     )
+                elif isinstance(message, Relayed) and self._follower:
+                    with suppress(OSError):
+                        self._follower.send_bytes(frame)
                 elif isinstance(message, Leave):
                     self._ends_at = 0
                 elif not isinstance(message, Heartbeat):
@@ -134,6 +142,8 @@ class Agent:
                     channel.send(socket, news)
                 except (EOFError, OSError):
                     poller.unregister(fd)
+            if ready.keys() & follower:  # It never writes, so it has closed the pipe.
+                self._ends_at = 0
             if self._signals in ready:
                 numbers = os.read(self._signals, 1024)
                 if signal.SIGHUP in numbers or (signal.SIGTERM in numbers and not self._has_ranks):
@@ -147,13 +157,16 @@ class Agent:
                     channel.send(socket, HostFailed(said or f"It ended with code {code}."))
             if time.monotonic() > self._ends_at:
                 log.info("Signalled to end.")
-                if self._config.launcher in ("slurm", "mpi"):  # No later agent would look here.
+                # No later agent would look here.
+                if self._config.launcher in ("slurm", "mpi", "nodes"):
                     self._lease.free()
                 if self._config.parent is None:
                     channel.send(socket, Leaving())
                     socket.context.destroy()  # Waits until that is sent.
                 return
         log.warning("The coordinator has gone.")
+        if self._follower is not None:  # A command leaves no process behind.
+            self._lease.free()
         self._tidy_for_coordinator()
 
     def _begin_grace(self) -> None:

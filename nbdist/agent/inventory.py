@@ -18,7 +18,7 @@ _USERS_CHOICES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "OMP_NUM_THREADS")
 
 
 def take(urls: Sequence[str], task: LaunchedTask | None, folder: Path) -> HostReady:
-    routes = {network.host_of(url): network.route_to(url) for url in urls}
+    routes = {host: interfaces.route_to(host) for host in map(network.host_of, urls)}
     address, interface = next(iter(routes.values()))
     with network.reserve_port("") as holder:
         free_port = holder.getsockname()[1]

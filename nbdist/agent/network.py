@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from typing import cast
 from urllib.parse import urlsplit
 
-from nbdist import interfaces
-
 _CONNECT_SECONDS = 8.0
 _LATECOMER_SECONDS = 0.3
 
@@ -50,14 +48,6 @@ def refuses(url: str) -> bool:
 
 def host_of(url: str) -> str:
     return _address(url)[0]
-
-
-def route_to(url: str) -> tuple[str, str]:
-    """The address and the interface from which this host reaches `url`."""
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect(_address(url))  # Looks up the route, and sends nothing.
-        address = probe.getsockname()[0]
-    return address, interfaces.name_of(address)
 
 
 def reserve_port(address: str) -> socket.socket:

@@ -281,7 +281,7 @@ class Cluster:
 
         With `restore` they run the set-up cells, and take the last snapshot or the one in `dir`.
         """
-        known = list(vars(Options()))
+        known = [name for name in vars(Options()) if name != "rendezvous"]
         if unknown := [name for name in options if name not in known]:
             raise TypeError(f"restart has no option {unknown[0]!r}. Use {', '.join(known)}.")
         with self._job() as observer:

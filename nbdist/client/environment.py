@@ -16,13 +16,14 @@ def environment() -> Environment:
 
 
 def whereabouts(options: Options) -> tuple[str | None, list[str]]:
-    path = [str(entry) for entry in sys.path]
+    """Give the directory and import path for ranks. Nodes with a command each keep their own."""
+    path = [] if options.rendezvous else [str(entry) for entry in sys.path]
     if options.launcher != "local":  # Another Python has its own library and packages.
         installed = (sys.prefix, sys.base_prefix, site.getuserbase())
         path = [e for e in path if not e.startswith(tuple(f"{p}/lib" for p in installed))]
     if options.sync is not None:
         path[:0] = syncing.import_path(options.sync, path, _directory())
-    return _directory(), path
+    return None if options.rendezvous else _directory(), path
 
 
 def _directory() -> str | None:

@@ -158,6 +158,7 @@ class Inquire:
 @dataclass(frozen=True)
 class StopLauncher:
     told: Collection[str]  # The agents that were told to go.
+    farewell: requests.Farewell | None = None  # None in a restart.
 
 
 @dataclass(frozen=True)

@@ -153,6 +153,10 @@ class StateMachine:
                 job = self.scheduler.outputs.add(task, rank.rank, data) or self.scheduler.current
                 if job is not None and task in job.progress.tasks:
                     job.audience.show(requests.Output([(rank.rank, data)]))
+                    place, has_followers = rank.place, cluster.options.rendezvous is not None
+                    if has_followers and place.agent != control.LOCAL_AGENT and not job.visited:
+                        printed = control.Relayed(place.rank, place.local_rank, data)
+                        cluster.post(events.ToHost(place.agent, printed))
             case events.FromClient(client, ticket, message, frames):
                 if client in self.clients:
                     self.clients[client] = self._now()
@@ -233,6 +237,8 @@ class StateMachine:
                 return requests.Done(snapshots.describe(cluster))
             case requests.GetMetrics(cursor, run_id):
                 return requests.Done(cluster.metrics.since(cursor, run_id))
+            case requests.Farewell():
+                cluster.farewell = request
             case GetStamps(folder):
                 return requests.Done(syncing.stamps(cluster, folder))
             case Update(folder, changes):

@@ -18,6 +18,12 @@ class Offer:
     agent: str
     host: HostReady
     count: int | None = None
+    node: str | None = None  # Makes it a host of its own, even beside others at its address.
+
+    @property
+    def group(self) -> str:
+        """Names the ranks that share a GROUP_RANK."""
+        return self.node or self.host.address
 
 
 @dataclass(frozen=True)
@@ -52,29 +58,30 @@ def place(offers: Sequence[Offer], options: Options) -> list[Place]:
         for offer in offers
         for _ in range(offer.count or options.n or len(gpus[offer.agent]) or CPU_RANKS)
     ]
-    sizes = Counter(offer.host.address for offer in slots)
+    sizes = Counter(offer.group for offer in slots)
     _check_sizes(slots, sizes)
     sharing = Counter((offer.host.address, offer.host.first_core) for offer in slots)
-    host_numbers = {address: number for number, address in enumerate(sizes)}
+    host_numbers = {group: number for number, group in enumerate(sizes)}
+    one_host = len({offer.host.address for offer in slots}) == 1
     master, taken = slots[0].host, Counter[str]()
     places = []
     for rank, offer in enumerate(slots):
         host, own = offer.host, gpus[offer.agent]
-        local_rank = taken[host.address]
-        taken[host.address] += 1
+        local_rank = taken[offer.group]
+        taken[offer.group] += 1
         env = {
             "RANK": rank,
             "WORLD_SIZE": len(slots),
             "LOCAL_RANK": local_rank,
-            "LOCAL_WORLD_SIZE": sizes[host.address],
-            "GROUP_RANK": host_numbers[host.address],
+            "LOCAL_WORLD_SIZE": sizes[offer.group],
+            "GROUP_RANK": host_numbers[offer.group],
             "GROUP_WORLD_SIZE": len(sizes),
-            "MASTER_ADDR": master.address if len(sizes) > 1 else "127.0.0.1",
+            "MASTER_ADDR": "127.0.0.1" if one_host else master.address,
             "MASTER_PORT": master.free_port,
             "TORCHELASTIC_USE_AGENT_STORE": False,
             "ACCELERATE_USE_CPU": "false" if on_gpus else "true",
             "MPLBACKEND": "module://matplotlib_inline.backend_inline",
-            **_interfaces(host, one_host=len(sizes) == 1),
+            **_interfaces(host, one_host),
         }
         threads = max(1, host.cores // sharing[host.address, host.first_core])
         places.append(
@@ -111,9 +118,9 @@ def _interfaces(host: HostReady, one_host: bool) -> dict[str, str]:
 
 
 def _check_sizes(slots: Sequence[Offer], sizes: Counter[str]) -> None:
-    address, size = sizes.most_common(1)[0]
+    group, size = sizes.most_common(1)[0]
     if size > MAX_RANKS_PER_HOST:
-        name = next(offer.host.hostname for offer in slots if offer.host.address == address)
+        name = next(offer.host.hostname for offer in slots if offer.group == group)
         raise BadOption(f"{name} would get {size} ranks. The most is {MAX_RANKS_PER_HOST} a host.")
     if len(slots) > MAX_RANKS:
         raise BadOption(f"These hosts would get {len(slots)} ranks. The most is {MAX_RANKS}.")

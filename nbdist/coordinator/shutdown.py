@@ -48,6 +48,8 @@ class Shutdown:
             return
         cluster.move(ClusterPhase.STOPPING, cause)
         stopped = DistributedError(f"The ranks were stopped. {self._advice}".strip())
+        why = str(failed[1]) if failed else f"The job was stopped: {cause}. {self._advice}".strip()
+        cluster.farewell = cluster.farewell or requests.Farewell(1, why)
         ending = [failed] if failed else []
         ending += [(job, stopped) for job in self._scheduler.clear()]
         cluster.side_steps.append(self._shut_down(cause, ending))
@@ -56,7 +58,7 @@ class Shutdown:
         cluster, began = self._cluster, self._now()
         while not writing.is_over_or_stuck(cluster, began):
             yield
-        yield from lifecycle.shut_down(cluster, "the cluster stops")
+        yield from lifecycle.shut_down(cluster, "the cluster stops", last=cluster.farewell)
         cluster.move(ClusterPhase.STOPPED, "its processes have ended")
         cluster.post(events.Exit(cluster.checkpoints.memory))
         for job, error in jobs:

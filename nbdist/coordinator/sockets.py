@@ -40,9 +40,12 @@ class Authenticator:
 
     def new_key(self, domain: bytes) -> str:
         """Make a key, which from now on is the only one for that domain."""
-        public, secret = zmq.curve_keypair()
-        self._admitted[domain] = z85.decode(public)
-        return secret.decode()
+        key = zmq.curve_keypair()[1].decode()
+        self.admit(domain, key)
+        return key
+
+    def admit(self, domain: bytes, key: str) -> None:
+        self._admitted[domain] = z85.decode(channel.public_half(key))
 
     def guarded(self, kind: int, domain: bytes, key: str) -> zmq.Socket:
         socket = self.context.socket(kind)

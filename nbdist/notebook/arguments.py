@@ -16,7 +16,7 @@ from nbdist.notebook import expressions
 from nbdist.protocol.options import BACKENDS, DEVICES, LAUNCHERS, Options
 from nbdist.ranksets import BadOption
 
-START_OPTIONS = tuple(option.name for option in fields(Options))
+START_OPTIONS = tuple(option.name for option in fields(Options) if option.name != "rendezvous")
 
 
 class Parser(argparse.ArgumentParser):

@@ -224,6 +224,7 @@ class AgentConfig:
     orphan_seconds: float = ORPHAN_SECONDS
     parting: Sequence[str] = ()  # A command to run if the coordinator is killed,
     leftovers: Sequence[str] = ()  # and folders to remove then.
+    follower: int | None = None  # A pipe to the command that started it, with which it ends.
 
 
 @dataclass(frozen=True)
@@ -298,11 +299,20 @@ class Exited:
 
 
 @dataclass(frozen=True)
+class Relayed:
+    """A rank's pickled output, for the command that started its agent."""
+
+    rank: int
+    local_rank: int
+    data: bytes
+
+
+@dataclass(frozen=True)
 class Shutdown:
     keep_snapshots: bool = False  # The next agent, or else the coordinator, frees them.
 
 
-ToAgent = Heartbeat | Spawn | Kill | Shutdown | Ask | Write | Leave
+ToAgent = Heartbeat | Spawn | Kill | Shutdown | Ask | Write | Leave | Relayed
 FromAgent = Heartbeat | HostReady | HostFailed | Signalled | Leaving | Exited | Reply
 
 # For `doctor`.

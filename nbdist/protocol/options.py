@@ -17,6 +17,41 @@ MAX_RANKS = 1024
 MAX_RANKS_PER_HOST = 64
 MAX_ORPHAN_SECONDS = 86400
 LEAST_PORTS = 3  # For the control channel, tasks and output.
+_HOST = r"[\w-]{1,63}(\.[\w-]{1,63})*\.?"
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """Where the commands of one job meet, when the user starts one on each node."""
+
+    nnodes: int
+    host: str
+    port: int
+    run_id: str
+    node_rank: int | None  # With None, the command on `host` leads.
+    ranks: int | None  # This node's. None means one per GPU.
+    timeout: float  # For all nodes to join.
+    local_addr: str | None = None  # At which the other nodes reach this one's ranks.
+    is_host: bool | None = None  # Whether `host` is this machine, where that cannot be seen.
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.nnodes <= MAX_RANKS:
+            raise BadOption(f"--nnodes {self.nnodes}: give a number from 1 to {MAX_RANKS}.")
+        if self.node_rank is not None and not 0 <= self.node_rank < self.nnodes:
+            raise BadOption(
+                f"--node-rank {self.node_rank}: with --nnodes {self.nnodes}, give a number from 0 "
+                f"to {self.nnodes - 1}."
+            )
+        if self.ranks is not None and not 1 <= self.ranks <= MAX_RANKS_PER_HOST:
+            raise BadOption(
+                f"--nproc-per-node {self.ranks}: give a number from 1 to {MAX_RANKS_PER_HOST}."
+            )
+        if self.nnodes > 1 and not (re.fullmatch(_HOST, self.host) and 1 <= self.port <= 65535):
+            raise BadOption(
+                f"The nodes cannot meet at {self.host}:{self.port}. Give the leading node's name "
+                "or IPv4 address, and a port from 1 to 65535."
+            )
+        check_seconds("The rendezvous' timeout", self.timeout)
 
 
 @dataclass(frozen=True)
@@ -30,9 +65,13 @@ class Options:
     hosts: tuple[tuple[str, int | None], ...] = ()
     launcher_args: tuple[str, ...] = ()
     sync: str | None = None  # An absolute path.
+    rendezvous: Rendezvous | None = None  # With one, the launcher is "nodes".
 
     def __post_init__(self) -> None:
-        for name, allowed in (("device", DEVICES), ("backend", BACKENDS), ("launcher", LAUNCHERS)):
+        if self.rendezvous is not None:
+            self._check_nodes()
+        launchers = LAUNCHERS if self.rendezvous is None else ("nodes",)
+        for name, allowed in (("device", DEVICES), ("backend", BACKENDS), ("launcher", launchers)):
             if getattr(self, name) not in allowed:
                 raise BadOption(f"--{name} {getattr(self, name)}: use {', '.join(allowed)}.")
         most = MAX_RANKS_PER_HOST if self.launcher == "local" else MAX_RANKS
@@ -55,7 +94,7 @@ class Options:
         """Give the options for a restart, less any that suited only the old launcher or hosts."""
         dropped: dict[str, Any] = {}
         if changes.get("launcher", self.launcher) != self.launcher:
-            dropped |= {"hosts": (), "launcher_args": ()}
+            dropped |= {"hosts": (), "launcher_args": (), "rendezvous": None}
         if changes.get("launcher") == "local":
             dropped["sync"] = None
         if any(count for _, count in changes.get("hosts", ())):
@@ -99,6 +138,17 @@ class Options:
                 f"NBDIST_ORPHAN_SECONDS={text}: give a whole number from 5 to {MAX_ORPHAN_SECONDS}."
             )
         return int(text)
+
+    def _check_nodes(self) -> None:
+        rivals = {
+            "--launcher": self.launcher not in ("local", "nodes"),
+            "-n": self.n,
+            "--hosts": self.hosts,
+            "--launcher-arg": self.launcher_args,
+        }
+        if flag := next(filter(rivals.get, rivals), None):
+            raise BadOption(f"{flag} is not for a job with a command on each node. Leave it out.")
+        object.__setattr__(self, "launcher", "nodes")
 
     def _check_hosts(self) -> None:
         names = [host for host, _ in self.hosts]

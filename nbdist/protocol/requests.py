@@ -236,6 +236,14 @@ class Stop:
     pass
 
 
+@dataclass(frozen=True)
+class Farewell:
+    """Sets how the other nodes' commands exit when the cluster stops. Without one they fail."""
+
+    code: int
+    text: str = ""  # For their standard error.
+
+
 Question = GetStatus | GetEvents | GetStacks | GetOutput | Wait | GetSnapshots | GetMetrics
 
 # From the coordinator.
@@ -352,7 +360,7 @@ class Heartbeat:
 
 FromClient = (
     Submit | Renew | Release | Cancel | Input | Attach | Stop | Question | Comm | Heartbeat
-    | GetStamps | Update
+    | GetStamps | Update | Farewell
 )  # fmt: skip
 ToClient = (
     Output | Accepted | Charted | Notice | Message | InputWanted | Done | Ended | Comm | Heartbeat

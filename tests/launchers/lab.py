@@ -79,14 +79,18 @@ class Lab:
             finally:
                 join(home)
 
-    def daemon(self, host, *command, env=None):
+    def on(self, host):
+        """The words that run a command on a host."""
         prefix = ["ip", "netns", "exec", self.namespace(host)]
         if host in HOSTS:
             clock = ["--time", f"--monotonic={1000 * (1 + list(HOSTS).index(host))}"]
             prefix += ["unshare", "--uts", *clock, "sh", "-ec", _HOST, "sh", host, self.folder]
+        return prefix
+
+    def daemon(self, host, *command, env=None):
         with (self.folder / "daemons.log").open("ab") as log:
             process = subprocess.Popen(
-                [*prefix, *command],
+                [*self.on(host), *command],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -30,7 +30,7 @@ from nbdist.coordinator.placement import Place
 from nbdist.protocol import control, tasks
 from nbdist.protocol.options import Options
 from nbdist.protocol.reports import Report
-from nbdist.protocol.requests import JobError
+from nbdist.protocol.requests import Farewell, JobError
 from nbdist.protocol.status import HistoryEvent
 from nbdist.protocol.syncing import File
 from nbdist.protocol.work import Frames, Work
@@ -67,6 +67,7 @@ class ClusterState:
         self.idle_timeout: float | None = None  # None if it ends with its owner instead.
         self.prepared: list[events.LauncherTraits | JobError] = []  # Answers to PrepareLauncher.
         self.deployment = Deployment()
+        self.farewell: Farewell | None = None
         self.ranks: list[RankState] = []
         self.store = Store()
         self.generation = 0

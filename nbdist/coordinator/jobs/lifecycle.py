@@ -12,7 +12,7 @@ from nbdist.coordinator.jobs.job import Job
 from nbdist.errors import StartError
 from nbdist.protocol import control, tasks
 from nbdist.protocol.options import MAX_ORPHAN_SECONDS, Options
-from nbdist.protocol.requests import Environment, JobError
+from nbdist.protocol.requests import Environment, Farewell, JobError
 
 _PING_SECONDS = 0.01
 _PER_KERNEL = "JPY_"  # Variables that differ between kernels, and mean nothing to ranks.
@@ -28,7 +28,7 @@ def same_hosts(running: Options, wanted: Options) -> bool:
 def keeps_memory(cluster: ClusterState, wanted: Options) -> bool:
     """Whether ranks with these options would find the snapshots that the hosts hold now."""
     running = cluster.options
-    lasting = cluster.deployment.traits.nearby or running.launcher == "ssh"
+    lasting = cluster.deployment.traits.nearby or running.launcher in ("ssh", "nodes")
     return lasting and (running.launcher, running.hosts) == (wanted.launcher, wanted.hosts)
 
 
@@ -124,7 +124,9 @@ def kill(job: Job, ranks: Iterable[int]) -> Steps[None]:
     yield from _until(job, lambda: all(r.exit for r in doomed), lambda: "ending the old ranks")
 
 
-def shut_down(cluster: ClusterState, cause: str, keep_snapshots: bool = False) -> Steps[None]:
+def shut_down(
+    cluster: ClusterState, cause: str, keep_snapshots: bool = False, last: Farewell | None = None
+) -> Steps[None]:
     """Returns when all that the launcher started has ended. It may be begun again meanwhile."""
     deployment = cluster.deployment
     cluster.forget_ranks(cause)
@@ -132,7 +134,7 @@ def shut_down(cluster: ClusterState, cause: str, keep_snapshots: bool = False) -
         deployment.phase = DeploymentPhase.STOPPING
         order = control.Shutdown(keep_snapshots or cluster.checkpoints.spared)
         cluster.commands += [events.ToHost(agent, order) for agent in deployment.heard_at]
-        cluster.post(events.StopLauncher(deployment.heard_at.keys() - deployment.lost))
+        cluster.post(events.StopLauncher(deployment.heard_at.keys() - deployment.lost, last))
     while deployment.phase is not DeploymentPhase.STOPPED:
         yield
 

@@ -11,6 +11,7 @@ _CLASSES = {
     "mpi": "MpiLauncher",
     "ssh": "SshLauncher",
     "slurm": "SlurmLauncher",
+    "nodes": "NodesLauncher",
 }
 
 

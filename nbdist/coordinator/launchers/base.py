@@ -4,9 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from nbdist import interfaces
 from nbdist.coordinator.placement import Offer
 from nbdist.protocol.control import HostReady
 from nbdist.protocol.options import Options
+from nbdist.protocol.requests import Farewell
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Launcher(ABC):
 
     can_replace = True
     nearby = False  # Whether its ranks are on this host.
-    listen_on = "127.0.0.1"
+    listen_on = interfaces.LOOPBACK
 
     def __init__(self, options: Options) -> None:
         """Checks what it can, and starts nothing."""
@@ -33,6 +35,12 @@ class Launcher(ABC):
         # At the end: the agents that were told to go, and whether that is all of them.
         self.told: Collection[str] = ()
         self.all_told = False
+        self.farewell: Farewell | None = None  # At the end too, unless that is for a restart.
+
+    @property
+    def own_address(self) -> str:
+        """The address at which a process on this host reaches the coordinator."""
+        return interfaces.LOOPBACK if self.listen_on == interfaces.EVERY else self.listen_on
 
     @abstractmethod
     def launch(self, contact: Contact) -> None:

@@ -24,7 +24,7 @@ class LocalLauncher(Launcher):
     _agent: Process | None = None
 
     def launch(self, contact: Contact) -> None:
-        url, env = f"tcp://{self.listen_on}:{contact.port}", dict(self.options.env)
+        url, env = f"tcp://{self.own_address}:{contact.port}", dict(self.options.env)
         config = AgentConfig([url], contact.key, LOCAL_AGENT, env, contact.logs, parent=os.getpid())
         self._agent = start_agent(config)
 

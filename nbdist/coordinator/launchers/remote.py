@@ -10,7 +10,7 @@ from dataclasses import asdict
 from importlib import metadata
 
 import nbdist
-from nbdist import spawn
+from nbdist import interfaces, spawn
 from nbdist.coordinator.launchers import addresses, local
 from nbdist.coordinator.launchers.base import Contact, Launcher
 from nbdist.coordinator.launchers.process import Process
@@ -58,7 +58,7 @@ class RemoteLauncher(Launcher):
         super().__init__(options)
         self.python = options.setting("PYTHON") or sys.executable
         self._addresses = ["127.0.0.1"] if one_host else addresses.own(options.setting("INTERFACE"))
-        self.listen_on = self._addresses[0] if len(self._addresses) == 1 else "0.0.0.0"
+        self.listen_on = self._addresses[0] if len(self._addresses) == 1 else interfaces.EVERY
         self.nearby = one_host
         self._beside: Process | None = None
 
@@ -70,9 +70,8 @@ class RemoteLauncher(Launcher):
         leftovers: Sequence[str] = (),
     ) -> None:
         """An agent here that runs no ranks: it surveys this host, or tidies up if we are killed."""
-        address = "127.0.0.1" if self.listen_on == "0.0.0.0" else self.listen_on
         config = AgentConfig(
-            [f"tcp://{address}:{contact.port}"],
+            [f"tcp://{self.own_address}:{contact.port}"],
             contact.key,
             LOCAL_AGENT,
             dict(self.options.env) if surveys else {},
@@ -108,14 +107,12 @@ class RemoteLauncher(Launcher):
         return json.dumps({"boot": boot, "config": asdict(config)})
 
     def check(self, hosts: Sequence[HostReady]) -> None:
-        """Builds of one release of torch may differ: the notebook's host often has no GPU."""
         holder, wanted = hosts[0].hostname, hosts[0].versions["torch"]
         with suppress(metadata.PackageNotFoundError):
             holder, wanted = "the notebook", metadata.version("torch")
-        for host in hosts:
+        if host := with_another_torch(hosts, wanted):
             found = host.versions["torch"]
-            if found.partition("+")[0] != wanted.partition("+")[0]:
-                raise StartError(_MISMATCH % (host.hostname, "torch", found, holder, wanted))
+            raise StartError(_MISMATCH % (host.hostname, "torch", found, holder, wanted))
 
     def failure(self) -> str | None:
         return self._beside.ending(local.NAME) if self._beside else None
@@ -123,6 +120,12 @@ class RemoteLauncher(Launcher):
     def stop(self) -> None:
         if self._beside is not None:
             self._beside.stop()
+
+
+def with_another_torch(hosts: Sequence[HostReady], wanted: str) -> HostReady | None:
+    """Find a host with another release of torch. Builds may differ, as for a host with no GPU."""
+    release = wanted.partition("+")[0]
+    return next((h for h in hosts if h.versions["torch"].partition("+")[0] != release), None)
 
 
 def program(name: str, remedy: str, path: str | None = None) -> str:

@@ -124,7 +124,7 @@ class LauncherThread:
     def _stop(self, command: events.StopLauncher) -> None:
         launcher, self._launcher = self._launcher, None
         if launcher is not None:
-            launcher.told = command.told
+            launcher.told, launcher.farewell = command.told, command.farewell
             agents = tasks(self._hosts)
             launcher.all_told = agents is not None and agents.keys() <= set(command.told)
             launcher.stop()

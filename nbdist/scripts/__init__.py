@@ -1,0 +1,1 @@
+"""Runs a script on a cluster, in place of torchrun."""
