@@ -31,7 +31,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"nbdist {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("run", help="run a script, in place of torchrun")
-    add = commands.add_parser("exec", help="run code on a cluster, or visit its script").add_argument
+    add = commands.add_parser(
+        "exec", help="run code on a cluster, or visit its script"
+    ).add_argument
     add("name", metavar="NAME")
     add("code", metavar="CODE", help="Python, or - to read it from standard input")
     add("--ranks", metavar="0,2-3", help="run it only on these")

@@ -19,7 +19,8 @@ _OF_A_JOB = ("label", "state", "cell", "error", "background", "steps", "restarts
 
 def clusters() -> str:
     running = [
-        {"pid": record.pid} | (_cluster(status) if status else {"name": record.name, "state": "unknown"})
+        {"pid": record.pid}
+        | (_cluster(status) if status else {"name": record.name, "state": "unknown"})
         for record, status in overview.statuses()
     ]
     return _dumped({"clusters": running, "ended": [asdict(each) for each in results.listed(None)]})

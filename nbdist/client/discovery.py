@@ -56,7 +56,9 @@ def find_or_start(name: str, tick: Callable[[], None], lasting: bool = True) -> 
                 return Found(folder, record)
     except OSError as error:
         raise _unusable(error) from None
-    return _start(CoordinatorConfig(name, str(folder), lock, None if lasting else os.getpid()), tick)
+    return _start(
+        CoordinatorConfig(name, str(folder), lock, None if lasting else os.getpid()), tick
+    )
 
 
 def start_unnamed(tick: Callable[[], None]) -> Found:

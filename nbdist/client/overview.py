@@ -49,7 +49,9 @@ def clusters(current: str | None = None) -> "Document":
             [name, str(len(ranks)), devices(ranks), state, age, idle, str(status.clients), ends]
         )
     columns = ["name", "ranks", "devices", "state", "age", "idle", "clients", "ends"]
-    kept = [Text(f"{each.name!r}: {each.reprieve}") for _, each in running if each and each.reprieve]
+    kept = [
+        Text(f"{each.name!r}: {each.reprieve}") for _, each in running if each and each.reprieve
+    ]
     return Document(blocks=[Table(columns, rows), *kept, *ended])
 
 

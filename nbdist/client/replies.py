@@ -81,7 +81,9 @@ def follow(
         if not guard.leaving:
             connection.send(requests.Cancel(), ticket)
         raise
-    return message, partial(rest, guard=None) if isinstance(message, requests.Accepted) else received
+    return message, partial(rest, guard=None) if isinstance(
+        message, requests.Accepted
+    ) else received
 
 
 def _pass_on(

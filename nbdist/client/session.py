@@ -188,7 +188,9 @@ class Session:
             done.value, {r: [*itertools.islice(parts, n)] for r, n in done.frames.items()}
         )
 
-    def stay_with(self, job: requests.Run, observer: Observer, on_start: Callable[[], None]) -> None:
+    def stay_with(
+        self, job: requests.Run, observer: Observer, on_start: Callable[[], None]
+    ) -> None:
         """Run a job that others may visit, and follow it to its end as if they could not."""
         with self._guard() as guard:
             done, rest = self.submit(job, observer, guard=guard)

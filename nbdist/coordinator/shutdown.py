@@ -55,6 +55,8 @@ class Shutdown:
             return
         cluster.move(ClusterPhase.STOPPING, cause)
         stopped = DistributedError(f"The ranks were stopped. {self._advice}".strip())
+        why = str(failed[1]) if failed else f"The job was stopped: {cause}. {self._advice}".strip()
+        cluster.farewell = cluster.farewell or requests.Farewell(1, why)
         ending = [failed] if failed else []
         ending += [(job, stopped) for job in self._scheduler.clear()]
         cluster.side_steps.append(self._shut_down(cause, ending))
@@ -63,7 +65,7 @@ class Shutdown:
         cluster, began = self._cluster, self._now()
         while not writing.is_over_or_stuck(cluster, began):
             yield
-        yield from lifecycle.shut_down(cluster, "the cluster stops")
+        yield from lifecycle.shut_down(cluster, "the cluster stops", last=cluster.farewell)
         cluster.move(ClusterPhase.STOPPED, "its processes have ended")
         cluster.post(events.Exit(cluster.checkpoints.memory))
         for job, error in jobs:
@@ -162,7 +164,9 @@ class Shutdown:
         cluster, scheduler = self._cluster, self._scheduler
 
         def handlers() -> list[int]:
-            return [r.rank for r in cluster.ranks if self._signal in r.report.handles and not r.exit]
+            return [
+                r.rank for r in cluster.ranks if self._signal in r.report.handles and not r.exit
+            ]
 
         if self._signalled <= {COORDINATOR, OWNER} and not handlers():
             return

@@ -260,7 +260,9 @@ def _difference(verdict: Verdict) -> str:
     return f"{named(verdict.calls)} call {call} with different {what}."
 
 
-def _absence(verdict: Verdict, outcome: Outcome, script: bool) -> tuple[str, dict[int, list[str]], str]:
+def _absence(
+    verdict: Verdict, outcome: Outcome, script: bool
+) -> tuple[str, dict[int, list[str]], str]:
     absent = set(verdict.ranks)
     first = next(rank for rank, needs in verdict.needs.items() if not absent.isdisjoint(needs))
     entry = verdict.calls[first]

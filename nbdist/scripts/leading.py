@@ -20,12 +20,24 @@ from nbdist.scripts.routing import STDERR, STDOUT, Routes
 
 _SLOW_START_SECONDS = 5.0
 _RESPELT = (
-    (r"`%dist resume --dir (.+?)` brings it back", r"the same command with `--snapshot-dir \1` goes on"),
-    (r"Make it in a `%%distributed --setup` cell, which a new rank runs again", "Make it at the top of a module that the script imports, which a new rank imports again"),
+    (
+        r"`%dist resume --dir (.+?)` brings it back",
+        r"the same command with `--snapshot-dir \1` goes on",
+    ),
+    (
+        r"Make it in a `%%distributed --setup` cell, which a new rank runs again",
+        "Make it at the top of a module that the script imports, which a new rank imports again",
+    ),
     (r"in a `%%distributed --setup` cell", "at the top of a module that the script imports"),
     (r" `%dist restore` puts back its variables\.", ""),
-    (r"After a death, `%dist restart` and .*? with --dir\.", "Use --max-restarts with --snapshot-dir."),
-    (r"`%dist (?:restore|snapshot)[^`]*? --(back \d+)[^`]*`", r"`%dist restore --\1`, in a notebook,"),
+    (
+        r"After a death, `%dist restart` and .*? with --dir\.",
+        "Use --max-restarts with --snapshot-dir.",
+    ),
+    (
+        r"`%dist (?:restore|snapshot)[^`]*? --(back \d+)[^`]*`",
+        r"`%dist restore --\1`, in a notebook,",
+    ),
 )
 
 
@@ -130,7 +142,12 @@ class Leader(Observer):
     def failing(self, error: BaseException) -> None:
         """Show the attempt's error, once."""
         if not self._verdict:
-            is_named = type(error) not in (BadOption, KeyboardInterrupt, DistributedError, StartError)
+            is_named = type(error) not in (
+                BadOption,
+                KeyboardInterrupt,
+                DistributedError,
+                StartError,
+            )
             self._verdict = f"{type(error).__name__}: {error}" if is_named else str(error)
             if self._signal is not None and not is_named:
                 self._verdict = f"Ended by {self._signal.name}."

@@ -78,7 +78,9 @@ def _check(flags: Namespace) -> None:
     if flags.snapshot_every is not None:
         check_seconds("--snapshot-every", flags.snapshot_every)
         if flags.snapshot_dir is None:
-            raise BadOption("--snapshot-every says how often a folder is written. Add --snapshot-dir.")
+            raise BadOption(
+                "--snapshot-every says how often a folder is written. Add --snapshot-dir."
+            )
     python = os.environ.get("PYTHON_EXEC")
     if python and os.path.abspath(shutil.which(python) or python) != sys.executable:
         raise BadOption(f"PYTHON_EXEC={python}: run `{python} -m nbdist run` instead, without it.")
@@ -96,7 +98,9 @@ def _check(flags: Namespace) -> None:
 
 def _script(flags: Namespace, given: dict[str, Any]) -> Script:
     is_module, meets = flags.module and not flags.run_path, "rendezvous" in given
-    env = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")}
+    env = {
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    }
     env["TORCHELASTIC_SIGNALS_TO_HANDLE"] = flags.signals_to_handle
     static = flags.rdzv_backend == "static" and (flags.master_port or flags.rdzv_endpoint)
     if static and not meets:  # With several nodes, the leader listens there itself.
@@ -155,7 +159,9 @@ def _for_launcher(
 def _rendezvous(flags: Namespace, nodes: int, ranks: int | None) -> Rendezvous:
     is_static, settings = flags.rdzv_backend == "static", _settings(flags.rdzv_conf)
     if not (is_static or flags.rdzv_endpoint):
-        raise BadOption("--rdzv-backend c10d needs --rdzv-endpoint HOST:PORT, the same on each node.")
+        raise BadOption(
+            "--rdzv-backend c10d needs --rdzv-endpoint HOST:PORT, the same on each node."
+        )
     timeouts = [_number(f"--rdzv-conf {k}=", settings[k]) for k in _TIMEOUTS if k in settings]
     is_host = settings.get("is_host")
     return Rendezvous(

@@ -38,7 +38,10 @@ class Routes:
     """Gives each rank the files that it writes to. Any thread may use it, until it is closed."""
 
     def __init__(self, flags: Namespace) -> None:
-        self._redirects, self._tee = _by_rank("--redirects", flags.redirects), _by_rank("--tee", flags.tee)
+        self._redirects, self._tee = (
+            _by_rank("--redirects", flags.redirects),
+            _by_rank("--tee", flags.tee),
+        )
         self._shown = _shown(flags.local_ranks_filter)
         self._words = {
             STDOUT: _words(flags.duplicate_stdout_filters),
@@ -95,7 +98,9 @@ class Routes:
         is_shown = not self._shown or rank.local_rank in self._shown
         folder = self._folder(rank)
         if folder is None or not (redirects or tee):
-            return stream if is_shown and (tee or not redirects) else os.open(os.devnull, os.O_WRONLY)
+            return (
+                stream if is_shown and (tee or not redirects) else os.open(os.devnull, os.O_WRONLY)
+            )
         log = folder / f"{_NAMES[stream]}.log"
         descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         if tee and is_shown:
@@ -126,7 +131,9 @@ class Routes:
             is_whole = lines[-1].endswith((b"\n", b"\r")) or len(lines[-1]) > _CHUNK
             tail.unfinished = b"" if is_whole else lines.pop()
             write(tail.stream, b"".join(tail.prefix + line for line in lines))
-            if copied := [each for each in lines if any(w in each for w in self._words[tail.stream])]:
+            if copied := [
+                each for each in lines if any(w in each for w in self._words[tail.stream])
+            ]:
                 with tail.filtered.open("ab") as file:
                     file.writelines(tail.prefix + line for line in copied)
 

@@ -49,7 +49,12 @@ class MainModule:
     """
 
     def __init__(
-        self, script: Script, order: control.Spawn, folder: Path, output: Output, world: World | None
+        self,
+        script: Script,
+        order: control.Spawn,
+        folder: Path,
+        output: Output,
+        world: World | None,
     ) -> None:
         probes.SCRIPTS.require()
         self._script, self._rank, self._world, self._output = script, order.rank, world, output

@@ -63,12 +63,15 @@ def statements(source: str, file: str) -> tuple[str | None, list[CodeType]]:
     flags = compile(source, file, "exec", dont_inherit=True).co_flags & _FUTURES
     with warnings.catch_warnings(action="ignore"):  # That has given them.
         tree = ast.parse(source, file)
-        return ast.get_docstring(tree, clean=False), [
-            compile(ast.Module([each], []), file, "exec", flags, dont_inherit=True)
-            for each in tree.body
-            if not (isinstance(each, ast.Expr) and isinstance(each.value, ast.Constant))
-            or (each := ast.copy_location(ast.Pass(), each))  # Alone, any text is a docstring.
-        ]
+        # After a `pass`, no text at the top level is taken for the docstring.
+        alone = (ast.Module(_after_pass(each), []) for each in tree.body)
+        codes = [compile(each, file, "exec", flags, dont_inherit=True) for each in alone]
+    return ast.get_docstring(tree, clean=False), codes
+
+
+def _after_pass(statement: ast.stmt) -> list[ast.stmt]:
+    is_expression = isinstance(statement, ast.Expr)
+    return [ast.copy_location(ast.Pass(), statement)] * is_expression + [statement]
 
 
 def put_first(folder: str) -> None:
