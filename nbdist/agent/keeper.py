@@ -10,6 +10,7 @@ import resource
 import selectors
 import signal
 import socket
+import struct
 import sys
 import time
 from contextlib import suppress
@@ -53,7 +54,8 @@ class Keeper:
 
     def _admit(self) -> None:
         caller = self._listener.accept()[0]
-        if keeping.is_ours(caller):
+        credentials = caller.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        if struct.unpack("iII", credentials)[1] == os.geteuid():
             self._callers.add(caller)
         else:
             caller.close()

@@ -236,7 +236,7 @@ class Session:
         self._connection.send(requests.Renew())
 
     def pass_on(self, signal: int) -> None:
-        """Have the cluster end as it does on a SIGTERM, with this signal for the user's handlers."""
+        """Have the cluster end as it does on a SIGTERM, with this signal for their handlers."""
         self._connection.send(requests.Signal(signal))
 
     def bid_farewell(self, code: int, text: str) -> None:

@@ -82,7 +82,9 @@ class Runtime:
         self._steps = steps = StepLog(folder / f"rank{order.rank}.steps")
         self.safe_points = SafePoints(self.interrupts, world.ledger if world else None, self, steps)
 
-        self._script = order.script and MainModule(order.script, order, folder, self._output, world)
+        self._script = None
+        if order.script is not None:
+            self._script = MainModule(order.script, order, folder, self._output, world)
         with no_exit_handlers():
             self._engine = engine.start(order, url, key, folder, self._output)
         self.watcher = Watcher(world, self._engine.publish) if world and order.size > 1 else None
@@ -210,7 +212,8 @@ class Runtime:
             del task, frames  # Their bulk data.
 
     def _perform(self, task: tasks.Task, frames: Frames) -> None:
-        work, value, error = task.work, None, None
+        value: object = None
+        work, error = task.work, None
         self._begin(task)
         used = self._scope.used_by_halted() if self._halted and work.traits.program else {}
         try:

@@ -39,7 +39,7 @@ def _run(flags: Namespace, options: Options, on_start: Callable[[str], None]) ->
 
             if not nodes.leads(options.rendezvous):
                 on_start("")
-                return nodes.follow(options.rendezvous, options.env, signals)
+                return nodes.follow(options.rendezvous, options.env)
         return Leader(options, flags.name, routes, console).run(signals, on_start)
 
 

@@ -62,7 +62,7 @@ def parser() -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(
         "nbdist run",
         usage="%(prog)s [FLAG…] SCRIPT [ARG…]",
-        description="Run a script as torchrun does. Its flags also take _ for -, or PET_ variables.",
+        description="Run a script as torchrun does. Its flags take _ for -, or PET_ variables.",
     )
     add = made.add_argument_group("torchrun's flags").add_argument
     for name, given in _TORCHRUNS.items():
@@ -109,7 +109,8 @@ def _split(
     actions: dict[str, argparse.Action], words: Iterable[str]
 ) -> tuple[list[str], list[str]]:
     """Part our flags from the script's, of which argparse would take some for ours, shortened."""
-    own, rest = [], iter(words)
+    own: list[str] = []
+    rest = iter(words)
     for word in rest:
         if word == "--" or not word.startswith("-"):
             return own, [*([] if word == "--" else [word]), *rest]

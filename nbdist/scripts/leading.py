@@ -19,26 +19,13 @@ from nbdist.scripts.console import Console
 from nbdist.scripts.routing import STDERR, STDOUT, Routes
 
 _SLOW_START_SECONDS = 5.0
-_RESPELT = (
-    (
-        r"`%dist resume --dir (.+?)` brings it back",
-        r"the same command with `--snapshot-dir \1` goes on",
-    ),
-    (
-        r"Make it in a `%%distributed --setup` cell, which a new rank runs again",
-        "Make it at the top of a module that the script imports, which a new rank imports again",
-    ),
-    (r"in a `%%distributed --setup` cell", "at the top of a module that the script imports"),
-    (r" `%dist restore` puts back its variables\.", ""),
-    (
-        r"After a death, `%dist restart` and .*? with --dir\.",
-        "Use --max-restarts with --snapshot-dir.",
-    ),
-    (
-        r"`%dist (?:restore|snapshot)[^`]*? --(back \d+)[^`]*`",
-        r"`%dist restore --\1`, in a notebook,",
-    ),
-)
+# A notebook's remedies, and a script's.
+_RESPELT = {
+    r"`%dist resume --dir (.+?)` brings it back": r"it goes on with `--snapshot-dir \1`",
+    "in a `%%distributed --setup` cell": "at the top of a module that the script imports",
+    r" `%dist restore` puts back its variables\.": "",
+    r"After a death, `%dist restart` and .*? with --dir\.": "Use --max-restarts instead.",
+}
 
 
 class Leader(Observer):
@@ -96,7 +83,7 @@ class Leader(Observer):
                     return 1
             else:
                 if self._signal is not None:
-                    self.failing(DistributedError())
+                    self.failing(KeyboardInterrupt())
                 return int(self._signal is not None)
             script = self._script = replace(self._script, attempt=self._script.attempt + 1)
             self.say(f"Starting every rank again ({script.attempt} of {script.max_attempt}).")
@@ -135,7 +122,7 @@ class Leader(Observer):
 
     def say(self, text: str) -> None:
         self._routes.flush()
-        for pattern, spelling in _RESPELT:
+        for pattern, spelling in _RESPELT.items():
             text = re.sub(pattern, spelling, text)
         routing.say(text)
 

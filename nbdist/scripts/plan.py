@@ -11,7 +11,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nbdist import cgroups
 from nbdist.client import jobs, syncing
 from nbdist.protocol import options, registry
 from nbdist.protocol.control import GRACE_VARIABLE, PASSED_ON
@@ -206,8 +205,8 @@ def _nodes(flags: Namespace) -> int | None:
         raise BadOption(f"--nnodes {flags.nnodes!r}: give a number of nodes.")
     if found[2] and int(found[1]) != int(found[2]):
         raise BadOption(
-            f"--nnodes {flags.nnodes} cannot be honoured by nbdist, whose nodes are fixed. Give one "
-            "number, and --snapshot-dir to go on after a node is lost."
+            f"--nnodes {flags.nnodes} cannot be honoured by nbdist, whose nodes are fixed. Give "
+            "one number, and --snapshot-dir to go on after a node is lost."
         )
     _check_range("--nnodes", int(found[1]), options.MAX_RANKS)
     return int(found[1])
@@ -218,7 +217,7 @@ def _ranks(text: str | None) -> int | None:
     if text in (None, "gpu", "auto"):
         return None
     if text == "cpu":
-        return cgroups.cores()
+        return len(os.sched_getaffinity(0))
     if not re.fullmatch(r"\s*[0-9]+\s*", text or ""):
         raise BadOption(f"--nproc-per-node {text!r}: give a number, gpu, cpu or auto.")
     return int(text or "")

@@ -6,6 +6,7 @@ import pickle
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -58,6 +59,9 @@ def start(order: Spawn, url: str, key: str, folder: Path, output: RankOutput) ->
 
     class Kernel(IPythonParallelKernel):
         def __init__(self, **traits: Any) -> None:
+            if order.script is not None:  # IPython's own only stands in for a module.
+                main = ModuleType("__main__")
+                traits |= {"user_module": main, "user_ns": vars(main)}
             super().__init__(shell_class=RankShell, **traits)
             self.shell_handlers["comm_msg"] = self._handle_widget_event
             self._send = self.session.send

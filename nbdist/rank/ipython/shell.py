@@ -160,7 +160,7 @@ class RankShell(ZMQInteractiveShell):
     def set_current(self, current: bool) -> None:
         """Choose whether `get_ipython` finds this shell, as libraries that suit a notebook ask."""
         for kind in self._walk_mro():
-            kind._instance = self if current else None
+            kind._instance = self if current else None  # type: ignore[assignment]
 
     def reset(self, *args: Any, **kwargs: Any) -> None:
         self.on_reset()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
 import torch
@@ -80,11 +80,11 @@ class MainModule:
         """Hide the engine. `leave` ends the script's task where it stands, and serves others."""
         self._shell, self._namespace = shell, shell.user_ns
         self._notebooks = _swap(self._plain)
-        self._lent = {n: v for n, v in self._namespace.items() if n[:2] + n[-2:] != "____"} | given
-        for name in (*self._lent, "__builtin__"):
-            self._namespace.pop(name, None)
-        self._namespace["__doc__"] = None
-        shell.user_ns_hidden.pop("open", None)
+        self._lent = {**self._namespace, **given}
+        self._namespace.clear()
+        self._namespace.update(vars(ModuleType("__main__")), __builtins__=builtins)
+        if sys.version_info < (3, 14):
+            self._namespace["__annotations__"] = {}
         shell.set_current(False)
         if self._script.synced_file is not None:
             self._program = self._in_copy(self._script.synced_file)
