@@ -122,6 +122,8 @@ class Handlers:
                 return self._checkpoints.do(work)
             case checkpoints.MakeWay() | checkpoints.Check():
                 self._set_up.forget_meshes()
+                if self._script is not None:  # A loader's new workers may import it.
+                    self._script.locate()
                 return self._checkpoints.do(work)
             case checkpoints.Apply(groups) | checkpoints.Abandon(groups):
                 answer = self._checkpoints.do(work)

@@ -34,7 +34,7 @@ def test_torchruns_bits(command, shape):
 
 
 def test_spawned_workers_find_the_scripts_classes_through_a_death(command):
-    words = TWO, "classify.py", "--epochs=2", "--start=spawn"
+    words = TWO, "classify.py", "--epochs=2", "--context=spawn"
     theirs = command(*TORCHRUN, *words, folder="theirs").ends()
     hurt = command(*NBDIST, "--restarts=1", *words, folder="hurt", env={"DIE_AT": 5}).ends()
     assert "Restart 1 of 1" in hurt.err

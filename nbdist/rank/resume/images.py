@@ -19,10 +19,10 @@ import torch
 from torch import Tensor
 
 from nbdist import gc_pause
-from nbdist.rank.resume import bulk, objects, settings, streams, tensors, ways
+from nbdist.rank.resume import bulk, libraries, objects, settings, streams, tensors, ways
 from nbdist.rank.resume.frames import Frame
 from nbdist.rank.resume.places import Place
-from nbdist.rank.resume.recipes import Unkeepable, loaded, rebuilder
+from nbdist.rank.resume.recipes import Unkeepable, rebuilder
 from nbdist.rank.resume.slots import Unresumable
 from nbdist.rank.resume.streams import Call, Reader, Writer
 from nbdist.rank.state import walk
@@ -61,7 +61,6 @@ class Photographer:
         self.bulks = bulk.Bulks()
         self._namespace, self._hidden = namespace, hidden
         self._environ, self._modules = set(os.environb.items()), set(sys.modules)
-        self._wandb_run = 0
         self._listed: list[str] = []
         self._imports: tuple[list[str], list[str]] = [], []
         self._loggers = set(logging.root.manager.loggerDict)
@@ -72,7 +71,6 @@ class Photographer:
 
     def note_set_up(self, names: Collection[str], reads: Collection[str]) -> None:
         """Note that a new rank will make these variables, from those, before it reads an image."""
-        self._wandb_run = id(loaded("wandb", "run"))
         self._inputs |= set(reads) - self._set_up.keys()
         made = {name: self._namespace[name] for name in names if name in self._namespace}
         reached = {id(each.value) for each in walk.find(made, object)}
@@ -97,11 +95,6 @@ class Photographer:
         `others` that can be kept. `named` is kept beside them; with None, nothing but the used
         variables is. A trial reads it back.
         """
-        if place is not None and id(loaded("wandb", "run")) not in (id(None), self._wandb_run):
-            raise Unresumable(
-                'a new rank would have no `wandb.run`. Call `wandb.init(id=…, resume="allow")` '
-                "in a `%%distributed --setup` cell"
-            )
         self.bulks.begin_image()
         for _ in range(_MAX_FAILURES):
             writer = Writer(objects.choose, self._stand_ins(), place.running if place else None)
@@ -176,6 +169,14 @@ class Photographer:
         yield _Root(Call(streams.result, ("settings", process)), process)
         for owner, values in settings.of_libraries():
             yield _Root(Call(settings.assign, (owner, values)), values)
+        for call, values in libraries.sessions() if place is not None else ():
+            yield _Root(call, values)
+        if "__file__" in names:  # A script has no set-up cell in which to patch a library.
+            own_modules = (vars(sys.modules[name]) for name in self._imported()[1])
+            files = [each.get("__file__") or "" for each in (names, *own_modules)]
+            for owner, values in libraries.patches(files):
+                patched = {f"{owner.__name__}.{name}": each for name, each in values.items()}
+                yield _Root(Call(settings.assign, (owner, values)), patched)
         for module in self._imported()[1]:
             for owner, values in settings.of_users_module(sys.modules[module]):
                 variables = {f"{owner.__name__}.{name}": each for name, each in values.items()}
@@ -249,14 +250,14 @@ class Photographer:
         }
 
     def _header(self, writer: Writer, roots: list[_Root]) -> dict[str, Any]:
-        libraries = {
+        in_frames = {
             each.globals.get("__name__", "") for each in writer.noted if type(each) is Frame
         }
         graphs = [way for way in self._outside if _is_torchs(ways.follow(self.remade(), way))]
         return {
             "stream": writer.file.getvalue(),
             "count": writer.count,
-            "versions": versions({"torch", *(name.partition(".")[0] for name in libraries)}),
+            "versions": versions({"torch", *(name.partition(".")[0] for name in in_frames)}),
             "needed": [root.name for root in roots if root.name and root.needed],
             "others": [root.name for root in roots if root.name and not root.needed],
             "outside": list(self._outside),

@@ -89,6 +89,8 @@ class MainModule:
         if self._script.synced_file is not None:
             self._program = self._in_copy(self._script.synced_file)
         sys.argv = ["-m" if self._script.is_module else self._program, *self._arguments]
+        if not self._script.is_module:
+            self._program = os.path.abspath(self._program)  # The script may change its directory.
         sys.path[:] = [*map(self._in_copy, self._script.synced_path), *self._path]
         if not os.environ.get("PYTHONSAFEPATH"):
             file = os.path.realpath(self._program)
@@ -123,7 +125,7 @@ class MainModule:
 
     def read(self) -> tasks.ScriptRead | checkpoints.Refusal:
         try:
-            text = source.read(self._locate())
+            text = source.read(self.locate())
         except source.NotFound as error:
             return checkpoints.Refusal(str(error))
         if self._script.folder is None:
@@ -134,7 +136,7 @@ class MainModule:
 
     def run(self, code: str, place: Place, go_on: Callable[[CodeType], CodeType]) -> None:
         """Run the script from a place, whose statement's code `go_on` replaces."""
-        file = self._locate()["__file__"]
+        file = self.locate()["__file__"]
         self._namespace["__doc__"], statements = source.statements(code, file)
         if self._world is not None and not place.settings:
             torch_internals.hide_default()
@@ -159,7 +161,8 @@ class MainModule:
         if not order.exits:
             self._streams.give_back()
 
-    def _locate(self) -> dict[str, Any]:
+    def locate(self) -> dict[str, Any]:
+        """Find the script, and tell `__main__` where it is. Give the names that say so."""
         if not self._names:
             find = source.of_module if self._script.is_module else source.of_file
             self._names = find(self._program)

@@ -45,7 +45,7 @@ def parse():
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--lr", type=float, default=0.05)
     parser.add_argument("--workers", type=int, default=1)
-    parser.add_argument("--start", default="fork")
+    parser.add_argument("--context", default="fork")
     parser.add_argument("--out", default="result")
     return parser.parse_args()
 
@@ -89,7 +89,7 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     sampler = DistributedSampler(data := Blobs(128))
-    start = args.start if args.workers else None
+    start = args.context if args.workers else None
     loader = DataLoader(
         data, 8, sampler=sampler, num_workers=args.workers, multiprocessing_context=start
     )
