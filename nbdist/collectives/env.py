@@ -71,8 +71,11 @@ def _choose_device(launch: Launch) -> torch.device:
 
 
 def _join(launch: Launch, device: torch.device, timeout: timedelta) -> None:
+    from nbdist.group import patches
     from nbdist.group.world import join
 
+    if patches.is_supervised():  # Under `nbdist run` the group is ready.
+        return dist.init_process_group(timeout=timeout)
     store, host, port = open_store(launch, timeout)
     # Torchrun's store outlives the workers that it restarts.
     prefix = f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"

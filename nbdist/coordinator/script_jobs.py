@@ -16,20 +16,16 @@ from nbdist.ranksets import BadOption
 
 def run(job: Job, spec: requests.Run, work: tasks.RunCell, script: Script) -> Steps[None]:
     """Run the script that the ranks were started for, or go on with it from its folder."""
-    found = yield from _read(job)
-    if found.finished is not None:
-        if found.finished != script.command:
-            raise restoring.other_run(script.folder, found.finished)
-        job.audience.say(
-            f"The run in {script.folder} has finished already, so nothing was run. To train "
-            "again, remove that folder or name another."
-        )
-        return
-    if script.folder is not None:
-        plan = requests.TakeSnapshot(every=script.every, folder=script.folder)
-        job.cluster.checkpoints.schedule(plan)
-        spec = replace(spec, resume=requests.Restore(script.folder) if found.has_snapshot else None)
-    work = replace(work, code=found.source)
+    if spec.resume is None:
+        found = yield from _read(job)
+        if found.finished is not None:
+            return _note_finished(job, script, found.finished)
+        if script.folder is not None:
+            plan = requests.TakeSnapshot(every=script.every, folder=script.folder)
+            job.cluster.checkpoints.schedule(plan)
+        if found.has_snapshot:
+            spec = replace(spec, resume=requests.Restore(script.folder))
+        work = replace(work, code=found.source)
     try:
         yield from resuming.run(job, replace(spec, work=dict.fromkeys(spec.work, work)), work)
     except (DistributedError, KeyboardInterrupt, BadOption) as error:
@@ -55,6 +51,15 @@ def _read(job: Job) -> Steps[tasks.ScriptRead]:
             "the same file."
         )
     return first
+
+
+def _note_finished(job: Job, script: Script, command: str) -> None:
+    if command != script.command:
+        raise restoring.other_run(script.folder, command)
+    job.audience.say(
+        f"The run in {script.folder} has finished already, so nothing was run. To train again, "
+        "remove that folder or name another."
+    )
 
 
 def _end(job: Job, order: tasks.EndScript, timeout: float | None = None) -> Steps[None]:

@@ -33,7 +33,7 @@ def run(job: Job, spec: requests.Run) -> Steps[dict[int, object]]:
         finally:
             if not cell.trace and isinstance(job.visited.spec, requests.Run):
                 cluster.cell_ranks = [*job.visited.spec.work]  # The timeline stays the job's.
-    if cell.command and cluster.options.script is not None:
+    if job.is_script and cluster.options.script is not None:
         yield from script_jobs.run(job, spec, cell, cluster.options.script)
         return {}
     if cell.setup:

@@ -85,6 +85,11 @@ def refuse_symmetric_memory() -> None:
     probes.SYMMETRIC_MEMORY.run(cuda_internals.refuse_symmetric_memory, refusal)
 
 
+def is_supervised() -> bool:
+    """Say whether this process is a coordinator's rank, whose default group lasts."""
+    return (world := _active()) is not None and world.supervised
+
+
 def _active() -> Owner | None:
     return _world if _world is not None and WORLD in _world.groups else None
 

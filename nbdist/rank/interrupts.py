@@ -64,7 +64,7 @@ class Interrupts:
         """Do what SIGINT does in a script, except to end the process. Main thread only."""
         if press > self.delivered:
             self.delivered = press
-            (self.users_handler() or signal.default_int_handler)(signal.SIGINT, frame)
+            (self.users_handler() or signal.default_int_handler)(int(signal.SIGINT), frame)
 
     def is_being_handled(self) -> bool:
         found: Any = sys._current_exceptions().get(self._main) if self.delivered else None

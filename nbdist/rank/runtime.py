@@ -32,7 +32,6 @@ from nbdist.rank.recovery.healing import Recovery
 from nbdist.rank.repeats.step_log import StepLog
 from nbdist.rank.resume.places import Standing
 from nbdist.rank.scope import Scope
-from nbdist.rank.script.ending import no_exit_handlers
 from nbdist.rank.script.main_module import MainModule
 from nbdist.rank.signals import SignalGuard
 from nbdist.rank.store import CoordinatorStore
@@ -85,7 +84,7 @@ class Runtime:
         self._script = None
         if order.script is not None:
             self._script = MainModule(order.script, order, folder, self._output, world)
-        with no_exit_handlers():
+        with self._script.starting_engine() if self._script else nullcontext():
             self._engine = engine.start(order, url, key, folder, self._output)
         self.watcher = Watcher(world, self._engine.publish) if world and order.size > 1 else None
         self._scope = scope = Scope(self._engine.shell.user_ns)

@@ -83,8 +83,12 @@ def _check(flags: Namespace) -> None:
     python = os.environ.get("PYTHON_EXEC")
     if python and os.path.abspath(shutil.which(python) or python) != sys.executable:
         raise BadOption(f"PYTHON_EXEC={python}: run `{python} -m nbdist run` instead, without it.")
+    if flags.standalone and (_nodes(flags) or 1) > 1:
+        raise BadOption(
+            f"--standalone is for one node. With --nnodes {flags.nnodes}, leave it out."
+        )
     if flags.standalone:
-        flags.nnodes, flags.node_rank, flags.rdzv_backend = None, 0, "c10d"
+        flags.node_rank, flags.rdzv_backend = 0, "c10d"
         flags.rdzv_endpoint, flags.rdzv_id = "", None
     if flags.rdzv_backend not in ("static", "c10d"):
         raise BadOption(f"--rdzv-backend {flags.rdzv_backend}: use static or c10d.")

@@ -135,7 +135,7 @@ def test_max_restarts_begins_again_after_any_failure(script, tmp_path):
 
 def test_max_restarts_goes_on_from_a_folder(command, expected):
     flags = "--max-restarts=1", "--snapshot-dir=kept"
-    ended = command(*NBDIST, *flags, *CLASSIFY, env=ON_CPU | {"DIE_AT": 40}).ends()
+    ended = command(*NBDIST, *flags, *CLASSIFY, env=ON_CPU | {"DIE_AT": 30}).ends()
     assert "The script goes on after step" in ended.err
     assert_same_results(ended, expected)
 

@@ -24,10 +24,9 @@ def cli(*words, code=0, **rest):
 
 
 def test_a_kernel_attaches_and_lowers_the_rate(command, notebook, tmp_path):
-    source = tmp_path / "logging.txt"
     running = command(*NBDIST, "--name=lesson", *CLASSIFY, "--epochs=30", env=SLOWLY).until_slow()
     assert "The script is running" in notebook.ok("%dist attach lesson").text
-    assert "classify.py" in notebook.ok("%dist status").text
+    assert "The script runs in the background" in notebook.ok("%dist status").text
     assert "weight" in notebook.ok("%dist show network").text
     notebook.ok("%dist pull args=vars(args) --rank 1\nassert args['epochs'] == 30")
     lower = "for group in optimizer.param_groups: group['lr'] = 0.0\nnbdist.log(lowered=step)"
@@ -41,7 +40,7 @@ def test_a_kernel_attaches_and_lowers_the_rate(command, notebook, tmp_path):
         rates = [float(row[1]) for row in csv.reader(steps)]
     assert all(rates[:step])
     assert set(rates[step:]) == {0}
-    assert "at " not in running.out and not source.exists()
+    assert "at " not in running.out
 
 
 def test_visits_from_a_terminal_leave_the_bits_alone(command, tmp_path):

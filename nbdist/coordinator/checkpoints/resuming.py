@@ -30,9 +30,9 @@ def run(job: Job, spec: requests.Run, work: tasks.RunCell) -> Steps[dict[int, ob
     cell = JobCell(work.code, work.first_line, ranks, spec.restarts, work.command)
     if spec.resume is not None:
         cell = yield from _find(job, spec.resume)
-        if job.is_script and cell.code != work.code:
+        if work.command and cell.code != work.code:
             job.audience.say(_EDITED)
-        cell = cell._replace(restarts=spec.restarts or (0 if job.is_script else cell.restarts))
+        cell = cell._replace(restarts=spec.restarts or (0 if work.command else cell.restarts))
         fields = {name: getattr(cell, name) for name in ("code", "first_line", "command")}
         work = replace(work, resumes=True, **fields)
         cluster.cell_ranks = list(cell.ranks or range(spec.size))

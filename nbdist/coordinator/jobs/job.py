@@ -49,6 +49,11 @@ class Job:
         if isinstance(spec, requests.Run | requests.Query):
             self.work = next(iter(spec.work.values()), None)
         self.background = isinstance(spec, requests.Run) and spec.background
+        # It is the job of `nbdist run`, or a notebook's `resume` of that.
+        resumed = cluster.trained.cell if isinstance(spec, requests.Run) and spec.resume else None
+        self.is_script = bool(
+            (resumed and resumed.command) or (self.work and is_scripts(self.work))
+        )
         self.transaction = None
         if submitter and submit.transaction:
             self.transaction = submitter[0], submit.transaction
@@ -75,11 +80,6 @@ class Job:
     def is_program(self) -> bool:
         """Whether it runs a cell or a function of the user's."""
         return self.work is not None and self.work.traits.program
-
-    @property
-    def is_script(self) -> bool:
-        """Whether it is the job of `nbdist run`."""
-        return self.work is not None and is_scripts(self.work)
 
     @property
     def noun(self) -> str:

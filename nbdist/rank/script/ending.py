@@ -63,26 +63,24 @@ def finish(namespace: dict[str, Any], joins: bool) -> None:
         is_definition = isinstance(value, ModuleType | type) or type(value) is type(finish)
         if not (is_definition or name.startswith("__")):
             del value, namespace[name]
-    _close_files()
+    files = flush_files()  # The collector would close them in any order, and lose some data.
+    gc.collect()  # A `__del__` may yet write to one.
+    for file in files:
+        with suppress(Exception):
+            if file.writable() and file.fileno() > 2:
+                file.close()
 
 
-def _close_files() -> None:
-    """Close what is open for writing, each wrapper before the file that it writes to.
-
-    The collector would close them in any order, and lose what a wrapper holds.
-    """
+def flush_files() -> list[Any]:
+    """Flush every open file, and give them, each wrapper before the file that it writes to."""
     kinds = {kind for kind in _subclasses(io.IOBase.__base__) if not issubclass(kind, io.RawIOBase)}
     files = [each for each in gc.get_objects() if type(each) in kinds]
     files.sort(key=lambda each: (not isinstance(each, io.TextIOBase), type(each) in _BUFFERS))
     for file in files:
         with suppress(Exception):
             file.flush()
-    gc.collect()  # A `__del__` may yet write to one.
-    for file in files:
-        with suppress(Exception):
-            if file.writable() and file.fileno() > 2:
-                file.close()
     ctypes.CDLL(None).fflush(None)
+    return files
 
 
 def _subclasses(kind: Any) -> Iterator[type]:

@@ -74,6 +74,15 @@ class MainModule:
         self._names: dict[str, Any] = {}
         self._has_exited = False
 
+    @contextmanager
+    def starting_engine(self) -> Iterator[None]:
+        """Undo what the engine does for a notebook's sake, such as to set FORCE_COLOR."""
+        environ = dict(os.environ)
+        with ending.no_exit_handlers():
+            yield
+        os.environ.clear()
+        os.environ.update(environ)
+
     def install(
         self, shell: RankShell, given: Mapping[str, object], leave: Callable[[], NoReturn]
     ) -> None:
@@ -159,6 +168,7 @@ class MainModule:
             os.makedirs(self._script.folder, exist_ok=True)
             Path(self._script.folder, _FINISHED).write_text(self._script.command)
         if not order.exits:
+            ending.flush_files()
             self._streams.give_back()
 
     def locate(self) -> dict[str, Any]:

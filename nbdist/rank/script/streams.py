@@ -30,37 +30,37 @@ class Streams:
         self.welcome = _greet(hello)
         if self.welcome is None:
             _put([output.open_stdout()], [1])
-        copy = output if is_watched and self.welcome else None
+        _Copying.output = output if is_watched and self.welcome else None
         sys.stdin = sys.__stdin__ = open(0, closefd=False)  # type: ignore[misc]  # noqa: SIM115
-        sys.stdout = sys.__stdout__ = _unbuffered(1, sys.stdout, copy)  # type: ignore[misc]
-        sys.stderr = sys.__stderr__ = _unbuffered(2, sys.stderr, copy)  # type: ignore[misc]
+        sys.stdout = sys.__stdout__ = _unbuffered(1, sys.stdout)  # type: ignore[misc]
+        sys.stderr = sys.__stderr__ = _unbuffered(2, sys.stderr)  # type: ignore[misc]
 
     def give_back(self) -> None:
         """Let go of the command's streams, whose reader waits for every writer to close them."""
         for fd in STANDARD if self.welcome else ():
             os.dup2(self._own[fd], fd)
+        _Copying.output = None  # The rank's own file is relayed anyway.
 
 
 @not_compiled
 class _Copying(io.TextIOWrapper):
     """Also sends what is written to the coordinator, for a notebook that attaches."""
 
-    copy: Output
+    output: Output | None = None
 
     def write(self, text: str) -> int:
         count = super().write(text)
-        self.copy.copy(text)
+        if self.output is not None:
+            self.output.copy(text)
         return count
 
 
-def _unbuffered(fd: int, like: TextIO, copy: Output | None) -> Any:
+def _unbuffered(fd: int, like: TextIO) -> Any:
     raw = io.FileIO(fd, "w", closefd=False)
     raw.name = like.name
-    kind = _Copying if copy else io.TextIOWrapper
+    kind = _Copying if _Copying.output else io.TextIOWrapper
     stream: Any = kind(raw, like.encoding, like.errors, write_through=True)
     stream.mode = "w"
-    if copy:
-        stream.copy = copy
     return stream
 
 

@@ -42,7 +42,7 @@ class Blobs(Dataset):
 
 def parse():
     parser = argparse.ArgumentParser()
-    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--lr", type=float, default=0.05)
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--context", default="fork")

@@ -29,6 +29,7 @@ def main():
     assert training_args.world_size == 2
     trainer.train()
     trainer.save_model("result")
+    trainer.accelerator.wait_for_everyone()
     losses = [each.get("loss") or each.get("eval_loss") for each in trainer.state.log_history]
     torch.save(losses, f"result/losses{training_args.process_index}.pt")
 
