@@ -3,26 +3,42 @@
 import ipaddress
 import socket
 from contextlib import suppress
+from typing import NamedTuple
 
 import psutil
 
 LOOPBACK = "127.0.0.1"
 EVERY = "0.0.0.0"
 
-# Bridges for containers and virtual machines have the same address on many hosts.
-_LAST_RESORT = ("docker", "br-", "virbr", "veth", "cni", "flannel", "lxc", "lxd")
+_BRIDGES = ("docker", "br-", "virbr", "veth", "cni", "flannel", "lxc", "lxd")
 
 
-def listed() -> list[tuple[str, str]]:
-    """Each IPv4 address that is up, after its interface's name. The likeliest to serve is first."""
+class Attachment(NamedTuple):
+    interface: str
+    address: str
+    network: str  # As in 10.0.0.0/24.
+
+
+def networks() -> list[Attachment]:
+    """Each IPv4 address that is up. The likeliest to serve is first."""
     states = psutil.net_if_stats()
     found = [
-        (name, entry.address)
+        Attachment(name, entry.address, _network(entry.address, entry.netmask))
         for name, entries in psutil.net_if_addrs().items()
         for entry in entries
         if entry.family == socket.AF_INET and (name not in states or states[name].isup)
     ]
-    return sorted(found, key=lambda one: (is_loopback(one[1]), one[0].startswith(_LAST_RESORT)))
+    return sorted(found, key=lambda one: (is_loopback(one.address), is_bridge(one.interface)))
+
+
+def listed() -> list[tuple[str, str]]:
+    """The interface and the address of each of the `networks`."""
+    return [(name, address) for name, address, _ in networks()]
+
+
+def is_bridge(name: str) -> bool:
+    """Whether it serves containers or virtual machines, and so has one address on many hosts."""
+    return name.startswith(_BRIDGES)
 
 
 def name_of(address: str) -> str:
@@ -50,3 +66,7 @@ def is_this_host(host: str) -> bool:
 
 def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
+
+
+def _network(address: str, mask: str | None) -> str:
+    return str(ipaddress.ip_network(f"{address}/{mask or 32}", strict=False))

@@ -6,12 +6,13 @@ It stays small and never imports torch, so it can always notice that the coordin
 import json
 import os
 import pickle
+import platform
 import shutil
 import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -41,6 +42,12 @@ from nbdist.protocol.syncing import Write
 
 _BEAT_SECONDS = 1.0
 _PARTING_SECONDS = 30
+_DIRECT_SECONDS = 0.9  # After that a host that ssh reaches takes a tunnel.
+_UNREACHABLE = (
+    "{} cannot reach {} at {}. Name an interface that it can reach with --env "
+    "NBDIST_INTERFACE=NAME, or ports that the firewall leaves open with --env "
+    "NBDIST_PORTS=FIRST-LAST."
+)
 
 
 def main() -> None:
@@ -49,24 +56,23 @@ def main() -> None:
     config = AgentConfig(**json.loads(text))
     if task := identity.identify(config.launcher):
         config = replace(config, name=f"{config.name}{task.rank}")
-    if config.parent is None:
-        config = replace(config, urls=network.reachable(config.urls))
     identity.forget_other_launchers(config)
     processes.adopt_orphans()
     folder = folders.make()
     config = replace(config, logs=str(folders.for_logs(config.logs, folder)))
     logs.start(Path(str(config.logs), f"agent-{config.name}.log"))
-    log.info("Process %d, for the coordinator at %s.", os.getpid(), config.urls[0])
-    try:
-        Agent(config, task, folder).serve()
-    finally:
-        processes.end_descendants()
-        log.info("All that it started has ended.")
-        folders.remove(folder)
+    with ExitStack() as last:  # A tunnel's end tells the launcher that all else has ended.
+        try:
+            agent = Agent(config, task, folder)
+            agent.serve(agent.find_coordinator(last))
+        finally:
+            processes.end_descendants()
+            log.info("All that it started has ended.")
+            folders.remove(folder)
 
 
 class Agent:
-    """One host's loop, on the process's only Python thread. It returns when the ranks must end."""
+    """One host's loop, on the process's main thread. It returns when the ranks must end."""
 
     def __init__(self, config: AgentConfig, task: LaunchedTask | None, folder: Path) -> None:
         self._config = config
@@ -75,6 +81,7 @@ class Agent:
         self._forkserver: int | None = None
         self._pipe: Connection | None = None
         self._follower = None if config.follower is None else Connection(config.follower)
+        self._tunnel_ports: tuple[int, int] | None = None  # For tasks and output.
         self._has_ranks = False
         self._ends_at = float("inf")  # Once it has been signalled.
         self._signals = processes.watch_signals(
@@ -93,13 +100,36 @@ class Agent:
             self._pipe, self._forkserver = ours, processes.fork(run, folder / "forkserver.out")
             theirs.close()
 
-    def serve(self) -> None:
+    def find_coordinator(self, last: ExitStack) -> str:
+        """Give the address at which this host reaches it, and tell the fork server."""
+        from nbdist.agent.lifeline import is_coordinator
+
+        config, urls = self._config, self._config.urls
+        if config.launcher == "ssh":
+            answering = network.reachable(urls, _DIRECT_SECONDS)
+            urls = [url for url in answering if is_coordinator(url, config.key)]
+        elif config.parent is None and not (urls := network.reachable(urls)):
+            whom = "the leading node" if config.follower else "the notebook"
+            raise SystemExit(_UNREACHABLE.format(platform.node(), whom, ", ".join(config.urls)))
+        if urls:
+            url = urls[0]
+        else:
+            from nbdist.agent.tunnel import HostEnd
+
+            tunnel = HostEnd(config.orphan_seconds)
+            last.callback(tunnel.close)
+            url, self._tunnel_ports = tunnel.url, tunnel.engine_ports
+        log.info("Process %d, for the coordinator at %s.", os.getpid(), url)
+        self._tell_forkserver((url, urls))
+        return url
+
+    def serve(self, url: str) -> None:
         import zmq
 
         from nbdist.agent.lifeline import Lifeline
         from nbdist.protocol import channel
 
-        lifeline = Lifeline(self._config, self._config.urls[0])
+        lifeline = Lifeline(self._config, url)
         socket = lifeline.connect()
         poller = zmq.Poller()
         pipes = {self._pipe.fileno(): self._pipe} if self._pipe else {}
@@ -124,6 +154,7 @@ class Agent:
                 if isinstance(message, Spawn):
                     self._has_ranks = True
                     self._lease.hold(message.memory)
+                    message = replace(message, ports=self._tunnel_ports or message.ports)
                 if isinstance(message, Write):
                     channel.send(
                         socket, Reply(message.ticket, syncing.write(self._folder, message))

@@ -34,14 +34,15 @@ _QUIET_SECONDS = 1.0  # By then the first ranks have started, and have no rival 
 
 
 def serve(pipe: Connection, config: AgentConfig, task: LaunchedTask | None, folder: Path) -> None:
-    url, log_folder = config.urls[0], Path(config.logs or folder)
+    log_folder = Path(config.logs or folder)
     logs.start(log_folder / f"forkserver-{config.name}.log")
     with _frozen():
         from nbdist.agent import inventory
         from nbdist.rank import bootstrap
 
         bootstrap.preload()
-    pipe.send(inventory.take(config.urls, task, folder))
+    url, direct = pipe.recv()  # Meanwhile the agent has found its way to the coordinator.
+    pipe.send(inventory.take(direct, task, folder))
     log.info("Process %d has imported torch.", os.getpid())
     exits = processes.watch_signals(signal.SIGCHLD, signal.SIGTERM)
     ranks: dict[str, int] = {}

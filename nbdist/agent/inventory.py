@@ -18,7 +18,8 @@ _USERS_CHOICES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "OMP_NUM_THREADS")
 
 
 def take(urls: Sequence[str], task: LaunchedTask | None, folder: Path) -> HostReady:
-    routes = {host: interfaces.route_to(host) for host in map(network.host_of, urls)}
+    """Survey this host, which reaches the coordinator at `urls`, or with none by a tunnel."""
+    routes = network.routes(urls)
     address, interface = next(iter(routes.values()))
     with network.reserve_port("") as holder:
         free_port = holder.getsockname()[1]
@@ -38,6 +39,7 @@ def take(urls: Sequence[str], task: LaunchedTask | None, folder: Path) -> HostRe
         },
         task=task,
         routes=routes,
+        tunnelled=not urls,
         loopback=interfaces.name_of(interfaces.LOOPBACK) or "lo",
         first_core=min(cores),
         own_variables=[name for name in _USERS_CHOICES if os.environ.get(name)],

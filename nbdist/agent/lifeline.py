@@ -2,6 +2,7 @@
 
 import os
 import time
+import uuid
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
@@ -11,6 +12,21 @@ from nbdist.protocol import channel
 from nbdist.protocol.control import AgentConfig
 
 _PROBE_SECONDS = 1.0
+_HANDSHAKE_MILLISECONDS = 3000
+
+
+def is_coordinator(url: str, key: str) -> bool:
+    """Whether what listens there holds the key. A private address may be anyone's."""
+    socket = channel.dealer(key, uuid.uuid4().hex)
+    try:
+        wanted = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
+        events = socket.get_monitor_socket(wanted)
+        socket.connect(url)
+        if not events.poll(_HANDSHAKE_MILLISECONDS):
+            return False
+        return recv_monitor_message(events)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED
+    finally:
+        socket.context.destroy(linger=0)
 
 
 class Lifeline:

@@ -1,6 +1,7 @@
 """This host's way to the coordinator."""
 
 import errno
+import os
 import selectors
 import socket
 import time
@@ -8,14 +9,16 @@ from collections.abc import Sequence
 from typing import cast
 from urllib.parse import urlsplit
 
+from nbdist import interfaces
+
 _CONNECT_SECONDS = 8.0
 _LATECOMER_SECONDS = 0.3
 
 
-def reachable(urls: Sequence[str]) -> list[str]:
+def reachable(urls: Sequence[str], seconds: float = _CONNECT_SECONDS) -> list[str]:
     """Those of the coordinator's addresses that answer, in their order."""
     probes = {socket.socket(): url for url in urls}
-    answered, deadline = set(), time.monotonic() + _CONNECT_SECONDS
+    answered, deadline = set(), time.monotonic() + seconds
     with selectors.DefaultSelector() as selector:
         for probe, url in probes.items():
             probe.setblocking(False)
@@ -30,12 +33,6 @@ def reachable(urls: Sequence[str]) -> list[str]:
                     deadline = min(deadline, time.monotonic() + _LATECOMER_SECONDS)
     for probe in probes:
         probe.close()
-    if not answered:
-        raise SystemExit(
-            f"{socket.gethostname()} cannot reach the notebook at {', '.join(urls)}. Name an "
-            "interface that it can reach with --env NBDIST_INTERFACE=NAME, or ports that the "
-            "firewall leaves open with --env NBDIST_PORTS=FIRST-LAST."
-        )
     return [url for url in urls if url in answered]
 
 
@@ -46,8 +43,21 @@ def refuses(url: str) -> bool:
         return probe.connect_ex(_address(url)) == errno.ECONNREFUSED
 
 
-def host_of(url: str) -> str:
-    return _address(url)[0]
+def routes(urls: Sequence[str]) -> dict[str, tuple[str, str]]:
+    """This host's address and interface towards each of `urls`, and then on each of its networks.
+
+    The likeliest network comes first: the one that the user names, or by which ssh came in.
+    """
+    found = {host: interfaces.route_to(host) for host, _ in map(_address, urls)}
+    named = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+    came_to = os.environ.get("SSH_CONNECTION", "").split()[2:3]
+    own = [each for each in interfaces.networks() if not interfaces.is_loopback(each.address)]
+    own = [each for each in own if each.interface == named] or [
+        each for each in own if each.address in came_to or not interfaces.is_bridge(each.interface)
+    ]
+    for each in sorted(own, key=lambda each: each.address not in came_to):
+        found.setdefault(each.network, (each.address, each.interface))
+    return found or {interfaces.LOOPBACK: interfaces.route_to(interfaces.LOOPBACK)}
 
 
 def reserve_port(address: str) -> socket.socket:

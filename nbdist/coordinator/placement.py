@@ -51,6 +51,7 @@ def counts(given: Sequence[int | None], total: int | None) -> list[int | None]:
 def place(offers: Sequence[Offer], options: Options) -> list[Place]:
     """Ranks are numbered in the order of the offers. Agents at one address share a host."""
     offers = _on_one_network(offers)
+    _check_addresses(offers)
     on_gpus = _uses_gpus(offers, options)
     gpus = {offer.agent: _gpus(offer.host, options) if on_gpus else () for offer in offers}
     slots = [
@@ -99,7 +100,10 @@ def place(offers: Sequence[Offer], options: Options) -> list[Place]:
 
 
 def _on_one_network(offers: Sequence[Offer]) -> Sequence[Offer]:
-    """Hosts that reach the same address of the notebook's are the likeliest to reach each other."""
+    """Choose addresses by which the hosts are likeliest to reach each other.
+
+    Those are the ones that reach the same address of the notebook's, or else share a network.
+    """
     for target in offers[0].host.routes:
         if all(target in offer.host.routes for offer in offers):
             routes = [offer.host.routes[target] for offer in offers]
@@ -108,6 +112,19 @@ def _on_one_network(offers: Sequence[Offer]) -> Sequence[Offer]:
                 for offer, (address, interface) in zip(offers, routes, strict=True)
             ]
     return offers
+
+
+def _check_addresses(offers: Sequence[Offer]) -> None:
+    """Refuse hosts behind tunnels that have one private address, as rented containers do."""
+    holders: dict[str, HostReady] = {}
+    for host in (offer.host for offer in offers):
+        first = holders.setdefault(host.address, host)
+        if first.hostname != host.hostname and (first.tunnelled or host.tunnelled):
+            raise BadOption(
+                f"{first.hostname} and {host.hostname} both have the address {host.address}, so "
+                "their ranks could not reach each other. Name an interface that joins them with "
+                "--env GLOO_SOCKET_IFNAME=NAME, or use one host."
+            )
 
 
 def _interfaces(host: HostReady, one_host: bool) -> dict[str, str]:

@@ -162,7 +162,8 @@ class Server:
         self._watch(hosts.control, hosts.receive_control)
         self._watch(hosts.iopub, hosts.receive_output)
         self._events.append(events.Listening(hosts.engine_ports))
-        self._launcher.put(Contact(hosts.port, hosts.key, str(self._folder), traits.orphan_seconds))
+        folder, outlast = str(self._folder), traits.orphan_seconds
+        self._launcher.put(Contact(hosts.port, hosts.key, folder, outlast, hosts.engine_ports))
 
     def _remember(self, file: str, text: str) -> None:
         """Keep a cell's source, for a stack from a crash or from a rank that cannot answer."""

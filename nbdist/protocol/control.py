@@ -239,18 +239,20 @@ class LaunchedTask:
 @dataclass(frozen=True)
 class HostReady:
     hostname: str
-    address: str  # The one from which it reaches the coordinator.
+    address: str  # The one from which it reaches the coordinator, or else its likeliest.
     interface: str
     free_port: int
     cores: int
     gpus: Sequence[str]
     versions: Mapping[str, str]
     task: LaunchedTask | None = None
-    # For each of the coordinator's addresses that it reaches, from which address and interface.
+    # Its address and interface towards each of the coordinator's that it reaches, and on each of
+    # its networks.
     routes: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     loopback: str = "lo"
     first_core: int = 0  # Agents that are bound to different cores differ in this.
     own_variables: Sequence[str] = ()  # Which of those that we would set are set there already.
+    tunnelled: bool = False  # It cannot connect to the coordinator, so ssh carries its connections.
 
 
 @dataclass(frozen=True)

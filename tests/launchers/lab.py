@@ -136,8 +136,8 @@ class Lab:
             settings.write_text(
                 f"Port 2222\nHostKey {folder}/host_key\nAuthorizedKeysFile {folder}/user_key.pub\n"
                 f"StrictModes no\nPidFile none\nPermitRootLogin yes\nSetEnv TMPDIR={folder / host}"
-                + " NCCL_SOCKET_IFNAME=theirs"
-                * (host == "beta")
+                + " NCCL_SOCKET_IFNAME=theirs" * (host == "beta")
+                + "\nDisableForwarding yes" * (host == "alpha")
             )
             self.daemon(host, "/usr/sbin/sshd", "-D", "-e", "-f", settings)
             self.await_daemons(lambda host=host: _answers(HOSTS[host], 2222))
@@ -210,6 +210,20 @@ PartitionName=urgent Nodes=ALL PriorityTier=2
             yield
         finally:
             self.ip("notebook", f"link set {host} master switch")
+
+    @contextmanager
+    def ruled(self, host, *rules):
+        """These of `ip rule`'s come before a host's routes, in this order."""
+        with ExitStack() as undo:
+            for rule in reversed(rules):
+                self.ip(host, f"rule add {rule}")
+                undo.callback(self.ip, host, f"rule delete {rule}")
+            yield
+
+    def behind_nat(self, host):
+        """The notebook reaches that host's sshd, and the host's own calls get no answer."""
+        to = f"to {HOSTS[host]}"
+        return self.ruled("notebook", f"{to} ipproto tcp dport 2222 lookup main", f"{to} blackhole")
 
     def processes(self, host):
         """All that run there but the daemons."""

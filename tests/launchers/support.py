@@ -10,8 +10,11 @@ import psutil
 
 import nbdist
 from nbdist.cli import main
+from nbdist.client.cluster import Cluster
 from nbdist.client.observer import Observer
+from nbdist.client.session import Session
 from nbdist.protocol import registry
+from nbdist.protocol.options import Options, read
 from tests.faults.healthy import assert_healthy, states
 from tests.support.kernel import Kernel
 from tests.support.leaks import assert_all_end, descendants
@@ -36,6 +39,11 @@ class Notices(Observer):
 
     def notice(self, text):
         self.texts.append(text)
+
+
+def over_ssh(config, hosts="alpha:1,beta:1", arguments=(), sync=None, **env):
+    given = read(hosts=hosts, env=env, launcher_args=["-F", str(config), *arguments], sync=sync)
+    return Cluster(Session(Options(device="cpu", launcher="ssh", **given), Observer()))
 
 
 def healthy(cluster):

@@ -16,11 +16,7 @@ import torch
 import nbdist
 from nbdist import MismatchError, RankDiedError, RankError, StartError
 from nbdist.client import overview, push_pull
-from nbdist.client.cluster import Cluster
-from nbdist.client.observer import Observer
-from nbdist.client.session import Session
 from nbdist.doctor import examine
-from nbdist.protocol.options import Options, read
 from nbdist.ranksets import BadOption
 from tests.faults.healthy import assert_healthy, fails, press_stop, states, when
 from tests.launchers.lab import HOSTS, NOTEBOOK
@@ -31,17 +27,13 @@ from tests.launchers.support import (
     assert_keys_are_hidden,
     healthy,
     outliving_its_kernel,
+    over_ssh,
 )
 from tests.support.kernel import Kernel
 from tests.support.leaks import assert_all_end, wait_until
 from tests.support.processes import processes_of
 
 pytestmark = pytest.mark.launchers
-
-
-def start(config, hosts="alpha:1,beta:1", arguments=(), **env):
-    given = read(hosts=hosts, env=env, launcher_args=["-F", str(config), *arguments])
-    return Cluster(Session(Options(device="cpu", launcher="ssh", **given), Observer()))
 
 
 class TestRunningRanks:
@@ -52,7 +44,7 @@ class TestRunningRanks:
         extra.mkdir()
         (extra / "sitecustomize.py").write_text("EARLY = True")
         env = {"WORD": AWKWARD, "PYTHONPATH": str(extra), "NBDIST_PORTS": "40000-40011"}
-        with start(ssh_config, "alpha:2,beta:2", **env) as cluster:
+        with over_ssh(ssh_config, "alpha:2,beta:2", **env) as cluster:
             cluster.push({"keep": 41})
             yield cluster
         lab.assert_tidy()
@@ -220,7 +212,7 @@ def test_a_named_cluster_outlives_its_kernel_but_not_its_coordinator(lab, ssh_co
 
 @pytest.mark.slow
 def test_a_snapshot_outlives_a_hosts_agent(lab, ssh_config):
-    with start(ssh_config) as cluster:
+    with over_ssh(ssh_config) as cluster:
         cluster.run("x = rank + 5")
         cluster.snapshot("x")
         agent = psutil.Process(cluster.status()[1].pid).parent().parent()
@@ -235,13 +227,7 @@ def test_a_snapshot_outlives_a_hosts_agent(lab, ssh_config):
 
 def test_ssh_never_prompts(lab, ssh_config):
     with pytest.raises(StartError, match=r"(?s)ssh to alpha ended.*verification failed.*prompt"):
-        start(ssh_config, "alpha:1", ["-oUserKnownHostsFile=/dev/null"])
-
-
-def test_an_unreachable_notebook_is_explained(lab, ssh_config):
-    with pytest.raises(StartError, match=r"alpha cannot reach the notebook at tcp://10\.78\.0\.1"):
-        start(ssh_config, "alpha:1", NBDIST_INTERFACE="decoy")
-    lab.assert_tidy()
+        over_ssh(ssh_config, "alpha:1", ["-oUserKnownHostsFile=/dev/null"])
 
 
 def test_a_named_python_on_a_host_with_an_awkward_name(lab, ssh_config):
@@ -250,7 +236,7 @@ def test_a_named_python_on_a_host_with_an_awkward_name(lab, ssh_config):
     python.chmod(0o755)
     arguments = [f"-oHostName={HOSTS['beta']}"]
     env = {"NBDIST_PYTHON": python, "NBDIST_INTERFACE": "switch", "PYTHONPATH": os.getcwd()}
-    with start(ssh_config, "gpu_box.1+2", arguments, **env) as cluster:
+    with over_ssh(ssh_config, "gpu_box.1+2", arguments, **env) as cluster:
         assert cluster.call(os.getenv, "CHOSEN") == ["yes", "yes"]
         assert cluster.status()[0].transport == "native"
         healthy(cluster)
@@ -273,6 +259,6 @@ def test_a_named_python_on_a_host_with_an_awkward_name(lab, ssh_config):
 def test_another_version_is_named(lab, ssh_config, tmp_path, code, theirs, ours):
     (tmp_path / "sitecustomize.py").write_text(code)
     with pytest.raises(StartError) as caught:
-        start(ssh_config, "beta:1", PYTHONPATH=tmp_path)
+        over_ssh(ssh_config, "beta:1", PYTHONPATH=tmp_path)
     assert f"beta has {theirs}, but the notebook has {ours}" in str(caught.value)
     lab.assert_tidy()

@@ -19,6 +19,7 @@ class Contact:
     key: str = field(repr=False)
     logs: str
     orphan_seconds: int
+    engine_ports: tuple[int, int]
 
 
 class Launcher(ABC):

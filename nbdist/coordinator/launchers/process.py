@@ -1,6 +1,7 @@
 """A launcher's own child process, and what it said."""
 
 import os
+import signal
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -42,11 +43,11 @@ class Process:
             return None
         return f"{name} ended with code {self.code}.\n{self.said()}".strip()
 
-    def stop(self, grace: float = 0.0) -> None:
+    def stop(self, grace: float = 0.0, number: int = signal.SIGTERM) -> None:
         """End the process. It has `grace` seconds to end by itself."""
         with suppress(subprocess.TimeoutExpired):
             self._child.wait(grace)
-        self._child.terminate()
+        self._child.send_signal(number)
         try:
             self._child.wait(_TERMINATE_SECONDS)
         except subprocess.TimeoutExpired:
