@@ -26,7 +26,10 @@ from nbdist.logs import log
 from nbdist.protocol.control import (
     CONFIG_VARIABLE,
     GRACE_SECONDS,
+    REACH_SECONDS,
     AgentConfig,
+    Ask,
+    GetReach,
     Heartbeat,
     HostFailed,
     LaunchedTask,
@@ -162,6 +165,9 @@ class Agent:
                 elif isinstance(message, Relayed) and self._follower:
                     with suppress(OSError):
                         self._follower.send_bytes(frame)
+                elif isinstance(message, Ask) and isinstance(message.question, GetReach):
+                    reached = network.answers(message.question.url, REACH_SECONDS)
+                    channel.send(socket, Reply(message.ticket, reached))
                 elif isinstance(message, Leave):
                     self._ends_at = 0
                 elif not isinstance(message, Heartbeat):

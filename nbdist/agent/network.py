@@ -38,9 +38,12 @@ def reachable(urls: Sequence[str], seconds: float = _CONNECT_SECONDS) -> list[st
 
 def refuses(url: str) -> bool:
     """Whether the host answers that nothing listens there."""
-    with socket.socket() as probe:
-        probe.settimeout(_LATECOMER_SECONDS)
-        return probe.connect_ex(_address(url)) == errno.ECONNREFUSED
+    return _knock(url, _LATECOMER_SECONDS) == errno.ECONNREFUSED
+
+
+def answers(url: str, seconds: float) -> bool:
+    """Whether the host answers at all."""
+    return _knock(url, seconds) in (0, errno.ECONNREFUSED)
 
 
 def routes(urls: Sequence[str]) -> dict[str, tuple[str, str]]:
@@ -66,6 +69,12 @@ def reserve_port(address: str) -> socket.socket:
     holder.bind((address, 0))
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     return holder
+
+
+def _knock(url: str, seconds: float) -> int:
+    with socket.socket() as probe:
+        probe.settimeout(seconds)
+        return probe.connect_ex(_address(url))
 
 
 def _address(url: str) -> tuple[str, int]:

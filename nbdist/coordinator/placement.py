@@ -99,6 +99,16 @@ def place(offers: Sequence[Offer], options: Options) -> list[Place]:
     return places
 
 
+def doubtful_paths(offers: Sequence[Offer]) -> list[tuple[Offer, HostReady]]:
+    """Pair each agent with the next host behind a tunnel, which it may be unable to reach."""
+    offers, pairs = _on_one_network(offers), []
+    for index, offer in enumerate(offers):
+        others = (each.host for each in (*offers[index:], *offers[:index]) if each.host.tunnelled)
+        if far := next((host for host in others if host.address != offer.host.address), None):
+            pairs.append((offer, far))
+    return pairs
+
+
 def _on_one_network(offers: Sequence[Offer]) -> Sequence[Offer]:
     """Choose addresses by which the hosts are likeliest to reach each other.
 

@@ -11,6 +11,7 @@ from nbdist.protocol.tasks import Finished, Pong, Prompt, Task
 ORPHAN_SECONDS = 60  # Remote ranks end once the coordinator is out of reach this long.
 DEAF_SECONDS = 2.0  # An abort goes ahead without a rank that has been silent for this long.
 GRACE_SECONDS = 30.0  # From a SIGTERM to the end, as under torchrun.
+REACH_SECONDS = 5.0  # For one host to answer another.
 CONFIG_VARIABLE = "NBDIST_AGENT"
 LOCAL_AGENT = "local"  # The name of one that is the coordinator's own child.
 
@@ -173,12 +174,18 @@ class GetStack(NamedTuple):
     engines: Sequence[str] = ()
 
 
+class GetReach(NamedTuple):
+    """Asks an agent whether another host answers at this address, if only to refuse."""
+
+    url: str
+
+
 @dataclass(frozen=True)
 class Ask:
     """A question that wants a Reply with its ticket."""
 
     ticket: int
-    question: StoreCall | Meet | GetTime | GetStack
+    question: StoreCall | Meet | GetTime | GetStack | GetReach
 
 
 @dataclass(frozen=True)

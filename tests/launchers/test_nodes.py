@@ -71,7 +71,8 @@ def node(tmp_path, monkeypatch):
     """Starts a node's command. At the end, all that any of them has started must be gone."""
     monkeypatch.setenv("NBDIST_KEY_FILE", str(tmp_path / "home" / "key"))
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    with socket.create_server(("", 0)) as free:
+    monkeypatch.setenv("NBDIST_INTERFACE", "lo")
+    with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     commands = []
 
@@ -228,12 +229,12 @@ def test_a_follower_that_is_ended_leaves_nothing_and_another_may_take_its_place(
 @pytest.mark.launchers
 @pytest.mark.parametrize("node_ranks", [(0, 1, 2), (None, None, None)], ids=["static", "c10d"])
 def test_nodes_on_two_hosts(lab, node, node_ranks):
-    """Of the two on the leader's host, one has come by loopback."""
-    shared = {"nnodes": 3, "host": "alpha"}
-    far = node(node_ranks[2], prefix=lab.on("beta"), ranks=2, **shared)
+    """The two nodes on the leader's host know it only as localhost."""
+    shared = {"nnodes": 3, "host": "localhost", "env": {"NBDIST_INTERFACE": ""}}
+    far = node(node_ranks[2], prefix=lab.on("beta"), ranks=2, **shared | {"host": "alpha"})
     leader = node(node_ranks[0], prefix=lab.on("alpha"), **shared)
     leader.await_saying("Waiting for")
-    near = node(node_ranks[1], prefix=lab.on("alpha"), **shared | {"host": "localhost"})
+    near = node(node_ranks[1], prefix=lab.on("alpha"), **shared)
     names = ("GROUP_RANK", "MASTER_ADDR", "GLOO_SOCKET_IFNAME")
     assert leader.each(f"[os.uname()[1], *map(os.getenv, {names})]") == [
         [host, group, HOSTS["alpha"], "wire"]

@@ -5,12 +5,13 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from nbdist import cgroups
-from nbdist.agent import folders, inventory
+from nbdist import cgroups, interfaces
+from nbdist.agent import folders, inventory, network
 from nbdist.coordinator import launchers
 from nbdist.coordinator.launchers import mpi, slurm_queue, slurm_requests, ssh
 from nbdist.coordinator.launchers.slurm import arrange
@@ -103,6 +104,23 @@ def test_hosts_use_a_network_that_all_of_them_are_on():
     assert "NCCL_SOCKET_IFNAME" not in second
     alone = place([Offer("2", far)], Options())[0].env
     assert alone["GLOO_SOCKET_IFNAME"] == "lo" and "NCCL_SOCKET_IFNAME" not in alone
+
+
+def test_hosts_behind_tunnels_offer_the_network_that_ssh_or_the_user_chose(monkeypatch):
+    own = [("eth0", "172.17.0.2"), ("eth1", "10.0.0.5"), ("docker0", "172.18.0.1")]
+    attached = [interfaces.Attachment(*each, f"net of {each[0]}") for each in own]
+    monkeypatch.setattr(interfaces, "networks", lambda: attached)
+    monkeypatch.setenv("SSH_CONNECTION", "192.0.2.1 50000 10.0.0.5 22")
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    assert list(network.routes([])) == ["net of eth1", "net of eth0"]
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "eth0")
+    assert network.routes([]) == {"net of eth0": ("172.17.0.2", "eth0")}
+
+
+def test_two_containers_with_one_address_are_not_taken_for_one_host():
+    offers = [Offer(name, host(name, address="172.17.0.2", tunnelled=True)) for name in "ab"]
+    with pytest.raises(BadOption, match=r"a and b both have the address 172\.17\.0\.2"):
+        place(offers, Options())
 
 
 def test_what_cannot_be_placed_is_refused():
@@ -243,7 +261,8 @@ with nbdist.start(2, device="cpu") as cluster:
 def test_only_a_few_hosts_log_in_at_once(monkeypatch):
     started = []
     monkeypatch.setattr(ssh.remote, "program", lambda name, hint: name)
-    monkeypatch.setattr(ssh.Process, "start", lambda line, *_: started.append(line[-2]))
+    silent = SimpleNamespace(said=lambda: "")
+    monkeypatch.setattr(ssh.Process, "start", lambda line, *_: started.append(line[-2]) or silent)
     launcher = ssh.SshLauncher(options(launcher="ssh", hosts="n[01-12]"))
     monkeypatch.setattr(launcher, "briefing", lambda contact, agent: "")
     launcher.launch(None)

@@ -150,8 +150,7 @@ def is_ours(process):
 
 
 def test_a_host_is_not_misled_by_a_stranger_at_the_notebooks_address(lab, ssh_config):
-    """alpha has the notebook's other address itself, and is reached through beta, which is not
-    tunnelled. Their logins share connections."""
+    """alpha has the notebook's other address itself. Its jump host, beta, needs no tunnel."""
     config = lab.folder / "jumping"
     config.write_text(
         f"Host alpha\n ProxyJump beta\nHost *\n ControlMaster auto\n ControlPath {lab.folder}/%n\n"
@@ -169,6 +168,16 @@ def test_a_host_is_not_misled_by_a_stranger_at_the_notebooks_address(lab, ssh_co
                 healthy(cluster)
     finally:
         lab.ip("alpha", "address delete 10.78.0.1/32 dev lo")
+    lab.assert_tidy()
+
+
+def test_hosts_that_cannot_reach_each_other_are_named(lab, ssh_config):
+    with (
+        lab.ruled("alpha", f"to {HOSTS['beta']} prohibit"),
+        lab.ruled("beta", f"to {HOSTS['alpha']} prohibit"),
+        pytest.raises(StartError, match=rf"alpha cannot reach beta at {HOSTS['beta']} \(wire\)"),
+    ):
+        over_ssh(ssh_config, NBDIST_INTERFACE="decoy")
     lab.assert_tidy()
 
 

@@ -234,7 +234,7 @@ class ClusterState:
         self.replies[ticket := next(self._serials)] = None
         return ticket
 
-    def ask(self, name: str, question: control.GetStack | Work[object]) -> int:
+    def ask(self, name: str, question: control.GetStack | control.GetReach | Work[object]) -> int:
         """Put a question, or concurrent work, to a rank or an agent, and give its ticket."""
         ticket = self.new_ticket()
         if isinstance(question, Work):

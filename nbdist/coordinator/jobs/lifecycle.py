@@ -66,6 +66,7 @@ def launch(job: Job, traits: events.LauncherTraits, environment: Environment) ->
     deployment = job.cluster.deployment = Deployment(traits, environment, DeploymentPhase.RUNNING)
     job.cluster.post(events.Launch(traits))
     yield from _until(job, lambda: deployment.status.offers, lambda: deployment.status.progress)
+    yield from _check_paths(job.cluster)
 
 
 def place(cluster: ClusterState, options: Options) -> list[placement.Place]:
@@ -137,6 +138,24 @@ def shut_down(
         cluster.post(events.StopLauncher(deployment.heard_at.keys() - deployment.lost, last))
     while deployment.phase is not DeploymentPhase.STOPPED:
         yield
+
+
+def _check_paths(cluster: ClusterState) -> Steps[None]:
+    """Raise if hosts behind tunnels cannot reach each other, which gloo takes minutes to find."""
+    pairs = placement.doubtful_paths(cluster.deployment.status.offers or ())
+    tickets = [
+        cluster.ask(offer.agent, control.GetReach(f"tcp://{far.address}:{far.free_port}"))
+        for offer, far in pairs
+    ]
+    answers = yield from cluster.answers(tickets, 2 * control.REACH_SECONDS)
+    for (offer, far), reached in zip(pairs, answers, strict=True):
+        if reached is False:
+            raise StartError(
+                f"{offer.host.hostname} cannot reach {far.hostname} at {far.address} "
+                f"({far.interface}). ssh carries only the notebook's connections, so the hosts "
+                "need a network between them, with open ports. Name its interface with --env "
+                "GLOO_SOCKET_IFNAME=NAME, or use one host."
+            )
 
 
 def _until(job: Job, done: Callable[[], object], stage: Callable[[], str]) -> Steps[None]:

@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import re
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, astuple, replace
@@ -79,9 +78,7 @@ class NodesLauncher(local.LocalLauncher):
         self._desk: Desk | None = None
         if named := options.setting("INTERFACE"):
             self.listen_on = addresses.own(named)[0]
-        elif re.fullmatch(r"127(\.\d+){3}", self._rendezvous.host):
-            self.listen_on = self._rendezvous.host
-        elif self._key and self._rendezvous.host != "localhost":
+        elif self._key:  # As torchrun does: this node may call itself localhost, and others not.
             self.listen_on = interfaces.EVERY
 
     def launch(self, contact: Contact) -> None:

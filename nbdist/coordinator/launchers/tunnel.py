@@ -94,7 +94,7 @@ class CoordinatorEnd:
         before, deadline = tunnel.heard_at, time.monotonic() + _LOGIN_SECONDS
         reader, writer = await asyncio.open_unix_connection(sock=ours, limit=CHUNK_BYTES)
         with theirs:  # asyncio's own subprocesses can hang when they are cancelled.
-            ssh = subprocess.Popen(command, stdin=theirs, stdout=theirs)
+            ssh = subprocess.Popen(command, stdin=theirs.fileno(), stdout=theirs.fileno())
         carrying = asyncio.create_task(tunnel.carry(reader, writer))
         try:
             while not carrying.done() and time.monotonic() < deadline:
