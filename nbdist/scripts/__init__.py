@@ -1,1 +1,1 @@
-"""Runs a script on a cluster, in place of torchrun."""
+"""`nbdist run`, which takes the place of torchrun."""
