@@ -13,6 +13,7 @@ from nbdist.protocol.tasks import Finished, Pong, Prompt, Task
 
 ORPHAN_SECONDS = 60  # Remote ranks end once the coordinator is out of reach this long.
 DEAF_SECONDS = 2.0  # An abort goes ahead without a rank that has been silent for this long.
+REACH_SECONDS = 5.0  # For one host to answer another.
 PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 GRACE_VARIABLE = "NBDIST_GRACE_SECONDS"  # `nbdist run` sets it, for --shutdown-timeout.
 GRACE_SECONDS = float(os.environ.get(GRACE_VARIABLE, 30))  # From a SIGTERM to the end.
@@ -180,12 +181,18 @@ class GetStack(NamedTuple):
     engines: Sequence[str] = ()
 
 
+class GetReach(NamedTuple):
+    """Asks an agent whether another host answers at this address, if only to refuse."""
+
+    url: str
+
+
 @dataclass(frozen=True)
 class Ask:
     """A question that wants a Reply with its ticket."""
 
     ticket: int
-    question: StoreCall | Meet | GetTime | GetStack
+    question: StoreCall | Meet | GetTime | GetStack | GetReach
 
 
 @dataclass(frozen=True)
@@ -246,18 +253,20 @@ class LaunchedTask:
 @dataclass(frozen=True)
 class HostReady:
     hostname: str
-    address: str  # The one from which it reaches the coordinator.
+    address: str  # The one from which it reaches the coordinator, or else its likeliest.
     interface: str
     free_port: int
     cores: int
     gpus: Sequence[str]
     versions: Mapping[str, str]
     task: LaunchedTask | None = None
-    # For each of the coordinator's addresses that it reaches, from which address and interface.
+    # Its address and interface towards each of the coordinator's that it reaches, and on each of
+    # its networks.
     routes: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     loopback: str = "lo"
     first_core: int = 0  # Agents that are bound to different cores differ in this.
     own_variables: Sequence[str] = ()  # Which of those that we would set are set there already.
+    tunnelled: bool = False  # It cannot connect to the coordinator, so ssh carries its connections.
 
 
 @dataclass(frozen=True)
