@@ -35,7 +35,6 @@ from nbdist.protocol.control import (
     LaunchedTask,
     Leave,
     Leaving,
-    Relayed,
     Reply,
     Shutdown,
     Signalled,
@@ -162,9 +161,6 @@ class Agent:
                     channel.send(
                         socket, Reply(message.ticket, syncing.write(self._folder, message))
                     )
-                elif isinstance(message, Relayed) and self._follower:
-                    with suppress(OSError):
-                        self._follower.send_bytes(frame)
                 elif isinstance(message, Ask) and isinstance(message.question, GetReach):
                     reached = network.answers(message.question.url, REACH_SECONDS)
                     channel.send(socket, Reply(message.ticket, reached))
@@ -179,8 +175,14 @@ class Agent:
                     channel.send(socket, news)
                 except (EOFError, OSError):
                     poller.unregister(fd)
-            if ready.keys() & follower:  # It never writes, so it has closed the pipe.
-                self._ends_at = 0
+            if self._follower and ready.keys() & follower:
+                number = self._follower_says()
+                if number is not None and self._has_ranks:
+                    channel.send(socket, Signalled(number))
+                    if number != signal.SIGINT:  # That stops the job, and the leader then ends us.
+                        self._begin_grace()
+                else:
+                    self._ends_at = 0
             if self._signals in ready:
                 numbers = os.read(self._signals, 1024)
                 if signal.SIGHUP in numbers or (signal.SIGTERM in numbers and not self._has_ranks):
@@ -205,6 +207,12 @@ class Agent:
         if self._follower is not None:  # A command leaves no process behind.
             self._lease.free()
         self._tidy_for_coordinator()
+
+    def _follower_says(self) -> int | None:
+        """Give a signal that this node's command passes on, or None if that has gone."""
+        with suppress(EOFError, OSError):
+            return self._follower.recv() if self._follower else None
+        return None
 
     def _begin_grace(self) -> None:
         self._ends_at = min(self._ends_at, time.monotonic() + GRACE_SECONDS)

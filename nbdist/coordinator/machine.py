@@ -1,5 +1,6 @@
 """The coordinator's state machine: events in, commands out, and the clients' jobs between."""
 
+import signal
 import traceback
 from collections.abc import Callable
 from typing import TypeVarTuple
@@ -12,6 +13,7 @@ from nbdist.coordinator.cluster.phases import DeploymentPhase
 from nbdist.coordinator.cluster.state import Clock, ClusterState, Steps
 from nbdist.coordinator.jobs import procedures, syncing
 from nbdist.coordinator.jobs.audience import Follower
+from nbdist.coordinator.jobs.job import ON_ANOTHER_NODE
 from nbdist.coordinator.scheduler import ENDING, Ending, Scheduler
 from nbdist.errors import DistributedError
 from nbdist.protocol import control, requests
@@ -145,18 +147,17 @@ class StateMachine:
             case events.FromHost(engine, Observed() as seen) if rank := cluster.rank_of(engine):
                 if self.scheduler.job is not None:
                     self.scheduler.job.judge(rank.rank, seen)
-            case events.FromHost(sender, control.Signalled()):
-                self._shutdown.on_signal(sender)
+            case events.FromHost(_, control.Signalled(signal.SIGINT)):
+                if (job := self.scheduler.job) is not None and not job.cancelled:
+                    job.cancel(ON_ANOTHER_NODE)
+            case events.FromHost(sender, control.Signalled(number)):
+                self._shutdown.on_signal(sender, number)
             case events.FromHost(sender, message, frames):
                 self._listener.receive(sender, message, frames)
             case events.RankOutput(engine, task, data) if rank := cluster.rank_of(engine):
                 job = self.scheduler.outputs.add(task, rank.rank, data) or self.scheduler.current
                 if job is not None and task in job.progress.tasks:
                     job.audience.show(requests.Output([(rank.rank, data)]))
-                    place, has_followers = rank.place, cluster.options.rendezvous is not None
-                    if has_followers and place.agent != control.LOCAL_AGENT and not job.visited:
-                        printed = control.Relayed(place.rank, place.local_rank, data)
-                        cluster.post(events.ToHost(place.agent, printed))
             case events.FromClient(client, ticket, message, frames):
                 if client in self.clients:
                     self.clients[client] = self._now()

@@ -16,6 +16,7 @@ from nbdist.ranksets import BadOption
 
 def run(job: Job, spec: requests.Run, work: tasks.RunCell, script: Script) -> Steps[None]:
     """Run the script that the ranks were started for, or go on with it from its folder."""
+    job.cluster.was_signalled = False
     if spec.resume is None:
         found = yield from _read(job)
         if found.finished is not None:

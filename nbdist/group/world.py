@@ -57,6 +57,7 @@ class World:
         self.disrupted = False  # A call has failed here through no fault of this rank's.
         self.tracer: Callable[[Call], Any] | None = None
         self.take_interrupt: Callable[[], bool] = lambda: False
+        self.before_init: Callable[[], None] = lambda: None
         self.tell_coordinator: Callable[[Any], None] | None = None
         self.lost_graphs: WeakSet[graphs.Graph] = WeakSet()
         self.futures = Futures(self.ledger, device)
@@ -167,6 +168,7 @@ class World:
 
     def begin_script(self) -> None:
         """A cell calls `init_process_group`, which renews a default group that it has aborted."""
+        self.before_init()
         default = self.groups[WORLD]
         if default.dispatcher.log.down and not default.dispatcher.log.aborted:
             self._retire(default)

@@ -141,7 +141,9 @@ class Answer:
 
 @dataclass(frozen=True)
 class Signalled:
-    """A rank or an agent was sent SIGTERM. It goes on until it may Leave, or its grace is over."""
+    """A rank or an agent was signalled. It goes on until it may Leave, or its grace is over."""
+
+    number: int = signal.SIGTERM  # Only a node's own command passes on another.
 
 
 @dataclass(frozen=True)
@@ -316,20 +318,11 @@ class Exited:
 
 
 @dataclass(frozen=True)
-class Relayed:
-    """A rank's pickled output, for the command that started its agent."""
-
-    rank: int
-    local_rank: int
-    data: bytes
-
-
-@dataclass(frozen=True)
 class Shutdown:
     keep_snapshots: bool = False  # The next agent, or else the coordinator, frees them.
 
 
-ToAgent = Heartbeat | Spawn | Kill | Shutdown | Ask | Write | Leave | Relayed
+ToAgent = Heartbeat | Spawn | Kill | Shutdown | Ask | Write | Leave
 FromAgent = Heartbeat | HostReady | HostFailed | Signalled | Leaving | Exited | Reply
 
 # For `doctor`.

@@ -15,7 +15,7 @@ class Script:
 
     argv: tuple[str, ...]  # The file or the module, and then its arguments.
     is_module: bool = False
-    directory: str | None = None
+    directory: str = "."
     fills_cores: bool = False  # With no GPU and no count, each core gets a rank.
     role: str = "default"
     run_id: str = "none"
@@ -63,6 +63,6 @@ class Welcome:
     """The answer, which carries three descriptors. A node's command may differ from the others'."""
 
     argv: Sequence[str]
-    directory: str | None
+    directory: str
     env: Mapping[str, str]
     is_redirected: bool  # Its standard error is a log, and not the command's.

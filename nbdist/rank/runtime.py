@@ -67,7 +67,8 @@ class Runtime:
         self._reporting = threading.Lock()
         self.termination = Termination()
         self._gauge, self._signals = Gauge(device), SignalGuard(self.termination.handler)
-        self._late_settings = settings.LateSettings() if device.type == "cuda" else None
+        is_script, on_gpu = order.script is not None, device.type == "cuda"
+        self._late_settings = settings.LateSettings(is_script) if on_gpu else None
         self._output = output.Output(folder / f"{order.engine}.out", self.interrupts.take)
         self._log = MetricsLog(self._output.flush)
         training.on_log, self._output.metrics = self._log.add, self._log.take
@@ -351,6 +352,8 @@ class Runtime:
         world = World(store, order.rank, order.size, order.backend, self.device, True)
         world.take_interrupt, world.tell_coordinator = self.interrupts.take, self._link.tell
         world.hides_default = order.script is not None
+        if world.hides_default and self._late_settings is not None:
+            world.before_init = self._late_settings.before_group
         self._output.timestamps.ledger = world.ledger
         return world
 

@@ -30,16 +30,28 @@ def choose_gpu(device: torch.device, chosen: Sequence[int]) -> torch.device:
 class LateSettings:
     """Tells a cell on a GPU rank that CUDA or NCCL has read a setting before the cell made it."""
 
-    def __init__(self) -> None:
-        self._known = _read()
+    def __init__(self, in_script: bool) -> None:
+        self._known, self._in_script = _read(), in_script
+
+    def before_group(self) -> None:
+        """Refuse a script that has chosen other GPUs than those that it would use."""
+        if (chosen := os.environ.get(_VISIBLE)) != self._known.get(_VISIBLE):
+            raise RuntimeError(
+                f"CUDA had started before the script set {_VISIBLE}={chosen}. Set it for the "
+                "command instead, and choose each rank's GPU by LOCAL_RANK."
+            )
+        self.after_cell()
 
     def after_cell(self) -> None:
         known, self._known = self._known, _read()
         if late := {name: value for name, value in self._known.items() if known.get(name) != value}:
             flags = " ".join(f"--env {shlex.quote(f'{k}={v}')}" for k, v in late.items())
+            who, how = (
+                ("the script", "nbdist run") if self._in_script else ("this cell", "%dist restart")
+            )
             print(
-                f"CUDA and NCCL had started before this cell set {', '.join(late)}. For that to "
-                f"take effect, run `%dist restart {flags}`.",
+                f"CUDA and NCCL had started before {who} set {', '.join(late)}. For that to "
+                f"take effect, run `{how} {flags}`.",
                 file=sys.stderr,
             )
 

@@ -23,8 +23,8 @@ _DETACH_SECONDS = 20.0  # A start that takes longer, as in Slurm's queue, is not
 def main(words: Sequence[str]) -> int:
     try:
         flags = command_line.read(words)
-        options = plan.cluster_options(flags)
         os.environ.update(plan.environment(flags))
+        options = plan.cluster_options(flags)
         return _detached(flags, options) if flags.detach else _run(flags, options, lambda _: None)
     except (BadOption, DistributedError, KeyboardInterrupt, OSError) as error:
         routing.say(str(error) or "Stopped.")
@@ -39,7 +39,7 @@ def _run(flags: Namespace, options: Options, on_start: Callable[[str], None]) ->
 
             if not nodes.leads(options.rendezvous):
                 on_start("")
-                return nodes.follow(options.rendezvous, options.env)
+                return nodes.follow(options.rendezvous, options.env, signals)
         return Leader(options, flags.name, routes, console).run(signals, on_start)
 
 

@@ -118,7 +118,9 @@ class Leader(Observer):
             routing.write(descriptor, "".join(message.pieces).encode())
 
     def notice(self, text: str) -> None:
-        self._notice = text.replace("Press stop", "Press Ctrl-C")
+        self._notice = re.sub(
+            "Press (?:stop|(again))", lambda found: f"Press Ctrl-C {found[1] or ''}".strip(), text
+        )
 
     def say(self, text: str) -> None:
         self._routes.flush()

@@ -2,19 +2,16 @@
 
 import json
 import os
-import pickle
 import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from queue import Queue
 from typing import Any
 
 import zmq
@@ -23,13 +20,9 @@ from zmq.utils.monitor import recv_monitor_message
 from nbdist import interfaces, spawn
 from nbdist.errors import StartError
 from nbdist.protocol import channel, joining
-from nbdist.protocol.control import Relayed
 from nbdist.protocol.options import Rendezvous
 from nbdist.protocol.requests import Farewell
-from nbdist.protocol.tasks import Output
 from nbdist.ranksets import BadOption
-
-OnOutput = Callable[[int, int, Output], None]  # Takes a rank, its local rank, and what it wrote.
 
 _POLL_SECONDS = 0.05
 _KEY_SECONDS = 3.0  # For a shared file system to show the key that the leader has just made.
@@ -37,7 +30,6 @@ _REJOIN_SECONDS = 30.0  # In a restart the leader listens again at once.
 _WORD_SECONDS = 30.0  # For the leader to notice that an agent has died, and say what follows.
 _LAST_WORD_SECONDS = 2.0
 _TOLD_SECONDS = 10.0  # For an agent that was told to end.
-_MAX_UNSHOWN_BYTES = 64 * 2**20
 _leads: dict[int, socket.socket] = {}  # By port. Each is held until this process ends.
 
 
@@ -58,16 +50,16 @@ def leads(rendezvous: Rendezvous) -> bool:
 
 
 def follow(
-    rendezvous: Rendezvous, env: Mapping[str, str], on_output: OnOutput | None = None
+    rendezvous: Rendezvous, env: Mapping[str, str], handled: Iterable[signal.Signals]
 ) -> int:
     """Run this node's ranks until the job ends, and give its exit code. Main thread only.
 
     `env` is added to this process's environment. The leader's last words, or why there are none,
-    go to standard error. `on_output` is called on another thread, and not after this returns.
+    go to standard error. The `handled` signals are passed on.
     """
-    with _Display(on_output) as display, _signals() as signals:
+    with _signals(handled) as signals:
         try:
-            follower = _Follower(rendezvous, env, signals, display)
+            follower = _Follower(rendezvous, env, signals)
             patience = rendezvous.timeout
             while (farewell := follower.serve(patience)) is None:
                 patience = _REJOIN_SECONDS
@@ -78,47 +70,12 @@ def follow(
     return farewell.code
 
 
-class _Display:
-    """Shows output on a thread, so that a blocked terminal never holds up the agent."""
-
-    def __init__(self, on_output: OnOutput | None) -> None:
-        self._on_output = on_output
-        self._waiting: Queue[Relayed | None] = Queue()
-        self._taken = self._shown = self._skipped = 0  # In bytes.
-        self._thread = threading.Thread(target=self._serve, name="nbdist-output", daemon=True)
-
-    def __enter__(self) -> "_Display":
-        self._thread.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._waiting.put(None)
-        self._thread.join()
-        if self._skipped:
-            print("Output came faster than it was read, and some was skipped.", file=sys.stderr)
-
-    def put(self, printed: Relayed) -> None:
-        if self._taken - self._shown > _MAX_UNSHOWN_BYTES:
-            self._skipped += len(printed.data)
-        else:
-            self._taken += len(printed.data)
-            self._waiting.put(printed)
-
-    def _serve(self) -> None:
-        while printed := self._waiting.get():
-            if self._on_output is not None:
-                self._on_output(printed.rank, printed.local_rank, pickle.loads(printed.data))
-            self._shown += len(printed.data)
-
-
 class _Follower:
     """Joins the leader, and runs an agent for it."""
 
-    def __init__(
-        self, rendezvous: Rendezvous, env: Mapping[str, str], signals: list[int], display: _Display
-    ) -> None:
+    def __init__(self, rendezvous: Rendezvous, env: Mapping[str, str], signals: list[int]) -> None:
         self._rendezvous, self._env = rendezvous, dict(env)
-        self._signals, self._display = signals, display
+        self._signals = signals
         self._join = joining.Join.of(rendezvous)
         self._where = f"{rendezvous.host}:{rendezvous.port}"
         self._file = joining.key_file()
@@ -203,16 +160,18 @@ class _Follower:
         return word["ended"] and Farewell(*word["ended"])
 
     def _relay(self, line: "_Line", agent: subprocess.Popen, pipe: Connection) -> dict[str, Any]:
-        """Pass on signals and output while the agent runs. Gives the leader's word, if it came."""
+        """Pass on signals while the agent runs. Gives the leader's word, if it came."""
         word: dict[str, Any] = {}
         passed, deadline = 0, float("inf")
         with suppress(EOFError, OSError):
             while time.monotonic() < deadline:
-                if pipe.poll(_POLL_SECONDS):
-                    self._display.put(pickle.loads(pipe.recv_bytes()))
+                if pipe.poll(_POLL_SECONDS):  # The agent never writes, so it has ended.
+                    break
                 for number in self._signals[passed:]:
-                    at_once = number == signal.SIGHUP or (number == signal.SIGINT and passed)
-                    agent.send_signal(signal.SIGHUP if at_once else signal.SIGTERM)
+                    if number == signal.SIGINT and passed:
+                        agent.send_signal(signal.SIGHUP)  # Which ends it at once.
+                    else:
+                        pipe.send(number)
                     passed += 1
                 if not word and (word := line.hear()):
                     deadline = time.monotonic() + (_TOLD_SECONDS if word["told"] else 0)
@@ -272,12 +231,12 @@ class _Line:
 
 
 @contextmanager
-def _signals() -> Iterator[list[int]]:
+def _signals(handled: Iterable[signal.Signals]) -> Iterator[list[int]]:
     """Collect the signals that end a command, but for those that it was started to ignore."""
     heard: list[int] = []
     earlier = {
         number: signal.signal(number, lambda number, _: heard.append(number))
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+        for number in handled
         if signal.getsignal(number) != signal.SIG_IGN
     }
     try:

@@ -18,6 +18,7 @@ from nbdist.protocol.options import Options, Rendezvous, check_seconds
 from nbdist.protocol.scripts import Script
 from nbdist.protocol.syncing import PREFIX
 from nbdist.ranksets import BadOption
+from nbdist.scripts import preamble
 
 _STATIC_PORT, _C10D_PORT = 29500, 29400
 _JOIN_SECONDS = 600.0
@@ -33,6 +34,8 @@ def cluster_options(flags: Namespace) -> Options:
     given = options.read(
         env=flags.env, hosts=flags.hosts, launcher_args=flags.launcher_args, sync=flags.sync
     )
+    early = preamble.settings(flags.argv[0], flags.module and not flags.run_path)
+    given["env"] = given.get("env", {}) | early
     device = "cuda" if flags.nproc_per_node == "gpu" and flags.device == "auto" else flags.device
     given |= {"device": device, "backend": flags.backend, "launcher": flags.launcher}
     if flags.launcher != "local":

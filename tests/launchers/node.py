@@ -1,6 +1,7 @@
 """The command of one node. As the leader it obeys lines of Python, and answers each in JSON."""
 
 import json
+import signal
 import sys
 
 from nbdist.client.cluster import Cluster
@@ -11,10 +12,6 @@ from nbdist.protocol import requests
 from nbdist.protocol.options import Options, Rendezvous
 from nbdist.ranksets import BadOption
 from nbdist.scripts import nodes
-
-
-def show(rank, local_rank, output):
-    print(f"[{rank} {local_rank}] {''.join(output.pieces)}", end="", flush=True)
 
 
 class Progress(Observer):
@@ -43,7 +40,11 @@ def lead(rendezvous):
 if __name__ == "__main__":
     given = Rendezvous(**json.loads(sys.argv[1]))
     try:
-        code = lead(given) if nodes.leads(given) else nodes.follow(given, {"GIVEN": "yes"}, show)
+        code = (
+            lead(given)
+            if nodes.leads(given)
+            else nodes.follow(given, {"GIVEN": "yes"}, [signal.SIGTERM])
+        )
     except (DistributedError, BadOption) as error:
         sys.exit(str(error))
     assert code is None or "torch" not in sys.modules

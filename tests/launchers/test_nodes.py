@@ -127,11 +127,10 @@ def test_nodes_run_restart_and_end_together(node):
     assert leader.each("[os.environ['OWN'], os.environ['AGAIN']]") == [[o, "1"] for o, _ in own]
 
     everyone += [p for c in (leader, middle, last) for p in descendants(c.process.pid)]
-    leader.do("(cluster.run('print(\"from\", rank)'), finish(0, ''))")
-    for follower, lines in ((middle, ["[1 0] from 1", "[2 1] from 2"]), (last, ["[3 0] from 3"])):
+    leader.do("finish(0, '')")
+    for follower in (middle, last):
         follower.ends(0)
         assert follower.said == ""
-        assert sorted(follower.process.stdout.read().splitlines()) == lines
     assert_all_end(everyone)
 
 

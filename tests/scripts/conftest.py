@@ -90,10 +90,10 @@ def command(tmp_path):
 def script(command, tmp_path):
     """`script(code, *flags)` starts `nbdist run` on two CPU ranks."""
 
-    def start(code, *flags, arguments=(), runner=NBDIST, **rest):
+    def start(code, *flags, arguments=(), runner=NBDIST, gpus=False, env=None, **rest):
         (tmp_path / "train.py").write_text(textwrap.dedent(code).lstrip("\n"))
-        rest["env"] = {"CUDA_VISIBLE_DEVICES": ""} | rest.get("env", {})
-        return command(*runner, TWO, *flags, "train.py", *arguments, **rest)
+        env = ({} if gpus else {"CUDA_VISIBLE_DEVICES": ""}) | (env or {})
+        return command(*runner, TWO, *flags, "train.py", *arguments, env=env, **rest)
 
     return start
 

@@ -61,7 +61,17 @@ class TestOnNccl:
                 dist.all_reduce(x)
                 print(x)
         """
-        env = {"CUDA_VISIBLE_DEVICES": "0,1"} | (on_nccl(2)["env"] or {})
-        ended = script(code, "--backend=nccl", env=env).ends(1)
+        ended = script(code, "--backend=nccl", gpus=True, env=on_nccl(2)["env"]).ends(1)
         assert "rank 0 waits in all_reduce, which rank 1 will never call" in ended.err
         assert "train.py, line 5" in ended.err
+
+    def test_it_runs_on_the_gpus_that_it_names_or_not_at_all(self, script):
+        code = """
+            import os, torch
+            os.environ["CUDA_VISIBLE_DEVICES"] = {}
+            torch.distributed.init_process_group()
+            print(torch.cuda.device_count(), end="")
+        """
+        assert script(code.format('"0"'), gpus=True).ends().out == "11"
+        late = script(code.format('os.environ["LOCAL_RANK"]'), gpus=True).ends(1)
+        assert "CUDA had started before the script set CUDA_VISIBLE_DEVICES" in late.err

@@ -74,7 +74,8 @@ def test_the_same_command_goes_on(command, tmp_path, expected, ending):
 
 
 def test_a_folder_is_kept_for_its_own_command(script, tmp_path):
-    def run(*arguments, code=LOOP.format(before=""), **env):
+    def run(*arguments, code=None, **env):
+        code = code or LOOP.format(before="")
         return script(code, "--snapshot-dir=kept", arguments=arguments, env=env)
 
     assert "killed by SIGKILL" in run("a", DIE_AT=150).ends(1).err

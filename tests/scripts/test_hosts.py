@@ -75,15 +75,15 @@ def test_each_host_has_its_own_output_and_all_have_the_verdict(nodes, tmp_path):
         assert each.out == f"[default0]:{number} 0\n[default0]:{number} 1\n"
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGINT"])
 def test_the_same_commands_go_on_after_a_signal_to_each(nodes, torchruns, name):
-    words = "--snapshot-dir=kept", "--signals-to-handle=SIGTERM,SIGUSR1", "classify.py"
+    words = "--snapshot-dir=kept", "--signals-to-handle=SIGTERM,SIGUSR1,SIGINT", "classify.py"
     commands = nodes(*words, env={"SLOW_FROM": 10})
     commands[0].until_slow()
     for each in reversed(commands):
         each.process.send_signal(getattr(signal, name))
     for each in commands:
-        assert name in each.ends(1, 25).err
+        assert name.replace("SIGINT", "Stopped at a safe point") in each.ends(1, 25).err
     leader, follower = nodes(*words)
     assert "The script goes on after step 1." not in leader.ends().err
     assert "The script goes on after step" in leader.err

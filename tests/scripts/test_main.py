@@ -47,7 +47,7 @@ def test_it_sees_what_it_would_under_torchrun(command, tmp_path, how):
     (tmp_path / "tools/train.py").write_text(DESCRIBE.replace("\n    ", "\n"))
     for folder in ("", "tools"):
         (tmp_path / folder / "comm.py").write_text(f"WHOSE = {folder!r}")
-    flags = "--master_port 29731 --rdzv-id job --role learner --max-restarts 2".split()
+    flags = "--master_port=29731", "--rdzv-id=job", "--role=learner", "--max-restarts=2"
     env = {"PET_NPROC_PER_NODE": 2, "SLURM_PROCID": 7, "CUDA_VISIBLE_DEVICES": ""}
     seen = []
     for runner in (TORCHRUN, NBDIST):
@@ -205,3 +205,15 @@ def test_an_exported_notebook_runs(command, tmp_path):
     (tmp_path / "sum.ipynb").write_text(json.dumps(notebook | {"nbformat": 4, "metadata": {}}))
     subprocess.run(["nbdist", "export", tmp_path / "sum.ipynb"], check=True)
     assert command(*NBDIST, TWO, "--device=cpu", "sum.py").ends().out.count("2.0") == 2
+
+
+def test_what_it_sets_before_importing_torch_counts(script):
+    code = """
+        import os
+        os.environ["OMP_NUM_THREADS"] = "2"
+        os.environ.setdefault("OMP_NUM_THREADS", "3")
+        import torch
+        os.environ["OMP_NUM_THREADS"] = "4"
+        print(torch.get_num_threads(), end="")
+    """
+    assert script(code).ends().out == script(code, runner=TORCHRUN).ends().out != "11"

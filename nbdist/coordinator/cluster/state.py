@@ -70,7 +70,7 @@ class ClusterState:
         self.farewell: Farewell | None = None
         self.ranks: list[RankState] = []
         self.store = Store()
-        self.was_signalled = False  # Ever, and in any of its processes.
+        self.was_signalled = False  # In any of its processes, since its script began.
         self.generation = 0
         # In this generation, though the ranks may not have heard yet: every group, or these.
         self.all_aborted = False

@@ -15,6 +15,8 @@ from nbdist.protocol.status import JobStatus
 from nbdist.protocol.tasks import is_scripts
 from nbdist.protocol.work import Frames, Work
 
+ON_ANOTHER_NODE = "Ctrl-C on another node"
+_SAME_PRESS_SECONDS = 1.0
 _ENDS = (JobPhase.SUCCEEDED, JobPhase.FAILED, JobPhase.CANCELLED)
 
 
@@ -70,6 +72,7 @@ class Job:
         self._frames = frames
         self._results: Mapping[int, Frames] = {}
         self._cancels = self._cancels_taken = 0
+        self._cancelled_elsewhere_at = float("-inf")
         self._record("new", "submitted" if submitter else "the coordinator's own")
 
     @property
@@ -101,6 +104,11 @@ class Job:
         return self._cancels > self._cancels_taken
 
     def cancel(self, cause: str) -> None:
+        now = self.cluster.clock.monotonic()
+        if now - self._cancelled_elsewhere_at < _SAME_PRESS_SECONDS:  # srun passes it to each node.
+            return
+        if cause == ON_ANOTHER_NODE:
+            self._cancelled_elsewhere_at = now
         self._cancels += 1
         self.cluster.record(self.label, "asked to stop", cause)
 

@@ -28,6 +28,9 @@ class Stop:
         self._job, self._task, self._cluster = job, task, job.cluster
         self._now = job.cluster.clock.monotonic
         self._since = self._now()
+        # A script that misses its safe point loses its place. Half its grace is for the snapshot.
+        at_stake = job.is_script and job.cancelled
+        self._patience = control.GRACE_SECONDS / 2 if at_stake else SAFE_POINT_SECONDS
         self._halt = self._cluster.halt(task, "stop", busy)
 
     @property
@@ -49,8 +52,8 @@ class Stop:
         if self.phase is HaltPhase.HOLDING:
             self._choose(busy, waited)
         elif self.phase is HaltPhase.APPROACHING and rest:
-            if waited > SAFE_POINT_SECONDS:
-                self._at_once(busy, f"no safe point came in {SAFE_POINT_SECONDS:g} s")
+            if waited > self._patience:
+                self._at_once(busy, f"no safe point came in {self._patience:g} s")
             elif waited > _NOTICE_SECONDS:
                 self._job.audience.notice(f"Stopping when this step ends.{_AGAIN}")
         elif not rest and (self.phase is HaltPhase.APPROACHING or self._are_handling(busy)):
@@ -66,7 +69,7 @@ class Stop:
     def _choose(self, busy: Sequence[int], waited: float) -> None:
         positions = self._halt.positions
         self.was_training = any(position.training for position in positions.values())
-        patience = SAFE_POINT_SECONDS if self.was_training else POSITION_SECONDS
+        patience = self._patience if self.was_training else POSITION_SECONDS
         if self._task.prompts:
             self._at_once(busy, "a rank waits at a prompt")
         elif any(rank not in positions for rank in busy):

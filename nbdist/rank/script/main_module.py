@@ -65,8 +65,7 @@ class MainModule:
         given = {"TORCHELASTIC_ERROR_FILE": str(folder / f"{order.engine}.error.json")}
         for name, value in (given | dict(welcome.env if welcome else {})).items():
             os.environ.setdefault(name, value)
-        with suppress(OSError, TypeError):  # Another host may not have it.
-            os.chdir(welcome.directory if welcome else script.directory)  # type: ignore[arg-type]
+        self._directory = welcome.directory if welcome else script.directory
         self._program, *arguments = welcome.argv if welcome else script.argv
         self._arguments = [w.replace("${local_rank}", str(order.local_rank)) for w in arguments]
         self._plain = [getattr(owner, name, _ABSENT) for owner, name in _TAKEN]
@@ -95,6 +94,8 @@ class MainModule:
         if sys.version_info < (3, 14):
             self._namespace["__annotations__"] = {}
         shell.set_current(False)
+        with suppress(OSError):  # Another host may not have it.
+            os.chdir(self._directory)
         if self._script.synced_file is not None:
             self._program = self._in_copy(self._script.synced_file)
         sys.argv = ["-m" if self._script.is_module else self._program, *self._arguments]

@@ -29,6 +29,7 @@ STAGES = (
     # First what rests on the driver and on NCCL's own code, of which the simulator is only a model.
     Stage("hardware", 4.5, ("tests/faults/test_steps.py", "tests/faults/test_nccl_hazards.py")),
     Stage("memory", 3, ("tests/faults/test_memory.py",), alone=True),
+    Stage("scripts", 3, ("tests/scripts",)),
     Stage("snapshots", 6, ("tests/long_runs",)),
     Stage("drill", 4, ("tests/gpu", "tests/transports/test_gpu.py", "tests/group")),
     Stage("benchmarks", 5, alone=True),
