@@ -40,7 +40,8 @@ def run(job: Job, spec: requests.Run, work: tasks.RunCell, script: Script) -> St
             yield from _end(job, tasks.EndScript(exits=not stays), control.GRACE_SECONDS)
         raise
     # After a signal, a script's own handler may have ended it early.
-    yield from _end(job, tasks.EndScript(succeeded=True, finished=not job.cluster.was_signalled))
+    finished = job.progress.steps > 0 and not job.cluster.was_signalled
+    yield from _end(job, tasks.EndScript(succeeded=True, finished=finished))
 
 
 def _read(job: Job) -> Steps[tasks.ScriptRead]:

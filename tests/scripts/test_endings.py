@@ -26,6 +26,7 @@ LOOP = """
         if stop:
             break
     print(f"ends at {{step}}, heard {{heard}}, with {{model.module.bias.item()}};", end="")
+    dist.destroy_process_group()
 """
 
 
@@ -76,8 +77,10 @@ def test_the_same_command_goes_on(command, tmp_path, expected, ending):
 def test_a_folder_is_kept_for_its_own_command(script, tmp_path):
     def run(*arguments, code=None, **env):
         code = code or LOOP.format(before="")
-        return script(code, "--snapshot-dir=kept", arguments=arguments, env=env)
+        return script(code, "--snapshot-dir=kept", *flags, arguments=arguments, env=env)
 
+    flags = ["--restarts=1"]
+    run("--help", code="pass").ends(), run("--slip", code="1 / 0").ends(1), flags.clear()
     assert "killed by SIGKILL" in run("a", DIE_AT=150).ends(1).err
     assert "kept holds the run of `nbdist run … train.py a`" in run("b").ends(1).err
     edited = run("a", code="print('edited')").ends()
@@ -155,7 +158,7 @@ def test_a_new_rank_has_the_scripts_patches(script, tmp_path):
     code = LOOP.format(before=before)
     hurt = script(code, "--restarts=1", env={"DIE_AT": 10}).ends()
     assert "Restart 1 of 1" in hurt.err
-    assert hurt.out == script(code).ends().out
+    assert (hurt.out, "") == ((plain := script(code).ends()).out, plain.err)
 
 
 def test_what_cannot_be_resumed_is_refused_with_a_remedy_that_works(script, tmp_path):
@@ -172,7 +175,7 @@ def test_what_cannot_be_resumed_is_refused_with_a_remedy_that_works(script, tmp_
 def test_a_wandb_run_goes_on(script, tmp_path):
     before = "import wandb; run = wandb.init(config={'rate': 2}); config = wandb.config"
     logs = "events.at_step(step), wandb.log({'step': step}), run.log({'rate': config.rate})"
-    code = LOOP.replace("events.at_step(step)", logs).format(before=before)
+    code = LOOP.format(before=before).replace("events.at_step(step)", logs)
     env = {
         "DIE_AT": 10,
         "WANDB_MODE": "offline",

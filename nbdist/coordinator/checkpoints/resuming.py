@@ -125,7 +125,9 @@ def _prepare_for_restarts(job: Job, work: tasks.RunCell) -> Steps[None]:
         )
     if not work.resumes:
         yield from cells.on_all(job, checkpoints.Abandon())
-    yield from snapshots.take(job, cluster.checkpoints.plan_for_restarts)
+    plan = cluster.checkpoints.plan_for_restarts
+    # A script that fails before its first step, as for a mistyped flag, must not claim its folder.
+    yield from snapshots.take(job, replace(plan, folder=None) if job.is_script else plan)
 
 
 def _restart(job: Job, spec: requests.Run, death: RankDiedError) -> Steps[None]:

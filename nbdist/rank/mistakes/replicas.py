@@ -200,9 +200,10 @@ class Replicas:
         parts = [self._copies(own) for own in by_device.values()]
         # Equal counts of calls show that no rank is ahead, as one that has joined would be.
         identity = models.key_of(model)
-        moment = identity, *key, group.dispatcher.world.generation, group.dispatcher.log.issued
+        world = group.dispatcher.world
+        moment = identity, *key, world.generation, group.dispatcher.log.issued
         replica = Replica(
-            moment, group.spec.ranks, group.size() == torch.distributed.get_world_size(), identity,
+            moment, group.spec.ranks, group.size() == world.size, identity,
             seen.name, sharded, seen.optimizer, steps, final, {}, seen.rates, seen.reduction,
             seen.may_average, seen.site, seen.mended,
         )  # fmt: skip

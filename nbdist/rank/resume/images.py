@@ -157,6 +157,9 @@ class Photographer:
                         Call(bind_name, (name, names[name])), {name: names[name]}, name, needed
                     )
 
+        # First, since a library may set its own names from these.
+        for call, values in libraries.sessions() if place is not None else ():
+            yield _Root(call, values)
         writer.wanted += sorted(used)
         yield from wanted(True)
         if named is None:
@@ -169,8 +172,6 @@ class Photographer:
         yield _Root(Call(streams.result, ("settings", process)), process)
         for owner, values in settings.of_libraries():
             yield _Root(Call(settings.assign, (owner, values)), values)
-        for call, values in libraries.sessions() if place is not None else ():
-            yield _Root(call, values)
         if "__file__" in names:  # A script has no set-up cell in which to patch a library.
             own_modules = (vars(sys.modules[name]) for name in self._imported()[1])
             files = [each.get("__file__") or "" for each in (names, *own_modules)]
@@ -241,6 +242,7 @@ class Photographer:
         """Give what a new process needs before it can read an image, in built-in types."""
         own = {name: vars(sys.modules[name]).get("__file__") for name in self._imported()[1]}
         changed = os.environb.items() - self._environ
+        changed = {each for each in changed if each[0] not in libraries.OF_ONE_PROCESS}
         return {
             "environ": {k: v for k, v in changed if not (for_disk and is_secret(os.fsdecode(k)))},
             "directory": os.getcwd(),

@@ -14,6 +14,7 @@ from nbdist.rank.resume import streams
 from nbdist.rank.resume.recipes import Recipe, loaded, rebuilder, reducer
 from nbdist.rank.resume.streams import NAMES, Call, Reader, Writer
 
+OF_ONE_PROCESS = (b"WANDB_SERVICE",)  # Variables that name what dies with a rank.
 _KEPT_ELSEWHERE = ("sys.", "torch.backends.", "nbdist.")
 _OF_A_WANDB_RUN = ("id", "entity", "project", "name", "group", "job_type")
 
