@@ -188,18 +188,6 @@ class Session:
             done.value, {r: [*itertools.islice(parts, n)] for r, n in done.frames.items()}
         )
 
-    def stay_with(
-        self, job: requests.Run, observer: Observer, on_start: Callable[[], None]
-    ) -> None:
-        """Run a job that others may visit, and follow it to its end as if they could not."""
-        with self._guard() as guard:
-            done, rest = self.submit(job, observer, guard=guard)
-            if isinstance(done, requests.Accepted):
-                on_start()
-                done = rest(guard=guard)[0]
-        if done.error is not None:
-            raise done.error.exception()
-
     def query(self, work: dict[int, Any], seconds: float) -> dict[int, Any]:
         """Get answers from those ranks that are free and quick, and wait for no busy one."""
         try:
@@ -234,14 +222,6 @@ class Session:
     def renew(self) -> None:
         """Say that the transaction is making progress."""
         self._connection.send(requests.Renew())
-
-    def pass_on(self, signal: int) -> None:
-        """Have the cluster end as it does on a SIGTERM, with this signal for their handlers."""
-        self._connection.send(requests.Signal(signal))
-
-    def bid_farewell(self, code: int, text: str) -> None:
-        """Say how the commands on other nodes are to exit, when the cluster stops."""
-        self._connection.send(requests.Farewell(code, text))
 
     def send_comm(self, comm: requests.Comm, buffers: Sequence[Any]) -> None:
         self._connection.send(comm, frames=buffers)

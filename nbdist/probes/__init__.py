@@ -297,6 +297,7 @@ SCRIPTS = Probe(
     {
         "torch.multiprocessing.spawn": "start_processes",
         "traitlets.config": "SingletonConfigurable._walk_mro SingletonConfigurable._instance",
+        "multiprocessing.process": "BaseProcess._target",
         "threading": "_shutdown",
         "atexit": "_run_exitfuncs",
     },

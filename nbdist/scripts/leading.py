@@ -21,11 +21,36 @@ from nbdist.scripts.routing import STDERR, STDOUT, Routes
 _SLOW_START_SECONDS = 5.0
 # A notebook's remedies, and a script's.
 _RESPELT = {
+    r"\sRun `%dist restart` for fresh ranks\.": "",
     r"`%dist resume --dir (.+?)` brings it back": r"it goes on with `--snapshot-dir \1`",
     "in a `%%distributed --setup` cell": "at the top of a module that the script imports",
     r" `%dist restore` puts back its variables\.": "",
     r"After a death, `%dist restart` and .*? with --dir\.": "Use --max-restarts instead.",
 }
+
+
+class _ScriptSession(Session):
+    """Adds what only the command that leads a script asks of its cluster."""
+
+    def stay_with(
+        self, job: requests.Run, observer: Observer, on_start: Callable[[], None]
+    ) -> None:
+        """Run a job that others may visit, and follow it to its end as if they could not."""
+        with self._guard() as guard:
+            done, rest = self.submit(job, observer, guard=guard)
+            if isinstance(done, requests.Accepted):
+                on_start()
+                done = rest(guard=guard)[0]
+        if done.error is not None:
+            raise done.error.exception()
+
+    def pass_on(self, number: int) -> None:
+        """Have the cluster end as it does on a SIGTERM, with this signal for their handlers."""
+        self._connection.send(requests.Signal(number))
+
+    def bid_farewell(self, code: int, text: str) -> None:
+        """Say how the commands on other nodes are to exit, when the cluster stops."""
+        self._connection.send(requests.Farewell(code, text))
 
 
 class Leader(Observer):
@@ -37,7 +62,7 @@ class Leader(Observer):
         assert options.script is not None
         self._options, self._script, self._name = options, options.script, name
         self._routes, self._console = routes, console
-        self._session: Session | None = None
+        self._session: _ScriptSession | None = None
         self._local_ranks: dict[int, int] = {}
         self._signal: signal.Signals | None = None
         self._is_passed_on = False
@@ -51,7 +76,7 @@ class Leader(Observer):
                 signal.signal(number, self._note_signal)
         if self._name is not None and registry.is_held(registry.folder_of(self._name)):
             raise self._name_taken()
-        session = Session(self._options, self, self._name)
+        session = _ScriptSession(self._options, self, self._name)
         if not session.started:
             session.detach()
             raise self._name_taken()
@@ -72,7 +97,7 @@ class Leader(Observer):
             else:
                 session.stop()
 
-    def _attempts(self, session: Session, on_start: Callable[[str], None]) -> int:
+    def _attempts(self, session: _ScriptSession, on_start: Callable[[str], None]) -> int:
         while True:
             try:
                 self._run_once(session, on_start)
@@ -90,7 +115,7 @@ class Leader(Observer):
             self._verdict = ""
             session.restart(None, {"script": script}, self)
 
-    def _run_once(self, session: Session, on_start: Callable[[str], None]) -> None:
+    def _run_once(self, session: _ScriptSession, on_start: Callable[[str], None]) -> None:
         script, status = self._script, session.cluster_status()
         self._local_ranks = {rank: at for host in status.hosts for at, rank in enumerate(host)}
         work = dict.fromkeys(range(session.size), tasks.RunCell("", 0, command=script.command))

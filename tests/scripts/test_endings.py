@@ -14,7 +14,7 @@ ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 LOOP = """
     import os, signal, sys, time, torch, torch.distributed as dist, events
     dist.init_process_group("gloo")
-    torch.manual_seed(0)
+    torch.manual_seed(dist.get_rank())
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     heard = []
@@ -111,7 +111,7 @@ def test_a_handler_that_never_ends_has_only_its_grace(script):
     assert "Ended by SIGTERM." in running.ends(1, 15).err
 
 
-@pytest.mark.parametrize("flags", [(), ("--name=killed",)])
+@pytest.mark.parametrize("flags", [(), ("--name=killed", "--restarts=1")])
 def test_a_killed_command_leaves_no_process(script, flags):
     running = script(LOOP.format(before=""), *flags, env={"SLOW_FROM": 2}).until_slow()
     running.process.kill()
@@ -151,7 +151,16 @@ def test_a_new_rank_has_the_scripts_patches(script, tmp_path):
         "    plain = F.linear\n"
         "    F.linear = lambda *args: plain(*args).sin()\n"
     )
-    before = """import tweaks; tweaks.apply(); from torch.nn import Linear; import torch._dynamo
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages/kernels.py").write_text(
+        "import torch\n"
+        "def forward(self, x): return x.cos()\n"
+        "def apply(): torch.nn.Identity.forward = forward\n"
+    )
+    before = """import tweaks; tweaks.apply(); sys.path.insert(0, "site-packages")
+    import kernels; kernels.apply(); last = torch.nn.Identity()
+    model.register_forward_hook(lambda model, args, output: last(output))
+    from torch.nn import Linear; import torch._dynamo
     forward = Linear.forward
     Linear.forward = lambda self, x: forward(self, x) / torch._dynamo.config.recompile_limit
     torch._dynamo.config.recompile_limit = 3"""

@@ -160,6 +160,7 @@ def test_a_silent_mistake_gets_its_warning(script):
     [
         "mp.spawn(work, nprocs=2)",
         "(p := mp.Process(target=work)).start(); p.join(); exit(p.exitcode)",
+        "mp.get_context('spawn').Process(target=lambda: work()).start()",
     ],
 )
 def test_a_script_that_starts_its_own_ranks_is_told_what_to_run(script, start):

@@ -144,7 +144,9 @@ class Image:
     def _enter_process(self) -> None:
         process = self._headers["process"]
         os.environb.update(process["environ"])
-        sys.path += [entry for entry in process["path"] if entry not in sys.path]
+        for at, entry in enumerate(process["path"]):  # In its place, since one may hide another.
+            if entry not in sys.path:
+                sys.path.insert(at, entry)
         with suppress(OSError):
             os.chdir(process["directory"])
         with warnings.catch_warnings(action="ignore"), gc_pause.paused():

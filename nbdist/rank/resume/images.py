@@ -185,6 +185,10 @@ class Photographer:
                 if values and os.path.exists(vars(sys.modules[module]).get("__file__") or ""):
                     yield _Root(Call(settings.assign_in, (module, name, values)), variables)
         yield from wanted(True)
+        if "__file__" in names:
+            yield _Root(
+                Call(libraries.set_grafts, (libraries.grafts(streams.library_classes()),)), {}
+            )
         if "<messages>" not in self._left_out:
             yield _Root(
                 Call(settings.set_messages, settings.of_messages(self._loggers)),

@@ -7,15 +7,18 @@ import linecache
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
-from nbdist.rank.resume import streams
+from torch.nn import Module
+
+from nbdist.rank.resume import settings, streams
 from nbdist.rank.resume.recipes import Recipe, loaded, rebuilder, reducer
 from nbdist.rank.resume.streams import NAMES, Call, Reader, Writer
 
 OF_ONE_PROCESS = (b"WANDB_SERVICE",)  # Variables that name what dies with a rank.
 _KEPT_ELSEWHERE = ("sys.", "torch.backends.", "nbdist.")
+_NO_GRAFTS = {"torch", "nbdist", "__main__", *sys.stdlib_module_names}
 _OF_A_WANDB_RUN = ("id", "entity", "project", "name", "group", "job_type")
 
 
@@ -62,6 +65,40 @@ def _targets(file: str) -> list[tuple[str, str]]:
                 ):
                     found.append((f"{imported[first]}{dot}{rest}", name))
     return found
+
+
+def grafts(kinds: Iterable[type]) -> list[tuple[str, str, str, str]]:
+    """Give what one library has put in another's models, as Liger puts its kernels.
+
+    That is each function or class of another package's, in these classes or in their modules, as
+    the owner's module and path, and its own module and name.
+    """
+    classes = {base for kind in kinds if issubclass(kind, Module) for base in kind.__mro__}
+    owners = {(each.__module__, f"{each.__qualname__}."): each for each in classes}
+    found = []
+    for (module, path), owner in (
+        owners | {(m, ""): sys.modules.get(m) for m, _ in owners}
+    ).items():
+        package = module.partition(".")[0]
+        for name, value in vars(owner).items() if owner is not None else ():
+            is_definition = type(value) is FunctionType or issubclass(type(value), type)
+            source = str(value.__module__).partition(".")[0] if is_definition else package
+            is_foreign = source != package and source not in _NO_GRAFTS
+            if is_foreign and loaded(value.__module__, value.__qualname__) is value:
+                found.append((module, path + name, value.__module__, value.__qualname__))
+    return sorted(found)
+
+
+@rebuilder
+def set_grafts(reader: Reader, found: list[tuple[str, str, str, str]]) -> None:
+    for module, path, source, name in found:
+        holder, _, attribute = path.rpartition(".")
+        owner = (
+            streams.attribute_of(reader, module, holder)
+            if holder
+            else streams.module_named(reader, module)
+        )
+        settings.assign(reader, owner, {attribute: streams.attribute_of(reader, source, name)})
 
 
 def sessions() -> Iterator[tuple[Call, dict[str, Any]]]:

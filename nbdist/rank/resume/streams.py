@@ -158,6 +158,11 @@ class Writer(cloudpickle.Pickler):
         return None
 
 
+def library_classes() -> list[type]:
+    """Give the libraries' classes that images have named so far."""
+    return list(_importable.values())
+
+
 def is_large(value: Any) -> bool:
     """Say whether it is a large container or text, and no table of objects' ids."""
     if type(value) not in _LARGE or len(value) < _LARGE[type(value)]:

@@ -14,7 +14,6 @@ from typing import Any, NoReturn
 import torch
 
 from nbdist import frames, probes
-from nbdist.errors import DistributedError
 from nbdist.group import torch_internals
 from nbdist.group.world import World
 from nbdist.protocol import checkpoints, control, syncing, tasks
@@ -24,7 +23,7 @@ from nbdist.rank.interrupts import as_task
 from nbdist.rank.ipython.output import Output
 from nbdist.rank.ipython.shell import RankShell
 from nbdist.rank.resume.places import Place
-from nbdist.rank.script import ending, source
+from nbdist.rank.script import ending, source, spawning
 from nbdist.rank.script.streams import Streams
 
 _FINISHED = "finished"  # In a folder of snapshots. It holds the script's command.
@@ -34,11 +33,6 @@ _TAKEN: tuple[tuple[Any, str], ...] = (
     *((sys, name) for name in ("stdout", "stderr", "excepthook", "displayhook", "breakpointhook")),
     *((builtins, name) for name in ("input", "display", "get_ipython", "__IPYTHON__")),
     (getpass, "getpass"),
-)
-_SPAWNS = (
-    "This script starts its own ranks, with {}, and nbdist could not watch those. Have it call its "
-    'worker once, with the rank in os.environ["RANK"] and the count in "WORLD_SIZE", and run '
-    "`nbdist run --nproc-per-node N {}`. Or run it as it is, with `python {}`."
 )
 
 
@@ -108,7 +102,7 @@ class MainModule:
             source.put_first(os.getcwd() if self._script.is_module else home)
         ending.keep_users_handlers()
         self._catch_exit(leave)
-        self._refuse_spawning()
+        spawning.refuse(self._script.command)
 
     @contextmanager
     def visited(self) -> Iterator[None]:
@@ -210,26 +204,6 @@ class MainModule:
             exit_now(status)
 
         os._exit = exit_script
-
-    def _refuse_spawning(self) -> None:
-        """Refuse child processes that would be ranks. A script with its group may have others."""
-        command, module = self._script.command, sys.modules["torch.multiprocessing.spawn"]
-        start = module.start_processes
-
-        def start_processes(*args: Any, **kwargs: Any) -> Any:
-            if not torch.distributed.is_initialized():
-                raise DistributedError(_SPAWNS.format("mp.spawn", command, command))
-            return start(*args, **kwargs)
-
-        def refuse(*_: Any, **__: Any) -> NoReturn:
-            raise DistributedError(_SPAWNS.format("multiprocessing", command, command))
-
-        def in_child() -> None:
-            torch.distributed.init_process_group = refuse
-
-        module.start_processes = torch.multiprocessing.start_processes = start_processes  # type: ignore[attr-defined]
-        if self._world is not None:
-            os.register_at_fork(after_in_child=in_child)
 
 
 def _swap(values: list[Any]) -> list[Any]:
