@@ -1,17 +1,16 @@
 """A host's end of the tunnel, for an agent that cannot connect to its coordinator."""
 
 import asyncio
-import os
 import secrets
 import select
 import socket
-import struct
 import threading
 import time
 from functools import partial
 
 from nbdist import interfaces
 from nbdist.logs import log
+from nbdist.protocol import keeping
 from nbdist.protocol.options import LEAST_PORTS
 from nbdist.protocol.tunnel import BEAT_SECONDS, CHUNK_BYTES, REQUEST, Tunnel
 
@@ -72,9 +71,7 @@ class HostEnd:
             server.close()
 
     async def _admit(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        caller = writer.get_extra_info("socket")
-        credentials = caller.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        if struct.unpack("iII", credentials)[1] == os.geteuid():
+        if keeping.is_ours(writer.get_extra_info("socket")):
             log.info("An ssh session has come for the tunnel.")
             await self._tunnel.carry(reader, writer)
         writer.close()

@@ -44,6 +44,11 @@ class _ScriptSession(Session):
         if done.error is not None:
             raise done.error.exception()
 
+    def leave(self) -> None:
+        if self._known.state == "new":  # Its start was cut short, so there is nothing to stay open.
+            self.stop()
+        super().leave()
+
     def pass_on(self, number: int) -> None:
         """Have the cluster end as it does on a SIGTERM, with this signal for their handlers."""
         self._connection.send(requests.Signal(number))

@@ -90,15 +90,16 @@ def test_it_exits_as_python_does(script, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("ending", "code", "said", "exits"),
+    ("ending", "code", "said", "printed"),
     [
-        ("os._exit(0)", 0, "", False),
-        ("os._exit(3)", 1, "rank 1 exited with code 3", False),
-        ("sys.exit('No data.')", 1, "SystemExit: No data.", True),
-        ("1 / 0", 1, "train.py, line 4", True),
+        ("os._exit(0)", 0, "", ""),
+        ("atexit.register(os._exit, 0)", 0, "", "unwinds\n"),
+        ("os._exit(3)", 1, "rank 1 exited with code 3", ""),
+        ("sys.exit('No data.')", 1, "SystemExit: No data.", "unwinds\nexits\n"),
+        ("1 / 0", 1, "train.py, line 4", "unwinds\nexits\n"),
     ],
 )
-def test_an_ending_gives_torchruns_code(script, tmp_path, ending, code, said, exits):
+def test_an_ending_gives_torchruns_code(script, ending, code, said, printed):
     ended = script(f"""
         import atexit, os, sys
         if os.environ["RANK"] == "1":
@@ -107,7 +108,7 @@ def test_an_ending_gives_torchruns_code(script, tmp_path, ending, code, said, ex
             finally: print("unwinds")
     """).ends(code)
     assert said in ended.err
-    assert ended.out == ("unwinds\nexits\n" if exits else "")
+    assert ended.out == printed
     assert "%dist" not in ended.err
 
 

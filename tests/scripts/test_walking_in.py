@@ -29,10 +29,14 @@ def test_a_kernel_attaches_and_lowers_the_rate(command, notebook, tmp_path):
     assert "The script runs in the background" in notebook.ok("%dist status").text
     assert "weight" in notebook.ok("%dist show network").text
     notebook.ok("%dist pull args=vars(args) --rank 1\nassert args['epochs'] == 30")
-    lower = "for group in optimizer.param_groups: group['lr'] = 0.0\nnbdist.log(lowered=step)"
+    lower = "for group in optimizer.param_groups: group['lr'] = 0.0"
+    hook = "network.register_forward_hook(lambda *_: nbdist.log(hooked=rank));"
+    notebook.ok(f"%%distributed\n{hook}")
     visit = notebook.ok(f"%%distributed\n{lower}\nprint('at', step, 'of', rank)")
     step = int(visit.text.partition("at ")[2].split()[0])
-    assert notebook.ok("%dist metrics").outputs
+    logged = "any('hooked' in row for row in __import__('nbdist').current().metrics())"
+    running.until(lambda: notebook.ok(logged).text == "True")
+    assert "hooked" in str(notebook.ok("%dist metrics").outputs)
     (tmp_path / "hurry").touch()
     assert "epoch 29" in notebook.run("%dist wait").text
     running.ends()

@@ -1,7 +1,6 @@
 """IPython on a rank: as in a plain cell, but errors go to the notebook and the rank never exits."""
 
 import sys
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -30,7 +29,6 @@ class _Run:
     go_on: Callable[[CodeType], CodeType]
     statement: int = -1
     depth: int = 0  # More than 1 in a cell that a statement runs.
-    is_script: bool = False
 
 
 class RankShell(ZMQInteractiveShell):
@@ -142,7 +140,7 @@ class RankShell(ZMQInteractiveShell):
         self, statements: Sequence[CodeType], first: int, go_on: Callable[[CodeType], CodeType]
     ) -> Iterator[CodeType]:
         """Give a script's statements to run, and count them as a cell's."""
-        run = self._run = _Run(first, go_on, is_script=True)
+        run = self._run = _Run(first, go_on)
         if first >= len(statements):
             go_on(compile("", "<string>", "exec"))
         for run.statement, code in enumerate(statements[first:], first):
@@ -152,10 +150,6 @@ class RankShell(ZMQInteractiveShell):
 
     def end_statements(self) -> None:
         self._run = RankShell._run
-
-    def runs_statements(self) -> bool:
-        """Say whether the caller is a script's main thread, and no visit."""
-        return self._run.is_script and threading.current_thread() is threading.main_thread()
 
     def set_current(self, current: bool) -> None:
         """Choose whether `get_ipython` finds this shell, as libraries that suit a notebook ask."""

@@ -4,6 +4,7 @@ import builtins
 import getpass
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -65,7 +66,7 @@ class MainModule:
         self._plain = [getattr(owner, name, _ABSENT) for owner, name in _TAKEN]
         self._path, self._pid = list(sys.path), os.getpid()
         self._names: dict[str, Any] = {}
-        self._has_exited = False
+        self._runs = self._has_exited = False  # Its own code runs; it has called `os._exit`.
 
     @contextmanager
     def starting_engine(self) -> Iterator[None]:
@@ -82,7 +83,7 @@ class MainModule:
         """Hide the engine. `leave` ends the script's task where it stands, and serves others."""
         self._shell, self._namespace = shell, shell.user_ns
         self._notebooks = _swap(self._plain)
-        self._lent = {**self._namespace, **given}
+        self._given, self._ipythons = given, dict(self._namespace)
         self._namespace.clear()
         self._namespace.update(vars(ModuleType("__main__")), __builtins__=builtins)
         if sys.version_info < (3, 14):
@@ -106,10 +107,15 @@ class MainModule:
 
     @contextmanager
     def visited(self) -> Iterator[None]:
-        """Give the block a notebook's streams and prompts, and the names that every rank has."""
+        """Give the block a notebook's streams and prompts, and the names that every rank has.
+
+        Those stay, for a hook that the visit leaves behind. IPython's own names go again.
+        """
         own, names = _swap(self._notebooks), self._namespace
-        lent = {name: value for name, value in self._lent.items() if name not in names}
-        names.update(lent)
+        lent = {name: value for name, value in self._ipythons.items() if name not in names}
+        names.update(
+            {name: each for name, each in self._given.items() if name not in names}, **lent
+        )
         self._shell.set_current(True)
         try:
             yield
@@ -122,8 +128,9 @@ class MainModule:
     @contextmanager
     def halted(self) -> Iterator[None]:
         """Hide the default group again afterwards, if the script has none. Other tasks do."""
-        has_group = torch.distributed.is_initialized()
+        has_group, self._runs = torch.distributed.is_initialized(), False
         yield
+        self._runs = True
         if not has_group:
             torch_internals.hide_default()
 
@@ -144,6 +151,7 @@ class MainModule:
         self._namespace["__doc__"], statements = source.statements(code, file)
         if self._world is not None and not place.settings:
             torch_internals.hide_default()
+        self._runs, self._has_exited = True, False
         try:
             for statement in self._shell.in_turn(statements, place.statement, go_on):
                 as_task(partial(exec, statement, self._namespace))
@@ -154,11 +162,14 @@ class MainModule:
             self._log(error)
             raise
         finally:
+            self._runs = False
             self._shell.end_statements()
 
     def end(self, order: tasks.EndScript) -> None:
         if order.exits and not self._has_exited:
+            self._runs = True
             ending.finish(self._namespace, joins=order.succeeded)
+            self._runs = False
         if order.finished and self._script.folder and self._rank == 0:
             os.makedirs(self._script.folder, exist_ok=True)
             Path(self._script.folder, _FINISHED).write_text(self._script.command)
@@ -198,8 +209,12 @@ class MainModule:
         def exit_script(status: int) -> NoReturn:
             if os.getpid() == self._pid:
                 self._output.flush()
-                if status == 0 and self._shell.runs_statements():
-                    self._has_exited = True
+                if (
+                    status == 0
+                    and self._runs
+                    and threading.current_thread() is threading.main_thread()
+                ):
+                    self._runs, self._has_exited = False, True
                     leave()
             exit_now(status)
 
