@@ -5,7 +5,7 @@ VENV ?= .venv$(if $(TORCH),-torch$(TORCH))
 NEWEST_TORCH := $(shell sed -n 's/^torch==//p' requirements-newest.txt)
 BASE_PYTHON ?= python3
 PYTHON ?= $(VENV)/bin/python
-BENCHMARKS = notebook faults stopping long_runs resuming mistakes collectives training \
+BENCHMARKS = notebook faults stopping long_runs resuming mistakes collectives calls training \
 	objects display inspection checking scale coordinator
 
 # Packages are installed uncompiled. Without their bytecode, every process would compile them again.

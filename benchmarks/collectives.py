@@ -220,15 +220,16 @@ PARTS: dict[str, Callable[[], Any]] = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}")
+def run_parts(table: dict[str, Callable[[], Any]], description: str) -> None:
+    """Print the rows of the parts that the command line names, or of all."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(table)}")
     parts = parser.parse_args().parts
-    if unknown := set(parts) - set(PARTS):
-        parser.error(f"there is no part {unknown.pop()}: choose from {', '.join(PARTS)}")
+    if unknown := set(parts) - set(table):
+        parser.error(f"there is no part {unknown.pop()}: choose from {', '.join(table)}")
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    spmd.print_table(row for part in parts or PARTS for row in PARTS[part]())
+    spmd.print_table(row for part in parts or table for row in table[part]())
 
 
 if __name__ == "__main__":
-    main()
+    run_parts(PARTS, __doc__)
