@@ -41,14 +41,8 @@ class Group:
     def __init__(
         self, control: ControlBlock, memory: GpuMemory, transfer_stream: int, /
     ) -> None: ...
-    def post(
-        self, number: int, is_send: bool, peer: int, tag: int, digest: int, tensor: Tensor, /
-    ) -> None: ...
-    def collect(self, awaited: int | None, timeout: float | None) -> list[tuple[int, int, bool]]:
-        """Finished transfers, each as (number, peer, whether the two calls differed)."""
-
-    def poll(self, awaited: int, /) -> list[tuple[int, int, bool]]:
-        """As `collect`, but it waits only for a peer that is there already."""
+    def serve(self) -> list[int]:
+        """Move what callers leave open, until some watched transfers end. Gives their numbers."""
 
     def abort(self) -> None: ...
     def close(self) -> None: ...
@@ -71,6 +65,27 @@ class Operation:
     def run(
         self, inputs: list[Tensor], outputs: list[Tensor], stream: int, resumed: bool
     ) -> None: ...
+
+class Posted:
+    """A send or receive, which begins as this is made. Its tensor lives until it has ended."""
+
+    def __init__(self, operation: Operation, tensor: Tensor, /) -> None: ...
+    def is_over(self) -> bool:
+        """Whether it has ended or been aborted."""
+
+    def poll(self) -> bool:
+        """As `is_over`, after moving the group's transfers a step."""
+
+    def wait(self, timeout: float | None) -> None:
+        """Return once it is over, or raise TimeoutError."""
+
+    def watch(self, number: int, /) -> None: ...
+    def error(self) -> Exception | None: ...
+    def peer(self) -> int: ...
+    def finished_at(self) -> float: ...
+
+def finish_transfer(work: Any, /) -> bool:
+    """Do the whole of a TransferWork's wait, if that takes only a moment."""
 
 def run_signal_handlers() -> None: ...
 def shortcut(function: Callable[..., Any], planner: Callable[..., Any] | None = None) -> Any: ...

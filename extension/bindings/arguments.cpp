@@ -4,9 +4,10 @@ namespace nbdist {
 namespace {
 
 constexpr size_t kLongestKey = 4096;
+constexpr size_t kMostStagedBytes = 256 * 1024;  // torch copies more as quickly.
 
 // Each value's words begin with one of these, or with an address, and none is so small.
-enum Mark : uint64_t { kInteger, kList, kTuple, kTensor, kSameTensor };
+enum Mark : uint64_t { kInteger, kList, kTuple, kTensor, kSameTensor, kStrided };
 
 // The start of DLPack's DLPackExchangeAPI, version 1.
 struct ExchangeApi {
@@ -96,9 +97,18 @@ bool Arguments::add_tensor(PyObject* tensor) {
     key.push_back(view.shape[dim]);
     in_order &= view.shape[dim] == 1 || view.strides[dim] == count;
   }
-  if (count && !(in_order && view.data)) return false;
-  const size_t bytes = count * (view.dtype.bits * view.dtype.lanes / 8);
-  spans.push_back({count ? static_cast<Byte*>(view.data) + view.byte_offset : nullptr, bytes});
+  if (count && !view.data) return false;
+  const size_t width = view.dtype.bits * view.dtype.lanes / 8, bytes = count * width;
+  Byte* data = count ? static_cast<Byte*>(view.data) + view.byte_offset : nullptr;
+  if (count && !in_order) {
+    const bool on_cpu = view.device.device_type == nb::device::cpu::value;
+    if (!on_cpu || bytes > kMostStagedBytes || !Strided::takes(width)) return false;
+    key.push_back(kStrided);
+    staged.push_back({spans.size(), Strided(data, width, view.ndim, view.shape, view.strides),
+                      std::unique_ptr<Byte[]>(new Byte[bytes])});
+    data = staged.back().room.get();
+  }
+  spans.push_back({data, bytes});
   return true;
 }
 

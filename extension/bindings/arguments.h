@@ -4,7 +4,9 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
-#include "core/spans.h"
+#include <memory>
+
+#include "core/strided.h"
 
 namespace nb = nanobind;
 
@@ -32,6 +34,13 @@ struct Types {
   int (*describe)(void* tensor, nb::dlpack::dltensor* out);
 };
 
+// A small strided tensor on the CPU, with room for its values in order.
+struct Staged {
+  size_t place;  // Among the tensors.
+  Strided tensor;
+  std::unique_ptr<Byte[]> room;
+};
+
 // It keeps alive every object that it has noted. Use it only with the GIL.
 class Arguments {
  public:
@@ -39,14 +48,15 @@ class Arguments {
   Arguments(const Arguments&) = delete;
   ~Arguments();
 
-  // False for what no plan can take, such as a strided tensor or an object that may change.
+  // False for what no plan can take, such as a sparse tensor or an object that may change.
   bool add(PyObject* value);
   void add_identity(PyObject* object);
 
   Key key;
   SmallVector<PyObject*, 8> identities;  // A key is good only while these live.
   SmallVector<PyObject*, 4> tensors;     // Each once, however often it was passed.
-  Spans spans;                           // Their memory.
+  Spans spans;                           // Their memory, or their room.
+  std::vector<Staged> staged;
 
  private:
   bool add_tensor(PyObject* tensor);

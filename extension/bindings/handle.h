@@ -9,6 +9,12 @@ namespace nb = nanobind;
 
 namespace nbdist {
 
+// What a posted transfer needs until it ends.
+struct Loan {
+  nb::object tensor;
+  Outcome outcome;
+};
+
 // Each call holds the group, so closing it from another thread never unmaps memory in use.
 class Handle {
  public:
@@ -33,10 +39,24 @@ class Handle {
     // In a child, the parent's threads may have been in the middle of changing it.
     if (group_ && group_->in_forked_child()) new std::shared_ptr<Group>(std::move(group_));
     group_.reset();
+    std::exchange(loans_, {});  // Freeing a tensor may run any code.
+  }
+
+  // Keeps the loan of a transfer that nobody holds, until a later one finds it ended.
+  void keep(std::unique_ptr<Loan> loan) {
+    if (!group_) return;
+    const auto ended = std::partition(loans_.begin(), loans_.end(),
+                                      [](const auto& each) { return !each->outcome.has_ended(); });
+    const Loans freed(std::make_move_iterator(ended), std::make_move_iterator(loans_.end()));
+    loans_.erase(ended, loans_.end());
+    loans_.push_back(std::move(loan));
   }
 
  private:
+  using Loans = std::vector<std::unique_ptr<Loan>>;
+
   std::shared_ptr<Group> group_;
+  Loans loans_;
 };
 
 // All of a call on that group but its tensors.
@@ -51,6 +71,8 @@ struct Operation {
   std::optional<double> timeout;
 
   std::shared_ptr<Group> group() const { return nb::inst_ptr<Handle>(handle)->held(); }
+
+  Transfer on(Span span) const { return {name == "send", root, tag, digest, span}; }
 
   Call on(const Spans& inputs, const Spans& outputs) const {
     Call call{name, digest, inputs, outputs, root, {}};

@@ -18,10 +18,7 @@ nb::object checked(PyObject* made) {
 uint64_t number(nb::handle integer) { return PyLong_AsUnsignedLongMask(integer.ptr()); }
 nb::object integer(uint64_t number) { return checked(PyLong_FromLongLong(number)); }
 
-// On Linux this is the clock of time.perf_counter.
-nb::object seconds(Clock::time_point time) {
-  return checked(PyFloat_FromDouble(time.time_since_epoch().count() * 1e-9));
-}
+nb::object seconds(Clock::time_point time) { return checked(PyFloat_FromDouble(seconds_of(time))); }
 
 }  // namespace
 
@@ -36,22 +33,36 @@ Slot::Slot(nb::handle type, nb::handle name) {
   offset_ = each->offset;
 }
 
+Copier::Copier(nb::handle type) {
+  for (const nb::handle name : type.attr("__slots__")) slots_.emplace_back(type, name);
+}
+
+nb::object Copier::operator()(nb::handle pattern) const {
+  nb::object copy = checked(PyType_GenericAlloc(Py_TYPE(pattern.ptr()), 0));
+  for (const Slot& slot : slots_) slot.set(copy, slot(pattern));
+  return copy;
+}
+
 LedgerWriter::LedgerWriter(nb::handle ledger, nb::handle log, nb::handle record,
                            nb::handle is_users, nb::handle find_backward_call)
     : ledger_(nb::borrow(ledger)),
       is_users_(nb::borrow(is_users)),
       find_backward_call_(nb::borrow(find_backward_call)),
       append_(nb::module_::import_("collections").attr("deque").attr("append")),
+      acquire_(ledger.attr("closing").attr("acquire")),
+      release_(ledger.attr("closing").attr("release")),
       calls_(ledger.type(), "calls"),
       progress_(ledger.type(), "progress"),
       bytes_moved_(ledger.type(), "bytes_moved"),
       open_(ledger.type(), "open"),
       history_(ledger.type(), "history"),
       guards_(ledger.type(), "guards"),
+      sweep_at_(ledger.type(), "sweep_at"),
       issued_(log, "issued"),
       awaited_(log, "awaited"),
       log_digest_(log, "digest"),
       down_(log, "down"),
+      batching_(log, "batching"),
       tail_(log, "tail"),
       sent_(log, "sent"),
       received_(log, "received"),
@@ -69,13 +80,12 @@ LedgerWriter::LedgerWriter(nb::handle ledger, nb::handle log, nb::handle record,
       end_(record, "end"),
       waited_from_(record, "waited_from"),
       waited_until_(record, "waited_until"),
-      awaited_ticket_(record, "awaited_ticket") {
-  for (const nb::handle name : record.attr("__slots__")) fields_.emplace_back(record, name);
-}
+      awaited_ticket_(record, "awaited_ticket"),
+      pending_(record, "pending"),
+      copy_(record) {}
 
 nb::object LedgerWriter::draft(nb::handle pattern) {
-  nb::object record = checked(PyType_GenericAlloc(Py_TYPE(pattern.ptr()), 0));
-  for (const Slot& field : fields_) field.set(record, field(pattern));
+  nb::object record = copy_(pattern);
   nb::object via = nb::none(), held = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
   while (held && !held.is_none()) {
     auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr());
@@ -108,9 +118,9 @@ void LedgerWriter::add(const Slot& slot, nb::handle object, uint64_t amount) con
   slot.set(object, integer(number(slot(object)) + amount));
 }
 
-void LedgerWriter::count(nb::handle record, Clock::time_point start, bool blocking) {
+void LedgerWriter::count(nb::handle record, Clock::time_point start, bool blocking,
+                         bool collective) {
   const nb::handle log = log_(record);
-  const bool collective = peer_(record).is_none();
   add(calls_, ledger_, 1);
   add(bytes_moved_, ledger_, number(nbytes_(record)));
   add(progress_, ledger_, 1);
@@ -149,6 +159,29 @@ void LedgerWriter::close(nb::handle record, Clock::time_point end, bool blocking
   if (!was_open) return;
   if (PyDict_DelItem(open_(ledger_).ptr(), ticket_(record).ptr())) PyErr_Clear();
   add(progress_, ledger_, 1);
+}
+
+void LedgerWriter::hand_over(nb::handle record, nb::handle pending) {
+  if (static_cast<uint64_t>(PyDict_Size(open_(ledger_).ptr())) > number(sweep_at_(ledger_))) {
+    ledger_.attr("hand_over")(record, pending);
+  } else {
+    pending_.set(record, pending);
+  }
+}
+
+bool LedgerWriter::close_awaited(nb::handle record, Clock::time_point waited_from,
+                                 Clock::time_point end) {
+  PyObject* no = Py_False;
+  if (checked(PyObject_Vectorcall(acquire_.ptr(), &no, 1, nullptr)).ptr() != Py_True) return false;
+  checked(PyObject_CallNoArgs(release_.ptr()));  // No other thread runs from here on.
+  const bool is_open = PyDict_GetItem(open_(ledger_).ptr(), ticket_(record).ptr()) == record.ptr();
+  if (!is_open || peer_(record).is_none() || number(awaited_ticket_(record))) return false;
+  awaited_ticket_.set(record, calls_(ledger_));
+  waited_from_.set(record, seconds(waited_from));
+  waited_until_.set(record, seconds(std::max(waited_from, end)));
+  pending_.set(record, nb::none());
+  close(record, end, false, true);
+  return true;
 }
 
 void LedgerWriter::tally(nb::handle record) {

@@ -10,7 +10,7 @@
 
 #include <map>
 
-#include "bindings/handle.h"
+#include "bindings/posted.h"
 #include "bindings/shortcuts.h"
 #include "cuda/gpu_device.h"
 #include "cuda/gpu_memory.h"
@@ -72,28 +72,10 @@ void run(const Operation& operation, nb::handle inputs, nb::handle outputs, Stre
              resumed ? Attempt::resumed : Attempt::whole);
 }
 
-void post(Handle& handle, uint64_t id, bool is_send, int peer, int64_t tag, uint64_t digest,
-          nb::handle tensor) {
-  const Transfer transfer{id, is_send, peer, tag, digest, span_of(tensor)};
-  handle.held()->post(transfer);
-}
-
-auto as_tuples(const std::vector<Completion>& completions) {
-  std::vector<std::tuple<uint64_t, int, bool>> tuples;
-  for (const Completion& each : completions) tuples.emplace_back(each.id, each.peer, each.refused);
-  return tuples;
-}
-
-auto collect(Handle& handle, std::optional<uint64_t> awaited, std::optional<double> timeout) {
+std::vector<uint64_t> serve(Handle& handle) {
   const std::shared_ptr<Group> group = handle.held();
   const nb::gil_scoped_release released;
-  return as_tuples(group->collect(awaited, {timeout, awaited ? &python_thread : nullptr}));
-}
-
-auto poll(Handle& handle, uint64_t awaited) {
-  const std::shared_ptr<Group> group = handle.held();
-  const nb::gil_scoped_release released;
-  return as_tuples(group->poll(awaited));
+  return group->serve();
 }
 
 Runtime& runtime_of(int gpu) {
@@ -183,9 +165,7 @@ void bind_group(nb::module_& module) {
       .def("__init__", [](Handle* self,
                           const ControlBlock& control) { new (self) Handle(control, nullptr, 0); })
       .def(nb::init<const ControlBlock&, std::shared_ptr<GpuMemory>, Stream>())
-      .def("post", post)
-      .def("collect", collect, "awaited"_a.none(), "timeout"_a.none())
-      .def("poll", poll)
+      .def("serve", serve)
       .def("abort", &Handle::abort)
       .def("close", &Handle::close);
   nb::class_<Operation>(module, "Operation")
@@ -200,6 +180,23 @@ void bind_group(nb::module_& module) {
           "group"_a, "name"_a, "digest"_a, "root"_a, "tag"_a, "reductions"_a, "sends"_a,
           "receives"_a, "timeout"_a.none())
       .def("run", run, "inputs"_a, "outputs"_a, "stream"_a, "resumed"_a);
+  nb::class_<Posted>(module, "Posted")
+      .def("__init__",
+           [](Posted* self, const Operation& operation, nb::handle tensor) {
+             new (self) Posted(operation, tensor, span_of(tensor));
+           })
+      .def("poll", &Posted::poll)
+      .def(
+          "wait",
+          [](const Posted& posted, std::optional<double> timeout) {
+            posted.await({timeout, &python_thread});
+          },
+          "timeout"_a.none())
+      .def("is_over", &Posted::is_over)
+      .def("watch", &Posted::watch)
+      .def("error", &Posted::error)
+      .def("peer", [](const Posted& posted) { return posted.outcome().peer; })
+      .def("finished_at", [](const Posted& posted) { return seconds_of(posted.outcome().time); });
   module.def("run_signal_handlers", run_signal_handlers);
 }
 

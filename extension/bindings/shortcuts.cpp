@@ -51,6 +51,7 @@ struct Cache {
         types(context["tensor"], context["parameter"], nb::cast<nb::tuple>(context["constants"])),
         ledger(owner.attr("ledger"), context["log"], context["record"], context["is_users"],
                context["find_backward_call"]),
+        works(context["transfer_work"], context["transfer"]),
         thread(nb::cast<unsigned long>(context["thread"])) {}
 
   bool is_open() const {
@@ -73,6 +74,7 @@ struct Cache {
   const nb::tuple vetoes;
   const Types types;
   LedgerWriter ledger;
+  const TransferWorks works;
   const unsigned long thread;
   std::unordered_map<Key, std::shared_ptr<const Entry>, KeyHash> entries;
   uint64_t clearings = 0, hits = 0;
@@ -101,8 +103,12 @@ class Invocation {
     if (!known && shortcut_.planner.is_none()) return learn();
     const std::shared_ptr<const Entry> entry = known ? found->second : plan();
     if (!entry->plan) return call(shortcut_.function);
-    const Tensors tensors{entry->places, arguments_.tensors.begin(), arguments_.spans.begin()};
-    nb::object result = entry->plan->run(cache_.ledger, tensors);
+    // torch's `send` calls its `isend`, and must be seen to run the blocking plan beneath that.
+    if (observation && shortcut_.planner.is_none() && !entry->plan->blocking()) {
+      return call(shortcut_.function);
+    }
+    const Tensors tensors{entry->places, arguments_};
+    nb::object result = entry->plan->run(cache_.ledger, cache_.works, tensors);
     if (!result) return call(shortcut_.function);
     ++cache_.hits;
     if (observation) {
@@ -226,6 +232,11 @@ void bind_shortcuts(nb::module_& module) {
   nb::class_<Shortcut>(module, "Shortcut");
   module.def("shortcut", make_shortcut, "function"_a, "planner"_a = nb::none());
   module.def("start_plans", [](nb::kwargs context) { current = std::make_shared<Cache>(context); });
+  module.def("finish_transfer", [](nb::handle work) {
+    const std::shared_ptr<Cache> cache = current;
+    return cache && PyThread_get_thread_ident() == cache->thread &&
+           cache->works.finish(cache->ledger, work);
+  });
   module.def("forget_plans", [] {
     if (const std::shared_ptr<Cache> cache = current) cache->clear();
   });

@@ -48,6 +48,11 @@ struct MemberState {
   std::atomic<bool> reading;  // It may have the others' GPU buffers open.
   Counter core;               // Where it ran last.
   FutexEvent transfer_event;
+  struct alignas(2 * kLine) {
+    std::atomic<uint32_t> open, waiters;  // Its transfers, and its threads that wait for one.
+    std::atomic<bool> rung;               // Any member may ask its server to move them.
+  } transfers;
+  FutexEvent bell;  // Where that server rests.
   Header headers[2];
 };
 
@@ -71,7 +76,7 @@ struct Pipe {
   } slots[kMessages];
 };
 
-// One member's view of the shared state. Any thread may use it: each field there has one writer.
+// One member's view of the shared state. Any thread may use it.
 class ControlBlock {
  public:
   // Registers this process as `rank`. Nobody may wait on the block until every member has done so.

@@ -28,52 +28,60 @@ void Group::run(const Call& call, Stream stream, WaitOptions options, Attempt at
   }
 }
 
-void Group::post(const Transfer& transfer) {
-  try {
-    aborted_.throw_if_set();
-  } catch (const Aborted&) {
-    point_to_point_.quiesce();  // Whoever hears of an abort may free the earlier transfers.
-    throw;
-  }
-  point_to_point_.post(transfer);
-}
-
-std::vector<Completion> Group::collect(std::optional<uint64_t> awaited, WaitOptions options) {
+template <class Action>
+auto Group::moving(WaitOptions options, Action action) {
   Wait wait(aborted_, options);
   try {
-    return point_to_point_.collect(wait, awaited);
-  } catch (const Aborted&) {
-    abort();
+    return action(wait);
+  } catch (const TimedOut&) {
+    throw;
+  } catch (const std::runtime_error&) {
+    abort();  // Whoever hears of an abort may free every transfer.
     throw;
   }
 }
 
-std::vector<Completion> Group::poll(uint64_t awaited) {
-  Wait wait(aborted_, {});
-  try {
-    return point_to_point_.poll(wait, awaited);
-  } catch (const Aborted&) {
-    abort();
-    throw;
-  }
+void Group::throw_if_aborted() {
+  moving({}, [](Wait& wait) { wait.throw_if_aborted(); });
 }
 
-Completion Group::transfer(const Transfer& transfer, WaitOptions options) {
-  Wait wait(aborted_, options);
-  std::optional<Completion> result;
+void Group::post(const Transfer& transfer, Outcome& outcome) {
+  throw_if_aborted();
+  point_to_point_.post(transfer, outcome, false);
+}
+
+void Group::poll() {
+  moving({}, [&](Wait& wait) { point_to_point_.poll(wait); });
+}
+
+bool Group::await_briefly(const Outcome& outcome, int peer) {
+  return moving({}, [&](Wait& wait) { return point_to_point_.await_briefly(wait, outcome, peer); });
+}
+
+void Group::await(const Outcome& outcome, int peer, WaitOptions options) {
+  moving(options, [&](Wait& wait) { point_to_point_.await(wait, outcome, peer); });
+}
+
+std::vector<uint64_t> Group::serve() {
+  return moving({}, [&](Wait& wait) { return point_to_point_.serve(wait); });
+}
+
+void Group::transfer(const Transfer& transfer, Outcome& outcome, WaitOptions options) {
   try {
-    point_to_point_.complete(wait, transfer, result);
+    throw_if_aborted();
+    point_to_point_.post(transfer, outcome, true);
+    await(outcome, transfer.peer, options);
   } catch (...) {
     abort();
     throw;
   }
-  return *result;
 }
 
 void Group::abort() {
   aborted_.set();
   control_.round_event().notify();
   control_.member(control_.rank()).transfer_event.notify();
+  control_.member(control_.rank()).bell.notify();
   point_to_point_.quiesce();
 }
 

@@ -6,7 +6,8 @@
 namespace nbdist {
 namespace {
 
-constexpr Clock::duration kAnswer = std::chrono::microseconds(1);  // From a peer that is waiting.
+constexpr Clock::duration kMoment = std::chrono::microseconds(20);  // For a peer that is in step.
+constexpr Clock::duration kDoze = std::chrono::microseconds(500);
 constexpr int kStepsUnchecked = 8;  // More than a small transfer takes, which spares it the clock.
 
 bool fits(const Transfer& receive, int sender, const Message& offer) {
@@ -30,82 +31,135 @@ void PointToPoint::check_peer(const Transfer& transfer) const {
   }
 }
 
-void PointToPoint::post(const Transfer& transfer) {
+// Tells the peers that this member's transfers have a thread to move them.
+class PointToPoint::Waiter {
+ public:
+  explicit Waiter(MemberState& member) : waiters_(member.transfers.waiters) { ++waiters_; }
+  Waiter(const Waiter&) = delete;
+  ~Waiter() { --waiters_; }
+
+ private:
+  std::atomic<uint32_t>& waiters_;
+};
+
+void PointToPoint::post(const Transfer& transfer, Outcome& outcome, bool awaited) {
   check_peer(transfer);
+  ++own().transfers.open;
   {
     const std::lock_guard lock(posted_mutex_);
-    posted_.push_back(transfer);
+    posted_.push_back({transfer, &outcome});
     has_posted_ = true;
   }
-  own_event().notify();
+  if (awaited) return;
+  note_visit();
+  own().transfer_event.notify();
+  if (server_sleeps_ && server_sleeps_.exchange(false)) ring(control_.rank());
 }
 
-std::vector<Completion> PointToPoint::collect(Wait& wait, std::optional<uint64_t> awaited) {
-  std::vector<Completion> collected;
-  bool over = false, flowing = false;
+void PointToPoint::poll(Wait& wait) {
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock) return;
+  wait.throw_if_aborted();
+  advance();
+}
+
+bool PointToPoint::await_briefly(Wait& wait, const Outcome& outcome, int peer) {
+  if (outcome.has_ended()) return true;
+  const Waiter waiter(own());
+  note_visit();
+  const auto ended = [&] { return poll(wait), outcome.has_ended(); };
+  return wait.briefly(ended, spin_for(peer) == Spin::busy ? Spin::busy : Spin::none, kMoment);
+}
+
+void PointToPoint::await(Wait& wait, const Outcome& outcome, int peer) {
+  const Waiter waiter(own());
   const auto moved = [&] {
+    if (outcome.has_ended()) return true;
     const std::lock_guard lock(mutex_);
     wait.throw_if_aborted();
-    const bool advanced = advance();
-    collected = take_completions();
-    over = !collected.empty() || (awaited ? !uncollected_.count(*awaited) : uncollected_.empty());
-    flowing = std::any_of(peers_.begin(), peers_.end(), [](const Peer& peer) {
-      return !peer.sending.empty() || !peer.receiving.empty();
-    });
-    return advanced || over;
+    return advance() || outcome.has_ended();
   };
-  while (!over) {
-    wait.check();
-    wait.until(
-        own_event(), moved, [&] { return dead_peer(); },
-        awaited || flowing ? Spin::yielding : Spin::none);
-  }
-  return collected;
-}
-
-std::vector<Completion> PointToPoint::poll(Wait& wait, uint64_t awaited) {
-  std::vector<Completion> collected;
-  const auto over = [&] {
-    const std::unique_lock lock(mutex_, std::try_to_lock);
-    if (!lock) return true;  // That thread will move it.
-    wait.throw_if_aborted();
-    advance();
-    collected = take_completions();
-    return !collected.empty() || !uncollected_.count(awaited);
-  };
-  wait.briefly(over, Spin::busy, kAnswer);
-  return collected;
-}
-
-void PointToPoint::complete(Wait& wait, const Transfer& transfer,
-                            std::optional<Completion>& result) {
-  check_peer(transfer);
-  bool begun = false, over = false;
-  const auto moved = [&] {
-    const std::lock_guard lock(mutex_);
-    wait.throw_if_aborted();
-    if (!std::exchange(begun, true)) {
-      take_posted();  // Those come first.
-      Open open{transfer, &result};
-      open.id = unposted_id_--;
-      begin(open);
-    }
-    const bool advanced = advance();
-    over = result.has_value();
-    return advanced || over;
-  };
-  const Spin spin = control_.spin_for(std::max(transfer.peer, 0), control_.announce_core());
-  for (int steps = 1; !over; ++steps) {
+  const Spin spin = spin_for(peer);
+  for (int steps = 1; !outcome.has_ended(); ++steps) {
     if (steps % kStepsUnchecked == 0) wait.check();
-    wait.until(own_event(), moved, [&] { return dead_peer(); }, spin);
+    note_visit();
+    if (wait.briefly(moved, spin, kMoment)) continue;
+    ring_absent_peers();
+    wait.until(
+        own().transfer_event, moved, [&] { return dead_peer(); },
+        spin == Spin::none ? spin : Spin::yielding);
   }
 }
 
-std::vector<Completion> PointToPoint::take_completions() {
-  if (completions_.empty()) return {};
-  for (const Completion& completion : completions_) uncollected_.erase(completion.id);
-  own_event().notify();  // Another thread may be asleep over one of these.
-  return std::exchange(completions_, {});
+void PointToPoint::watch(Outcome& outcome, uint64_t number) {
+  {
+    const std::lock_guard lock(mutex_);
+    ++watched_;
+    outcome.watched_as = number;
+    if (outcome.has_ended()) ended_.push_back(number);
+  }
+  own().bell.notify();
+  own().transfer_event.notify();
+}
+
+std::vector<uint64_t> PointToPoint::serve(Wait& wait) {
+  std::vector<uint64_t> ended;
+  while (ended.empty()) {
+    rest(wait);
+    const uint64_t seen = visits();
+    bool over = false, flowing = false;
+    const auto moved = [&] {
+      if (!watched_ && (visits() != seen || !own().transfers.open)) return over = true;
+      const std::lock_guard lock(mutex_);
+      wait.throw_if_aborted();
+      const bool advanced = advance();
+      ended.swap(ended_);
+      watched_ -= ended.size();
+      over = !ended.empty();
+      flowing = std::any_of(peers_.begin(), peers_.end(), [](const Peer& peer) {
+        return !peer.sending.empty() || !peer.receiving.empty();
+      });
+      return advanced || over;
+    };
+    while (!over) {
+      wait.check();
+      wait.until(
+          own().transfer_event, moved, [&] { return dead_peer(); },
+          flowing ? Spin::yielding : Spin::none);
+    }
+  }
+  return ended;
+}
+
+// While callers keep coming the server only dozes, so that a post need not wake it.
+void PointToPoint::rest(Wait& wait) {
+  const auto called = [&] {
+    wait.throw_if_aborted();
+    return own().transfers.rung.exchange(false) || watched_;
+  };
+  uint64_t seen;
+  do {
+    seen = visits();
+    if (own().bell.sleep_unless(called, kDoze) || called()) return;
+  } while (visits() != seen);
+  const auto needed = [&] { return called() || own().transfers.open; };
+  server_sleeps_ = true;
+  while (!own().bell.sleep_unless(needed, std::chrono::hours(1))) continue;
+  server_sleeps_ = false;
+}
+
+void PointToPoint::ring(int rank) const {
+  control_.member(rank).transfers.rung = true;
+  control_.member(rank).bell.notify();
+}
+
+// This only saves time: their servers would come when their dozes end.
+void PointToPoint::ring_absent_peers() {
+  const std::lock_guard lock(mutex_);
+  for (int rank = 0; rank < control_.size(); ++rank) {
+    const auto& theirs = control_.member(rank).transfers;
+    if (needs(rank) && theirs.open && !theirs.waiters) ring(rank);
+  }
 }
 
 bool PointToPoint::advance() {
@@ -119,16 +173,16 @@ bool PointToPoint::advance() {
     advanced |= news;
   }
   // This thread may leave now, and what it has set going is then a sleeping one's to carry on.
-  if (advanced) own_event().notify();
+  if (advanced) own().transfer_event.notify();
   return advanced;
 }
 
 bool PointToPoint::take_posted() {
   if (!has_posted_) return false;
   const std::lock_guard lock(posted_mutex_);
-  for (const Transfer& transfer : posted_) {
-    uncollected_.insert(transfer.id);
-    begin({transfer, nullptr});
+  for (Open& transfer : posted_) {
+    if (transfer.is_send) transfer.id = ++sends_;
+    begin(transfer);
   }
   posted_.clear();
   has_posted_ = false;
@@ -145,12 +199,13 @@ void PointToPoint::begin(const Open& transfer) {
 }
 
 void PointToPoint::finish(const Open& transfer, bool refused) {
-  const Completion completion{transfer.id, transfer.peer, refused};
-  if (transfer.result) {
-    *transfer.result = completion;
-  } else {
-    completions_.push_back(completion);
-  }
+  Outcome& outcome = *transfer.outcome;
+  outcome.peer = transfer.peer;
+  outcome.refused = refused;
+  outcome.time = Clock::now();
+  if (outcome.watched_as) ended_.push_back(*outcome.watched_as);
+  --own().transfers.open;
+  outcome.ended.store(true, std::memory_order_release);
 }
 
 bool PointToPoint::read_messages(int peer) {
@@ -255,18 +310,23 @@ bool PointToPoint::move_chunk(std::deque<Progress>& queue, int from, int to) {
   return true;
 }
 
+bool PointToPoint::awaits(int source) const {
+  return std::any_of(unmatched_receives_.begin(), unmatched_receives_.end(),
+                     [&](const Transfer& receive) { return receive.peer == source; });
+}
+
+bool PointToPoint::needs(int rank) const {
+  const Peer& peer = peers_[rank];
+  return !peer.outgoing.empty() || !peer.offered.empty() || !peer.sending.empty() ||
+         !peer.receiving.empty() || awaits(rank);
+}
+
 std::optional<int> PointToPoint::dead_peer() {
   const std::lock_guard lock(mutex_);
-  const auto awaits = [&](int source) {
-    return std::any_of(unmatched_receives_.begin(), unmatched_receives_.end(),
-                       [&](const Transfer& receive) { return receive.peer == source; });
-  };
   bool all_ended = awaits(kAnySource);  // Which is hopeless only when no sender is left.
   std::optional<int> ended;
   for (int rank = 0; rank < control_.size(); ++rank) {
-    const Peer& peer = peers_[rank];
-    const bool needed = !peer.outgoing.empty() || !peer.offered.empty() || !peer.sending.empty() ||
-                        !peer.receiving.empty() || awaits(rank);
+    const bool needed = needs(rank);
     if (rank == control_.rank() || !(needed || all_ended)) continue;
     if (!control_.member(rank).process.has_ended()) {
       all_ended = false;

@@ -5,7 +5,6 @@
 
 #include <deque>
 #include <mutex>
-#include <unordered_set>
 
 #include "host/memory.h"
 
@@ -14,40 +13,48 @@ namespace nbdist {
 constexpr int kAnySource = -1;
 
 struct Transfer {
-  uint64_t id;  // The caller's choice, and never used twice.
   bool is_send;
   int peer;
   int64_t tag;
   uint64_t digest;
-  Span span;  // In use until a Completion is collected, or the group is aborted.
+  Span span;
 };
 
-struct Completion {
-  uint64_t id;
-  int peer;
-  bool refused;  // The two sides' calls differ, and no data has moved.
+// How a transfer ended. It and the transfer's memory are in use until then, or until an abort.
+struct Outcome {
+  bool has_ended() const { return ended.load(std::memory_order_acquire); }
+
+  std::atomic<bool> ended{false};  // Written last.
+  int peer = kAnySource;
+  bool refused = false;  // The two sides' calls differ, and no data has moved.
+  Clock::time_point time;
+  std::optional<uint64_t> watched_as;
 };
 
-// Any thread may call any method. Transfers move only while some thread waits here.
+// Any thread may call any method. Whichever is inside one moves all the open transfers. The
+// server, a thread that stays in `serve`, takes over when their callers have stopped coming.
 class PointToPoint {
  public:
   PointToPoint(const ControlBlock& control, const Memory& memory, Stream stream);
 
-  void post(const Transfer& transfer);
-  // Returns once there are completions, or another thread has collected the one for `awaited`.
-  // With none awaited, also once no posted transfer is left.
-  std::vector<Completion> collect(Wait& wait, std::optional<uint64_t> awaited);
-  // The completions that a moment brings, if `awaited` finds its peer there.
-  std::vector<Completion> poll(Wait& wait, uint64_t awaited);
-  // Returns when `result` is set, which no `collect` will give. It must last until then, or an
-  // abort.
-  void complete(Wait& wait, const Transfer& transfer, std::optional<Completion>& result);
+  // Unless it is `awaited` straight away, the server will see to it.
+  void post(const Transfer& transfer, Outcome& outcome, bool awaited);
+  // Takes one step, unless another thread is taking one.
+  void poll(Wait& wait);
+  // Whether it ends within a moment. This never gives up the core.
+  bool await_briefly(Wait& wait, const Outcome& outcome, int peer);
+  void await(Wait& wait, const Outcome& outcome, int peer);
+  // Has `serve` give `number` once that transfer has ended.
+  void watch(Outcome& outcome, uint64_t number);
+  // Returns only with the numbers of watched transfers.
+  std::vector<uint64_t> serve(Wait& wait);
   // After an abort: returns once no thread is touching a transfer's memory.
   void quiesce() { const std::lock_guard lock(mutex_); }
 
  private:
   struct Open : Transfer {
-    std::optional<Completion>* result;  // Where its own thread looks, unless it was posted.
+    Outcome* outcome;
+    uint64_t id = 0;
   };
   struct Progress {
     Open transfer;
@@ -68,12 +75,23 @@ class PointToPoint {
     Message message;
   };
 
-  FutexEvent& own_event() const { return control_.member(control_.rank()).transfer_event; }
+  class Waiter;
+
+  MemberState& own() const { return control_.member(control_.rank()); }
+  Spin spin_for(int peer) const {
+    return control_.spin_for(std::max(peer, 0), control_.announce_core());
+  }
   bool fits_offer(size_t bytes) const {
     return bytes <= sizeof(Message::data) && !control_.layout().on_gpu;
   }
   void check_peer(const Transfer& transfer) const;
-  std::vector<Completion> take_completions();
+  void note_visit() { visits_.store(visits() + 1, std::memory_order_relaxed); }
+  uint64_t visits() const { return visits_.load(std::memory_order_relaxed); }
+  void ring(int rank) const;
+  void ring_absent_peers();
+  void rest(Wait& wait);
+  bool needs(int rank) const;
+  bool awaits(int source) const;
   bool advance();
   bool take_posted();
   void begin(const Open& transfer);
@@ -92,16 +110,19 @@ class PointToPoint {
   const size_t chunk_bytes_;
 
   std::mutex posted_mutex_;  // Apart from the other, so that posting never waits for a copy.
-  std::vector<Transfer> posted_;
+  std::vector<Open> posted_;
   std::atomic<bool> has_posted_{false};
 
   std::mutex mutex_;
   std::vector<Peer> peers_;
   std::deque<Offer> unmatched_offers_;
   std::deque<Open> unmatched_receives_;
-  std::vector<Completion> completions_;
-  std::unordered_set<uint64_t> uncollected_;
-  uint64_t unposted_id_ = UINT64_MAX;  // Counts down, away from the callers' own.
+  uint64_t sends_ = 0;
+  std::vector<uint64_t> ended_;  // Of those watched.
+
+  std::atomic<size_t> watched_{0};   // Those that `serve` has yet to give.
+  std::atomic<uint64_t> visits_{0};  // Changes while callers keep coming.
+  std::atomic<bool> server_sleeps_{false};
 };
 
 }  // namespace nbdist

@@ -26,7 +26,7 @@ void FutexEvent::wake() {
 }
 
 void FutexEvent::sleep(uint32_t epoch, Clock::duration longest) {
-  const timespec limit{0, static_cast<long>(std::chrono::nanoseconds(longest).count())};
+  const timespec limit{longest / 1s, longest % 1s / 1ns};
   syscall(SYS_futex, &epoch_, FUTEX_WAIT, epoch, &limit, nullptr, 0);
 }
 

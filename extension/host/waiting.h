@@ -19,6 +19,9 @@ struct TimedOut : std::runtime_error {
 
 using Clock = std::chrono::steady_clock;
 
+// On Linux this is the clock of time.perf_counter.
+inline double seconds_of(Clock::time_point time) { return time.time_since_epoch().count() * 1e-9; }
+
 // Wakes sleepers in any process. What they wait for must be stored, and loaded, as seq_cst: then
 // either the sleeper sees the change, or the notifier sees the sleeper.
 class alignas(128) FutexEvent {

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <numeric>
 #include <random>
+#include <set>
 #include <thread>
 
 #include "cuda/gpu_memory.h"
@@ -160,16 +161,21 @@ class Player {
   // From each member to the next, with each end either blocking or posted.
   void pass_along() {
     const auto move = [&](bool is_send, int peer, Tensors& data) {
-      const Transfer transfer{100 * step_ + is_send, is_send, peer, -1, 0, spans_of(data)[0]};
-      if (whim_() % 2) return group_.transfer(transfer, kWaitOptions);
-      group_.post(transfer);
-      keep(group_.poll(transfer.id));
-      return await(transfer.id);
+      const Transfer transfer{is_send, peer, -1, 0, spans_of(data)[0]};
+      Outcome outcome;
+      if (whim_() % 2) {
+        group_.transfer(transfer, outcome, kWaitOptions);
+      } else {
+        group_.post(transfer, outcome);
+        group_.poll();
+        await(outcome, peer);
+      }
+      return outcome.refused;
     };
     const Tensors expected{values(0, 0, count_)};
     Tensors data = rank_ ? blanks_like(expected) : expected;
-    if (rank_) require(!move(false, rank_ - 1, data).refused, "a receive");
-    if (rank_ + 1 < size_) require(!move(true, rank_ + 1, data).refused, "a send");
+    if (rank_) require(!move(false, rank_ - 1, data), "a receive");
+    if (rank_ + 1 < size_) require(!move(true, rank_ + 1, data), "a send");
     require(data == expected, "a transfer along");
     ++checked;
   }
@@ -185,16 +191,17 @@ class Player {
     }
     Tensors received = blanks_like(expected);
     if (wrong < letters) expected[wrong] = received[wrong];
-    const uint64_t first = 100 * step_;
+    const int64_t first = 100 * step_;
+    std::vector<Outcome> sends(letters), receives(letters);
     for (int i = 0; i < letters; ++i) {
       const int j = letters - 1 - i;
-      group_.post({first + i, true, to, int64_t(first + i), i == wrong, spans_of(sent)[i]});
+      group_.post({true, to, first + i, i == wrong, spans_of(sent)[i]}, sends[i]);
       dawdle();
-      group_.post({first + 50 + j, false, j % 2 ? from : kAnySource, int64_t(first + j), 0,
-                   spans_of(received)[j]});
+      group_.post({false, j % 2 ? from : kAnySource, first + j, 0, spans_of(received)[j]},
+                  receives[j]);
     }
     for (int i = 0; i < letters; ++i) {
-      const Completion send = await(first + i), receive = await(first + 50 + i);
+      const Outcome &send = await(sends[i], to), &receive = await(receives[i], from);
       require(send.peer == to && receive.peer == from, "a completion's peer");
       require(send.refused == (i == wrong) && receive.refused == (i == wrong), "a refusal");
     }
@@ -202,26 +209,46 @@ class Player {
     ++checked;
   }
 
-  Completion await(uint64_t id) {
-    for (;; std::this_thread::yield()) {
-      keep(group_.collect(id, kWaitOptions));
-      const std::lock_guard lock(mutex_);
-      for (const Completion& completion : completions_) {
-        if (completion.id == id) return completion;
-      }
+  // By moving it, by leaving it to the server, or by having the server tell of its end.
+  const Outcome& await(Outcome& outcome, int peer) {
+    switch (whim_() % 8) {
+      case 0:
+        idle_until([&] { return outcome.has_ended(); });
+        break;
+      case 1:
+        group_.watch(outcome, ++watched_);
+        idle_until([&] {
+          const std::lock_guard lock(mutex_);
+          return told_.count(watched_);
+        });
+        break;
+      case 2:
+        if (group_.await_briefly(outcome, peer)) break;
+        [[fallthrough]];
+      default:
+        group_.await(outcome, peer, kWaitOptions);
+    }
+    require(outcome.has_ended(), "a wait's end");
+    return outcome;
+  }
+
+  template <class Ready>
+  void idle_until(Ready ready) {
+    for (const auto began = Clock::now(); !ready(); Wait::sleep_briefly()) {
+      group_.throw_if_aborted();
+      require(Clock::now() - began < std::chrono::seconds(60), "the server's progress");
     }
   }
 
   void deliver() {
     try {
-      for (;; Wait::sleep_briefly()) keep(group_.collect(std::nullopt, {}));
+      for (;;) {
+        const std::vector<uint64_t> numbers = group_.serve();
+        const std::lock_guard lock(mutex_);
+        for (const uint64_t number : numbers) require(told_.insert(number).second, "one telling");
+      }
     } catch (const Aborted&) {
     }
-  }
-
-  void keep(const std::vector<Completion>& completions) {
-    const std::lock_guard lock(mutex_);
-    completions_.insert(completions_.end(), completions.begin(), completions.end());
   }
 
   Group& group_;
@@ -231,7 +258,8 @@ class Player {
   size_t count_ = 0;
   int root_ = 0;
   std::mutex mutex_;
-  std::vector<Completion> completions_;
+  std::set<uint64_t> told_;
+  uint64_t watched_ = 0;
 };
 
 std::vector<std::unique_ptr<Group>> make_groups(const SegmentLayout& layout) {

@@ -2,7 +2,7 @@
 
 Callers write it on every collective, so that path takes no lock. A reader may therefore see a
 torn state, which is harmless: a verdict needs two readings with the same `progress`.
-extension/bindings/ledger.cpp writes planned calls here too, and must stay in step with `begin`.
+extension/bindings/ledger.cpp writes planned calls here too, and must stay in step with this.
 """
 
 import sys
@@ -52,7 +52,9 @@ class Ledger:
     `progress` changes with every change that a diagnosis could depend on.
     """
 
-    __slots__ = ("__dict__", "bytes_moved", "calls", "guards", "history", "open", "progress")
+    __slots__ = (
+        "__dict__", "bytes_moved", "calls", "guards", "history", "open", "progress", "sweep_at",
+    )  # fmt: skip
 
     def __init__(self) -> None:
         self.logs: dict[str, GroupLog] = {}
@@ -71,8 +73,8 @@ class Ledger:
         self.spent: list[Pending] = []
         self._waits_for_device = False
         self._main = threading.main_thread().ident
-        self._closing = threading.RLock()
-        self._sweep_at = 64
+        self.closing = threading.RLock()  # Held to close a call that another thread might close.
+        self.sweep_at = 64
 
     def begin(self, log: GroupLog, call: Call, blocking: bool) -> Record:
         self.calls = ticket = self.calls + 1
@@ -128,9 +130,9 @@ class Ledger:
 
     def hand_over(self, record: Record, pending: Pending) -> None:
         record.pending, record.queue = pending, pending.queue
-        if len(self.open) > self._sweep_at:
+        if len(self.open) > self.sweep_at:
             self.sweep_in_order()
-            self._sweep_at = 64 + 2 * len(self.open)
+            self.sweep_at = 64 + 2 * len(self.open)
 
     def awaits(self, record: Record) -> None:
         """The cell cannot go on until this call completes."""
@@ -182,7 +184,7 @@ class Ledger:
 
     def poll(self, record: Record) -> None:
         """Close a call if its transport has completed it. A failed one stays open."""
-        with self._closing:
+        with self.closing:
             pending = record.pending
             if pending is None or not pending.done():
                 return
@@ -224,7 +226,7 @@ class Ledger:
             del self.logs[old.name]
 
     def keep_only(self, logs: Collection[GroupLog]) -> None:
-        with self._closing:
+        with self.closing:
             for record in list(self.open.values()):
                 if record.log not in logs:
                     record.pending = None  # The history would keep its tensors.
@@ -234,7 +236,7 @@ class Ledger:
         self.progress += 1
 
     def read(self, in_passing: bool = False) -> tuple[dict[str, GroupReport], Record | None]:
-        with self._closing:
+        with self.closing:
             self.sweep()
             records = list(self.open.values())
             wait, held_up = self._blockage(records)
@@ -302,7 +304,7 @@ class Ledger:
     def _count_late_wait(self, record: Record) -> None:
         """Note a wait for a transfer that a sweep has already counted as complete."""
         tallies = record.log.sent if record.signature.name == "send" else record.log.received
-        with self._closing:
+        with self.closing:
             for peer, (number, digest, last, _) in list(tallies.items()):
                 if last is record:
                     tallies[peer] = number, digest, last, number

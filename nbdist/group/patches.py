@@ -59,7 +59,7 @@ def adopt(world: Owner) -> None:
         _wrap("_new_process_group_helper", _new_group)
         _wrap("init_process_group", _init_process_group)
         _wrap("destroy_process_group", _destroy_process_group)
-        _wrap("batch_isend_irecv", _batch_isend_irecv)
+        _wrap("batch_isend_irecv", _batch_isend_irecv, by_name=False)
         _wrap("_abort_process_group", _abort_process_group)
         _wrap("split_group", _split_group)
         _wrap("shrink_group", _shrink_group)
@@ -88,8 +88,8 @@ def _active() -> Owner | None:
     return _world if _world is not None and WORLD in _world.groups else None
 
 
-def _wrap(name: str, replacement: Callable[..., Any]) -> None:
-    """`replacement` takes the world, the original, and the arguments by name."""
+def _wrap(name: str, replacement: Callable[..., Any], by_name: bool = True) -> None:
+    """`replacement` takes the world, the original, and the arguments: by name, or as given."""
     original = getattr(c10d, name)
     signature = inspect.signature(original)
 
@@ -99,6 +99,8 @@ def _wrap(name: str, replacement: Callable[..., Any]) -> None:
         world = _active()
         if world is None:
             return original(*args, **kwargs)
+        if not by_name:
+            return replacement(world, original, *args, **kwargs)
         return replacement(world, original, **signature.bind(*args, **kwargs).arguments)
 
     for module in (c10d, dist):
@@ -242,6 +244,8 @@ def _batch_isend_irecv(world: Owner, original: Any, p2p_op_list: Any) -> Any:
     group: Any = p2p_op_list[0].group or dist.GroupMember.WORLD
     if group not in world.groups.values():
         return original(p2p_op_list)
+    if all(op.tensor.is_cpu for op in p2p_op_list):  # These make progress together anyway.
+        return [op.op(op.tensor, None, group, op.tag, op.group_peer) for op in p2p_op_list]
     group._start_coalescing()
     try:
         return original(p2p_op_list)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp, Work
 
 from nbdist.group import shortcuts, torch_internals
-from nbdist.group.calls import REDUCE_OPS, Call
+from nbdist.group.calls import REDUCE_OPS, TRANSFERS, Call
 from nbdist.group.dispatch import Dispatcher
 from nbdist.group.records import Record
 from nbdist.group.transports import native
@@ -37,7 +37,7 @@ def _make(dispatcher: Dispatcher, blocking: bool, *fields: Any) -> "tuple[Plan, 
     if dispatcher.log.down or call.on_gpu >= len(dispatcher.transports):
         return None
     route = dispatcher.transports[call.on_gpu].route(call, blocking)
-    if route is None or (route.operation and not blocking and call.nbytes > _SMALL_BYTES):
+    if route is None or (route.turn and not blocking and call.nbytes > _SMALL_BYTES):
         return None
     return Plan(dispatcher, call, blocking, route), call.inputs, call.outputs
 
@@ -59,16 +59,17 @@ class Plan:
         self.route = route
         self.blocking = blocking
         self.is_large = call.nbytes > _SMALL_BYTES
+        self.is_collective = call.name not in TRANSFERS
         self.chains = dispatcher.world.futures.chains
         self.pattern = Record(dispatcher.log, call, 0)
         self.pattern.writes = bool(call.outputs)
         self.pattern.early = dispatcher.transports[call.on_gpu].returns_early
-        self._dispatcher = dispatcher
-        self._call = call.with_tensors([], [])
+        self.dispatcher = dispatcher
+        self.call = call.with_tensors([], [])
 
     def launch(self, record: Record, inputs: Tensors, outputs: Tensors) -> Work:
         """Start a call that the extension does not move, or finish one whose peers are late."""
-        ledger = self._dispatcher.ledger
+        ledger = self.dispatcher.ledger
         if ledger.spent:
             ledger.spent.clear()
         try:
@@ -77,7 +78,7 @@ class Plan:
             ledger.retract(record)
             raise
         except BaseException as error:
-            raise self._dispatcher.failure(record, error) from None
+            raise self.dispatcher.failure(record, error) from None
         if not self.blocking:
             return self._work(record, pending, outputs or inputs)
         record.waited_until = perf_counter()
@@ -85,12 +86,12 @@ class Plan:
         return COMPLETED
 
     def completed(self, record: Record, inputs: Tensors, outputs: Tensors) -> Work:
-        return FinishedWork(self._dispatcher, record, self._call, outputs or inputs)
+        return FinishedWork(self.dispatcher, record, self.call, outputs or inputs)
 
     def fail(self, record: Record, error: BaseException, outputs: Tensors) -> Work:
-        """As on the slow path, an asynchronous call's failure is raised by its wait."""
-        if self.blocking or not isinstance(error, Exception):
-            raise self._dispatcher.failure(record, error) from None
+        """As on the slow path, an asynchronous collective's failure is raised by its wait."""
+        if self.blocking or not self.is_collective or not isinstance(error, Exception):
+            raise self.dispatcher.failure(record, error) from None
         failed = Completion()
         failed.finish(error)
         return self._work(record, failed, outputs)
@@ -100,6 +101,6 @@ class Plan:
         native.run_signal_handlers()
 
     def _work(self, record: Record, pending: Pending, results: Tensors) -> Work:
-        work = CallWork(self._dispatcher, record, self._call, results)
+        work = CallWork(self.dispatcher, record, self.call, results)
         work.attach(pending)
         return work

@@ -197,10 +197,12 @@ class ReconfigurableGroup(ProcessGroup):
 
     def _start_coalescing(self, device: Any = None) -> None:
         self._batch, self._coalesced = [], []
+        self.dispatcher.log.batching = True
 
     def _end_coalescing(self, device: Any = None) -> Work:
         batch, self._batch = self._batch or [], None
         started, self._coalesced = self._coalesced, []
+        self.dispatcher.log.batching = False
         with operator_internals.hidden():
             self.dispatcher.run_deferred(batch)
         return AllOf([*started, *batch])
@@ -208,6 +210,7 @@ class ReconfigurableGroup(ProcessGroup):
     def drop_batch(self) -> None:
         """An exception leaves a coalescing block open."""
         self._batch, self._coalesced = None, []
+        self.dispatcher.log.batching = False
         torch_internals.close_coalescing(self)
 
     def shutdown(self) -> None:
@@ -292,12 +295,11 @@ class ReconfigurableGroup(ProcessGroup):
     def _transfer(self, name: str, inputs: Tensors, outputs: Tensors, peer: int, tag: int) -> Work:
         if not 0 <= tag < 2**30:
             raise ValueError(f"The tag is {tag}. Use one from 0 to {2**30 - 1}.")
-        if self._batch is None and peer != ANY_SOURCE and torch_internals.in_blocking_transfer():
-            return plans.submit(self.dispatcher, True, name, inputs, outputs, "", peer, None, tag)
-        call = Call(name, inputs, outputs, "", peer, tag=tag)
         if self._batch is None:
-            return self.dispatcher.run(call, False)
-        self._batch.append(self.dispatcher.defer(call))
+            blocking = peer != ANY_SOURCE and torch_internals.in_blocking_transfer()
+            fields = name, inputs, outputs, "", peer, None, tag
+            return plans.submit(self.dispatcher, blocking, *fields)
+        self._batch.append(self.dispatcher.defer(Call(name, inputs, outputs, "", peer, tag=tag)))
         return self._batch[-1]
 
     def _peer(self, peer: int) -> int:

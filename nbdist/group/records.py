@@ -98,7 +98,9 @@ class Record:
 class GroupLog:
     """One group's part of the ledger, until it is re-formed. Any thread may set `down`."""
 
-    __slots__ = ("__dict__", "awaited", "digest", "down", "issued", "received", "sent", "tail")
+    __slots__ = (
+        "__dict__", "awaited", "batching", "digest", "down", "issued", "received", "sent", "tail",
+    )  # fmt: skip
 
     def __init__(self, name: str, ranks: Sequence[int]) -> None:
         self.name = name
@@ -107,6 +109,7 @@ class GroupLog:
         self.awaited = 0
         self.digest = 0
         self.down = False
+        self.batching = False  # A coalescing block is open, which must see every call.
         self.aborted = False  # By the coordinator, or to be closed. It is then down too.
         self.threads: WeakSet[threading.Thread] = WeakSet()  # The user's that have made calls.
         self.gpu_threads = False  # One of them has, with CUDA tensors.

@@ -2,7 +2,7 @@
 
 A shortcut's key is all that its function's checks can depend on: each tensor's dtype, shape and
 device, the other arguments, the label and the default group. It calls its function instead for
-what no plan covers: a user's thread, a strided tensor, a guard, a tracer, a profiler or a mode.
+what no plan covers: a user's thread, a sparse tensor, a guard, a tracer, a profiler or a mode.
 """
 
 import threading
@@ -18,6 +18,7 @@ from nbdist.group.dispatch import Dispatcher
 from nbdist.group.ledger import current_label
 from nbdist.group.records import GroupLog, Record
 from nbdist.group.transports import native
+from nbdist.group.works import TransferWork
 
 if native.missing() is None:
     from nbdist import _native
@@ -51,6 +52,8 @@ def _start(world: Any, group_type: type) -> None:
         find_backward_call=not_compiled(lambda record: ledger.find_backward_call(record)),
         log=GroupLog,
         record=Record,
+        transfer=native.Transfer,
+        transfer_work=TransferWork,
         is_users=not_compiled(lambda file: is_users(file)),
         label=current_label,
         tensor=torch.Tensor,

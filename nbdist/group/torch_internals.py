@@ -5,6 +5,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from datetime import timedelta
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -22,6 +23,7 @@ T = TypeVar("T")
 
 _HOOK_FRAMES = 12  # The most between DDP's own code and a call that its hook makes.
 
+_VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _STARTERS = tuple(inspect.unwrap(function).__code__ for function in (c10d.isend, c10d.irecv))
 # Those that do no more than check their arguments and call the group. From 2.13 the older names of
 # the last two warn, and then call the newer.
@@ -116,6 +118,22 @@ def wrap_collectives(wrap: Callable[[Any], Any]) -> None:
         cells += own
     for cell in cells:
         cell.cell_contents = wrap(cell.cell_contents)
+    for function in (c10d.isend, c10d.irecv):
+        _wrap_in_place(function, wrap)
+
+
+def _wrap_in_place(function: Any, wrap: Callable[[Any], Any]) -> None:
+    """Give an undecorated function new code that calls its wrapped copy, keeping its identity."""
+    code, name = function.__code__, f"_nbdist_{function.__name__}"
+    if code.co_freevars or code.co_kwonlyargcount or code.co_flags & _VARIADIC:
+        raise TypeError(f"torch.distributed.{function.__name__} is defined in a new way")
+    copy = FunctionType(code, function.__globals__, None, function.__defaults__)
+    function.__globals__[name] = wrap(copy)
+    arguments = ", ".join(code.co_varnames[: code.co_argcount])
+    made: dict[str, Any] = {}
+    source = f"def {function.__name__}({arguments}): return {name}({arguments})"
+    exec(compile(source, f"{OURS}<shortcut>", "exec"), made)
+    function.__code__, function.__wrapped__ = made[function.__name__].__code__, copy
 
 
 def unsupported(what: str) -> NotImplementedError:
@@ -211,12 +229,17 @@ def at_end_of_backward(callback: Callable[[], None]) -> None:
 
 def in_blocking_transfer() -> bool:
     """Whether torch's `send` or `recv` is starting this transfer, and so will wait for it."""
-    frame: Any = sys._getframe(1)
+    starter = _outside_ours(sys._getframe(1))
+    if starter is None or starter.f_code not in _STARTERS:
+        return False
+    frame = _outside_ours(starter.f_back)
+    return bool(frame) and frame.f_code.co_name in ("send", "recv") and frame.f_globals is vars(c10d)
+
+
+def _outside_ours(frame: Any) -> Any:
     while frame is not None and frame.f_code.co_filename.startswith(OURS):
         frame = frame.f_back
-    if frame is None or frame.f_code not in _STARTERS or (frame := frame.f_back) is None:
-        return False
-    return frame.f_code.co_name in ("send", "recv") and frame.f_globals is vars(c10d)
+    return frame
 
 
 def in_joined_ddp() -> bool:

@@ -14,6 +14,7 @@ from nbdist.group import torch_internals
 from nbdist.group.calls import ANY_SOURCE, Call
 from nbdist.group.ledger import Ledger
 from nbdist.group.records import GroupLog, Record
+from nbdist.group.transports import native
 from nbdist.group.transports.base import Completion, Pending, Transport
 from nbdist.group.transports.nccl_launch import Launch
 
@@ -162,6 +163,17 @@ class FinishedWork(CallWork):
         self.pending = Completion()
         self.pending.finish()
         return super().get_future()
+
+
+@torch_internals.not_compiled
+class TransferWork(CallWork):
+    """A send or receive that a plan has posted. The extension makes it, and fills its slots."""
+
+    __slots__ = ("_issuer", "_results", "call", "pending", "record")
+    __init__ = Work.__init__  # type: ignore[assignment]
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return (timeout is None and native.finish_transfer(self)) or super().wait(timeout)
 
 
 @torch_internals.not_compiled

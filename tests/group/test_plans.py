@@ -27,9 +27,7 @@ def own_device():
 
 @pytest.mark.parametrize("transport", BOTH)
 def test_every_collective_is_planned_on_any_group_and_for_shapes_that_alternate(ranks, transport):
-    unplanned = {table.exchange_in_a_batch} | (
-        {table.send_and_recv} if transport == "nccl" else set()
-    )
+    unplanned = {table.exchange_in_a_batch, table.send_and_recv} if transport == "nccl" else set()
 
     def body():
         missed = set()

@@ -15,7 +15,7 @@ from nbdist.group.calls import Call
 
 # Only the coordinator decides who is alive. Longer would overflow a 32-bit count of milliseconds.
 FOREVER = timedelta(days=24)
-_MOMENT_SECONDS = 0.005
+MOMENT_SECONDS = 0.005
 
 
 class Aborted(Exception):
@@ -58,10 +58,18 @@ class TransportContext:
 class Pending(Protocol):
     """A call that a transport has accepted."""
 
-    error: BaseException | None
-    finished_at: float  # By time.perf_counter.
-    source: int  # Who sent it, for a receive from any source.
     queue: Any  # Calls that share one run in order. None where they all make progress together.
+
+    @property
+    def error(self) -> BaseException | None: ...
+
+    @property
+    def finished_at(self) -> float:
+        """By time.perf_counter."""
+
+    @property
+    def source(self) -> int:
+        """Who sent it, for a receive from any source."""
 
     def done(self) -> bool:
         """Whether it has completed or failed. Never blocks; any thread may ask."""
@@ -87,6 +95,7 @@ class Route:
     is_busy: Callable[[], bool] | None = None
     operation: Any = None  # The extension's, if that moves the data.
     turn: Any = None  # The lock that its collectives hold while they wait.
+    pending: Any = None  # For a transfer that it only posts: the pattern of its Pending.
 
 
 class Transport(ABC):
@@ -181,7 +190,7 @@ class Completion:
             raise self.error
 
     def synchronize(self) -> None:
-        self._finished.wait(_MOMENT_SECONDS)
+        self._finished.wait(MOMENT_SECONDS)
 
     def when_done(self, callback: Callable[[], None]) -> None:
         self._callbacks.append(callback)

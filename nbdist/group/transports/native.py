@@ -31,8 +31,10 @@ def _load() -> str | None:
 _MISSING = _load()
 if TYPE_CHECKING or _MISSING is None:
     from nbdist import _native
+    from nbdist._native import finish_transfer as finish_transfer
     from nbdist.group.transports.native_gpu import IpcTransport, StagedTransport
     from nbdist.group.transports.native_host import HostTransport
+    from nbdist.group.transports.native_transfers import Transfer as Transfer
 
 
 def missing() -> str | None:

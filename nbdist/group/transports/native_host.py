@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nbdist import _native
-from nbdist.group.calls import ANY_SOURCE, OPS_ON_BOOL, TRANSFERS, Call
+from nbdist.group.calls import OPS_ON_BOOL, TRANSFERS, Call
 from nbdist.group.transports import sparse
 from nbdist.group.transports.base import Pending, Route, TransportContext
 from nbdist.group.transports.native_transfers import Transfers
@@ -43,14 +43,15 @@ class HostTransport(SerialTransport):
 
         if call.name not in TRANSFERS:
             return Route(finish, self._queue, self._turn.locked, operation, self._turn)
-        return Route(finish, operation=operation) if blocking and call.root != ANY_SOURCE else None
+        pending = None if blocking else self._transfers.pattern()
+        return Route(finish, operation=operation, pending=pending)
 
     def set_timeout(self, seconds: float | None) -> None:
         super().set_timeout(seconds)
         self._transfers.context = self.context
 
     def post(self, call: Call) -> Pending:
-        return self._transfers.post(call, self._prepare_transfer(call))
+        return self._transfers.post(call, self._operation(call), self._prepare_transfer(call))
 
     def abort(self) -> None:
         self._group.abort()

@@ -2,134 +2,162 @@
 
 import itertools
 import threading
-import time
 from collections.abc import Callable
-from queue import SimpleQueue  # noqa: TID251 (never read with a timeout)
+from contextlib import suppress
 from typing import Any
+
+import torch
 
 from nbdist import _native
 from nbdist.group.calls import Call
+from nbdist.group.operator_internals import is_profiling
 from nbdist.group.transports.base import (
+    MOMENT_SECONDS,
     Aborted,
-    CallsDiffer,
     Completion,
+    Pending,
     TransportContext,
     TransportThread,
 )
 
+WriteBack = Callable[[], None] | None
+
 
 class Transfers:
-    """A thread moves the transfers that are left open. So does any that posts one, or waits."""
+    """One group's transfers, and the thread that moves those which their callers leave open."""
 
     def __init__(self, context: TransportContext, group: _native.Group) -> None:
         self.context = context
-        self._group = group
+        self.group = group
         self._numbers = itertools.count()
-        self._open: dict[int, _Transfer] = {}
+        self._followed: dict[int, _Followed] = {}
         self._thread: threading.Thread | None = None
-        self._wake: SimpleQueue[bool] = SimpleQueue()
-        self._closed = False
-        self._posting = threading.RLock()
+        self._lock = threading.RLock()
 
-    def post(self, call: Call, write_back: Callable[[], None] | None) -> Completion:
-        assert call.root is not None
+    def pattern(self) -> "Transfer":
+        """Give a Transfer that lacks only its `posted`, and start the thread that it may need."""
+        with self._lock:
+            if self._thread is None:
+                self._thread = TransportThread(self._serve, "nbdist-transfer")
+                self._thread.start()
+        return Transfer(self)
+
+    def post(self, call: Call, operation: _native.Operation, write_back: WriteBack) -> Pending:
         (tensor,) = call.inputs + call.outputs
-        transfer = _Transfer(self, next(self._numbers), call, write_back)
-        with self._posting:
-            # First, since this is what keeps the tensor alive while the extension has its address.
-            self._open[transfer.number] = transfer
-            try:
-                sends = call.name == "send"
-                self._group.post(transfer.number, sends, call.root, call.tag, call.digest, tensor)
-            except (Aborted, ValueError):
-                del self._open[transfer.number]
-                raise
-        try:
-            if not call.on_gpu:
-                self._take(self._group.poll, transfer.number)
-        finally:
-            if transfer.number in self._open:
-                self._hand_to_thread()
-        return transfer
+        transfer = self.pattern()
+        transfer.posted = _native.Posted(operation, tensor)
+        if not call.on_gpu:
+            transfer.posted.poll()
+        if write_back is None and not call.on_gpu and not is_profiling():
+            return transfer
+        return self.follow(transfer, write_back, self.context.device if call.on_gpu else None)
+
+    def follow(
+        self, transfer: "Transfer", write_back: WriteBack = None, device: torch.device | None = None
+    ) -> Completion:
+        """Give a Completion for a transfer whose end must run Python, awaited or not."""
+        followed = _Followed(transfer, next(self._numbers), write_back, device)
+        self._followed[followed.number] = followed
+        # In this order, since an abort may be ending the thread.
+        if transfer.posted.is_over():
+            self.conclude(followed.number)
+        else:
+            transfer.posted.watch(followed.number)
+        return followed
+
+    def conclude(self, number: int, failure: BaseException | None = None) -> None:
+        """Finish a followed transfer that has ended or been aborted, unless another thread does."""
+        if followed := self._followed.pop(number, None):
+            followed.conclude(failure)
 
     def close(self) -> None:
-        with self._posting:
-            thread, self._closed = self._thread, True
-        self._wake.put(False)
+        with self._lock:
+            thread = self._thread
         if thread is not None and thread is not threading.current_thread():
             thread.join()
-        self._take(self._group.collect, None, None)  # Fails whatever is still open.
+        for number in list(self._followed):
+            self.conclude(number)
 
-    def drive(self, transfer: "_Transfer", timeout: float | None) -> None:
-        """Move data until some thread has taken this transfer's result from the extension."""
-        limit = self.context.timeout if timeout is None else timeout
-        began = time.monotonic()
+    def _serve(self) -> None:
         try:
-            while not transfer.done():
-                left = None if limit is None else began + limit - time.monotonic()
-                if not self._take(self._group.collect, transfer.number, left):
-                    return
+            while True:
+                for number in self.group.serve():
+                    self.conclude(number)
+        except (Aborted, RuntimeError) as error:
+            self.group.abort()
+            for number in list(self._followed):
+                self.conclude(number, type(error)(*error.args))
+
+
+class Transfer:
+    """The Pending of a posted transfer. The extension holds its state, and keeps its tensor."""
+
+    __slots__ = ("failure", "posted", "transfers")  # A plan copies these from a pattern.
+    queue = None
+
+    def __init__(self, transfers: Transfers) -> None:
+        self.transfers = transfers
+        self.posted: Any = None
+        self.failure: BaseException | None = None  # Why it aborted the group, if it did.
+
+    @property
+    def error(self) -> BaseException | None:
+        error = self.posted.error()
+        return error and (self.failure or error)
+
+    @property
+    def finished_at(self) -> float:
+        return self.posted.finished_at()
+
+    @property
+    def source(self) -> int:
+        return self.posted.peer()
+
+    def done(self) -> bool:
+        return self.posted.poll()
+
+    def drive(self, timeout: float | None) -> None:
+        """Move data until this has ended or been aborted."""
+        try:
+            self.posted.wait(self.transfers.context.timeout if timeout is None else timeout)
         except TimeoutError as error:
             if timeout is not None:
                 raise
             # The group's own limit is final. Only an abort takes the tensor back.
-            transfer.failure = error
-            self._group.abort()
-            self._take(self._group.collect, transfer.number, None)
+            self.failure = error
+            self.transfers.group.abort()
 
-    def _hand_to_thread(self) -> None:
-        with self._posting:
-            if self._closed:
-                self._take(self._group.collect, None, None)
-            elif self._thread is None:
-                self._thread = TransportThread(self._serve, "nbdist-transfer")
-                self._thread.start()
-        if self._wake.empty():
-            self._wake.put(True)
+    def wait(self, timeout: float | None = None) -> None:
+        self.drive(timeout)
+        if self.error is not None:
+            raise self.error
 
-    def _serve(self) -> None:
-        # Idle, it sleeps here and not in the extension, where every message would wake it.
-        while self._wake.get():
-            while self._take(self._group.collect, None, None):
-                pass
+    def synchronize(self) -> None:
+        with suppress(TimeoutError):
+            self.drive(MOMENT_SECONDS)
 
-    def _take(self, collect: Callable[..., list[tuple[int, int, bool]]], *arguments: Any) -> bool:
-        try:
-            completions = collect(*arguments)
-        except (Aborted, RuntimeError) as error:
-            self._group.abort()
-            with self._posting:
-                numbers = list(self._open)
-            for number in numbers:
-                if transfer := self._open.pop(number, None):
-                    transfer.finish(transfer.failure or type(error)(*error.args))
-            return False
-        for number, peer, refused in completions:
-            if transfer := self._open.pop(number, None):
-                transfer.conclude(peer, refused)
-        return bool(completions)
+    def future(self, value: Any) -> torch.Future:
+        return self.transfers.follow(self).future(value)
 
 
-class _Transfer(Completion):
+class _Followed(Completion):
     def __init__(
-        self, transfers: Transfers, number: int, call: Call, write_back: Callable[[], None] | None
+        self, transfer: Transfer, number: int, write_back: WriteBack, device: torch.device | None
     ) -> None:
-        super().__init__(transfers.context.device if call.on_gpu else None)
+        super().__init__(device)
         self.number = number
-        self.failure: BaseException | None = None
-        self._transfers = transfers
-        self._call = call
+        self._transfer = transfer
         self._write_back = write_back
 
     def wait(self, timeout: float | None = None) -> None:
-        self._transfers.drive(self, timeout)
+        self._transfer.drive(timeout)
+        self._transfer.transfers.conclude(self.number)
         super().wait()
 
-    def conclude(self, peer: int, refused: bool) -> None:
-        if self._call.name == "recv":
-            self.source = peer
-        if refused:
-            return self.finish(CallsDiffer(peer))
+    def conclude(self, failure: BaseException | None) -> None:
+        if (error := self._transfer.error) is not None:
+            return self.finish(self._transfer.failure or failure or error)
+        self.source = self._transfer.source
         try:
             if self._write_back is not None:
                 self._write_back()
