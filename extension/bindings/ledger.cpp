@@ -49,14 +49,13 @@ LedgerWriter::LedgerWriter(nb::handle ledger, nb::handle log, nb::handle record,
       is_users_(nb::borrow(is_users)),
       find_backward_call_(nb::borrow(find_backward_call)),
       append_(nb::module_::import_("collections").attr("deque").attr("append")),
-      acquire_(ledger.attr("closing").attr("acquire")),
-      release_(ledger.attr("closing").attr("release")),
       calls_(ledger.type(), "calls"),
       progress_(ledger.type(), "progress"),
       bytes_moved_(ledger.type(), "bytes_moved"),
       open_(ledger.type(), "open"),
       history_(ledger.type(), "history"),
       guards_(ledger.type(), "guards"),
+      polls_(ledger.type(), "polls"),
       sweep_at_(ledger.type(), "sweep_at"),
       issued_(log, "issued"),
       awaited_(log, "awaited"),
@@ -152,9 +151,9 @@ void LedgerWriter::open(nb::handle record) {
   add(progress_, ledger_, 1);
 }
 
-void LedgerWriter::close(nb::handle record, Clock::time_point end, bool blocking, bool was_open) {
+void LedgerWriter::close(nb::handle record, Clock::time_point end, bool waited, bool was_open) {
   end_.set(record, seconds(end));
-  if (blocking) waited_until_.set(record, end_(record));
+  if (waited) waited_until_.set(record, end_(record));
   if (!peer_(record).is_none()) tally(record);
   if (!was_open) return;
   if (PyDict_DelItem(open_(ledger_).ptr(), ticket_(record).ptr())) PyErr_Clear();
@@ -171,16 +170,14 @@ void LedgerWriter::hand_over(nb::handle record, nb::handle pending) {
 
 bool LedgerWriter::close_awaited(nb::handle record, Clock::time_point waited_from,
                                  Clock::time_point end) {
-  PyObject* no = Py_False;
-  if (checked(PyObject_Vectorcall(acquire_.ptr(), &no, 1, nullptr)).ptr() != Py_True) return false;
-  checked(PyObject_CallNoArgs(release_.ptr()));  // No other thread runs from here on.
+  if (number(polls_(ledger_))) return false;
   const bool is_open = PyDict_GetItem(open_(ledger_).ptr(), ticket_(record).ptr()) == record.ptr();
   if (!is_open || peer_(record).is_none() || number(awaited_ticket_(record))) return false;
   awaited_ticket_.set(record, calls_(ledger_));
   waited_from_.set(record, seconds(waited_from));
-  waited_until_.set(record, seconds(std::max(waited_from, end)));
+  waited_until_.set(record, waited_from_(record));
   pending_.set(record, nb::none());
-  close(record, end, false, true);
+  close(record, end, end > waited_from, true);
   return true;
 }
 

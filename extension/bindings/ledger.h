@@ -60,7 +60,7 @@ class LedgerWriter {
   // These three are Ledger.begin and Ledger.end. No other thread runs before the call is counted.
   void count(nb::handle record, Clock::time_point start, bool blocking, bool collective);
   void open(nb::handle record);
-  void close(nb::handle record, Clock::time_point end, bool blocking, bool was_open);
+  void close(nb::handle record, Clock::time_point end, bool waited, bool was_open);
   // Ledger.hand_over, for a Pending with no queue.
   void hand_over(nb::handle record, nb::handle pending);
   // Ledger.awaits and Ledger.poll, for a transfer that has succeeded. False if it is left to them.
@@ -76,10 +76,10 @@ class LedgerWriter {
   void tally(nb::handle record);
   void add(const Slot& slot, nb::handle object, uint64_t amount) const;
 
-  const nb::object ledger_, is_users_, find_backward_call_, append_, acquire_, release_;
+  const nb::object ledger_, is_users_, find_backward_call_, append_;
   const nb::handle f_back_ = PyUnicode_InternFromString("f_back");
   const nb::handle f_lasti_ = PyUnicode_InternFromString("f_lasti");
-  const Slot calls_, progress_, bytes_moved_, open_, history_, guards_, sweep_at_;
+  const Slot calls_, progress_, bytes_moved_, open_, history_, guards_, polls_, sweep_at_;
   const Slot issued_, awaited_, log_digest_, down_, batching_, tail_, sent_, received_;
   const Slot log_, ticket_, seq_, digest_, nbytes_, peer_, writes_, code_, line_, via_, start_,
       end_, waited_from_, waited_until_, awaited_ticket_, pending_;

@@ -28,6 +28,7 @@ _OWN_FRAMES = 3  # The fewest between `begin` and a line of the user's. Skipping
 _STARTED_OUTSIDE_PYTHON = threading._DummyThread
 _MASK = 2**63 - 1
 _MULTIPLIER = 1_000_003
+_NO_TALLY = 0, 0, None, 0
 
 current_label: ContextVar[str] = ContextVar("nbdist_label", default="")
 
@@ -53,7 +54,8 @@ class Ledger:
     """
 
     __slots__ = (
-        "__dict__", "bytes_moved", "calls", "guards", "history", "open", "progress", "sweep_at",
+        "__dict__", "bytes_moved", "calls", "guards", "history", "open", "polls", "progress",
+        "sweep_at",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -73,7 +75,8 @@ class Ledger:
         self.spent: list[Pending] = []
         self._waits_for_device = False
         self._main = threading.main_thread().ident
-        self.closing = threading.RLock()  # Held to close a call that another thread might close.
+        self._closing = threading.RLock()
+        self.polls = 0  # Under way. Meanwhile the extension closes no call that they might.
         self.sweep_at = 64
 
     def begin(self, log: GroupLog, call: Call, blocking: bool) -> Record:
@@ -184,22 +187,13 @@ class Ledger:
 
     def poll(self, record: Record) -> None:
         """Close a call if its transport has completed it. A failed one stays open."""
-        with self.closing:
-            pending = record.pending
-            if pending is None or not pending.done():
-                return
-            record.pending = None
-            if record.signature.on_gpu and get_ident() != self._main:
-                self.spent.append(pending)
-            if pending.error is not None:
-                record.error = type(pending.error)
-                record.log.down = True
-            else:
-                record.end = pending.finished_at
-                if not record.seq and record.ticket:
-                    self._count_transfer(record, pending)
-                self.open.pop(record.ticket, None)
-            self.progress += 1
+        with self._closing:
+            self.polls += 1
+            try:
+                if (pending := record.pending) is not None and pending.done():
+                    self._close(record, pending)
+            finally:
+                self.polls -= 1
 
     def waiting_for(self) -> Record | None:
         return next((record for record in list(self.open.values()) if record.awaited_ticket), None)
@@ -226,7 +220,7 @@ class Ledger:
             del self.logs[old.name]
 
     def keep_only(self, logs: Collection[GroupLog]) -> None:
-        with self.closing:
+        with self._closing:
             for record in list(self.open.values()):
                 if record.log not in logs:
                     record.pending = None  # The history would keep its tensors.
@@ -236,7 +230,7 @@ class Ledger:
         self.progress += 1
 
     def read(self, in_passing: bool = False) -> tuple[dict[str, GroupReport], Record | None]:
-        with self.closing:
+        with self._closing:
             self.sweep()
             records = list(self.open.values())
             wait, held_up = self._blockage(records)
@@ -255,6 +249,20 @@ class Ledger:
             if record.queue is None or record.queue is not unfinished:
                 self.poll(record)
                 unfinished = unfinished if record.pending is None else record.queue
+
+    def _close(self, record: Record, pending: Pending) -> None:
+        record.pending = None
+        if record.signature.on_gpu and get_ident() != self._main:
+            self.spent.append(pending)
+        if pending.error is not None:
+            record.error = type(pending.error)
+            record.log.down = True
+        else:
+            record.end = pending.finished_at
+            if not record.seq and record.ticket:
+                self._count_transfer(record, pending)
+            self.open.pop(record.ticket, None)
+        self.progress += 1
 
     def _blockage(self, records: list[Record]) -> tuple[Record | None, Callable[[Record], bool]]:
         """The call that the rank waits for, and which calls cannot start until that one ends."""
@@ -304,7 +312,7 @@ class Ledger:
     def _count_late_wait(self, record: Record) -> None:
         """Note a wait for a transfer that a sweep has already counted as complete."""
         tallies = record.log.sent if record.signature.name == "send" else record.log.received
-        with self.closing:
+        with self._closing:
             for peer, (number, digest, last, _) in list(tallies.items()):
                 if last is record:
                     tallies[peer] = number, digest, last, number
@@ -314,7 +322,8 @@ class Ledger:
         if record.peer is None:
             record.peer = log.ranks[pending.source]
         tallies = log.sent if record.signature.name == "send" else log.received
-        number, digest, _, awaited = tallies.get(record.peer, (0, 0, record, 0))
+        # No call from here on, at which a plan's thread could run and add to the same tally.
+        number, digest, _, awaited = tallies[record.peer] if record.peer in tallies else _NO_TALLY
         number += 1
         digest = (digest + record.digest) & _MASK
         tallies[record.peer] = number, digest, record, number if record.awaited_ticket else awaited

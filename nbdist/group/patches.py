@@ -240,17 +240,27 @@ def _abort_process_group(world: Owner, original: Any, **given: Any) -> None:
 
 def _batch_isend_irecv(world: Owner, original: Any, p2p_op_list: Any) -> Any:
     """torch batches only its own group class, and unbatched, a ring can deadlock NCCL."""
+    if _is_on_our_cpus(world, p2p_op_list):  # Those make progress together anyway.
+        return [op.op(op.tensor, None, op.group, op.tag, op.group_peer) for op in p2p_op_list]
     c10d._check_p2p_op_list(p2p_op_list)
     group: Any = p2p_op_list[0].group or dist.GroupMember.WORLD
     if group not in world.groups.values():
         return original(p2p_op_list)
-    if all(op.tensor.is_cpu for op in p2p_op_list):  # These make progress together anyway.
-        return [op.op(op.tensor, None, group, op.tag, op.group_peer) for op in p2p_op_list]
     group._start_coalescing()
     try:
         return original(p2p_op_list)
     finally:
         group._end_coalescing()
+
+
+def _is_on_our_cpus(world: Owner, ops: Any) -> bool:
+    """Whether this is a valid batch of CPU tensors, on one of our groups."""
+    if type(ops) is not list or not ops:
+        return False
+    for op in ops:
+        if type(op) is not c10d.P2POp or op.group is not ops[0].group or not op.tensor.is_cpu:
+            return False
+    return ops[0].group in world.groups.values()
 
 
 def _watch_futures() -> None:
