@@ -51,7 +51,8 @@ def transfer(
     for members in fill(sizes, zip(on_gpu, kinds or on_gpu, strict=True), limit):
         first, transfer_device = tensors[members[0]], view.transfer_device(on_gpu[members[0]])
         if len(members) == 1:
-            _move_bytes(move, sending, bytes_of(first), transfer_device)
+            is_bytes = first.dtype is torch.uint8 and first.dim() == 1
+            _move_bytes(move, sending, first if is_bytes else bytes_of(first), transfer_device)
             continue
         parts = [tensors[index] for index in members]
         size = sum(part.nbytes for part in parts)
@@ -68,8 +69,8 @@ def transfer(
 
 def _move_bytes(move: Move, sending: bool, data: Tensor, transfer_device: torch.device) -> None:
     # Both sides must cut alike, though only one of them may need to stage.
-    for piece in data.split(_PIECE_BYTES) if len(data) > _PIECE_BYTES else (data,):
-        if piece.is_cpu and not sending:
+    for piece in data.split(_PIECE_BYTES) if data.nbytes > _PIECE_BYTES else (data,):
+        if not sending and piece.is_cpu and piece.nbytes >= _ALONE_BYTES:
             fault_in(memory_of(piece))
         if piece.device == transfer_device:
             move(piece)

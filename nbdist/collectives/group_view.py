@@ -48,6 +48,7 @@ class GroupView:
             self.rank, self.ranks = 0, [0]
         self.size = len(self.ranks)
         self.others = [rank for rank in self.ranks if rank != self.rank]
+        self.is_ours = isinstance(self.group, ReconfigurableGroup)
         self.carries_cpu = self.group is None or CPU in device_types(self.group)
 
     @staticmethod

@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 
 from nbdist.collectives import object_transport
-from nbdist.collectives.group_view import GroupView
+from nbdist.collectives.group_view import GroupView, own_gpu
+from nbdist.collectives.object_transport import Payload
 from nbdist.serialization.pickling import Encoded, decode, encode
 
 T = TypeVar("T")
@@ -32,25 +33,31 @@ class Lockstep:
     def encode(self, obj: Any, name: str = "obj") -> Encoded:
         return self.attempt(lambda: encode(obj, name=name)) or encode(None)
 
-    def decode(self, payload: Encoded) -> Any:
-        return self.attempt(lambda: _decode(payload))
+    def decode(self, payload: Payload) -> Any:
+        if isinstance(payload, bytes):
+            return pickle.loads(payload)
+        return self.attempt(lambda: decode(payload.skeleton, payload.manifest, payload.blocks))
 
     def agree(self, view: GroupView) -> None:
         """Raise on every rank if any has failed."""
-        failed = torch.tensor(
-            [bool(self.failure)], dtype=torch.int32, device=view.transfer_device()
-        )
-        dist.all_reduce(failed, group=view.group)
-        if failed.item():
+        flag = bytearray([bool(self.failure)])
+        failed = torch.frombuffer(flag, dtype=torch.uint8)
+        if not view.carries_cpu:
+            failed = failed.to(own_gpu())
+        dist.all_reduce(failed, dist.ReduceOp.MAX, view.group)
+        if flag[0] if view.carries_cpu else failed.item():
             self.all_gather(view, None)
 
     def all_gather(self, view: GroupView, value: T) -> list[T]:
         """Every rank's value, which must be plain data. Raises on every rank if any has failed."""
-        own = self.failure, value
-        received = object_transport.all_gather(view, encode(own)) if view.others else {}
-        reports = {
-            rank: _decode(received[rank]) if rank in received else own for rank in view.ranks
-        }
+        reports = {view.rank: (self.failure, value)}
+        if view.others:
+            own = reports[view.rank]
+            payloads = object_transport.all_gather(view, pickle.dumps(own, protocol=5))
+            reports = {
+                rank: own if rank == view.rank else self.decode(payload)
+                for rank, payload in zip(view.ranks, payloads, strict=True)
+            }
         raise_first({rank: failure for rank, (failure, _) in reports.items()})
         return [value for _, value in reports.values()]
 
@@ -62,7 +69,3 @@ def raise_first(failures: dict[int, Failure | None]) -> None:
         noun = "ranks" if len(ranks) > 1 else "rank"
         where = f"On {noun} {', '.join(ranks)}: " if len(failures) > 1 else ""
         raise first[0](where + first[1])
-
-
-def _decode(payload: Encoded) -> Any:
-    return decode(payload.skeleton, payload.manifest, payload.blocks)

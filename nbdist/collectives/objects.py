@@ -8,7 +8,8 @@ import torch.distributed as dist
 from nbdist.collectives import checks, object_transport
 from nbdist.collectives.group_view import GroupView
 from nbdist.collectives.lockstep import Lockstep
-from nbdist.group.ledger import current_label, label
+from nbdist.collectives.object_transport import Payload, pickle_if_simple
+from nbdist.group.ledger import label
 from nbdist.serialization.pickling import Encoded
 
 
@@ -22,21 +23,14 @@ def broadcast_object(obj: Any, src: int = 0, group: dist.ProcessGroup | None = N
     src = view.root("src", src)
     if view.size == 1:
         return obj
-    token = current_label.set(current_label.get() or "broadcast_object")  # `label`, but quicker.
-    try:
+    with label("broadcast_object"):
         lockstep = Lockstep()
-        if view.rank == src:
-            if object_transport.broadcast_if_simple(view, obj, src):
-                return obj
-            object_transport.broadcast(view, lockstep.encode(obj), src)
-        else:
-            payload = object_transport.receive_broadcast(view, src)
-            if not isinstance(payload, Encoded):
-                return payload
+        own = pickle_if_simple(obj) or lockstep.encode(obj) if view.rank == src else None
+        payload = object_transport.broadcast(view, own, src)
+        if own is None:
             obj = lockstep.decode(payload)
-        lockstep.agree(view)
-    finally:
-        current_label.reset(token)
+        if isinstance(payload, Encoded):
+            lockstep.agree(view)
     return obj
 
 
@@ -51,9 +45,11 @@ def all_gather_object(obj: Any, group: dist.ProcessGroup | None = None) -> list[
         return [obj]
     with label("all_gather_object"):
         lockstep = Lockstep()
-        received = object_transport.all_gather(view, lockstep.encode(obj))
-        objects = [lockstep.decode(received[r]) if r in received else obj for r in view.ranks]
-        lockstep.agree(view)
+        own = pickle_if_simple(obj) or lockstep.encode(obj)
+        payloads = object_transport.all_gather(view, own)
+        objects = [obj if each is own else lockstep.decode(each) for each in payloads]
+        if Encoded in map(type, payloads):
+            lockstep.agree(view)
     return objects
 
 
@@ -77,7 +73,7 @@ def gather_object(
             received = object_transport.gather(view, None, dst)
             objects = [lockstep.decode(received[r]) if r in received else obj for r in view.ranks]
         else:
-            object_transport.gather(view, lockstep.encode(obj), dst)
+            object_transport.gather(view, pickle_if_simple(obj) or lockstep.encode(obj), dst)
         lockstep.agree(view)
     return objects
 
@@ -97,16 +93,23 @@ def scatter_object(
         return checks.one_per_rank("objs", objs, 1)[0]
     with label("scatter_object"):
         lockstep = Lockstep()
-        obj, outgoing = None, {}
         if view.rank == src:
             items = lockstep.attempt(lambda: checks.one_per_rank("objs", objs, view.size))
-            for index, rank in enumerate(view.ranks):
-                item = items[index] if items else None
-                if rank == src:
-                    obj = item
-                else:
-                    outgoing[rank] = lockstep.encode(item, f"objs[{index}]")
-        if payload := object_transport.scatter(view, outgoing, src):
+            items = items or [None] * view.size
+            payload = object_transport.scatter(view, _outgoing(lockstep, view, items), src)
+            obj = items[view.ranks.index(src)]
+        else:
+            payload = object_transport.scatter(view, {}, src)
             obj = lockstep.decode(payload)
-        lockstep.agree(view)
+        if isinstance(payload, Encoded):
+            lockstep.agree(view)
     return obj
+
+
+def _outgoing(lockstep: Lockstep, view: GroupView, items: Sequence[Any]) -> dict[int, Payload]:
+    """Pickle the other ranks' items all in one way, since each tells from its own what follows."""
+    places = [(index, rank) for index, rank in enumerate(view.ranks) if rank != view.rank]
+    simple: dict[int, Any] = {rank: pickle_if_simple(items[index]) for index, rank in places}
+    if all(simple.values()) and not lockstep.failure:
+        return simple
+    return {rank: lockstep.encode(items[index], f"objs[{index}]") for index, rank in places}

@@ -35,6 +35,8 @@ _TORCH_OPS = {
     "prod": dist.ReduceOp.PRODUCT,
     "avg": dist.ReduceOp.AVG,
 }
+# Our groups take these in any layout.
+_PLAIN_NUMBERS = {dtype for dtype in checks.REDUCIBLE if not dtype.is_complex}
 
 
 def broadcast(tensor: Tensor, src: int = 0, group: Group = None) -> Tensor:
@@ -106,13 +108,18 @@ def scatter(
     """
     if is_compiling():
         return compiled.in_place("scatter", tensor, group, root=src, others=tensor_list)
+    return _scatter(tensor, tensor_list, src, group)
+
+
+@shortcut
+def _scatter(tensor: Tensor, tensor_list: Any, src: int, group: Group) -> Tensor:
     view = GroupView.of(group)
     src = view.root("src", src)
     checks.tensor("tensor", tensor)
     pieces = []
     if view.rank == src:
         for index, item in enumerate(checks.one_per_rank("tensor_list", tensor_list, view.size)):
-            pieces.append(checks.tensor(f"tensor_list[{index}]", item).detach())
+            pieces.append(_detached(f"tensor_list[{index}]", item))
             if item.shape != tensor.shape or item.dtype != tensor.dtype:
                 raise ValueError(
                     f"tensor_list[{index}] is {item.dtype} of shape {list(item.shape)}. It must "
@@ -138,15 +145,15 @@ def all_gather(tensor: Tensor, group: Group = None) -> list[Tensor]:
     if is_compiling():
         return compiled.all_gather(tensor, group)
     view = GroupView.of(group)
-    tensor = checks.tensor("tensor", tensor).detach()
-    data = layout.plain(tensor).to(
-        view.transfer_device(tensor.is_cuda) if view.others else tensor.device
-    )
+    tensor = _detached("tensor", tensor)
+    data = layout.plain(tensor)
     if view.size == 1:
         return [data.clone()]
-    pieces = [data.new_empty(data.shape) for _ in view.ranks]
+    if is_moved := (device := view.transfer_device(tensor.is_cuda)) != tensor.device:
+        data = data.to(device)
+    pieces = [torch.empty_like(data) for _ in view.ranks]
     dist.all_gather([_portable(piece) for piece in pieces], _portable(data), view.group)
-    return [piece.to(tensor.device) for piece in pieces]
+    return [piece.to(tensor.device) for piece in pieces] if is_moved else pieces
 
 
 def barrier(group: Group = None) -> None:
@@ -223,16 +230,21 @@ def _reduction(op: Any, tensor: Tensor) -> Any:
 
 def _run(view: GroupView, tensor: Tensor, writes: bool, call: Callable[[Tensor], Any]) -> None:
     """Give `call` the tensor in a form that any group takes, and bring back what it wrote."""
-    target = checks.tensor("tensor", tensor)
-    if target.requires_grad:
-        target = target.detach()
+    target = _detached("tensor", tensor)
     if writes:
         layout.check_writable(target, "This call")
     if view.size > 1:
-        data = layout.plain(target).to(view.transfer_device(target.is_cuda))
+        as_it_is = writes and view.is_ours and target.is_cpu and target.dtype in _PLAIN_NUMBERS
+        data = target if as_it_is else layout.plain(target).to(view.transfer_device(target.is_cuda))
         call(data)
         if writes and data is not target:
             target.copy_(data)
+
+
+def _detached(name: str, value: Any) -> Tensor:
+    """Check a tensor, and keep it the same object if possible, so that its call can be planned."""
+    tensor = checks.tensor(name, value)
+    return tensor.detach() if tensor.requires_grad else tensor
 
 
 def _portable(tensor: Tensor) -> Tensor:

@@ -33,14 +33,19 @@ _NO_TALLY = 0, 0, None, 0
 current_label: ContextVar[str] = ContextVar("nbdist_label", default="")
 
 
-@contextmanager
-def label(name: str) -> Iterator[None]:
-    """Show the calls made inside under `name`. The outermost label wins."""
-    token = current_label.set(current_label.get() or name)
-    try:
-        yield
-    finally:
-        current_label.reset(token)
+class label:
+    """Shows the calls made inside it under `name`. The outermost label wins."""
+
+    __slots__ = ("_name", "_token")  # A generator would cost as much as a small call.
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        self._token = current_label.set(current_label.get() or self._name)
+
+    def __exit__(self, *exception: object) -> None:
+        current_label.reset(self._token)
 
 
 def _allow(record: Record) -> None:
