@@ -122,7 +122,10 @@ def _library(MPI: Any, nbytes: int) -> Iterator[Contest]:
         "broadcast": (lambda: nbdist.broadcast(x), lambda: comm.Bcast(a)),
         "reduce": (lambda: nbdist.reduce(x), lambda: comm.Reduce(a, total)),
         "scatter": (lambda: nbdist.scatter(x, pieces), lambda: comm.Scatter(both, a)),
-        "all_gather": (lambda: nbdist.all_gather(x), lambda: comm.Allgather(a, np.empty_like(both))),
+        "all_gather": (
+            lambda: nbdist.all_gather(x),
+            lambda: comm.Allgather(a, np.empty_like(both)),
+        ),
         "reduce_tensor": (
             lambda: nbdist.reduce_tensor(x),
             lambda: comm.Allreduce(a, np.empty_like(a)),
@@ -172,7 +175,9 @@ def torchs_calls(nbytes: int) -> dict[str, Action]:
         "Functional `reduce_scatter`": (
             lambda: functional.reduce_scatter_tensor(x, "sum", 0, world).wait()
         ),
-        "Functional `all_to_all`": lambda: functional.all_to_all_single(x, None, None, world).wait(),
+        "Functional `all_to_all`": lambda: functional.all_to_all_single(
+            x, None, None, world
+        ).wait(),
         "DTensor, shards to replicas": moved(Shard(0), Replicate()),
         "DTensor, partial sums to shards": moved(Partial(), Shard(0)),
         "DTensor, rows to columns": moved(Shard(0), Shard(1)),

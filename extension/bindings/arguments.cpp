@@ -4,6 +4,7 @@ namespace nbdist {
 namespace {
 
 constexpr size_t kLongestKey = 4096;
+constexpr uint64_t kLowAddresses = uint64_t(1) << 40;
 constexpr size_t kMostStagedBytes = 256 * 1024;  // torch copies more as quickly.
 
 // Each value's words begin with one of these, or with an address, and none is so small.
@@ -15,6 +16,13 @@ struct ExchangeApi {
   void *older, *allocate, *export_owned, *import_owned;
   int (*describe)(void* tensor, nb::dlpack::dltensor* out);
 };
+
+// The address of a view whose storage has been freed is only its offset, and so a low one.
+bool is_freed(nb::handle tensor, const Byte* data, size_t width) {
+  const auto address = reinterpret_cast<uintptr_t>(data);
+  return address < kLowAddresses &&
+         (!address || address == nb::cast<size_t>(tensor.attr("storage_offset")()) * width);
+}
 
 }  // namespace
 
@@ -97,9 +105,9 @@ bool Arguments::add_tensor(PyObject* tensor) {
     key.push_back(view.shape[dim]);
     in_order &= view.shape[dim] == 1 || view.strides[dim] == count;
   }
-  if (count && !view.data) return false;
   const size_t width = view.dtype.bits * view.dtype.lanes / 8, bytes = count * width;
   Byte* data = count ? static_cast<Byte*>(view.data) + view.byte_offset : nullptr;
+  if (count && is_freed(tensor, data, width)) return false;
   if (count && !in_order) {
     const bool on_cpu = view.device.device_type == nb::device::cpu::value;
     if (!on_cpu || bytes > kMostStagedBytes || !Strided::takes(width)) return false;

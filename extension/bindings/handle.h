@@ -30,6 +30,8 @@ class Handle {
     return group_;
   }
 
+  bool is_closed() const { return !group_; }
+
   void abort() {
     if (group_ && !group_->in_forked_child()) group_->abort();
   }

@@ -180,7 +180,9 @@ void bind_group(nb::module_& module) {
           "group"_a, "name"_a, "digest"_a, "root"_a, "tag"_a, "reductions"_a, "sends"_a,
           "receives"_a, "timeout"_a.none())
       .def("run", run, "inputs"_a, "outputs"_a, "stream"_a, "resumed"_a);
-  nb::class_<Posted>(module, "Posted")
+  static PyType_Slot collected[] = {{Py_tp_traverse, reinterpret_cast<void*>(Posted::traverse)},
+                                    {}};
+  nb::class_<Posted>(module, "Posted", nb::type_slots(collected))
       .def("__init__",
            [](Posted* self, const Operation& operation, nb::handle tensor) {
              new (self) Posted(operation, tensor, span_of(tensor));

@@ -66,6 +66,17 @@ class Posted {
     return python_error_for(std::make_exception_ptr(CallsDiffer(outcome().peer)));
   }
 
+  // Shows the collector its tensor, but only once that may be freed.
+  static int traverse(PyObject* self, visitproc visit, void* arg) {
+    Py_VISIT(Py_TYPE(self));
+    if (!nb::inst_ready(self)) return 0;
+    const Posted& posted = *nb::inst_ptr<Posted>(self);
+    if (posted.outcome().has_ended() || posted.handle().is_closed()) {
+      Py_VISIT(posted.loan_->tensor.ptr());
+    }
+    return 0;
+  }
+
  private:
   Handle& handle() const { return *nb::inst_ptr<Handle>(handle_); }
   std::shared_ptr<Group> group() const { return handle().held(); }

@@ -160,7 +160,8 @@ def _write(view: GroupView, text: memoryview, payload: Payload) -> Callable[[Mov
         return None
     listing, specs = payload.manifest.to_bytes() if payload.blocks else b"", payload.manifest.specs
     _SIZES.pack_into(text, 0, len(listing), len(payload.skeleton))
-    parts, end = [listing, payload.skeleton], _START + len(listing) + len(payload.skeleton)
+    parts: list[Any] = [listing, payload.skeleton]
+    end = _START + len(listing) + len(payload.skeleton)
     if is_whole := _blocks_fit(specs, end):
         parts += [memory_of(block) for block in payload.blocks if block.nbytes]
     if end <= _HEADER_BYTES:

@@ -28,7 +28,6 @@ _OWN_FRAMES = 3  # The fewest between `begin` and a line of the user's. Skipping
 _STARTED_OUTSIDE_PYTHON = threading._DummyThread
 _MASK = 2**63 - 1
 _MULTIPLIER = 1_000_003
-_NO_TALLY = 0, 0, None, 0
 
 current_label: ContextVar[str] = ContextVar("nbdist_label", default="")
 
@@ -327,8 +326,9 @@ class Ledger:
         if record.peer is None:
             record.peer = log.ranks[pending.source]
         tallies = log.sent if record.signature.name == "send" else log.received
-        # No call from here on, at which a plan's thread could run and add to the same tally.
-        number, digest, _, awaited = tallies[record.peer] if record.peer in tallies else _NO_TALLY
+        tallies.setdefault(record.peer, (0, 0, record, 0))
+        # No call from here on, at which another thread could run and add to the same tally.
+        number, digest, _, awaited = tallies[record.peer]
         number += 1
         digest = (digest + record.digest) & _MASK
         tallies[record.peer] = number, digest, record, number if record.awaited_ticket else awaited

@@ -134,6 +134,8 @@ def _wrap_in_place(function: Any, wrap: Callable[[Any], Any]) -> None:
     source = f"def {function.__name__}({arguments}): return {name}({arguments})"
     exec(compile(source, f"{OURS}<shortcut>", "exec"), made)
     function.__code__, function.__wrapped__ = made[function.__name__].__code__, copy
+    # The compiler warns of a shortcut that it meets. From 2.13 it has its own way with these two.
+    (not_compiled if torch.__version__ >= "2.13" else opaque)(function)
 
 
 def unsupported(what: str) -> NotImplementedError:
@@ -233,7 +235,9 @@ def in_blocking_transfer() -> bool:
     if starter is None or starter.f_code not in _STARTERS:
         return False
     frame = _outside_ours(starter.f_back)
-    return bool(frame) and frame.f_code.co_name in ("send", "recv") and frame.f_globals is vars(c10d)
+    return (
+        bool(frame) and frame.f_code.co_name in ("send", "recv") and frame.f_globals is vars(c10d)
+    )
 
 
 def _outside_ours(frame: Any) -> Any:

@@ -173,7 +173,9 @@ class TransferWork(CallWork):
     __init__ = Work.__init__  # type: ignore[assignment]
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        return (timeout is None and native.finish_transfer(self)) or super().wait(timeout)
+        if timeout is None and not self.record.has_future and native.finish_transfer(self):
+            return True
+        return super().wait(timeout)
 
 
 @torch_internals.not_compiled

@@ -115,6 +115,63 @@ def test_a_plan_serves_only_tensors_of_its_own_kind(ranks):
     ranks(2).call(body)
 
 
+def test_strided_tensors_are_planned_and_nothing_between_their_elements_is_written(ranks):
+    def body():
+        import random
+
+        rank, script, whim = dist.get_rank(), random.Random(0), random.Random(dist.get_rank())
+
+        def strided(values):
+            """Gives a view that holds them, laid out as this rank likes, and its base."""
+            order = whim.sample(range(values.dim()), values.dim())
+            steps = [whim.randint(1, 2) for _ in order]
+            base = values.new_full([values.shape[dim] * 2 + 1 for dim in order], 99)
+            view = base[tuple(slice(1, None, step) for step in steps)]
+            view = view.permute([order.index(dim) for dim in range(values.dim())])
+            return view[tuple(map(slice, values.shape))].copy_(values), base
+
+        def check(call, given, expected):
+            views, bases = zip(*map(strided, given), strict=True)
+            count = planned(lambda: call(*views))
+            for view, base, wanted in zip(views, bases, expected, strict=True):
+                assert view.equal(wanted) and (base == 99).sum() == base.numel() - view.numel()
+            return count
+
+        counts = set()
+        for _ in range(60):
+            shape = [script.randint(1, 4) for _ in range(script.randint(1, 5))]
+            dtype = script.choice([torch.uint8, torch.bfloat16, torch.float32, torch.int64])
+            a = (torch.arange(torch.Size(shape).numel()) % 31).view(shape).to(dtype)
+            own, both = a * (rank + 1), [a, a * 2]
+            counts |= {
+                check(dist.all_reduce, [own], [a * 3]),
+                check(nbdist.all_reduce, [own], [a * 3]),
+                check(lambda x: dist.broadcast(x, 1), [own], [a * 2]),
+                check(lambda x: dist.reduce(x, 0), [own], [own if rank else a * 3]),
+                check(lambda x, *out: dist.all_gather(list(out), x), [own, a, a], [own, *both]),
+                check(lambda x: dist.recv(x, 0) if rank else dist.send(x, 1), [own], [a]),
+            }
+            check(lambda x: dist.all_reduce(x, async_op=True).wait(), [own], [a * 3])
+        return counts
+
+    assert ranks(2).call(body) == [{1}] * 2
+
+
+def test_a_plan_refuses_a_view_that_is_expanded_or_freed(ranks):
+    def body():
+        for take in (lambda base: base[1:, ::2], lambda base: base[1:]):
+            base = torch.ones(3, 4)
+            view = take(base)
+            dist.all_reduce(view), dist.all_reduce(view)
+            with pytest.raises(ValueError, match="expanded tensor"):
+                dist.all_reduce(torch.ones(1).expand(view.shape))
+            base.untyped_storage().resize_(0)
+            with pytest.raises(ValueError, match="has been freed"):
+                dist.all_reduce(view)
+
+    ranks(2, fresh=True).call(body)
+
+
 def test_a_repeated_call_gives_what_its_first_did(ranks):
     def body():
         rank, seen = dist.get_rank(), []

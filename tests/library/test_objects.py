@@ -1,3 +1,4 @@
+import itertools
 import pickle
 import threading
 
@@ -30,12 +31,23 @@ def test_plain_values_of_very_different_sizes(rank, size):
     assert nbdist.all_gather_object(values[rank]) == values
 
 
-def test_every_length_around_the_envelopes(ranks):
-    def run():
-        texts = ["x" * length for length in range(960, 1040)]
-        return [nbdist.broadcast_object(text) for text in texts] == texts
+@on_ranks
+def test_every_length_around_the_envelopes(rank, size):
+    values = ["x" * length for length in (*range(980, 1000), *range(65_510, 65_540, 3))]
+    values += [[torch.arange(n, dtype=torch.uint8), torch.ones(0)] for n in range(0, 250, 7)]
+    values += [["x" * length, torch.tensor([5])] for length in range(600, 1000, 9)]
+    kept = [nbdist.broadcast_object(value, 1) for value in values]
+    assert list(map(repr, kept)) == list(map(repr, values))
 
-    assert ranks().call(run) == [True, True]
+
+@on_ranks
+def test_ranks_may_mix_built_in_values_with_others(rank, size):
+    kinds = [lambda r: {"n": r}, lambda r: [0.5 + r] * 500, lambda r: torch.tensor([r])]
+    for first, rest in itertools.product(kinds, repeat=2):
+        values = [(rest if r != 1 else first)(r) for r in range(size)]
+        same(nbdist.all_gather_object(values[rank]), values)
+        same(nbdist.scatter_object(values if rank == 0 else None), values[rank])
+        same(nbdist.gather_object(values[rank]), values if rank == 0 else None)
 
 
 @on_ranks

@@ -147,6 +147,20 @@ PROGRAMS = {
         result = model, critic
         """,
     ),
+    "open transfers": (
+        PLAIN,
+        """
+        result, works, got = [model], [], torch.zeros(500)
+        for step in range(30):
+            loss = learn(model, opt, *data[step : step + 2])
+            for work in works:  # They were open across the step, and so at its snapshot.
+                work.wait()
+            result.append(got.sum().item())
+            works = [dist.isend(torch.rand(500) + loss, 1 - rank), dist.irecv(got, 1 - rank)]
+        for work in works:
+            work.wait()
+        """,
+    ),
     "tensor parallel, from meta": (
         """
         from torch.distributed.device_mesh import init_device_mesh

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -87,6 +88,18 @@ def test_hundreds_of_aborted_groups_leave_nothing(kind):
     kept = [round_trip() for _ in range(200)]  # As a user's old handles would be.
     assert all(now <= then for now, then in zip(held(), before, strict=True))
     assert all(isinstance(pending.error, Aborted) for pending in kept)
+
+
+def test_a_transfer_that_nobody_holds_keeps_its_tensor_until_its_group_closes():
+    with members(2) as pair:
+        tensors = [torch.full((1000,), n) for n in range(2)]
+        gone = [weakref.ref(tensor) for tensor in tensors]
+        while tensors:
+            send(pair[0], tensors.pop(), 1)
+        assert all(each() is not None for each in gone)
+        recv(pair[1], got := torch.zeros(1000, dtype=torch.int64), 0).wait()
+        assert (got == 1).all()
+    assert all(each() is None for each in gone)
 
 
 def test_a_gpu_buffer_outlives_its_owner_until_its_readers_have_gone():

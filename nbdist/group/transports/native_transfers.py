@@ -1,6 +1,5 @@
 """Sends and receives through the extension, which matches them and moves their data."""
 
-import itertools
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -29,8 +28,7 @@ class Transfers:
     def __init__(self, context: TransportContext, group: _native.Group) -> None:
         self.context = context
         self.group = group
-        self._numbers = itertools.count()
-        self._followed: dict[int, _Followed] = {}
+        self.followed: dict[int, _Followed] = {}  # By the id of the Transfer, until concluded.
         self._thread: threading.Thread | None = None
         self._lock = threading.RLock()
 
@@ -56,18 +54,19 @@ class Transfers:
         self, transfer: "Transfer", write_back: WriteBack = None, device: torch.device | None = None
     ) -> Completion:
         """Give a Completion for a transfer whose end must run Python, awaited or not."""
-        followed = _Followed(transfer, next(self._numbers), write_back, device)
-        self._followed[followed.number] = followed
-        # In this order, since an abort may be ending the thread.
+        made = _Followed(transfer, write_back, device)
+        followed = self.followed.setdefault(id(transfer), made)
+        # Only now, since an abort may be ending the thread.
         if transfer.posted.is_over():
-            self.conclude(followed.number)
-        else:
-            transfer.posted.watch(followed.number)
+            self.conclude(id(transfer))
+        elif followed is made:
+            transfer.posted.watch(id(transfer))
         return followed
 
-    def conclude(self, number: int, failure: BaseException | None = None) -> None:
-        """Finish a followed transfer that has ended or been aborted, unless another thread does."""
-        if followed := self._followed.pop(number, None):
+    def conclude(self, key: int, failure: BaseException | None = None) -> None:
+        """Finish a followed transfer if it is over, unless another thread does."""
+        seen = self.followed.get(key)  # The thread's key may be an earlier transfer's.
+        if seen and seen.transfer.posted.is_over() and (followed := self.followed.pop(key, None)):
             followed.conclude(failure)
 
     def close(self) -> None:
@@ -75,18 +74,18 @@ class Transfers:
             thread = self._thread
         if thread is not None and thread is not threading.current_thread():
             thread.join()
-        for number in list(self._followed):
-            self.conclude(number)
+        for key in list(self.followed):
+            self.conclude(key)
 
     def _serve(self) -> None:
         try:
             while True:
-                for number in self.group.serve():
-                    self.conclude(number)
+                for key in self.group.serve():
+                    self.conclude(key)
         except (Aborted, RuntimeError) as error:
             self.group.abort()
-            for number in list(self._followed):
-                self.conclude(number, type(error)(*error.args))
+            for key in list(self.followed):
+                self.conclude(key, type(error)(*error.args))
 
 
 class Transfer:
@@ -114,10 +113,10 @@ class Transfer:
         return self.posted.peer()
 
     def done(self) -> bool:
-        return self.posted.poll()
+        return self.posted.poll() and id(self) not in self.transfers.followed
 
     def drive(self, timeout: float | None) -> None:
-        """Move data until this has ended or been aborted."""
+        """Move data until this is over, and conclude it if it is followed."""
         try:
             self.posted.wait(self.transfers.context.timeout if timeout is None else timeout)
         except TimeoutError as error:
@@ -126,6 +125,7 @@ class Transfer:
             # The group's own limit is final. Only an abort takes the tensor back.
             self.failure = error
             self.transfers.group.abort()
+        self.transfers.conclude(id(self))
 
     def wait(self, timeout: float | None = None) -> None:
         self.drive(timeout)
@@ -142,22 +142,20 @@ class Transfer:
 
 class _Followed(Completion):
     def __init__(
-        self, transfer: Transfer, number: int, write_back: WriteBack, device: torch.device | None
+        self, transfer: Transfer, write_back: WriteBack, device: torch.device | None
     ) -> None:
         super().__init__(device)
-        self.number = number
-        self._transfer = transfer
+        self.transfer = transfer
         self._write_back = write_back
 
     def wait(self, timeout: float | None = None) -> None:
-        self._transfer.drive(timeout)
-        self._transfer.transfers.conclude(self.number)
+        self.transfer.drive(timeout)
         super().wait()
 
     def conclude(self, failure: BaseException | None) -> None:
-        if (error := self._transfer.error) is not None:
-            return self.finish(self._transfer.failure or failure or error)
-        self.source = self._transfer.source
+        if (error := self.transfer.error) is not None:
+            return self.finish(self.transfer.failure or failure or error)
+        self.source = self.transfer.source
         try:
             if self._write_back is not None:
                 self._write_back()
