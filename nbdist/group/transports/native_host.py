@@ -66,7 +66,8 @@ class HostTransport(SerialTransport):
 
     def _prepare_transfer(self, call: Call) -> Callable[[], None] | None:
         """Make a send or receive fit for the extension. The result, if any, follows its data."""
-        return None if call.is_plain() else call.make_plain()
+        write_back = None if call.is_plain() else call.make_plain()
+        return write_back if call.outputs else None
 
     def _operation(self, call: Call) -> _native.Operation:
         reductions = [_reduction(t.dtype, call.op) for t in call.outputs] if call.op else []
