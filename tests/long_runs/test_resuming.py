@@ -150,13 +150,14 @@ PROGRAMS = {
     "open transfers": (
         PLAIN,
         """
-        result, works, got = [model], [], torch.zeros(500)
+        result, works, got = [model], [], torch.zeros(500, device=device)
         for step in range(30):
             loss = learn(model, opt, *data[step : step + 2])
             for work in works:  # They were open across the step, and so at its snapshot.
                 work.wait()
             result.append(got.sum().item())
-            works = [dist.isend(torch.rand(500) + loss, 1 - rank), dist.irecv(got, 1 - rank)]
+            ends = (dist.isend, torch.rand_like(got) + loss), (dist.irecv, got)
+            works = dist.batch_isend_irecv([dist.P2POp(*end, 1 - rank) for end in ends])
         for work in works:
             work.wait()
         """,
@@ -200,7 +201,7 @@ def test_it_ends_with_the_same_bits(start, tmp_path, program):
     resuming.check(start(), tmp_path, *PROGRAMS[program])
 
 
-@pytest.mark.parametrize("program", only_in_ci("epochs", "workers"))
+@pytest.mark.parametrize("program", only_in_ci("epochs", "workers", "open transfers"))
 def test_it_goes_on_after_a_stop(start, tmp_path, program):
     resuming.check_stopped(start(), tmp_path, *PROGRAMS[program])
 
