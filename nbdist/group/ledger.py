@@ -2,7 +2,7 @@
 
 Callers write it on every collective, so that path takes no lock. A reader may therefore see a
 torn state, which is harmless: a verdict needs two readings with the same `progress`.
-extension/bindings/ledger.cpp writes planned calls here too, and must stay in step with `begin`.
+extension/bindings/ledger.cpp writes planned calls here too, and must stay in step with this.
 """
 
 import sys
@@ -32,14 +32,19 @@ _MULTIPLIER = 1_000_003
 current_label: ContextVar[str] = ContextVar("nbdist_label", default="")
 
 
-@contextmanager
-def label(name: str) -> Iterator[None]:
-    """Show the calls made inside under `name`. The outermost label wins."""
-    token = current_label.set(current_label.get() or name)
-    try:
-        yield
-    finally:
-        current_label.reset(token)
+class label:
+    """Shows the calls made inside it under `name`. The outermost label wins."""
+
+    __slots__ = ("_name", "_token")  # A generator would cost as much as a small call.
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        self._token = current_label.set(current_label.get() or self._name)
+
+    def __exit__(self, *exception: object) -> None:
+        current_label.reset(self._token)
 
 
 def _allow(record: Record) -> None:
@@ -52,7 +57,10 @@ class Ledger:
     `progress` changes with every change that a diagnosis could depend on.
     """
 
-    __slots__ = ("__dict__", "bytes_moved", "calls", "guards", "history", "open", "progress")
+    __slots__ = (
+        "__dict__", "bytes_moved", "calls", "guards", "history", "open", "polls", "progress",
+        "sweep_at",
+    )  # fmt: skip
 
     def __init__(self) -> None:
         self.logs: dict[str, GroupLog] = {}
@@ -72,7 +80,8 @@ class Ledger:
         self._waits_for_device = False
         self._main = threading.main_thread().ident
         self._closing = threading.RLock()
-        self._sweep_at = 64
+        self.polls = 0  # Under way. Meanwhile the extension closes no call that they might.
+        self.sweep_at = 64
 
     def begin(self, log: GroupLog, call: Call, blocking: bool) -> Record:
         self.calls = ticket = self.calls + 1
@@ -128,9 +137,9 @@ class Ledger:
 
     def hand_over(self, record: Record, pending: Pending) -> None:
         record.pending, record.queue = pending, pending.queue
-        if len(self.open) > self._sweep_at:
+        if len(self.open) > self.sweep_at:
             self.sweep_in_order()
-            self._sweep_at = 64 + 2 * len(self.open)
+            self.sweep_at = 64 + 2 * len(self.open)
 
     def awaits(self, record: Record) -> None:
         """The cell cannot go on until this call completes."""
@@ -183,21 +192,12 @@ class Ledger:
     def poll(self, record: Record) -> None:
         """Close a call if its transport has completed it. A failed one stays open."""
         with self._closing:
-            pending = record.pending
-            if pending is None or not pending.done():
-                return
-            record.pending = None
-            if record.signature.on_gpu and get_ident() != self._main:
-                self.spent.append(pending)
-            if pending.error is not None:
-                record.error = type(pending.error)
-                record.log.down = True
-            else:
-                record.end = pending.finished_at
-                if not record.seq and record.ticket:
-                    self._count_transfer(record, pending)
-                self.open.pop(record.ticket, None)
-            self.progress += 1
+            self.polls += 1
+            try:
+                if (pending := record.pending) is not None and pending.done():
+                    self._close(record, pending)
+            finally:
+                self.polls -= 1
 
     def waiting_for(self) -> Record | None:
         return next((record for record in list(self.open.values()) if record.awaited_ticket), None)
@@ -253,6 +253,20 @@ class Ledger:
             if record.queue is None or record.queue is not unfinished:
                 self.poll(record)
                 unfinished = unfinished if record.pending is None else record.queue
+
+    def _close(self, record: Record, pending: Pending) -> None:
+        record.pending = None
+        if record.signature.on_gpu and get_ident() != self._main:
+            self.spent.append(pending)
+        if pending.error is not None:
+            record.error = type(pending.error)
+            record.log.down = True
+        else:
+            record.end = pending.finished_at
+            if not record.seq and record.ticket:
+                self._count_transfer(record, pending)
+            self.open.pop(record.ticket, None)
+        self.progress += 1
 
     def _blockage(self, records: list[Record]) -> tuple[Record | None, Callable[[Record], bool]]:
         """The call that the rank waits for, and which calls cannot start until that one ends."""
@@ -312,7 +326,9 @@ class Ledger:
         if record.peer is None:
             record.peer = log.ranks[pending.source]
         tallies = log.sent if record.signature.name == "send" else log.received
-        number, digest, _, awaited = tallies.get(record.peer, (0, 0, record, 0))
+        tallies.setdefault(record.peer, (0, 0, record, 0))
+        # No call from here on, at which another thread could run and add to the same tally.
+        number, digest, _, awaited = tallies[record.peer]
         number += 1
         digest = (digest + record.digest) & _MASK
         tallies[record.peer] = number, digest, record, number if record.awaited_ticket else awaited

@@ -60,7 +60,7 @@ def adopt(world: Owner) -> None:
         _wrap("_new_process_group_helper", _new_group)
         _wrap("init_process_group", _init_process_group)
         _wrap("destroy_process_group", _destroy_process_group)
-        _wrap("batch_isend_irecv", _batch_isend_irecv)
+        _wrap("batch_isend_irecv", _batch_isend_irecv, by_name=False)
         _wrap("_abort_process_group", _abort_process_group)
         _wrap("split_group", _split_group)
         _wrap("shrink_group", _shrink_group)
@@ -94,8 +94,8 @@ def _active() -> Owner | None:
     return _world if _world is not None and WORLD in _world.groups else None
 
 
-def _wrap(name: str, replacement: Callable[..., Any]) -> None:
-    """`replacement` takes the world, the original, and the arguments by name."""
+def _wrap(name: str, replacement: Callable[..., Any], by_name: bool = True) -> None:
+    """`replacement` takes the world, the original, and the arguments: by name, or as given."""
     original = getattr(c10d, name)
     signature = inspect.signature(original)
 
@@ -105,6 +105,8 @@ def _wrap(name: str, replacement: Callable[..., Any]) -> None:
         world = _active()
         if world is None:
             return original(*args, **kwargs)
+        if not by_name:
+            return replacement(world, original, *args, **kwargs)
         return replacement(world, original, **signature.bind(*args, **kwargs).arguments)
 
     for module in (c10d, dist):
@@ -245,6 +247,8 @@ def _abort_process_group(world: Owner, original: Any, **given: Any) -> None:
 
 def _batch_isend_irecv(world: Owner, original: Any, p2p_op_list: Any) -> Any:
     """torch batches only its own group class, and unbatched, a ring can deadlock NCCL."""
+    if _is_on_our_cpus(world, p2p_op_list):  # Those make progress together anyway.
+        return [op.op(op.tensor, None, op.group, op.tag, op.group_peer) for op in p2p_op_list]
     c10d._check_p2p_op_list(p2p_op_list)
     group: Any = p2p_op_list[0].group or dist.GroupMember.WORLD
     if group not in world.groups.values():
@@ -254,6 +258,16 @@ def _batch_isend_irecv(world: Owner, original: Any, p2p_op_list: Any) -> Any:
         return original(p2p_op_list)
     finally:
         group._end_coalescing()
+
+
+def _is_on_our_cpus(world: Owner, ops: Any) -> bool:
+    """Whether this is a valid batch of CPU tensors, on one of our groups."""
+    if type(ops) is not list or not ops:
+        return False
+    for op in ops:
+        if type(op) is not c10d.P2POp or op.group is not ops[0].group or not op.tensor.is_cpu:
+            return False
+    return ops[0].group in world.groups.values()
 
 
 def _watch_futures() -> None:
