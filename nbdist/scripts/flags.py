@@ -3,7 +3,7 @@
 import argparse
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from nbdist.protocol.options import BACKENDS, DEVICES, LAUNCHERS
@@ -58,21 +58,58 @@ _REFUSED = {  # With the values that ask for nothing, and what to do instead.
 }
 
 
-def parser() -> argparse.ArgumentParser:
-    made = argparse.ArgumentParser(
-        "nbdist run",
-        usage="%(prog)s [FLAG…] SCRIPT [ARG…]",
-        description="Run a script as torchrun does. Its flags take _ for -, or PET_ variables.",
-    )
-    add = made.add_argument_group("torchrun's flags").add_argument
+class Parser(argparse.ArgumentParser):
+    """Knows every flag, in each spelling."""
+
+    def __init__(self) -> None:
+        self.known: dict[str, argparse.Action] = {}
+        about = "Run a script as torchrun does. Its flags take _ for -, or PET_ variables."
+        super().__init__("nbdist run", "%(prog)s [FLAG…] SCRIPT [ARG…]", about)
+        _add_torchruns(self._adder("torchrun's flags"))
+        _add_ours(self._adder("nbdist's flags"))
+
+    def split(self, words: Iterable[str]) -> tuple[list[str], list[str]]:
+        """Give our flags, each in its one spelling, and the script with its arguments.
+
+        argparse alone would take some of those for ours, shortened.
+        """
+        own: list[str] = []
+        rest = iter(words)
+        for word in rest:
+            if word == "--" or not word.startswith("-"):
+                return own, [*([] if word == "--" else [word]), *rest]
+            name, equals, value = word.partition("=")
+            if (action := self._meant_by(name)) is not None:
+                name = action.option_strings[-1]
+                if action.nargs != 0 and not equals and (following := next(rest, None)) is not None:
+                    equals, value = "=", following
+            own.append(f"{name}{equals}{value}")
+        return own, []
+
+    def _meant_by(self, word: str) -> argparse.Action | None:
+        word = word.replace("_", "-")
+        begun = [action for name, action in self.known.items() if name.startswith(word)]
+        return self.known.get(word, begun[0] if len(begun) == 1 else None)
+
+    def _adder(self, title: str) -> Callable[..., None]:
+        group = self.add_argument_group(title)
+
+        def add(*names: str, **settings: Any) -> None:
+            self.known |= dict.fromkeys(names, group.add_argument(*names, **settings))
+
+        return add
+
+
+def _add_torchruns(add: Callable[..., None]) -> None:
     for name, given in _TORCHRUNS.items():
         own = dict(given)
         short, variable = own.pop("short", None), f"PET_{name.replace('-', '_').upper()}"
         if own.pop("variable", True) and (text := os.environ.get(variable)) is not None:
             own["default"] = _switched(variable, text) if "action" in own else text
-        action = add(*[short] * bool(short), f"--{name}", **own)
-        made._option_string_actions[f"--{name.replace('-', '_')}"] = action  # Not in the help.
-    add = made.add_argument_group("nbdist's flags").add_argument
+        add(*[short] * bool(short), f"--{name}", **own)
+
+
+def _add_ours(add: Callable[..., None]) -> None:
     add("--name", help="let a notebook attach, and `nbdist exec` visit")
     add("--detach", action="store_true", help="return, and send the output to a file")
     add("--stay-open", action="store_true", help="keep a named script's ranks if it fails")
@@ -86,14 +123,13 @@ def parser() -> argparse.ArgumentParser:
     add("--hosts", metavar="A:2,B:2")
     add("--launcher-arg", action="append", metavar="WORD", dest="launcher_args")
     add("--sync", metavar="PATH", help="copy this folder to the hosts")
-    return made
 
 
 def read(words: Sequence[str]) -> argparse.Namespace:
     """Give the flags, and as `argv` the script with its arguments."""
-    made = parser()
-    own, argv = _split(made._option_string_actions, words)
-    flags = made.parse_args(own)
+    parser = Parser()
+    own, argv = parser.split(words)
+    flags = parser.parse_args(own)
     for name, (harmless, remedy) in _REFUSED.items():
         if (value := getattr(flags, name.replace("-", "_"))) and value not in harmless:
             raise BadOption(f"--{name} cannot be honoured by nbdist. {remedy}")
@@ -103,30 +139,6 @@ def read(words: Sequence[str]) -> argparse.Namespace:
         raise BadOption("Name a script, as in `nbdist run --nproc-per-node 2 train.py`.")
     flags.argv = tuple(argv)
     return flags
-
-
-def _split(
-    actions: dict[str, argparse.Action], words: Iterable[str]
-) -> tuple[list[str], list[str]]:
-    """Part our flags from the script's, of which argparse would take some for ours, shortened."""
-    own: list[str] = []
-    rest = iter(words)
-    for word in rest:
-        if word == "--" or not word.startswith("-"):
-            return own, [*([] if word == "--" else [word]), *rest]
-        name, equals, value = word.partition("=")
-        alike = [actions[name]] if name in actions else _beginning_with(actions, name)
-        if len(alike) == 1:
-            name = alike[0].option_strings[-1]
-            if alike[0].nargs != 0 and not equals and (following := next(rest, None)) is not None:
-                equals, value = "=", following
-        own.append(f"{name}{equals}{value}")
-    return own, []
-
-
-def _beginning_with(actions: dict[str, argparse.Action], start: str) -> list[argparse.Action]:
-    found = (action for name, action in actions.items() if name.startswith(start))
-    return list(dict.fromkeys(found)) if start.startswith("--") else []
 
 
 def _switched(variable: str, text: str) -> bool:

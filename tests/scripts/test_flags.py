@@ -32,10 +32,12 @@ def test_each_flag_has_its_spellings_and_its_variable(theirs):
     is_switch = theirs.nargs == 0
     value = next(iter(theirs.choices or ["1"]))
     os.environ[f"PET_{theirs.dest.upper()}"] = value
-    from_variable = getattr(flags.parser().parse_args([]), theirs.dest)
+    from_variable = getattr(flags.Parser().parse_args([]), theirs.dest)
     del os.environ[f"PET_{theirs.dest.upper()}"]
     for spelling in theirs.option_strings:
-        given = flags.parser().parse_args([spelling] if is_switch else [spelling, value])
+        own, argv = (parser := flags.Parser()).split([spelling, *[value] * (not is_switch), "a.py"])
+        given = parser.parse_args(own)
+        assert argv == ["a.py"]
         assert (found := getattr(given, theirs.dest)) in (True, 1, value)
         assert (from_variable == found) == isinstance(theirs, env | check_env)
 
