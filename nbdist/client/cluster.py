@@ -13,7 +13,7 @@ from nbdist.client.jobs import Path
 from nbdist.client.observer import Observer
 from nbdist.client.session import Session
 from nbdist.protocol import requests
-from nbdist.protocol.options import Options, read
+from nbdist.protocol.options import START_OPTIONS, read
 from nbdist.protocol.status import RankStatus
 from nbdist.ranksets import BadOption, Ranks
 
@@ -281,7 +281,7 @@ class Cluster:
 
         With `restore` they run the set-up cells, and take the last snapshot or the one in `dir`.
         """
-        known = [name for name in vars(Options()) if name not in ("script", "rendezvous")]
+        known = START_OPTIONS
         if unknown := [name for name in options if name not in known]:
             raise TypeError(f"restart has no option {unknown[0]!r}. Use {', '.join(known)}.")
         with self._job() as observer:

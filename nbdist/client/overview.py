@@ -15,6 +15,7 @@ from nbdist.client.connection import Connection
 from nbdist.client.session import Session
 from nbdist.diagnostics.wording import counted, duration
 from nbdist.protocol import registry, requests
+from nbdist.protocol.options import START_OPTIONS
 from nbdist.protocol.status import ClusterStatus, HistoryEvent, JobStatus, RankStatus
 
 if TYPE_CHECKING:
@@ -145,6 +146,6 @@ def instead_of(earlier: Session, new: Session) -> str:
     flags = [
         "--" + name.replace("_args", "-arg")
         for name, value in vars(earlier.options).items()
-        if name != "n" and value != getattr(new.options, name)
+        if name in START_OPTIONS and name != "n" and value != getattr(new.options, name)
     ]
     return f"{text} They also had their own {' and '.join(flags)}." if flags else text

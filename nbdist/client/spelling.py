@@ -7,15 +7,14 @@ import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
 
-from nbdist.protocol.options import BACKENDS, DEVICES, LAUNCHERS, Options
+from nbdist.protocol.options import BACKENDS, DEVICES, LAUNCHERS, START_OPTIONS
 from nbdist.ranksets import BadOption
 
 _FUNCTIONS = {"start": "nbdist.start", "attach": "nbdist.attach", "list": "nbdist.clusters"}
 _SWITCHES = {"restore", "setup", "trace", "off", "all", "follow", "force"}
 _VALUED = {
-    *(option.name for option in fields(Options)),
+    *START_OPTIONS,
     *("name", "idle_timeout", "ranks", "rank", "timeout", "output", "restarts"),
     *("every", "dir", "keep", "back", "save"),
 }

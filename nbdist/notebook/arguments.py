@@ -4,7 +4,6 @@ import argparse
 import difflib
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import fields
 from functools import cache
 from itertools import takewhile
 from typing import Any, NoReturn
@@ -13,10 +12,8 @@ from IPython.core.error import UsageError
 
 from nbdist.client.jobs import check_flags
 from nbdist.notebook import expressions
-from nbdist.protocol.options import BACKENDS, DEVICES, LAUNCHERS, Options
+from nbdist.protocol.options import BACKENDS, DEVICES, LAUNCHERS
 from nbdist.ranksets import BadOption
-
-START_OPTIONS = tuple(option.name for option in fields(Options) if option.name != "rendezvous")
 
 
 class Parser(argparse.ArgumentParser):

@@ -8,12 +8,11 @@ from nbdist import ranksets
 from nbdist.client import api, discovery, jobs, overview, push_pull
 from nbdist.client.cluster import Cluster
 from nbdist.client.session import Session
-from nbdist.notebook.arguments import START_OPTIONS
 from nbdist.notebook.auto import AutoMode
 from nbdist.notebook.caller import CellCaller
 from nbdist.notebook.display import dashboard
 from nbdist.notebook.run_order import NO_RANKS
-from nbdist.protocol.options import Options, read
+from nbdist.protocol.options import START_OPTIONS, Options, read
 from nbdist.ranksets import BadOption
 
 

@@ -15,7 +15,7 @@ from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 from nbdist.client import api
 from nbdist.diagnostics import wording
 from nbdist.errors import RankError
-from nbdist.notebook.arguments import START_OPTIONS
+from nbdist.protocol.options import START_OPTIONS
 
 NO_RANKS = "No ranks are running. Start them with `%dist start`."
 

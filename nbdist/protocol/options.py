@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from numbers import Real
 from typing import Any, Self
 
@@ -176,6 +176,10 @@ class Options:
             raise BadOption(f"-n {self.n}: these --hosts take {allowed} ranks. Leave -n out.")
         if self.launcher == "mpi" and self.n is None and counted and free:
             raise BadOption("--hosts: for mpiexec, give every host its number of ranks, or add -n.")
+
+
+# Those that `start` takes. Only `nbdist run` gives the others.
+START_OPTIONS = tuple(f.name for f in fields(Options) if f.name not in ("rendezvous", "script"))
 
 
 def read(**given: Any) -> dict[str, Any]:

@@ -19,20 +19,21 @@ COMMANDS = {
 }
 
 
+@pytest.mark.parametrize("dies", [True, False], ids=["through a death", "undisturbed"])
 @pytest.mark.parametrize("shape", COMMANDS)
-def test_torchruns_bits(command, shape):
+@pytest.mark.long_if(when=lambda shape, dies: shape == "Hydra" or not (dies or "DDP" in shape))
+def test_torchruns_bits(command, shape, dies):
     words, env = COMMANDS[shape].split(), {"CUDA_VISIBLE_DEVICES": ""}
     theirs = command(*TORCHRUN, *words, folder="theirs", env=env).ends()
-    plain = command(*NBDIST, *words, folder="plain", env=env).ends()
-    assert_same_results(plain, theirs)
-    assert "nbdist" not in plain.err.replace(str(plain.folder), "")
-    hurt = command(*NBDIST, "--restarts=1", *words, folder="hurt", env=env | {"DIE_AT": 13}).ends()
-    assert "rank 1 was killed by SIGKILL. Restart 1 of 1" in hurt.err
-    assert "The script goes on after step" in hurt.err
-    assert "TrainingWarning" not in hurt.err
-    assert_same_results(hurt, theirs)
+    flags, env = (["--restarts=1"], env | {"DIE_AT": 13}) if dies else ([], env)
+    ours = command(*NBDIST, *flags, *words, folder="ours", env=env).ends()
+    assert_same_results(ours, theirs)
+    assert ("rank 1 was killed by SIGKILL. Restart 1 of 1" in ours.err) == dies
+    assert ("The script goes on after step" in ours.err) == dies
+    assert "TrainingWarning" not in ours.err
 
 
+@pytest.mark.long
 def test_spawned_workers_find_the_scripts_classes_through_a_death(command):
     words = TWO, "classify.py", "--epochs=2", "--context=spawn"
     theirs = command(*TORCHRUN, *words, folder="theirs").ends()

@@ -62,6 +62,7 @@ ENDINGS = {
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.long_if(when=lambda ending: ending in ("SIGTERM", "SIGKILL to all"))
 def test_the_same_command_goes_on(command, tmp_path, expected, ending):
     end, code, said = ENDINGS[ending]
     words = *NBDIST, "--snapshot-dir=kept", *CLASSIFY
@@ -95,6 +96,7 @@ def test_a_folder_is_kept_for_its_own_command(script, tmp_path):
     ("name", "to_all"),
     [("SIGUSR1", False), ("SIGHUP", False), ("SIGTERM", True), ("SIGINT", False)],
 )
+@pytest.mark.long_if(when=lambda name, to_all: name != "SIGUSR1")
 def test_a_handler_has_its_signal_and_the_run_is_not_taken_for_finished(script, name, to_all):
     code = LOOP.format(before=f"signal.signal(signal.{name}, lambda n, _: heard.append(n))")
     flags = "--snapshot-dir=kept", "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGUSR1"
@@ -112,6 +114,7 @@ def test_a_handler_that_never_ends_has_only_its_grace(script):
 
 
 @pytest.mark.parametrize("flags", [(), ("--name=killed", "--restarts=1")])
+@pytest.mark.long_if(when=lambda flags: not flags)
 def test_a_killed_command_leaves_no_process(script, flags):
     running = script(LOOP.format(before=""), *flags, env={"SLOW_FROM": 2}).until_slow()
     running.process.kill()
@@ -137,6 +140,7 @@ def test_max_restarts_begins_again_after_any_failure(script, tmp_path):
     assert "killed by SIGKILL" in script(code, "--max-restarts=1").ends(1).err
 
 
+@pytest.mark.long
 def test_max_restarts_goes_on_from_a_folder(command, expected):
     flags = "--max-restarts=1", "--snapshot-dir=kept"
     ended = command(*NBDIST, *flags, *CLASSIFY, env=ON_CPU | {"DIE_AT": 30}).ends()
@@ -170,6 +174,7 @@ def test_a_new_rank_has_the_scripts_patches(script, tmp_path):
     assert (hurt.out, "") == ((plain := script(code).ends()).out, plain.err)
 
 
+@pytest.mark.long
 def test_what_cannot_be_resumed_is_refused_with_a_remedy_that_works(script, tmp_path):
     uses = LOOP.replace("events.at_step(step)", "events.at_step(step), line.fileno()")
     refused = script(uses.format(before="import socket; line = socket.socket()"), "--restarts=1")

@@ -76,6 +76,7 @@ def test_each_host_has_its_own_output_and_all_have_the_verdict(nodes, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGINT"])
+@pytest.mark.long_if(when=lambda name: name != "SIGTERM")
 def test_the_same_commands_go_on_after_a_signal_to_each(nodes, torchruns, name):
     words = "--snapshot-dir=kept", "--signals-to-handle=SIGTERM,SIGUSR1,SIGINT", "classify.py"
     commands = nodes(*words, env={"SLOW_FROM": 10})
@@ -106,6 +107,7 @@ def test_one_command_over_ssh_with_a_synced_script(command, ssh_config, torchrun
 
 
 @pytest.mark.parametrize("slurm", ["installed"], indirect=True)
+@pytest.mark.long
 def test_under_srun_and_with_slurm_as_the_launcher(command, slurm, torchruns):  # noqa: F811
     run = sys.executable, "-m", "nbdist", "run", "--device=cpu"
     under = command("srun", "--nodes=2", "--ntasks=2", *run, *C10D, "classify.py", folder="a")

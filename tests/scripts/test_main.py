@@ -42,6 +42,7 @@ ADDED = {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"}
 
 
 @pytest.mark.parametrize("how", [["tools/train.py"], ["-m", "tools.train"]], ids=["file", "module"])
+@pytest.mark.long_if(when=lambda how: "-m" in how)
 def test_it_sees_what_it_would_under_torchrun(command, tmp_path, how):
     (tmp_path / "tools").mkdir()
     (tmp_path / "tools/train.py").write_text(DESCRIBE.replace("\n    ", "\n"))
@@ -164,6 +165,7 @@ def test_a_silent_mistake_gets_its_warning(script):
         "mp.get_context('spawn').Process(target=lambda: work()).start()",
     ],
 )
+@pytest.mark.long_if(when=lambda start: "mp.spawn" not in start)
 def test_a_script_that_starts_its_own_ranks_is_told_what_to_run(script, start):
     ended = script(
         f"""
@@ -198,6 +200,7 @@ def test_what_cannot_run_is_named(command, tmp_path):
     )
 
 
+@pytest.mark.long
 def test_an_exported_notebook_runs(command, tmp_path):
     cells = [
         "%dist start -n 2",
@@ -209,6 +212,7 @@ def test_an_exported_notebook_runs(command, tmp_path):
     assert command(*NBDIST, TWO, "--device=cpu", "sum.py").ends().out.count("2.0") == 2
 
 
+@pytest.mark.long
 def test_what_it_sets_before_importing_torch_counts(script):
     code = """
         import os

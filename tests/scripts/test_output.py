@@ -26,6 +26,7 @@ SPEAK = """
         "--tee 3 --local_ranks_filter 1 --role learner --duplicate-stdout-filters pear,fig",
     ],
 )
+@pytest.mark.long_if(when=lambda flags: "--tee" not in flags)
 def test_logs_are_as_torchruns(script, tmp_path, flags):
     def run(runner):
         logs = tmp_path / runner[0]

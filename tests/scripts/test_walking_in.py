@@ -105,6 +105,7 @@ def test_a_failed_script_stays_open_only_if_asked(script, monkeypatch, capsys):
     kept.ends(1)
 
 
+@pytest.mark.long
 def test_a_script_that_was_stopped_and_stays_open_goes_on(command, tmp_path):
     plain = command(*NBDIST, *CLASSIFY, folder="plain", env=SLOWLY | {"SLOW_FROM": 999}).ends()
     running = command(*NBDIST, "--name=paused", "--stay-open", *CLASSIFY, env=SLOWLY).until_slow()
@@ -116,6 +117,7 @@ def test_a_script_that_was_stopped_and_stays_open_goes_on(command, tmp_path):
     assert_same_results(running.ends(1), plain)
 
 
+@pytest.mark.long
 def test_nbdist_stop_ends_the_command(command):
     running = command(*NBDIST, "--name=stopped", *CLASSIFY, "--epochs=99", env=SLOWLY).until_slow()
     cli("stop", "stopped")
