@@ -1,11 +1,12 @@
 # The test targets. Each runs some parts, and `PARTS="simulated newest"` chooses others.
 # The including Makefile defines PYTHON, NEWEST_TORCH, and the environments that the parts need.
-ALL_PARTS = slow hosted launchers simulated newest install
+ALL_PARTS = slow scripts hosted launchers simulated newest install
 LONG_PARTS = long long-simulated slow-path torch libraries chaos differential resuming steps soak \
 	oldest-torch newest-python wheels binder
 PYTEST = $(PYTHON) -m pytest
 ELSEWHERE = hosted or launchers or install or libraries
 LONG = long or huge or exhaustive
+SLOW = slow and not (newest or gpu or $(ELSEWHERE) or $(LONG))
 OLDEST_TORCH = 2.10.0
 NEWEST_PYTHON = 3.15
 NEWEST_PYTHON_HOME = $(abspath build/python$(NEWEST_PYTHON))
@@ -30,12 +31,14 @@ lane-1:
 lane-2:
 	$(MAKE) --jobs=1 part-simulated part-newest
 lane-3:
-	$(MAKE) --jobs=1 part-install part-hosted part-launchers
+	$(MAKE) --jobs=1 part-install part-hosted part-launchers part-scripts
 
 part-quick: setup
 	$(PYTEST) -m 'not (slow or gpu or $(ELSEWHERE) or $(LONG))'
 part-slow: setup
-	$(PYTEST) -m 'slow and not (newest or gpu or $(ELSEWHERE) or $(LONG))'
+	$(PYTEST) --ignore tests/scripts -m '$(SLOW)'
+part-scripts: setup
+	$(PYTEST) tests/scripts -m '$(SLOW)'
 part-hosted: setup $(HOSTED)/.packages
 	$(PYTEST) -m hosted
 part-launchers: setup-launchers
