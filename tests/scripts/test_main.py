@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 DESCRIBE = '''
     """A docstring."""
-    names = sorted(globals())
+    names = sorted(name for name in globals() if "annotat" not in name)
     import asyncio, builtins, json, os, pickle, sys, threading, types
     import comm, torch, torch.distributed as dist
     from IPython import get_ipython

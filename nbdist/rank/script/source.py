@@ -27,7 +27,7 @@ def of_file(path: str) -> dict[str, Any]:
     if not os.path.isfile(file):
         raise NotFound(f"There is no file {file}. For a module, add -m.")
     loader = SourceFileLoader("__main__", file)
-    return {"__file__": file, "__loader__": loader, "__cached__": None}
+    return {"__file__": file, "__loader__": loader} | _cached(None)
 
 
 def of_module(name: str) -> dict[str, Any]:
@@ -43,8 +43,12 @@ def of_module(name: str) -> dict[str, Any]:
         raise NotFound(f"There is no module {name}, seen from {os.getcwd()}. {advice}")
     if spec.submodule_search_locations is not None:
         return of_module(f"{name}.__main__")
-    own = {"__file__": spec.origin, "__loader__": spec.loader, "__cached__": spec.cached}
+    own = {"__file__": spec.origin, "__loader__": spec.loader} | _cached(spec.cached)
     return own | {"__spec__": spec, "__package__": spec.parent}
+
+
+def _cached(file: str | None) -> dict[str, Any]:
+    return {"__cached__": file} if sys.version_info < (3, 15) else {}
 
 
 def read(names: dict[str, Any]) -> str:
