@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 # The address of the command's socket, from which a rank gets its standard streams.
 CONSOLE_VARIABLE = "NBDIST_CONSOLE"
-MAX_GREETING_BYTES = 2**21
 
 
 @dataclass(frozen=True)

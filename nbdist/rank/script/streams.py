@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from nbdist.group.torch_internals import not_compiled
 from nbdist.protocol import keeping
-from nbdist.protocol.scripts import CONSOLE_VARIABLE, MAX_GREETING_BYTES, Hello, Welcome
+from nbdist.protocol.scripts import CONSOLE_VARIABLE, Hello, Welcome
 from nbdist.rank.ipython.output import Output
 
 STANDARD = range(3)
@@ -69,7 +69,7 @@ def _greet(hello: Hello) -> Welcome | None:
     with suppress(KeyError, ConnectionRefusedError):
         with keeping.connect(os.environ.pop(CONSOLE_VARIABLE), socket.SOCK_STREAM) as command:
             command.sendall(json.dumps(asdict(hello)).encode() + b"\n")
-            first, given, _, _ = socket.recv_fds(command, MAX_GREETING_BYTES, len(STANDARD))
+            first, given, _, _ = socket.recv_fds(command, 1, len(STANDARD))
             with command.makefile("rb") as rest:
                 answer = json.loads(first + rest.read())
         if isinstance(answer, str):
