@@ -90,6 +90,14 @@ def test_it_exits_as_python_does(script, tmp_path):
     assert ended.out + ended.err == ""
 
 
+def test_an_exit_handler_may_outlast_the_engines_sweep_for_ended_threads(script):
+    ended = script("""
+        import atexit, time
+        atexit.register(lambda: (time.sleep(10.5), print("saved;", end="")))
+    """).ends()
+    assert (ended.out, ended.err) == ("saved;saved;", "")
+
+
 @pytest.mark.parametrize(
     ("ending", "code", "said", "printed"),
     [

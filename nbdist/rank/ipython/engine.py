@@ -152,6 +152,11 @@ def start(order: Spawn, url: str, key: str, folder: Path, output: RankOutput) ->
     engine.loop.run_sync(engine.register_alone)
     kernel = engine.kernel
     kernel.set_parent([], kernel.session.msg(MESSAGE_TYPE), "shell")  # Output widgets need one.
+    if order.script is not None:
+        # At a script's exit its main thread counts as ended, and ipykernel closes such a thread's
+        # own way to the sender.
+        sender = kernel.iopub_socket
+        sender.schedule = sender.io_loop.add_callback
     return Engine(kernel.shell, EventLoop(engine.loop.asyncio_loop), kernel.publish)
 
 
