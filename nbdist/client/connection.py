@@ -15,7 +15,7 @@ from typing import Any
 
 import zmq
 
-from nbdist import logs
+from nbdist import logs, spawn
 from nbdist.client.observer import Observer
 from nbdist.protocol import channel, registry, requests
 
@@ -56,8 +56,7 @@ class Connection:
         self._socket.connect(url)
         self._outbox = channel.Outbox()
         _start_log(folder, self.log)
-        self._thread = threading.Thread(target=self._serve, name="nbdist-client", daemon=True)
-        self._thread.start()
+        self._thread = spawn.thread(self._serve, "nbdist-client")
 
     @property
     def silence(self) -> float:
@@ -109,6 +108,8 @@ class Connection:
                 waiting, self._replies, self._observers = list(self._replies.values()), {}, {}
             for replies in waiting:
                 replies.put((ended, []))
+            if self._on_news is not None:
+                self._on_news(ended, [])
             self._socket.context.destroy()
             logs.stop(self.log)
 

@@ -116,7 +116,7 @@ def _start(config: CoordinatorConfig, tick: Callable[[], None]) -> Found:
     folder = Path(config.folder)
     try:
         output = os.open(folder / _CRASH_FILE, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-        with open(output, "wb") as file:
+        with open(output, "wb") as file, spawn.undebugged():
             # A session of its own, since the stop button signals the kernel's process group.
             child = subprocess.Popen(
                 spawn.command("nbdist.coordinator"),

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from nbdist import spawn
 from nbdist.client import push_pull
 from nbdist.client.environment import whereabouts
 from nbdist.client.observer import Observer
@@ -93,9 +94,7 @@ def start(
         raise
     on_start(accepted.cell)
     job = Job(session, accepted.cell)
-    threading.Thread(
-        target=job._follow, args=(rest, on_end), name="nbdist-job", daemon=True
-    ).start()
+    spawn.thread(lambda: job._follow(rest, on_end), "nbdist-job")
     return job
 
 

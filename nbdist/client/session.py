@@ -20,7 +20,7 @@ from nbdist.client.interrupt_guard import InterruptGuard
 from nbdist.client.observer import Observer
 from nbdist.diagnostics import wording
 from nbdist.errors import DistributedError, plain
-from nbdist.protocol import registry, requests, tasks
+from nbdist.protocol import debugging, registry, requests, tasks
 from nbdist.protocol.options import Options, check_seconds
 from nbdist.protocol.reports import Trace
 from nbdist.protocol.status import ClusterStatus, HistoryEvent, JobStatus, RankStatus
@@ -63,6 +63,7 @@ class Session:
         self.name = None if name is None else registry.checked(name)
         self.started = False  # By this client's last `start`, which may only have found it.
         self.on_comm: Callable[[requests.Comm, list[Any]], None] | None = None  # For widgets.
+        self.on_paused: Callable[[Mapping[int, debugging.Pause]], None] | None = None
         self._closed: str | None = _STOPPED  # What to say when it is used after that.
         self._restarting = False
         self._onlooker = onlooker
@@ -223,8 +224,9 @@ class Session:
         """Say that the transaction is making progress."""
         self._connection.send(requests.Renew())
 
-    def send_comm(self, comm: requests.Comm, buffers: Sequence[Any]) -> None:
-        self._connection.send(comm, frames=buffers)
+    def tell(self, message: requests.FromClient, frames: Sequence[Any] = ()) -> None:
+        """Send a message that has no answer."""
+        self._connection.send(message, frames=frames)
 
     # Its life.
 
@@ -353,6 +355,8 @@ class Session:
             self._known = message
         elif isinstance(message, requests.Comm) and self.on_comm is not None:
             self.on_comm(message, frames)
+        elif isinstance(message, debugging.Paused | requests.Ended) and self.on_paused is not None:
+            self.on_paused(getattr(message, "ranks", {}))
 
     # Requests.
 

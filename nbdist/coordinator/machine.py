@@ -11,12 +11,13 @@ from nbdist.coordinator.cluster import status
 from nbdist.coordinator.cluster.listener import Listener
 from nbdist.coordinator.cluster.phases import DeploymentPhase
 from nbdist.coordinator.cluster.state import Clock, ClusterState, Steps
+from nbdist.coordinator.debugging import Debugging
 from nbdist.coordinator.jobs import procedures, syncing
 from nbdist.coordinator.jobs.audience import Follower
 from nbdist.coordinator.jobs.job import ON_ANOTHER_NODE
 from nbdist.coordinator.scheduler import ENDING, Ending, Scheduler
 from nbdist.errors import DistributedError
-from nbdist.protocol import control, requests
+from nbdist.protocol import control, debugging, requests
 from nbdist.protocol.metrics import Logged
 from nbdist.protocol.mistakes import Observed
 from nbdist.protocol.status import ClusterStatus
@@ -39,6 +40,7 @@ class StateMachine:
         self.name = name
         self.cluster = ClusterState(clock)
         self._listener = Listener(self.cluster)
+        self._debugging = Debugging(self.cluster)
         self.clients: dict[str, float] = {}  # When each attached one was last heard from.
         self.scheduler = Scheduler(
             self.cluster, name if named else None, self.clients, self._announce, self._stop
@@ -70,6 +72,7 @@ class StateMachine:
         self.cluster.check_health()
         self.scheduler.run()
         self.cluster.check_aborts()
+        self._debugging.attend()
         self._shutdown.end_if_unwanted()
 
     def _stop(self, cause: str, failed: Ending | None = None) -> None:
@@ -192,6 +195,8 @@ class StateMachine:
             case requests.Comm(engine):
                 if self.cluster.rank_of(engine):
                     self.cluster.post(events.ToWidget(message, frames))
+            case debugging.SetBreakpoints(breakpoints):
+                self._debugging.set(client, breakpoints)
             case requests.Stop():
                 self._stop("it was asked to stop")
             case requests.Signal(number):
@@ -240,6 +245,8 @@ class StateMachine:
                 return requests.Done(snapshots.describe(cluster))
             case requests.GetMetrics(cursor, run_id):
                 return requests.Done(cluster.metrics.since(cursor, run_id))
+            case debugging.Commands():
+                return requests.Done((yield from self._debugging.command(request)))
             case requests.Farewell():
                 cluster.farewell = request
             case GetStamps(folder):
@@ -252,6 +259,7 @@ class StateMachine:
         if self.clients.pop(client, None) is not None:
             self._shutdown.note_departure()
             self.cluster.record("client", "left", f"{len(self.clients)} now")
+        self._debugging.set(client, None)
         self.scheduler.forget(client)
 
     def _announce(self) -> None:

@@ -66,14 +66,17 @@ def run_drill(options: Mapping[str, Any], seconds: float = DEADLINE_SECONDS) -> 
 
 def run_drill_in_child(options: Mapping[str, Any]) -> None:
     """For a kernel, whose own ranks and stop button the drill must leave alone."""
-    with subprocess.Popen(
-        [sys.executable, "-P", "-c", _DRILL, spawn.PACKAGE_PARENT],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    ) as child:
+    with (
+        spawn.undebugged(),
+        subprocess.Popen(
+            [sys.executable, "-P", "-c", _DRILL, spawn.PACKAGE_PARENT],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        ) as child,
+    ):
         assert child.stdin is not None and child.stdout is not None
         try:
             with child.stdin:

@@ -81,11 +81,12 @@ def _mpi(seconds: float) -> Finding:
 
 
 def _python(code: str, seconds: float) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(
-        [sys.executable, "-P", "-c", code, spawn.PACKAGE_PARENT],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-        timeout=seconds,
-    )
+    with spawn.undebugged():
+        return subprocess.run(
+            [sys.executable, "-P", "-c", code, spawn.PACKAGE_PARENT],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=seconds,
+        )

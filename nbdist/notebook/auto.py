@@ -25,6 +25,7 @@ class AutoMode:
     def __init__(self, shell: Any) -> None:
         self.on = False
         self.cell_number = 0
+        self.text = ""  # Of that cell, as the editor has it.
         self.first_line = 2  # Of a distributed cell's code, as the editor numbers it.
         self._shell = shell
         self._inside_cell = False
@@ -48,7 +49,7 @@ class AutoMode:
         return not request.get("silent") and request.get("store_history", True)
 
     def _enter(self, info: Any) -> None:
-        self._inside_cell = True
+        self._inside_cell, self.text = True, info.raw_cell
         before, magic, _ = info.raw_cell.partition("%%distributed")
         self.first_line = before.count("\n") + 2 if magic and re.fullmatch(_WRAPPERS, before) else 1
         self.cell_number = len(self._shell.history_manager.input_hist_raw)  # Not yet stored.

@@ -16,6 +16,7 @@ from nbdist.notebook import arguments, assistance, expressions, slips
 from nbdist.notebook.auto import AutoMode
 from nbdist.notebook.caller import CellCaller
 from nbdist.notebook.commands import Commands, how_to_pull
+from nbdist.notebook.debugger import RanksDebugger
 from nbdist.notebook.display import replay
 from nbdist.notebook.run_order import RunOrder
 from nbdist.protocol.options import Options
@@ -42,6 +43,7 @@ class DistributedMagics(Magics):
         super().__init__(shell)
         self.auto = AutoMode(shell)
         self.order = RunOrder(shell)
+        self._debugger = RanksDebugger(shell, self.auto)
 
     @cell_magic
     def distributed(self, line: str, code: str) -> None:
@@ -49,14 +51,16 @@ class DistributedMagics(Magics):
         slips.check_ranks_code(code)
         caller = CellCaller(self.shell, self.auto)
         with caller.wording():
-            cluster = Cluster(self._session_for(code, given, caller), caller)
+            session = self._session_for(code, given, caller)
+        cluster = Cluster(session, caller)
         self.order.ran(self.auto.cell_number, code)
         work = code, given.ranks, given.timeout
         flags = {"output": given.output, "restarts": given.restarts}
-        if given.background:
-            cluster.submit(*work, **flags)
-        else:
-            cluster.run(*work, setup=given.setup, trace=given.trace, **flags)
+        with self._debugger.following(session):
+            if given.background:
+                cluster.submit(*work, **flags)
+            else:
+                cluster.run(*work, setup=given.setup, trace=given.trace, **flags)
         if given.local:
             self._run_here(code)
 

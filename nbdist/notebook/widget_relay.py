@@ -54,4 +54,4 @@ def _to_rank(session: Session, engine: str, message: Any) -> None:
     if content.get("data", {}).get("method") == "request_state" and stand_ins.answer(content):
         return
     stand_ins.follow(kind, content, buffers)
-    session.send_comm(Comm(engine, kind, content, message["metadata"]), buffers)
+    session.tell(Comm(engine, kind, content, message["metadata"]), buffers)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from nbdist.protocol.debugging import Command, Debug
 from nbdist.protocol.reports import Report, Site
 from nbdist.protocol.scripts import Script
 from nbdist.protocol.syncing import Write
@@ -194,7 +195,7 @@ class Ask:
     """A question that wants a Reply with its ticket."""
 
     ticket: int
-    question: StoreCall | Meet | GetTime | GetStack | GetReach
+    question: StoreCall | Meet | GetTime | GetStack | GetReach | Command
 
 
 @dataclass(frozen=True)
@@ -216,7 +217,8 @@ class Stack:
 HaltOrder = Hold | HaltAt | Decision | Interrupt
 ToRank = (
     Task | HaltOrder | Probe | Abort | Release | AskMembers | Answer | Ask | Reply | PassOn | Leave
-)
+    | Debug
+)  # fmt: skip
 FromRank = (
     Hello | Report | Unchanged | Frozen | AskMembers | Position | Arrived | Ask | Reply
     | Pong | Finished | Prompt | Signalled

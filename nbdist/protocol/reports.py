@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
+from nbdist.protocol.debugging import Pause
+
 WORLD = "0"  # torch's name for the default group.
 
 # `released`: it was in a call that could not complete, through no exception of its own.
@@ -184,6 +186,7 @@ class Report:
     handles: tuple[int, ...] = ()  # The signals to pass on, for which the user has a handler.
     repeats: Repeats | None = None  # Once the last restart's steps have been compared.
     halted: int = 0  # The task in which a cell began that stands at a safe point.
+    pause: Pause | None = None  # It stands in the graphical debugger.
     site: Site | None = None
     in_distributed: bool = False  # Its innermost frame is torch.distributed's.
     elapsed: float = 0.0

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from nbdist import errors
+from nbdist.protocol.debugging import Commands, Paused, SetBreakpoints
 from nbdist.protocol.options import Options
 from nbdist.protocol.reports import Site
 from nbdist.protocol.status import ClusterStatus
@@ -374,9 +375,9 @@ class Heartbeat:
 
 FromClient = (
     Submit | Renew | Release | Cancel | Input | Attach | Stop | Question | Comm | Heartbeat
-    | GetStamps | Update | Signal | Farewell
+    | GetStamps | Update | Signal | Farewell | SetBreakpoints | Commands
 )  # fmt: skip
 ToClient = (
     Output | Accepted | Charted | Notice | Message | InputWanted | Done | Ended | Comm | Heartbeat
-    | ClusterStatus | Warned | Failing
+    | ClusterStatus | Warned | Failing | Paused
 )  # fmt: skip

@@ -17,8 +17,9 @@ RESULT_DAYS = 30
 class RankStatus:
     """One rank at one moment.
 
-    `state` is starting, idle, running, waiting, failed, unresponsive or dead. A rank is failed
-    from when it raises until the cell ends. Sizes are bytes, and times seconds.
+    `state` is starting, idle, running, waiting, paused, failed, unresponsive or dead. A rank is
+    paused in the graphical debugger, and failed from when it raises until the cell ends. Sizes are
+    bytes, and times seconds.
     """
 
     rank: int

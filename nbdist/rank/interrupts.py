@@ -66,6 +66,10 @@ class Interrupts:
             self.delivered = press
             (self.users_handler() or signal.default_int_handler)(int(signal.SIGINT), frame)
 
+    def deliver_pending(self, frame: FrameType | None) -> None:
+        """Deliver a press that was held back, without waiting to catch up with other ranks."""
+        self.deliver(self._press(), frame)
+
     def is_being_handled(self) -> bool:
         found: Any = sys._current_exceptions().get(self._main) if self.delivered else None
         error = found[1] if isinstance(found, tuple) else found  # A tuple before Python 3.12.

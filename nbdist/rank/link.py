@@ -20,10 +20,11 @@ import zmq
 from nbdist.frames import of_all_threads, site_of
 from nbdist.group import device_waits
 from nbdist.group.dispatch import Released
-from nbdist.protocol import channel, control, tasks
+from nbdist.protocol import channel, control, debugging, tasks
 from nbdist.protocol.control import Stack
 from nbdist.protocol.reports import Ending, Report
 from nbdist.protocol.work import Frames
+from nbdist.rank.debugging.debugger import Debugger
 from nbdist.rank.halt import SafePoints
 from nbdist.rank.inbox import Inbox
 from nbdist.rank.interrupts import Interrupts
@@ -39,6 +40,7 @@ class Subject(Protocol):
     """What the link needs of the rank that it speaks for."""
 
     order: control.Spawn
+    debugger: Debugger
     device: torch.device
     ending: Ending | None
     inbox: Inbox
@@ -180,9 +182,17 @@ class Link:
                 rank.recovery.obey(message)
                 self._report()  # What else it takes down, the coordinator must hear soon.
             case control.Hold():
+                if message.then == "stop":
+                    rank.debugger.give_way(at_once=False)
                 channel.send(self._socket, rank.safe_points.hold(message))
             case control.HaltAt() | control.Decision() | control.Interrupt():
                 rank.safe_points.obey(message)
+                if isinstance(message, control.Interrupt):
+                    rank.debugger.give_way(at_once=True)
+            case debugging.Debug():
+                rank.debugger.obey(message)
+            case control.Ask(ticket, debugging.Command() as command):
+                rank.debugger.ask(command, lambda answer: self.tell(control.Reply(ticket, answer)))
             case control.PassOn(number):
                 rank.termination.pass_on(number)
             case control.Leave():

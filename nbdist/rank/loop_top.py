@@ -38,7 +38,7 @@ class LoopTop:
 
     def __init__(self) -> None:
         self._places: dict[FrameType, int] = {}
-        self._tracers: dict[FrameType, Any] = {}  # A debugger's, to be put back.
+        self._tracers: dict[FrameType, Any] = {}  # A debugger's, which hear all but instructions.
         self._global_tracer: Any = None
         self._entering: tuple[FrameType, _ForLoop] | None = None
         self._action: Action | None = None
@@ -49,12 +49,12 @@ class LoopTop:
         self._action, self._global_tracer = action, sys.gettrace()
         # For these frames to hear of instructions, Python 3.12 needs the tracer set afterwards.
         # Later versions need it set beforehand, if a profiler is.
-        sys.settrace(_ignore)
+        sys.settrace(self._global_tracer or _ignore)
         for frame in frames:
             self._places[frame], self._tracers[frame] = position(frame), frame.f_trace
             # By instruction: a line's event can come at the jump, which no `try` or `with` covers.
             frame.f_trace, frame.f_trace_opcodes = self._trace, True
-        sys.settrace(_ignore)
+        sys.settrace(self._global_tracer or _ignore)
 
     def disarm(self) -> None:
         if self._action is not None:
@@ -63,7 +63,14 @@ class LoopTop:
             sys.settrace(self._global_tracer)
         self._places, self._tracers, self._entering, self._action = {}, {}, None, None
 
-    def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
+    def _trace(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if event != "opcode" and (tracer := self._tracers.get(frame)):
+            tracer = tracer(frame, event, argument) or tracer
+            for each in self._places:  # A debugger that has stopped takes every frame's tracer.
+                if each.f_trace != self._trace:
+                    self._tracers[each], each.f_trace = each.f_trace, self._trace
+            if frame in self._places:
+                self._tracers[frame] = tracer
         if event == "opcode" and self._action is not None and self._has_arrived(frame):
             action, (owner, loop) = self._action, self._entering or (None, None)
             self.disarm()

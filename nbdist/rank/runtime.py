@@ -19,7 +19,8 @@ from nbdist.group.world import World
 from nbdist.protocol import checkpoints, control, tasks
 from nbdist.protocol.reports import Ending, Report
 from nbdist.protocol.work import Frames, Traits, Work
-from nbdist.rank import activity, isolation, link, settings, tracebacks
+from nbdist.rank import activity, debugging, isolation, link, settings, tracebacks
+from nbdist.rank.debugging.debugger import Debugger
 from nbdist.rank.environment import Environment
 from nbdist.rank.halt import Point, SafePoints
 from nbdist.rank.inbox import Inbox
@@ -57,7 +58,7 @@ class Runtime:
         self.order, self.device = order, device
         self.ending: Ending | None = "ok"  # The last task's, or None while it runs.
         self.interrupts = Interrupts(
-            protected=(group, output, link, event_loop),
+            protected=(group, output, link, event_loop, debugging),
             barriers=(Runtime._serve.__code__, event_loop.LOOP_BOUNDARY),
         )
         self._task = tasks.Task(0, tasks.Ping())
@@ -76,6 +77,7 @@ class Runtime:
         compilations.watch()
 
         self._link = link.Link(self, url, key)
+        self.debugger = Debugger(self.interrupts, folder, lambda: self._link.tell(self.report()))
         store = CoordinatorStore(self._link.ask)
         self._world = world = self._make_world(store)
         self.recovery = Recovery(world, store, self._link.meet)
@@ -151,6 +153,7 @@ class Runtime:
                 handles=self.termination.handled,
                 repeats=self._steps.repeats,
                 halted=self._halted,
+                pause=self.debugger.pause,
                 elapsed=(self._ended or time.monotonic()) - self._began if self._began else 0.0,
                 usage=self._gauge.read(*((ledger.calls, ledger.bytes_moved) if ledger else (0, 0))),
                 unguarded=probes.unguarded(),
@@ -306,10 +309,12 @@ class Runtime:
         if users:
             self._output.begin(task.id)
             self._link.wake()
+            self.debugger.begin(task.id)
 
     def _finish(
         self, value: object, error: BaseException | None, halted: int, rebound: Sequence[str] = ()
     ) -> None:
+        self.debugger.end(halts=isinstance(value, tasks.Halted))
         work = self._task.work
         ending: Ending = "ok" if error is None else "raised"
         if self.interrupts.delivered and error is not None:

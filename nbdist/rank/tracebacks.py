@@ -80,7 +80,7 @@ def _chain(error: BaseException, hidden_too: bool = False) -> Iterator[tuple[Bas
 def _sites(error: BaseException) -> list[Site]:
     walk = traceback.walk_tb(_field(BaseException, "__traceback__", error))  # type: ignore[arg-type]
     sites = (site_of(frame.f_code, line) for frame, line in walk)
-    return [site for site in sites if site.file != bdb.__file__]
+    return [s for s in sites if s.file != bdb.__file__ and "_pydevd_" not in s.file]
 
 
 def _summary(error: BaseException) -> str:

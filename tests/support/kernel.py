@@ -57,6 +57,7 @@ class Kernel:
         self.client.start_channels()
         self.client.wait_for_ready(60)
         self._cells = {}
+        self.debug_events = []
         if load:
             self.ok("%load_ext nbdist")
 
@@ -116,7 +117,9 @@ class Kernel:
         cell.bytes_sent += len(str(content).encode())
         if kind.endswith("display_data"):
             cell.history.append(content["data"].get("text/plain", ""))
-        if kind == "status":
+        if kind == "debug_event":
+            self.debug_events.append(content)
+        elif kind == "status":
             cell.idle |= content["execution_state"] == "idle"
         elif kind == "error":
             cell.error = content

@@ -8,6 +8,7 @@ from nbdist.coordinator.cluster.phases import DeploymentPhase, RankPhase
 from nbdist.coordinator.halt import Halt
 from nbdist.coordinator.placement import Place
 from nbdist.protocol import control, tasks
+from nbdist.protocol.debugging import Pause
 from nbdist.protocol.reports import Report
 from nbdist.protocol.requests import Environment
 from nbdist.protocol.syncing import File
@@ -43,6 +44,11 @@ class RankState:
         return self.phase is RankPhase.BUSY
 
     @property
+    def pause(self) -> Pause | None:
+        """Its stay in the graphical debugger, while that lasts."""
+        return self.report.pause if self.busy else None
+
+    @property
     def free(self) -> bool:
         """Whether it would begin a task at once."""
         return self.phase in (RankPhase.IDLE, RankPhase.HALTED)
@@ -65,6 +71,7 @@ class TaskState:
     frames: dict[int, Frames] = field(default_factory=dict)
     prompts: dict[int, list[tasks.Prompt]] = field(default_factory=dict)  # Unanswered, by rank.
     halt: Halt | None = None  # The latest.
+    debugger: str | None = None  # The client at whose breakpoints it stops.
 
 
 @dataclass

@@ -28,6 +28,7 @@ from nbdist.coordinator.cluster.trained import Trained
 from nbdist.coordinator.halt import Halt
 from nbdist.coordinator.placement import Place
 from nbdist.protocol import control, tasks
+from nbdist.protocol.debugging import Breakpoints, Command
 from nbdist.protocol.options import Options
 from nbdist.protocol.reports import Report
 from nbdist.protocol.requests import Farewell, JobError
@@ -70,6 +71,7 @@ class ClusterState:
         self.farewell: Farewell | None = None
         self.ranks: list[RankState] = []
         self.store = Store()
+        self.breakpoints: dict[str, Breakpoints] = {}  # Of each client whose debugger is on.
         self.was_signalled = False  # In any of its processes, since its script began.
         self.generation = 0
         # In this generation, though the ranks may not have heard yet: every group, or these.
@@ -235,7 +237,9 @@ class ClusterState:
         self.replies[ticket := next(self._serials)] = None
         return ticket
 
-    def ask(self, name: str, question: control.GetStack | control.GetReach | Work[object]) -> int:
+    def ask(
+        self, name: str, question: control.GetStack | control.GetReach | Command | Work[object]
+    ) -> int:
         """Put a question, or concurrent work, to a rank or an agent, and give its ticket."""
         ticket = self.new_ticket()
         if isinstance(question, Work):

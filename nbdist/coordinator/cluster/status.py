@@ -43,7 +43,7 @@ def _one(cluster: ClusterState, rank: RankState, wait: tuple | None) -> RankStat
     report, configured = rank.report, rank.configured
     prompting = rank.busy and cluster.task is not None and rank.rank in cluster.task.prompts
     state = _state(cluster, rank, prompting or (wait is not None and bool(wait[1].ranks)))
-    active = state in ("running", "waiting", "unresponsive")
+    active = state in ("running", "waiting", "paused", "unresponsive")
     entry = report.wait if active else None
     site = report.site if active else None
     call = entry and f"{wording.name_of(entry.signature)} {wording.arguments(entry.signature)}"
@@ -73,6 +73,8 @@ def _state(cluster: ClusterState, rank: RankState, waiting: bool) -> str:
         return "unresponsive"
     if rank.configured is None:
         return "starting"
+    if rank.pause is not None and not waiting:
+        return "paused"
     if rank.busy:
         return "waiting" if waiting else "running"
     current = cluster.task is not None and rank.report.task == cluster.task.id

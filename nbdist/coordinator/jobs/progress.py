@@ -71,6 +71,11 @@ class Progress:
         self.members, self.began_at, self._steps_before = members, now, self.steps
         self._tried_in = None
 
+    def discount(self, seconds: float) -> None:
+        """Take time out of the cell's age."""
+        if self.began_at is not None:
+            self.began_at += seconds
+
     def note_task(self, task: TaskState) -> None:
         self.task = task
         self.tasks.add(task.cell)

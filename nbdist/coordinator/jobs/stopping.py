@@ -49,7 +49,9 @@ class Stop:
     def attend(self, busy: Sequence[int]) -> bool:
         """Take the next step, and say whether it is time to give up on the busy ranks."""
         waited, rest = self._now() - self._since, self._uninterrupted(busy)
-        if self.phase is HaltPhase.HOLDING:
+        if self.phase is not HaltPhase.INTERRUPTING and any(rank.pause for rank in rest):
+            self._at_once(busy, "a rank is paused in the debugger")
+        elif self.phase is HaltPhase.HOLDING:
             self._choose(busy, waited)
         elif self.phase is HaltPhase.APPROACHING and rest:
             if waited > self._patience:

@@ -12,7 +12,7 @@ from nbdist.coordinator.jobs.stopping import Stop
 from nbdist.diagnostics import damage, diagnosis
 from nbdist.diagnostics.diagnosis import Verdict
 from nbdist.diagnostics.outcome import Outcome
-from nbdist.protocol import control, requests
+from nbdist.protocol import control, debugging, requests
 from nbdist.protocol.reports import Report
 
 _DIAGNOSIS_SECONDS = 0.03
@@ -124,7 +124,7 @@ class CellSupervisor(Supervisor):
         """Open the task. Only a `haltable` one is halted for visitors."""
         super().__init__(job, run.work, cell)
         self._run, self._describe, self._haltable = run, describe, haltable
-        self._sent_at = self.now()
+        self._sent_at = self._attended_at = self.now()
         self._began = job.progress.began_at if cell and job.progress.began_at else self._sent_at
         self._prompter = Prompter(job, self.task)
         self._diagnosed_at = self._noticed_at = float("-inf")
@@ -141,6 +141,10 @@ class CellSupervisor(Supervisor):
         self._heed_cancel()  # First, so that a halted cell stops where it stands.
         if self._haltable and self.task.cell == self.task.id and job.progress.wants_snapshot:
             self._attend_visitors()  # Before the cell begins, so that it halts at its first step.
+        client = job.submitter[0] if job.submitter and job.is_program else ""
+        if (breakpoints := self.cluster.breakpoints.get(client)) and self._stop is None:
+            self.task.debugger = client
+            self.cluster.tell(debugging.Debug(self.task.id, breakpoints), run.work)
         self.cluster.send(self.task.id, run.work, job.take_frames(), run.directory, run.path)
         outcome = yield from self.wait()
         if outcome.verdict is not None and not outcome.ended("interrupted"):
@@ -175,6 +179,10 @@ class CellSupervisor(Supervisor):
 
     def _attend(self) -> bool:
         outcome, cluster, now = self.outcome, self.cluster, self.now()
+        if self.task.debugger is not None and any(rank.pause for rank in cluster.ranks):
+            self._began += now - self._attended_at  # Time in the debugger is no time for a timeout.
+            self.job.progress.discount(now - self._attended_at)
+        self._attended_at = now
         self._watch_timeout(now)
         if self._haltable:
             self._attend_visitors()

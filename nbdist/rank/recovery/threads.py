@@ -45,6 +45,7 @@ class UserThreads:
             thread
             for thread in threading.enumerate()
             if thread not in self._ours and not isinstance(thread, _NOT_THE_USERS)
+            if not getattr(thread, "is_pydev_daemon_thread", False)  # debugpy's.
         ]
         if not threads:
             return Activity(set(), [])

@@ -16,11 +16,12 @@ SYMBOLS = {
     "idle": "○",
     "running": "●",
     "waiting": "❚❚",
+    "paused": "◆",
     "failed": "✕",
     "unresponsive": "?",
     "dead": "†",
 }
-BUSY = ("running", "waiting", "unresponsive")
+BUSY = ("running", "waiting", "paused", "unresponsive")
 TROUBLED = ("failed", "unresponsive", "dead")
 HISTORY = 30
 _HISTORY_SECONDS = 1.0

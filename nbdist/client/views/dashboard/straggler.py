@@ -15,7 +15,7 @@ def awaited(ranks: Sequence[RankStatus], at_least: float = 0.0) -> frozenset[int
     """Find the ends of the chains of waiting: those who are waited for, and wait for nobody."""
     # Ranks in one call share one list, so reading each list once keeps this linear.
     lists = {id(r.waiting_for): r.waiting_for for r in ranks if r.waited >= at_least}
-    waiting = {r.rank for r in ranks if r.state == "waiting"}
+    waiting = {r.rank for r in ranks if r.state in ("waiting", "paused")}
     return frozenset(rank for some in lists.values() for rank in some) - waiting
 
 
