@@ -68,12 +68,18 @@ class RanksDebugger:
         self._sources.add(self._auto.cell_number, self._auto.text)
         self._sessions.add(session)
         session.on_paused = partial(self._on_paused, session)
-        if self._is_on:
-            self._send_breakpoints([session])
+        if not self._is_on:
+            yield
+            return
+        import debugpy
+
+        self._send_breakpoints([session])
         self._running = session
+        debugpy.trace_this_thread(False)  # Or it would stop at each exception that we catch.
         try:
             yield
         finally:
+            debugpy.trace_this_thread(True)
             self._running = None
 
     def _below_breakpoints(self, lines: list[str]) -> list[str]:
@@ -210,7 +216,7 @@ class RanksDebugger:
     def _frame(self, session: Session, rank: int, frame: Json) -> Json:
         return {
             "id": self._id(rank, frame["id"]),
-            "name": f"rank {rank}: {frame['name']}",
+            "name": f"rank {rank}: {frame['name'].removesuffix(' (Current frame)')}",
             "source": {"path": self._sources.here(frame["source"]["path"], session.options.sync)},
             "line": frame["line"],
             "column": 1,

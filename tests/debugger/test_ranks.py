@@ -49,7 +49,7 @@ def test_variables_are_each_ranks_and_steps_move_one_or_all(debugger):
     names = {"srcVariableName": "y", "dstVariableName": "kept"}
     debugger.ask("copyToGlobals", **names, srcFrameId=debugger.frame["id"])
     assert debugger.go_on(cell).text == "[0-1] sum [106.0, 106.0]"
-    assert "104" in debugger.kernel.ok("%%distributed --ranks 1\nkept").text
+    assert debugger.kernel.ok("%%distributed --ranks 1\nkept is x").text == "[1] True"
 
 
 def test_a_paused_rank_shows_as_such_and_raises_no_alarm(debugger):
@@ -215,7 +215,7 @@ def test_a_breakpoint_holds_in_every_step_between_snapshots_and_after_a_death(de
         debugger.press("continue") if step == 0 else os.kill(pid, signal.SIGKILL)
     debugger.stops_at(*both(8))
     assert debugger.evaluate(f"step, os.getpid() == {pid}") == "ranks 0-1: (1, False)"
-    assert debugger.go_on(cell).text.endswith("3.0")
+    assert debugger.go_on(cell).text.startswith("[0-1] 3.0\n")
 
 
 def test_compiled_code_runs_beside_a_breakpoint(debugger):
