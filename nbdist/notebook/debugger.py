@@ -194,7 +194,7 @@ class RanksDebugger:
         rank, body = min(self._ask(session, name, asked).items())
         if name == "variables" and self._own is not None:
             shown = (each for each in body[name] if self._own.accept_variable(each["name"]))
-            return {name: [self._referring(rank, each) for each in shown]}
+            return {name: [self._referring(rank, _with_value_shown(each)) for each in shown]}
         return self._referring(rank, body)
 
     def _stack(self, session: Session, paused: list[int]) -> list[Json]:
@@ -279,6 +279,13 @@ class RanksDebugger:
     def _referring(self, rank: int, body: Json) -> Json:
         own = body.get("variablesReference")
         return body | {"variablesReference": self._id(rank, own)} if own else body
+
+
+def _with_value_shown(variable: Json) -> Json:
+    """Take a small tensor's type away. JupyterLab would show that, which all ranks have alike."""
+    value = variable["value"]
+    is_small_tensor = value.startswith("tensor(") and "\n" not in value
+    return {key: each for key, each in variable.items() if key != "type" or not is_small_tensor}
 
 
 def _by_ranks(texts: Mapping[int, str]) -> str:

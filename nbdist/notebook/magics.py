@@ -3,6 +3,8 @@
 import ast
 import sys
 from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -12,6 +14,7 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_
 from nbdist.client import api, overview
 from nbdist.client.cluster import Cluster
 from nbdist.client.session import Session
+from nbdist.errors import DistributedError
 from nbdist.notebook import arguments, assistance, expressions, slips
 from nbdist.notebook.auto import AutoMode
 from nbdist.notebook.caller import CellCaller
@@ -30,6 +33,7 @@ def register(shell: Any) -> None:
     magics = DistributedMagics(shell)
     shell.register_magics(magics)
     shell.events.register("post_run_cell", magics.suggest_pull)
+    shell.debugger = partial(magics.post_mortem, shell.debugger)
     shell.input_transformers_post.append(slips.replace_slips)
     assistance.install(shell, magics.auto)
     replay.install(shell)
@@ -85,6 +89,18 @@ class DistributedMagics(Magics):
         self.order.commanded(self.auto.cell_number, line, given)
 
     dist.__doc__ = arguments.help_text()
+
+    def post_mortem(self, here: Callable[[bool], None], force: bool = False) -> None:
+        """Take `%debug` and `%pdb` to the rank, if the last error came from one."""
+        error = getattr(sys, "last_value", None)
+        is_ours = isinstance(error, DistributedError | KeyboardInterrupt | TimeoutError)
+        if not (is_ours and hasattr(error, "_render_traceback_") and api.session()):
+            here(force)
+        elif force or self.shell.call_pdb:
+            try:
+                self.dist("debug")
+            except (UsageError, DistributedError, KeyboardInterrupt) as refusal:
+                print(refusal, file=sys.stderr)  # `%pdb` calls this while it shows an error.
 
     def suggest_pull(self, result: ExecutionResult | None) -> None:
         error, session = getattr(result, "error_in_exec", None), api.session()

@@ -111,7 +111,8 @@ def started(tmp_path_factory, request):
         front_end = FrontEnd(kernel)
         front_end.turn_on()
         kernel.ok("%load_ext nbdist")
-        kernel.ok(f"%dist start -n 2 --device {getattr(request.module, 'DEVICE', 'cpu')}")
+        options = getattr(request.module, "options", lambda: {"device": "cpu"})()
+        kernel.ok(f"import nbdist; nbdist.start(2, **{options})")
         yield front_end
         kernel.ok("%dist stop --force")
 

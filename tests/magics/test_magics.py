@@ -1,6 +1,7 @@
 """`%dist`, auto mode, help, completion and the debugger, in a real kernel."""
 
 import os
+import re
 
 import pytest
 
@@ -180,6 +181,21 @@ def test_post_mortem(nb):
     assert [nb.answer(command) for command in ("p secret", "q")] == ["[rank 1] ipdb> "] * 2
     assert nb.finish(debugging).status == "ok"
     assert "[1] 1234" in debugging.text
+
+
+def test_ipythons_own_post_mortem_goes_to_where_the_error_was(nb):
+    def secret_after(*cells):
+        *earlier, last = cells
+        for code in earlier:
+            nb.run(code)
+        debugging = nb.begin(last, allow_stdin=True)
+        prompts = {nb.answer(command) for command in ("p secret * 2", "q")}
+        return prompts, re.findall(r"\d+$", nb.finish(debugging).text, re.MULTILINE)[-1]
+
+    failing = "def f(secret): 1 / (1 - rank)\nf(21)"
+    assert secret_after(f"%%distributed\n{failing}", "%debug") == ({"[rank 1] ipdb> "}, "42")
+    assert secret_after("%pdb on", f"%%distributed\n{failing}") == ({"[rank 1] ipdb> "}, "42")
+    assert secret_after("%pdb off", "(lambda secret: 1 / 0)(4)", "%debug") == ({"ipdb> "}, "8")
 
 
 BUSY = """%%distributed

@@ -40,7 +40,7 @@ STAGES = (
     Stage("models", 3, ("tests/faults/test_models.py", "tests/faults/test_untouched.py")),
     Stage("faults", 5.5, ("tests/faults",)),
     Stage("training", 3.5, ("tests/frameworks", "tests/lessons", "tests/library")),
-    Stage("checking", 3, ("tests/checking", "tests/mistakes")),
+    Stage("checking", 3, ("tests/checking", "tests/mistakes", "tests/debugger")),
     Stage("collectives", 5, ("tests",)),  # And every GPU test that no other stage has.
 )
 BENCHMARKS = ("benchmarks.nccl_step", "benchmarks.resuming gpu", "benchmarks.gpu")
