@@ -50,9 +50,9 @@ class Debugging:
             self._changed_at = None
             return
         self._changed_at = now if self._changed_at is None else self._changed_at
-        if paused and now - self._changed_at < _TOGETHER_SECONDS:
-            if any(rank.busy and rank.rank not in paused for rank in cluster.ranks):
-                return
+        more_may_come = any(rank.busy and rank.rank not in paused for rank in cluster.ranks)
+        if paused and more_may_come and now - self._changed_at < _TOGETHER_SECONDS:
+            return
         self._client = (cluster.task and cluster.task.debugger) or self._client
         self._shown, self._changed_at = paused, None
         if self._client in cluster.breakpoints:

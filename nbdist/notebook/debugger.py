@@ -42,8 +42,8 @@ class RanksDebugger:
     """Answers the requests that concern ranks, on the kernel's control thread."""
 
     def __init__(self, shell: Any, auto: AutoMode) -> None:
-        self._kernel: Any = getattr(shell, "kernel", None)
-        self._own = getattr(self._kernel, "debugger", None)
+        kernel: Any = getattr(shell, "kernel", None)
+        self._kernel, self._own = kernel, getattr(kernel, "debugger", None)
         self._auto, self._sources = auto, Sources()
         self._sessions: WeakSet[Session] = WeakSet()
         self._running: Session | None = None  # That of the cell which runs in the foreground.
@@ -55,7 +55,7 @@ class RanksDebugger:
         self._exceptions: list[str] = []
         self._lines: dict[str, list[Json]] = dict(getattr(self._own, "breakpoint_list", {}))
         if self._own is not None:
-            self._forward, self._kernel.do_debug_request = self._kernel.do_debug_request, self._hear
+            self._forward, kernel.do_debug_request = kernel.do_debug_request, self._hear
             shell.input_transformers_post.append(self._below_breakpoints)
 
     @property
@@ -147,8 +147,9 @@ class RanksDebugger:
         """Follow what the kernel's own debugger was asked, and add the ranks to what it says."""
         if name == "threads" and response.get("success") and (self._stop or self._running):
             response["body"]["threads"].append({"id": _THREAD, "name": "ranks"})
-        elif name == "debugInfo" and self._stop:
+        elif name == "debugInfo" and (stop := self._stop):
             response["body"]["stoppedThreads"].append(_THREAD)
+            self._on_paused(*stop)  # A reloaded page enables its buttons only at an event.
         elif name == "setBreakpoints":
             self._lines[arguments["source"]["path"]] = arguments.get("breakpoints", [])
         elif name == "setExceptionBreakpoints":
@@ -171,6 +172,9 @@ class RanksDebugger:
             alone = self._chosen in paused and name != "continue"
             self._chosen = self._chosen if alone else None
             self._go_on()
+            if name == "continue":  # Another rank may be in a step, and wait there for these.
+                others = set(range(session.size)).difference(paused)
+                session.ask(debugging.Commands(dict.fromkeys(others, debugging.END_STEP)))
             moved = [rank for rank in paused if rank == self._chosen or not alone]
             session.ask(debugging.Commands(dict.fromkeys(moved, Command(name, arguments))))
             return {"allThreadsContinued": False}

@@ -98,7 +98,7 @@ class DistributedMagics(Magics):
             here(force)
         elif force or self.shell.call_pdb:
             try:
-                self.dist("debug")
+                self.shell.run_line_magic("dist", "debug")
             except (UsageError, DistributedError, KeyboardInterrupt) as refusal:
                 print(refusal, file=sys.stderr)  # `%pdb` calls this while it shows an error.
 

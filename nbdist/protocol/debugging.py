@@ -43,6 +43,9 @@ class Command(NamedTuple):
     arguments: Json
 
 
+END_STEP = Command("endStep", {})  # Our own, for a rank that has yet to finish a step.
+
+
 @dataclass(frozen=True)
 class Commands:
     """From a client. It is answered with each rank's response, or None if that is late."""

@@ -67,6 +67,9 @@ def test_a_breakpoint_steps_and_a_reload(tmp_path):
         lab.save()
         lab.reload()
         shows(*zero)
+        expect(
+            lab.page.locator('#jp-debugger-sidebar [data-command="debugger:next"]')
+        ).to_be_enabled()
         lab.page.screenshot(path="/tmp/s6/dbg3.png")
         press("continue")
         expect(lab.finish(cell)).to_contain_text("10.0")

@@ -218,6 +218,38 @@ def test_a_breakpoint_holds_in_every_step_between_snapshots_and_after_a_death(de
     assert debugger.go_on(cell).text.startswith("[0-1] 3.0\n")
 
 
+def test_a_background_job_pauses_and_a_visit_waits_for_it(debugger):
+    debugger.begin("""
+        %%distributed --background
+        optimizer = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))], lr=1)
+        for step in range(10**9):
+            optimizer.step()
+            if step == 1:
+                seen = step  # stop
+    """)
+    debugger.stops_at(*both(6))
+    visit = debugger.kernel.begin("%%distributed\nprint(seen)")
+    debugger.kernel.until(lambda: any("paused" in each for each in visit.shown("text/html")))
+    assert debugger.go_on(visit).text == "[0-1] 1"
+    debugger.kernel.run("%dist cancel")
+
+
+@pytest.mark.long
+def test_a_synced_module_stops_under_its_name_here(debugger):
+    (folder := debugger.kernel.folder / "project").mkdir()
+    (folder / "synced_module.py").write_text("def f():\n    return __file__\n")
+    debugger.kernel.ok("%dist start -n 1 --name synced --launcher mpi --sync project")
+    try:
+        debugger.mark(folder / "synced_module.py", 2)
+        cell = debugger.begin("%%distributed\nimport synced_module\nsynced_module.f()")
+        debugger.stops_at("rank 0: f:2", "rank 0: <module>:3")
+        assert debugger.frame["source"]["path"] == str(folder / "synced_module.py")
+        assert "/synced/project/" in debugger.go_on(cell).text
+    finally:
+        debugger.kernel.run("%dist stop --force")
+        debugger.kernel.ok("%dist start -n 2 --device cpu")
+
+
 def test_compiled_code_runs_beside_a_breakpoint(debugger):
     cell = debugger.begin("""
         %%distributed --ranks 0

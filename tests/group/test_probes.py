@@ -22,7 +22,7 @@ from nbdist.group.transports.nccl_backend import WITHOUT_WATCHDOG
 
 PACKAGE = Path(nbdist.__file__).parent
 NAMED_TUPLES = {"_replace", "_asdict", "_fields"}  # Public, despite their look.
-# For displays, launchers and the debugger, where an AttributeError ends only the command that meets it.
+# For displays, launchers and the debugger, where an AttributeError ends only what meets it.
 UNGUARDED = {"widget_internals.py", "ipyparallel_internals.py", "progress_bars.py", "shell.py"}
 UNGUARDED |= {"stand_ins.py", "errors.py", "adapter.py"}
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from nbdist.protocol import syncing
+from nbdist.protocol import debugging, syncing
 from nbdist.protocol.debugging import ANSWER_SECONDS, Breakpoints, Command, Debug, Json, Pause
 from nbdist.rank.interrupts import Interrupts
 
@@ -110,11 +110,15 @@ class Debugger:
             file = command.arguments["source"]["path"].replace(syncing.PREFIX, self._synced, 1)
             lines = linecache.getlines(file)
             reply({"success": bool(lines), "body": {"content": "".join(lines)}})
-        elif self._task and self._adapter is not None:
+        elif not self._task or self._adapter is None:
+            reply({"success": False, "message": "It is not being debugged."})
+        elif command == debugging.END_STEP:
+            if not self._is_paused:
+                self._adapter.let_go()
+            reply({"success": True})
+        else:
             response = self._adapter.request(*command)
             response.add_done_callback(lambda done: reply(self._named_for_client(done.result())))
-        else:
-            reply({"success": False, "message": "It is not being debugged."})
 
     def _on_stopped(self, event: Json) -> None:
         text = ": ".join(filter(None, (event.get("text"), event.get("description"))))
