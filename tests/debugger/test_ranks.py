@@ -181,7 +181,7 @@ def test_a_condition_a_pause_and_an_exception(debugger):
     assert debugger.evaluate("step") == "5"
     debugger.press("continue")
     debugger.press("pause")
-    debugger.kernel.until(lambda: len(stack_now(debugger)) == 3)
+    debugger.kernel.until(lambda: len(stack_now(debugger)) == 3, 30)
     debugger.kernel.interrupt()
     debugger.kernel.finish(cell)
     debugger.clear()

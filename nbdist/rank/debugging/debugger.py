@@ -117,6 +117,9 @@ class Debugger:
                 self._adapter.let_go()
             reply({"success": True})
         else:
+            if command.name == "pause" and (pause := self.pause):
+                self._pauses += 1  # It may have been told to go on, and now stay after all.
+                self._pause = pause._replace(number=self._pauses)
             response = self._adapter.request(*command)
             response.add_done_callback(lambda done: reply(self._named_for_client(done.result())))
 
