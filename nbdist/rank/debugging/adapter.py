@@ -36,7 +36,6 @@ with (
 
 _OPTIONS = {
     "justMyCode": True,
-    "stopAllThreadsOnSuspend": False,
     "steppingResumesAllThreads": False,
     "terminateChildProcesses": False,
     "variablePresentation": {"special": "hide", "protected": "group"},
@@ -71,6 +70,7 @@ class Adapter(pydevd.PyDB):
         os.register_at_fork(after_in_child=self.disable_tracing)
         self.request("initialize", {"adapterID": "nbdist"})
         self.request("attach", _OPTIONS)
+        self.request("setDebuggerProperty", {"multiThreadsSingleNotification": False})
         self.request("configurationDone", {})
         threads = self.request("threads", {}).result(ANSWER_SECONDS)["body"]["threads"]
         self._thread = next(t["id"] for t in threads if t["name"] == threading.main_thread().name)

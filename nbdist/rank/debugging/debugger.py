@@ -53,14 +53,13 @@ class Debugger:
                 self._task = task
                 done = self._set(self._order.breakpoints)
             done(ANSWER_SECONDS)
-        except Exception as error:
+            # On a GPU a backward pass would run on a thread of torch's, which never stops.
+            self._undo.enter_context(torch.autograd.set_multithreading_enabled(False))
+            self._undo.callback(adapter.disable_tracing)
+            adapter.follow()
+        except Exception as error:  # Another host may have another debugpy.
             why = f"{type(error).__name__}: {error}"
             print(f"The debugger cannot run on this rank, so nothing stops. {why}", file=sys.stderr)
-            return
-        # On a GPU a backward pass would run on a thread of torch's, which never stops.
-        self._undo.enter_context(torch.autograd.set_multithreading_enabled(False))
-        self._undo.callback(adapter.disable_tracing)
-        adapter.follow()
 
     def end(self, halts: bool) -> None:
         """Stop tracing. A step goes on after a halt, if the task that resumes it is traced."""
