@@ -4,10 +4,12 @@ Run `python -m benchmarks.inspection`, or name parts: show, memory, and growth, 
 """
 
 import json
+import os
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import nbdist
 from benchmarks.spmd import met, print_table, time_text
@@ -33,12 +35,20 @@ CLONE = "len([each.clone() for each in model.parameters()]);"
 TENSORS = (
     "hoard = None\nhoard = [{{'x': torch.ones(4), 'y': torch.ones(4)}} for _ in range({} // 2)]"
 )
-PEAK = """def peak():
-    with open("/proc/self/status") as status:
-        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
-with open("/proc/self/clear_refs", "w") as file:
-    file.write("5")  # The peak starts again from what is resident now.
-before = peak()"""
+
+def peak_rise(cluster: Cluster, action: Callable[[], object]) -> int:
+    """Give how far an action raises a rank's resident memory. A cell would reset the peak."""
+
+    def peak(folder: Path) -> int:
+        lines = (folder / "status").read_text().splitlines()
+        return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
+
+    folders = [Path(f"/proc/{pid}") for pid in cluster.call(os.getpid)]
+    for folder in folders:
+        (folder / "clear_refs").write_text("5")  # The peak starts again from what is resident now.
+    before = list(map(peak, folders))
+    action()
+    return max(peak(folder) - earlier for folder, earlier in zip(folders, before, strict=True))
 
 
 def shown(cluster: Cluster) -> str:
@@ -68,10 +78,9 @@ def show() -> Rows:
     with nbdist.start(2, device="cpu") as cluster:
         cluster.run(MODEL.format(64))
         for work, change in (("alike", ""), ("all different", "each.add_(rank)")):
-            cluster.run(f"for each in model.parameters(): {change or 'pass'}\n{PEAK}")
+            cluster.run(f"for each in model.parameters(): {change or 'pass'}")
+            extra = peak_rise(cluster, lambda: shown(cluster)) / 2**30
             size = len(shown(cluster))
-            cluster.run("extra = peak() - before")
-            extra = max(cluster.pull("extra")) / 2**30
             ours, peer = medians(lambda: shown(cluster), lambda: cluster.run(CLONE))
             sides = time_text(ours), f"clone {time_text(peer)}", f"{ours / peer:.2f}x"
             yield [f"`show` of 1 GiB a rank, {work}", *sides, "≤ 3x", met(ours <= 3 * peer)]

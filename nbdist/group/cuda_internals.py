@@ -138,6 +138,42 @@ def memory_statistics(device: torch.device) -> Callable[[], dict[str, Any]]:
     return functools.partial(torch._C._cuda_memoryStats, device.index)
 
 
+def share_peaks(
+    device: torch.device, amend: Callable[[dict[str, Any]], None], on_reset: Callable[[], None]
+) -> tuple[Callable[[], dict[str, Any]], Callable[[], None]]:
+    """Give functions that read a GPU's statistics and reset its peaks, unseen by other code.
+
+    From now on `amend` gets what other code reads, and `on_reset` is called before it resets.
+    """
+    read = memory_statistics(device)
+    reset = functools.partial(torch._C._cuda_resetPeakMemoryStats, device.index)
+
+    def reading(original: Any) -> Any:
+        @not_compiled
+        def statistics(index: int) -> dict[str, Any]:
+            found = original(index)
+            if index == device.index:
+                amend(found)
+            return found
+
+        return statistics
+
+    def resetting(original: Any) -> Any:
+        @not_compiled
+        def reset_peaks(index: int) -> None:
+            if index == device.index:
+                on_reset()
+            original(index)
+
+        return reset_peaks
+
+    for name in ("_cuda_memoryStats", "_accelerator_getDeviceStats"):
+        setattr(torch._C, name, reading(getattr(torch._C, name)))
+    for name in ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"):
+        setattr(torch._C, name, resetting(getattr(torch._C, name)))
+    return read, reset
+
+
 @functools.cache
 def stream_writer() -> Callable[[Any, Any, int, int], int]:
     """The driver's function by which a stream stores a 32-bit value, after what it holds now.

@@ -308,6 +308,15 @@ GPU_MEMORY = Probe(
     {"torch": "_C._cuda_memoryStats"},
     only_on_gpu=True,
 )
+PEAKS = Probe(
+    "optimisation",
+    "Neither `%dist memory` nor the timeline shows the peaks of GPU memory",
+    {
+        "torch": """_C._cuda_memoryStats _C._cuda_resetPeakMemoryStats
+            _C._accelerator_getDeviceStats _C._accelerator_resetPeakStats""",
+    },
+    only_on_gpu=True,
+)
 
 ALL = [each for each in list(globals().values()) if isinstance(each, Probe)]
 

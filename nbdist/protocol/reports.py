@@ -227,6 +227,14 @@ class Mark(NamedTuple):
     end: float
 
 
+class MemorySample(NamedTuple):
+    """One reading of a rank's memory, in bytes. Its time is as a Span's."""
+
+    time: float
+    held: int
+    most: int  # The highest that is known since the reading before.
+
+
 @dataclass(frozen=True)
 class Trace:
     """One rank's calls in a cell."""
@@ -239,3 +247,5 @@ class Trace:
     dropped: int = 0  # Earlier calls, for which there was no room.
     marks: Sequence[Mark] = ()  # With --trace.
     marks_dropped: int = 0
+    memory: Sequence[MemorySample] = ()  # With --trace,
+    memory_kind: str = ""  # and what was read: "GPU memory".

@@ -128,6 +128,25 @@ class Held(NamedTuple):
     history: bool = False  # Only the history or a traceback holds it.
 
 
+class Peak(NamedTuple):
+    """The most bytes that a rank held during a cell. None stands for what could not be read."""
+
+    cell: int
+    process: int | None
+    gpu: int | None
+    halted: bool = False  # The cell will go on.
+
+
+class Split(NamedTuple):
+    """The bytes on a rank's own device, by what they are for."""
+
+    parameters: int = 0
+    gradients: int = 0
+    optimiser_state: int = 0
+    activations: int = 0
+    rest: int = 0
+
+
 @dataclass(frozen=True)
 class Holdings:
     """One rank's memory. Sizes are bytes."""
@@ -140,6 +159,9 @@ class Holdings:
     process: int = 0
     allocated: int | None = None  # By torch's GPU allocator,
     reserved: int | None = None  # and with its cache.
+    split: Split = Split()
+    buckets: int = 0  # Of the rest, DDP's second copy of the gradients.
+    peak: Peak | None = None
 
 
 class Freed(NamedTuple):

@@ -174,6 +174,7 @@ class Runtime:
     def serve_halted(self, cell: int, point: Point) -> None:
         began, tracer = self._began, self._handlers.tracer
         with (
+            self._handlers.peaks.halted(),
             self._handlers.cursor.halted_at(Standing(self._engine.shell.statement, *point)),
             self._script.halted() if self._script else nullcontext(),
             self.interrupts.halted(),

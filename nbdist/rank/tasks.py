@@ -18,6 +18,7 @@ from nbdist.rank.checkpoint.describing import Describer
 from nbdist.rank.checkpoint.manager import CheckpointManager
 from nbdist.rank.checkpoint.setup import SetUp
 from nbdist.rank.inspect import Inspector
+from nbdist.rank.inspect.peaks import Peaks
 from nbdist.rank.inspect.tracing import Tracer
 from nbdist.rank.integrations import by_hand, optimizers
 from nbdist.rank.interrupts import Interrupts
@@ -50,11 +51,12 @@ class Handlers:
         script: MainModule | None,
     ) -> None:
         self.last_error: BaseException | None = None  # For `%dist debug`.
-        self.tracer = Tracer(world) if world else None
+        self.peaks = Peaks(device, recovery.allocator_may_block)
+        self.tracer = Tracer(world, self.peaks.read_gpu) if world else None
         self.variables = Variables(scope, device, order.beside_coordinator)
         self._order, self._engine, self._scope = order, engine, scope
         self._recovery, self._interrupts, self._device = recovery, interrupts, device
-        self._inspector = Inspector(engine.shell, scope, device, self)
+        self._inspector = Inspector(engine.shell, scope, device, self, self.peaks)
         self._go_on, self.cursor = go_on, Cursor(scope.globals, device)
         self._script = script
         self._set_up = SetUp(engine.shell, world)
@@ -163,7 +165,7 @@ class Handlers:
         start = place.statement, go_on
         done = place.steps[-1] if place.steps else 0
         counting = by_hand.counted(done) if cell.kept else nullcontext()
-        with tracing, counting, shell.within(self._scope):
+        with self.peaks.cell(cell.number), tracing, counting, shell.within(self._scope):
             if cell.command and self._script:
                 self._script.run(cell.code, place, go_on)
             else:

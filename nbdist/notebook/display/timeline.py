@@ -5,7 +5,7 @@ from typing import Any
 
 from nbdist import gc_pause, ranksets
 from nbdist.client.views.markup import sendable
-from nbdist.client.views.timeline import summary
+from nbdist.client.views.timeline import memory, summary
 from nbdist.client.views.timeline.analysis import Part, Timeline
 from nbdist.client.views.timeline.picture import Picture
 from nbdist.diagnostics import wording
@@ -31,10 +31,11 @@ def show(picture: Picture, area: OutputArea) -> None:
 
 @gc_pause.paused()
 def pack(timeline: Timeline, cell: int | None) -> tuple[dict[str, Any], list[bytes]]:
-    """Make a message, a buffer of calls for each lane, and then one of marks for each.
+    """Make a message, and three buffers for each lane: first all of calls, then marks, then memory.
 
     One of calls holds seven columns of uint32: start, end, ready, stood, resumed, call and kind.
     One of marks holds four: start, end, depth and name.
+    One of memory holds three: time, and the held and the most in KiB above the lane's lowest.
     What calls have in common, such as their source line, is sent once as a kind.
     """
     import numpy
@@ -73,6 +74,13 @@ def pack(timeline: Timeline, cell: int | None) -> tuple[dict[str, Any], list[byt
         numbers = [names.setdefault((mark.name, mark.own), len(names)) for mark in marks]
         indices = numpy.array([[mark.depth for mark in marks], numbers])
         buffers.append(ticks.astype("<u4").tobytes() + indices.astype("<u4").tobytes())
+    curves = memory.curves(timeline)
+    for lane in timeline.lanes:
+        curve = curves.get(lane.rank)
+        samples = numpy.array(lane.memory if curve else (), float).reshape(-1, 3).T
+        ticks = ((samples[0] - timeline.start) * scale).clip(0, TICKS)
+        levels = (samples[1:] - (curve.lowest if curve else 0)) // 1024
+        buffers.append(ticks.astype("<u4").tobytes() + levels.astype("<u4").tobytes())
     lanes = [
         {
             "rank": lane.rank,
@@ -80,10 +88,14 @@ def pack(timeline: Timeline, cell: int | None) -> tuple[dict[str, Any], list[byt
             "to": (lane.end - timeline.start) * scale,
             "waiting": lane.waiting / timeline.seconds,
             "rows": rows.get(lane.rank, 0),
+            "lowest": curves[lane.rank].lowest if lane.rank in curves else 0,
+            "rise": curves[lane.rank].rise if lane.rank in curves else 0,
         }
         for lane in timeline.lanes
     ]
     message = {"seconds": timeline.seconds, "lanes": lanes, "kinds": described}
+    if curves:
+        message["memory"] = {"scale": memory.scale(curves), "legend": memory.legend(curves)}
     return message | {"names": [{"name": name, "own": own} for name, own in names]}, buffers
 
 

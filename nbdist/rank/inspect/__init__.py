@@ -15,6 +15,7 @@ from nbdist.protocol.summaries import Freed, Holdings, Path, Summary
 from nbdist.protocol.work import Work
 from nbdist.rank import tracebacks
 from nbdist.rank.inspect import history, memory, scanning, summarising
+from nbdist.rank.inspect.peaks import Peaks
 from nbdist.rank.scope import Scope
 
 _IN_AN_ERROR = 5
@@ -27,10 +28,12 @@ class Debuggable(Protocol):
 class Inspector:
     """Summarises values and memory. It holds a shown value's tensors only until the next task."""
 
-    def __init__(self, shell: Any, scope: Scope, device: torch.device, rank: Debuggable) -> None:
+    def __init__(
+        self, shell: Any, scope: Scope, device: torch.device, rank: Debuggable, peaks: Peaks
+    ) -> None:
         self._shell, self._scope = shell, scope
         self._device = device
-        self._rank = rank
+        self._rank, self._peaks = rank, peaks
         self._shown: dict[Path, torch.Tensor] = {}
 
     def begin(self, work: Work[object]) -> None:
@@ -44,7 +47,7 @@ class Inspector:
             case tasks.FetchChunks():
                 return pickle.dumps(self._fetch(work))
             case tasks.ListMemory():
-                return self._holdings()
+                return replace(self._holdings(), peak=self._peaks.peak)
         return self._free()
 
     def with_largest(self, failure: tasks.Failure, error: BaseException) -> tasks.Failure:

@@ -1,11 +1,14 @@
-"""Finds every tensor's storage, and the shortest path to it from something that the user knows.
+"""Finds every tensor's and array's storage, and the shortest path to it that the user knows.
 
 The search is breadth first, and runs none of the user's code.
 """
 
 import gc
 import heapq
+import math
+import mmap
 import traceback
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -14,13 +17,17 @@ from functools import cache
 from itertools import compress
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from nbdist import gc_pause
 from nbdist.frames import OURS, is_users
-from nbdist.protocol.summaries import Held, Holdings
+from nbdist.protocol.summaries import Held, Holdings, Split
+from nbdist.rank.inspect import purposes
 from nbdist.rank.state import tensors
 from nbdist.rank.tracebacks import escaped
 from nbdist.serialization import references
@@ -30,6 +37,8 @@ _LISTED = 10
 _TRACEBACK = "the last traceback"
 _GRAPH = ".grad_fn, saved for backward"
 _UNNAMED = "(a library or a thread)"
+_CPU = torch.device("cpu")
+_BASE: Any = vars(np.ndarray)["base"].__get__  # A subclass's own would be the user's code.
 
 
 class Census:
@@ -45,20 +54,43 @@ class Census:
         """The search does not enter `ours`, through which everything could be reached."""
         self._seen = {id(each): each for each in ours}
         self._trails: dict[int, Trail] = {}  # Of tensors.
-        self._storages: dict[int, tuple[int, Tensor, Trail]] = {}
+        self._storages: dict[int, tuple[int, Any, Trail]] = {}  # Each with a tensor or an array.
+        self._arrays: dict[int, int] = {}  # The bytes at each address that NumPy holds.
+        self._purposes = purposes.Purposes()
+        self._in_graphs = False
         with gc_pause.paused(), torch._C.DisableTorchFunctionSubclass():
             self._search(references.roots(variables))
             named = len(self._storages)
             self._search(references.roots(outputs))
             self._search(root for error in errors for root in _frames_variables(error))
             self._history = set(list(self._storages)[named:])
-            rest = (each for each in _all_tensors() if id(each) not in self._seen)
+            everything, optimizers, models = _instances(Tensor, Optimizer, DistributedDataParallel)
+            rest = (each for each in everything if id(each) not in self._seen)
             self._search((tensor, (None, "{}", _UNNAMED, _UNNAMED)) for tensor in rest)
+            for optimizer in optimizers:
+                self._purposes.see_optimizer(optimizer)
+            self._buckets = purposes.bucket_bytes(models)
+            self._drop_parts_of_arrays()
+
+    def split(self, device: torch.device, allocated: int | None) -> tuple[Split, int]:
+        """Divide a device's bytes by purpose, and give how much of the rest is DDP's buckets.
+
+        With the allocator's count, the rest includes what only C++ holds.
+        """
+        sizes, unnamed = [0] * len(Split._fields), 0
+        for address, (nbytes, value, trail) in self._storages.items():
+            if _device(value) == device:
+                sizes[purpose := self._purposes[address]] += nbytes
+                if purpose == purposes.REST and trail[3] is _UNNAMED:
+                    unnamed += nbytes
+        unseen = max(0, (allocated or 0) - sum(sizes))
+        sizes[purposes.REST] += unseen
+        return Split(*sizes), self._buckets if self._buckets <= unnamed + unseen else 0
 
     def holdings(self) -> Holdings:
         groups: dict[tuple[str, bool, torch.device], list[int]] = defaultdict(list)
-        for address, (nbytes, tensor, trail) in self._storages.items():
-            groups[trail[3], address in self._history, tensor.device].append(nbytes)
+        for address, (nbytes, value, trail) in self._storages.items():
+            groups[trail[3], address in self._history, _device(value)].append(nbytes)
         devices: Counter[torch.device] = Counter()
         sizes: Counter[tuple[str, bool]] = Counter()
         counts: Counter[tuple[str, bool]] = Counter()
@@ -83,13 +115,17 @@ class Census:
 
     def _search(self, roots: Iterable[tuple[Any, Trail]]) -> None:
         # Graphs come last, since what they hold may have a better name.
+        self._in_graphs = False
         for _ in references.search(roots, self._inside, self._seen, last=[_GRAPH]):
             pass
 
     def _inside(self, value: Any, trail: Trail) -> Steps:
         if issubclass(type(value), Tensor):
             return self._tensor(value, trail)
+        if issubclass(type(value), np.ndarray):
+            return self._array(value, trail)
         if trail[1] is _GRAPH:
+            self._in_graphs = True
             nodes = [("", node) for node, _ in value.next_functions]
             return [(SAME, nodes), ("{}", [("", saved) for saved in _saved(value)])]
         if issubclass(type(value), BaseException):
@@ -99,11 +135,13 @@ class Census:
 
     def _tensor(self, tensor: Tensor, trail: Trail) -> Steps:
         self._trails[id(tensor)] = trail
+        self._purposes.see(tensor, trail[2] if type(trail[2]) is str else "", self._in_graphs)
         steps: list[tuple[str, Iterable[tuple[str, Any]]]] = []
         if (node := tensor.grad_fn) is not None:
             steps.append((_GRAPH, [("", node)]))
         if (node is None or tensor.retains_grad) and (gradient := tensor.grad) is not None:
             steps.append((references.ATTRIBUTE, [("grad", gradient)]))
+            self._purposes.note(gradient, purposes.ACTIVATION if node else purposes.GRADIENT)
         if inner := tensors.wrapped(tensor):
             return [*steps, (SAME, [item for item in inner.items() if isinstance(item[1], Tensor)])]
         try:
@@ -114,6 +152,31 @@ class Census:
         if address and nbytes > self._storages.get(address, (0,))[0]:  # Meta has no address.
             self._storages[address] = nbytes, tensor, trail
         return steps
+
+    def _array(self, array: Any, trail: Trail) -> Steps:
+        owner = array
+        while issubclass(type(base := _BASE(owner)), np.ndarray):
+            owner = base
+        if issubclass(type(base), Tensor):
+            return [(SAME, [("", base)])]
+        plain = np.asarray(owner)
+        address = plain.__array_interface__["data"][0]
+        # A file's mapping is no memory of its own, and nor is what a trick of strides repeats.
+        if plain.nbytes and plain.flags.forc and type(base) is not mmap.mmap:
+            self._arrays[address] = plain.nbytes
+            if plain.nbytes > self._storages.get(address, (0,))[0]:
+                self._storages[address] = plain.nbytes, np.asarray(array), trail
+        elif base is not None:
+            return [(SAME, [("", base)])]
+        return references.contents(array) if type(array) is not np.ndarray else ()
+
+    def _drop_parts_of_arrays(self) -> None:
+        """Count once what `from_numpy` has made of a slice."""
+        starts = sorted(self._arrays)
+        for address in list(self._storages) if starts else ():
+            start = starts[bisect_right(starts, address) - 1]
+            if start < address < start + self._arrays[start]:
+                del self._storages[address]
 
     def _path(self, trail: Trail) -> str:
         return escaped(references.path(trail, self._name_key))
@@ -152,25 +215,33 @@ def _saved_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
-def _all_tensors() -> list[Tensor]:
+def _instances(*classes: type) -> Iterator[list[Any]]:
+    """Lists the objects of each class, in the whole process."""
     objects = gc.get_objects()
     types = list(map(type, objects))
-    kinds = {kind for kind in set(types) if issubclass(kind, Tensor)}
-    return list(compress(objects, map(kinds.__contains__, types)))
+    present = set(types)
+    for each in classes:
+        kinds = {kind for kind in present if issubclass(kind, each)}
+        yield list(compress(objects, map(kinds.__contains__, types))) if kinds else []
 
 
-def _detail(tensor: Tensor, nbytes: int) -> str:
-    text = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
-    if tensor.is_cuda:
+def _device(value: Any) -> torch.device:
+    return _CPU if type(value) is np.ndarray else value.device
+
+
+def _detail(value: Any, nbytes: int) -> str:
+    text = f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    if type(value) is np.ndarray:
+        text += " in NumPy"
+    elif value.is_cuda:
         text += " on the GPU"
-    if tensor.numel() * tensor.element_size() < nbytes:
-        text += ", a view of more"
-    return text
+    return f"{text}, a view of more" if math.prod(value.shape) * value.itemsize < nbytes else text
 
 
 def with_totals(census: Census, device: torch.device) -> Holdings:
     found = replace(census.holdings(), process=psutil.Process().memory_info().rss)
-    if device.type != "cuda":
-        return found
-    allocated, reserved = torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)
-    return replace(found, allocated=allocated, reserved=reserved)
+    if device.type == "cuda":
+        allocated = torch.cuda.memory_allocated(device)
+        found = replace(found, allocated=allocated, reserved=torch.cuda.memory_reserved(device))
+    split, buckets = census.split(device, found.allocated)
+    return replace(found, split=split, buckets=buckets)

@@ -16,12 +16,14 @@ from nbdist.group.ledger import HISTORY, current_label
 from nbdist.group.records import Record
 from nbdist.group.world import World
 from nbdist.protocol.reports import Site, Span, Trace
+from nbdist.rank.inspect.memory_log import MemoryLog, Reader
 from nbdist.rank.integrations import marks
 from nbdist.rank.integrations.marks import Marks
 
 TRACED_HISTORY = 250_000
 _TRACED_BY_ALL_RANKS = 1_000_000  # The notebook has to hold them all at once.
 _MARKS_OF_ALL_RANKS = 200_000
+_READINGS_OF_ALL_RANKS, _FEWEST_READINGS = 100_000, 1000
 _MAX_VALUES = 32
 _MAX_CALLS_WITH_VALUES = 200
 _CLOCK_SAMPLES = 5
@@ -30,8 +32,9 @@ _CLOCK_SAMPLES = 5
 class Tracer:
     """Keeps the recording that the timeline shows. Any thread may ask for its `trace`."""
 
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, gpu_memory: Reader) -> None:
         self._world = world
+        self._gpu_memory = gpu_memory if world.device.type == "cuda" else None
         self._latest = self._running = _Recording(world, detailed=False)
         self._halted: _Recording | None = None
 
@@ -43,7 +46,7 @@ class Tracer:
             yield
             return
         recording = self._latest = self._running = _Recording(self._world, detailed)
-        recording.begin()
+        recording.begin(self._gpu_memory)
         try:
             yield
         finally:
@@ -63,7 +66,7 @@ class Tracer:
 
 
 class _Recording:
-    """One cell's calls, and if it is `detailed` their values and the phases of its steps."""
+    """One cell's calls, and if it is `detailed` their values, its phases and its memory."""
 
     def __init__(self, world: World, detailed: bool) -> None:
         self._world, self._detailed = world, detailed
@@ -73,15 +76,19 @@ class _Recording:
         self._first_call = self._last_call = 0
         self._origin: Any = None
         self._marks: Marks | None = None
+        self._memory: MemoryLog | None = None
 
-    def begin(self) -> None:
+    def begin(self, gpu_memory: Reader | None) -> None:
         world = self._world
         if self._detailed and world.device.type == "cuda":
             self._origin = _event()
             self._origin.synchronize()
         self._start = time.perf_counter()
         if self._detailed:
-            self._marks = Marks(_MARKS_OF_ALL_RANKS // world.size, self._origin and _event)
+            readings = max(_FEWEST_READINGS, _READINGS_OF_ALL_RANKS // world.size)
+            self._memory = MemoryLog(readings, gpu_memory)
+            room = _MARKS_OF_ALL_RANKS // world.size
+            self._marks = Marks(room, self._origin and _event, self._memory.sample)
             self._marks.install()
         self._attach()
 
@@ -114,16 +121,22 @@ class _Recording:
         read = list(self._marks.read(self._time_of, shift)) if self._marks else []
         lost = max(0, self._marks.count - len(read)) if self._marks else 0
         rank, start = self._world.rank, self._start + shift
-        return Trace(rank, start, end + shift, spans, groups, dropped, read, lost)
+        memory = list(self._memory.read(self._time_of, shift)) if self._memory else []
+        kind = self._memory.kind if self._memory else ""
+        return Trace(rank, start, end + shift, spans, groups, dropped, read, lost, memory, kind)
 
     def _attach(self) -> None:
         ledger = self._world.ledger
         self._first_call += ledger.calls - self._last_call  # Those between were not its own.
         ledger.history = self._records
         self._world.tracer = self._detail if self._detailed else None
+        if self._memory is not None:
+            self._memory.start()
 
     def _detach(self) -> None:
         ledger = self._world.ledger
+        if self._memory is not None:
+            self._memory.stop()
         self._end, self._last_call = time.perf_counter(), ledger.calls
         ledger.earlier, ledger.history = self._records, deque(maxlen=HISTORY)
         self._world.tracer = None
@@ -135,7 +148,10 @@ class _Recording:
         early = self._world.ledger.calls - self._first_call <= _MAX_CALLS_WITH_VALUES
         with_values = early and not current_label.get()  # A labelled call moves only bytes.
         with_values = with_values and (_is_small(call.inputs) or _is_small(call.outputs))
-        return _Detail(call, with_values) if with_values or call.on_gpu else None
+        detail = _Detail(call, with_values) if with_values or call.on_gpu else None
+        if self._memory is not None and (call.on_gpu or self._origin is None):
+            self._memory.sample(*(detail.events if detail else ()))
+        return detail
 
     def _span(self, record: Record, site: Site | None, until: float, shift: float) -> Span:
         start, end, detail = record.start, record.end, record.detail

@@ -41,12 +41,17 @@ class _Open:
 class Marks:
     """One traced cell's newest marks. Only the thread that runs the cell is followed."""
 
-    def __init__(self, room: int, event: Callable[[], Any] | None) -> None:
-        """Keep at most `room` marks. `event` records one on the GPU's current stream."""
+    def __init__(
+        self, room: int, event: Callable[[], Any] | None, at_edge: Callable[..., None]
+    ) -> None:
+        """Keep at most `room` marks. `event` records one on the GPU's current stream.
+
+        `at_edge` is called just inside each end of a mark, with its event if it has one.
+        """
         self.count = 0
         self.in_pass = False
         self.thread = get_ident()
-        self._event = event
+        self._event, self._at_edge = event, at_edge
         self._open: dict[int, _Open] = {}
         self._closed: deque[_Open] = deque(maxlen=room)
         self._wrappers = Wrappers()
@@ -70,16 +75,22 @@ class Marks:
 
     def open(self, key: int, name: str, own: bool = False) -> None:
         mark = self._open[key] = _Open(name, own, len(self._open))
-        if self._event is not None and not torch.cuda.is_current_stream_capturing():
+        if self._event is None:
+            self._at_edge()
+        elif not torch.cuda.is_current_stream_capturing():
             mark.events.append(self._event())
+            self._at_edge(mark.events[0])
 
     def close(self, key: int) -> None:
         if (mark := self._open.pop(key, None)) is not None:
+            if self._event is None:
+                self._at_edge()
             mark.end = perf_counter()
             self._closed.append(mark)
             self.count += 1
             if self._event and mark.events and not torch.cuda.is_current_stream_capturing():
                 mark.events.append(self._event())
+                self._at_edge(mark.events[1])
 
     def read(self, time_of: Callable[[Any], float], shift: float) -> Iterator[Mark]:
         """Give the marks. On a GPU they are the stream's times, since the host runs ahead of it."""

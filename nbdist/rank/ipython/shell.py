@@ -98,10 +98,11 @@ class RankShell(ZMQInteractiveShell):
         code = "\n" * (cell.first_line - 1 + blank) + code
         self.compile.get_code_name = lambda *_: self._name_once(cell.number)  # type: ignore
         result = None
+        count, self.execution_count = self.execution_count, cell.number  # For `Out` and `_13`.
         try:
             result = await self.run_cell_async(cell.code, store_history=True, transformed_cell=code)
         finally:
-            self._run = halted
+            self._run, self.execution_count = halted, count
             self.events.trigger("post_execute")
             self.events.trigger("post_run_cell", result)
             self.payload_manager.clear_payload()

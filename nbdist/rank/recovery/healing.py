@@ -92,6 +92,12 @@ class Recovery:
         if self._world is not None:
             self._world.settle(self._awaited_now)
 
+    def allocator_may_block(self) -> bool:
+        """Say whether a user's thread may hold the GPU's allocator, behind a stuck kernel."""
+        if self._world is None or self.threads is None or not self._world.ledger.has_early_calls():
+            return False
+        return bool(self.threads.activity().running - {threading.current_thread()})
+
     def in_flight(self) -> Record | None:
         """The task's oldest open call for which it may be waiting, unseen."""
         records = list(self._world.ledger.open.values()) if self._world else []

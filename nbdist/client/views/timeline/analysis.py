@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from nbdist import gc_pause
-from nbdist.protocol.reports import Mark, Span, Trace
+from nbdist.protocol.reports import Mark, MemorySample, Span, Trace
 
 
 @dataclass(slots=True, eq=False)
@@ -38,6 +38,8 @@ class Lane:
     parts: list[Part]
     marks: Sequence[Mark] = ()  # By their starts.
     marks_dropped: int = 0
+    memory: Sequence[MemorySample] = ()
+    memory_kind: str = ""
     waiting: float = 0.0
     transferring: float = 0.0
     waited_for: dict[tuple[int, ...], float] = field(default_factory=lambda: defaultdict(float))
@@ -81,7 +83,8 @@ def _lane(trace: Trace, start: float) -> Lane:
     parts = [Part(trace.rank, span) for span in trace.spans]
     marks = sorted((m for m in trace.marks if m.start >= start), key=lambda m: (m.start, m.depth))
     ends = max(trace.start, start), max(trace.end, start)
-    return Lane(trace.rank, *ends, parts, marks, trace.marks_dropped)
+    memory = [sample for sample in trace.memory if sample.time >= start]
+    return Lane(trace.rank, *ends, parts, marks, trace.marks_dropped, memory, trace.memory_kind)
 
 
 def _matches(

@@ -59,6 +59,11 @@ def events(timeline: Timeline) -> Iterator[Event]:
         for mark in lane.marks:
             kind = "range" if mark.own else "phase"
             yield stretch(rank, mark.name, mark.start, mark.end, cat=kind, **track)
+        for sample, later in zip(lane.memory, [*lane.memory[1:], *lane.memory[-1:]], strict=True):
+            # A counter keeps its value until the next, so `most` is that of the time to come.
+            most = max(sample.held, later.most)
+            yield at(rank, "C", lane.memory_kind, sample.time, args={"bytes": sample.held})
+            yield at(rank, "C", f"{lane.memory_kind}, peak", sample.time, args={"bytes": most})
         for part in lane.parts:
             span, name = part.span, wording.name_of(part.span.signature)
             details = _details(part)

@@ -1,33 +1,58 @@
 """Draws the timeline as a Document, of a size that does not grow with the number of calls."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
 
 from nbdist import gc_pause, ranksets
 from nbdist.client.views import svg
 from nbdist.client.views.document import Document, Figure
 from nbdist.client.views.markup import Markup, tag
-from nbdist.client.views.timeline import steps, summary
+from nbdist.client.views.timeline import memory, steps, summary
 from nbdist.client.views.timeline.analysis import Lane, Part, Timeline
 from nbdist.diagnostics import wording
-from nbdist.diagnostics.wording import duration
+from nbdist.diagnostics.wording import duration, size
 
-_WIDTH, _LEFT, _RIGHT, _AXIS = 580, 56, 84, 22  # It fits a window of 800 px.
-_MARK = 15
-_SPAN = _WIDTH - _LEFT - _RIGHT
+_AXIS, _MARK, _MEMORY = 22, 15, 24  # Heights.
 _MAX_DRAWN = 800  # With more parts than this, columns show shares of time.
 _MAX_COLUMNS, _MAX_CELLS = 190, 2000
 _MAX_DIAGRAM_ROWS = 8
 _MAX_MARKS = 50
 _TEXT_COLUMNS = 48
-# One letter for each kind of shape: computing, waiting, transferring, join, mark, the user's own.
+_LEVELS = "▁▂▃▄▅▆▇█"
+# One letter for each kind of shape: computing, waiting, transferring, join, mark, the user's own,
+# memory held, and its peak between two readings.
 _STYLE = Markup(
     "<style>.c{fill:#888;opacity:.25}.w{fill:url(#w)}.t{fill:#3d8bd9}.j{fill:none;stroke:#858585}"
-    ".m{fill:#cfe6d4;stroke:#666;stroke-width:.5}.o{fill:#e6dcf5}</style>"
+    ".m{fill:#cfe6d4;stroke:#666;stroke-width:.5}.o{fill:#e6dcf5}"
+    ".h{fill:#9a6fd0;fill-opacity:.55;stroke:#9a6fd0}.p{fill:none;stroke:#9a6fd0;"
+    "stroke-dasharray:2}</style>"
     '<pattern id="w" width="6" height="6" patternUnits="userSpaceOnUse" '
     'patternTransform="rotate(45)"><path d="M0 0h6v6H0z" fill="#f6d9a6"/>'
     '<path d="M0 0h2v6H0z" fill="#d98a0b"/></pattern>'
 )
-_LEGEND = (("c", "computing", 0), ("w", "waiting for peers", 110), ("t", "transferring", 260))
+_LEGEND = {"c": "computing", "w": "waiting for peers", "t": "transferring"}
+
+
+class _Layout(NamedTuple):
+    """Where the lanes lie across a picture. Scaling one down would make its words too small."""
+
+    width: int
+    left: int
+    right: int
+    ticks: int
+    waiting: str
+
+    @property
+    def span(self) -> int:
+        return self.width - self.left - self.right
+
+    def x(self, timeline: Timeline, time: float) -> float:
+        return self.left + self.span * max(0.0, time - timeline.start) / timeline.seconds
+
+
+_WIDE = _Layout(580, 56, 84, 4, "waiting")  # It fits a window of 800 px.
+_NARROW = _Layout(340, 52, 66, 2, "wait")
 
 
 class Picture(Document):
@@ -41,60 +66,89 @@ class Picture(Document):
         headline = summary.sentence(timeline) if step is None else summary.step_sentences(step)
         extent = summary.extent(timeline, cell)
         head = tag("div.summary", tag("b", headline), " ", tag("div", extent))
-        image = svg.embedded(lanes(timeline), "A lane for each rank")
         self.blocks.append(Figure(head, [f"{headline} ({extent})"]))
-        self.blocks.append(Figure(image, list(_text_lanes(timeline)), live=True))
+        for note in (step and summary.slow_start(step), memory.sentence(memory.curves(timeline))):
+            if note:
+                self.blocks.append(Figure(tag("div.note", note), [note]))
+        wide, narrow = (
+            svg.embedded(lanes(timeline, layout), "A lane for each rank")
+            for layout in (_WIDE, _NARROW)
+        )
+        # Its own style hides the narrow one even where a sanitiser has removed our style sheet.
+        images = tag("div.wide", wide), tag("div.narrow", narrow, style="display:none")
+        self.blocks.append(Figure(tag("div.lanes", *images), [*_text_lanes(timeline)], live=True))
         if step is not None:
-            self.blocks.append(summary.step_table(step))
+            table = summary.step_table(step)
+            drawn = tag("div.steps", tag("div.block", table.html()))
+            self.blocks.append(Figure(drawn, ["", *table.lines()]))
         diagrams = [_diagram(parts, cell) for parts in summary.diagrams(timeline)]
         drawn = tag("div.diagrams", *(each.drawn for each in diagrams))
         self.blocks.append(Figure(drawn, [line for each in diagrams for line in each.written]))
 
 
-def lanes(timeline: Timeline) -> Markup:
+def lanes(timeline: Timeline, layout: _Layout = _WIDE) -> Markup:
     pitch = max(12, min(28, 420 // len(timeline.lanes)))
     height = pitch - 1 if pitch < 13 else round(pitch * 0.75)
-    rows, tops, bottom = summary.mark_rows(timeline), {}, _AXIS
+    rows, curves = summary.mark_rows(timeline), memory.curves(timeline)
+    tops, bottom = {}, _AXIS
     for lane in timeline.lanes:
         tops[lane.rank] = bottom + _MARK * rows.get(lane.rank, 0)
-        bottom = tops[lane.rank] + pitch
-    exact = sum(len(lane.parts) for lane in timeline.lanes) <= _MAX_DRAWN
+        bottom = tops[lane.rank] + pitch + (_MEMORY + 6 if lane.rank in curves else 0)
+    most = _MAX_DRAWN if layout is _WIDE else _MAX_DRAWN // 8
+    exact = sum(len(lane.parts) for lane in timeline.lanes) <= most
     shapes = [_STYLE]
-    for step, anchor in enumerate(("start", "middle", "middle", "middle", "end")):
-        label = duration(timeline.seconds * step / 4) if step else "0"
-        shapes.append(svg.text(_LEFT + _SPAN * step / 4, 14, label, anchor))
+    for step in range(layout.ticks + 1):
+        label = duration(timeline.seconds * step / layout.ticks) if step else "0"
+        anchor = {0: "start", layout.ticks: "end"}.get(step, "middle")
+        shapes.append(svg.text(layout.left + layout.span * step / layout.ticks, 14, label, anchor))
     for lane in timeline.lanes:
-        top, share = tops[lane.rank], f"{lane.waiting / timeline.seconds:.0%} waiting"
-        left, right = _x(timeline, lane.start), _x(timeline, lane.end)
-        shapes.append(svg.text(4, top + height / 2 + 4, f"rank {lane.rank}"))
-        shapes.append(svg.text(_WIDTH, top + height / 2 + 4, share, "end"))
+        top, share = tops[lane.rank], f"{lane.waiting / timeline.seconds:.0%} {layout.waiting}"
+        left, right = layout.x(timeline, lane.start), layout.x(timeline, lane.end)
+        shapes += _labels(layout, top + height / 2, f"rank {lane.rank}", share)
         shapes.append(svg.box(left, right, top, top + height, class_="c"))
-        shapes += (_stretches if exact else _columns)(timeline, lane, top, height)
-        shapes += _marks(timeline, lane, top, rows.get(lane.rank, 0))
+        shapes += (_stretches if exact else _columns)(timeline, layout, lane, top, height)
+        shapes += _marks(timeline, layout, lane, top, rows.get(lane.rank, 0))
+        if curve := curves.get(lane.rank):
+            shapes += _memory(timeline, layout, curve, top + height + 3, memory.scale(curves))
     for parts in timeline.calls if exact else ():
         if len(parts) > 1 and parts[0].span.end is not None:
-            points = (f"{_x(timeline, p.ready):.1f},{tops[p.rank] + height / 2}" for p in parts)
+            points = (
+                f"{layout.x(timeline, p.ready):.1f},{tops[p.rank] + height / 2}" for p in parts
+            )
             shapes.append(svg.path(f"M{' '.join(points)}", class_="j"))
-    for kind, name, offset in _LEGEND:
-        left = _LEFT + offset
+    left = start = layout.left if layout is _WIDE else 4
+    for kind, name in (_LEGEND | ({"h": memory.legend(curves)} if curves else {})).items():
+        width = 30 + svg.LETTER * len(name)
+        if left + width > layout.width:
+            left, bottom = start, bottom + 18
         shapes.append(svg.box(left, left + 18, bottom + 4, bottom + 15, class_=kind))
         shapes.append(svg.text(left + 24, bottom + 13, name))
-    return svg.image(_WIDTH, bottom + 20, shapes)
+        left += width
+    return svg.image(layout.width, bottom + 20, shapes)
 
 
-def _stretches(timeline: Timeline, lane: Lane, top: float, height: float) -> Iterator[Markup]:
+def _labels(layout: _Layout, middle: float, left: str, right: str) -> list[Markup]:
+    return [svg.text(4, middle + 4, left), svg.text(layout.width, middle + 4, right, "end")]
+
+
+def _stretches(
+    timeline: Timeline, layout: _Layout, lane: Lane, top: float, height: float
+) -> Iterator[Markup]:
     for part in lane.parts:
-        stood, moving, resumed = (_x(timeline, t) for t in (part.stood, part.moving, part.resumed))
+        times = part.stood, part.moving, part.resumed
+        stood, moving, resumed = (layout.x(timeline, time) for time in times)
         if moving > stood:
             yield svg.box(stood, moving, top, top + height, class_="w")
         if resumed > moving:
             yield svg.box(moving, max(resumed, moving + 2), top, top + height, class_="t")
 
 
-def _marks(timeline: Timeline, lane: Lane, top: float, rows: int) -> Iterator[Markup]:
+def _marks(
+    timeline: Timeline, layout: _Layout, lane: Lane, top: float, rows: int
+) -> Iterator[Markup]:
     """Draw a lane's marks above it. Leaving out those too narrow to see bounds the size."""
     for mark in lane.marks if rows else ():
-        left, right = _x(timeline, mark.start), _x(timeline, mark.end)
+        left, right = layout.x(timeline, mark.start), layout.x(timeline, mark.end)
         if mark.depth < rows and right - left >= (1 if len(lane.marks) <= _MAX_MARKS else 8):
             y = top - _MARK * (rows - mark.depth)
             yield svg.box(left, right, y, y + _MARK - 1, class_="m o" if mark.own else "m")
@@ -103,20 +157,36 @@ def _marks(timeline: Timeline, lane: Lane, top: float, rows: int) -> Iterator[Ma
                 yield svg.text((left + right) / 2, y + 11, words, "middle", fill=svg.INK)
 
 
-def _columns(timeline: Timeline, lane: Lane, top: float, height: float) -> Iterator[Markup]:
-    count = max(8, min(_MAX_COLUMNS, _MAX_CELLS // len(timeline.lanes)))
-    shares, step = summary.shares(timeline, lane, count), _SPAN / count
+def _columns(
+    timeline: Timeline, layout: _Layout, lane: Lane, top: float, height: float
+) -> Iterator[Markup]:
+    count = min(_MAX_COLUMNS, _MAX_CELLS // len(timeline.lanes)) * layout.span // _WIDE.span
+    shares = summary.shares(timeline, lane, max(8, count))
     for kind, levels in (("w", map(sum, shares)), ("t", (moving for _, moving in shares))):
-        outline = "".join(f"V{top + height * (1 - level):.1f}h{step:.2f}" for level in levels)
-        yield svg.path(f"M{_LEFT} {top + height}{outline}V{top + height}z", class_=kind)
+        yield _bars(layout, top + height, [height * level for level in levels], kind)
 
 
-def _x(timeline: Timeline, time: float) -> float:
-    return _LEFT + _SPAN * max(0.0, time - timeline.start) / timeline.seconds
+def _memory(
+    timeline: Timeline, layout: _Layout, curve: memory.Curve, top: float, scale: int
+) -> Iterator[Markup]:
+    yield from _labels(layout, top + _MEMORY / 2, "memory", f"+{size(curve.rise)}")
+    columns = [each or (0, 0) for each in memory.columns(timeline, curve, layout.span // 3)]
+    held, most = ([_MEMORY * n / scale for n in each] for each in zip(*columns, strict=True))
+    if most != held:
+        yield _bars(layout, top + _MEMORY, most, "p")
+    yield _bars(layout, top + _MEMORY, held, "h")
+
+
+def _bars(layout: _Layout, floor: float, heights: Sequence[float], kind: str) -> Markup:
+    """Draw columns of these heights side by side, across the lanes."""
+    step = layout.span / len(heights)
+    runs = groupby(round(floor - height, 1) for height in heights)
+    outline = "".join(f"V{level:g}h{step * len(list(run)):.2f}" for level, run in runs)
+    return svg.path(f"M{layout.left} {floor}{outline}V{floor}z", class_=kind)
 
 
 def _text_lanes(timeline: Timeline) -> Iterator[str]:
-    width = len(str(timeline.lanes[-1].rank))
+    width, curves = len(str(timeline.lanes[-1].rank)), memory.curves(timeline)
     for lane in timeline.lanes:
         bar = ""
         for column, (waiting, moving) in enumerate(summary.shares(timeline, lane, _TEXT_COLUMNS)):
@@ -124,7 +194,13 @@ def _text_lanes(timeline: Timeline) -> Iterator[str]:
             most = max((1 - waiting - moving, "="), (waiting, "."), (moving, "#"))[1]
             bar += most if lane.start <= middle <= lane.end else " "
         yield f"rank {lane.rank:<{width}} |{bar}| waited {duration(lane.waiting)}"
-    yield "= computing   . waiting for peers   # transferring"
+        if curve := curves.get(lane.rank):
+            per_byte = (len(_LEVELS) - 1) / memory.scale(curves)
+            columns = memory.columns(timeline, curve, _TEXT_COLUMNS)
+            bar = "".join(_LEVELS[round(each[1] * per_byte)] if each else " " for each in columns)
+            yield f"{'memory':<{width + 5}} |{bar}| +{size(curve.rise)}, to {size(curve.peak)}"
+    keys = "= computing   . waiting for peers   # transferring"
+    yield f"{keys}   ▃ {memory.legend(curves)}" if curves else keys
 
 
 def _diagram(parts: Sequence[Part], cell: int | None) -> Figure:

@@ -70,6 +70,17 @@ def step_sentences(steps: Steps) -> str:
     return f"{words} {who} spends {duration(excess)} more than the others in {_name(row)}."
 
 
+def slow_start(steps: Steps) -> str:
+    """Say so if the first step, which includes any set-up, makes the mean a poor guide."""
+    if (first := steps.slow_first) is None:
+        return ""
+    others = (sum(steps.time) * steps.count - first) / (steps.count - 1)
+    return (
+        f"The first step took {duration(first)}, from the cell's start, and "
+        f"{'the second' if steps.count == 2 else 'later ones on average'} {duration(others)}."
+    )
+
+
 def step_table(steps: Steps) -> Table:
     """List a step's phases and ranges. A range's time includes that of the ranges inside it."""
     own = sorted((row for row in steps.rows if row.own), key=lambda row: -sum(row.time))

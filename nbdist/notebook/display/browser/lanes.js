@@ -1,14 +1,15 @@
-// A timeline's data, as packing.py lays it out, and how it is drawn. Times are ticks.
+// A timeline's data, as timeline.py lays it out, and how it is drawn. Times are ticks.
 // Every pass is a plain scan of typed arrays, which takes milliseconds for a million parts.
 
-import { marks } from "./units.js";
+import { marks, size } from "./units.js";
 
 export const TICKS = 2 ** 32 - 1;
 const COLUMNS = ["start", "end", "ready", "stood", "resumed", "call", "kind"];
 const MARK_COLUMNS = ["start", "end", "depth", "name"];
-const LEFT = 58, RIGHT = 86, AXIS = 22, MARK = 15;
+const MEMORY_COLUMNS = ["time", "held", "most"];
+const LEFT = 58, RIGHT = 86, NARROW_RIGHT = 70, NARROW = 480, AXIS = 22, MARK = 15, MEMORY = 26;
 const PIXELS_PER_CALL = 5; // With less room, each column of pixels shows shares of time.
-const COMPUTING = "rgba(128, 128, 128, 0.25)", TRANSFERRING = "#3d8bd9";
+const COMPUTING = "rgba(128, 128, 128, 0.25)", TRANSFERRING = "#3d8bd9", HELD = "#9a6fd0";
 
 function hatching(context) {
   const tile = Object.assign(document.createElement("canvas"), { width: 8, height: 8 });
@@ -34,22 +35,24 @@ export class Lanes {
   to = TICKS;
   width = 0;
 
-  constructor({ seconds, lanes, kinds, names }, buffers) {
-    Object.assign(this, { kinds, names });
+  constructor({ seconds, lanes, kinds, names, memory }, buffers) {
+    Object.assign(this, { kinds, names, memory });
     this.tick = seconds / TICKS;
     this.pitch = Math.max(12, Math.min(34, Math.floor(460 / lanes.length)));
     this.bar = this.pitch < 13 ? this.pitch - 1 : Math.round(this.pitch * 0.7);
     this.height = AXIS;
     this.lanes = lanes.map((lane, row) => {
       const top = this.height + MARK * lane.rows;
-      this.height = top + this.pitch;
+      const samples = columnsOf(buffers[2 * lanes.length + row], MEMORY_COLUMNS);
+      const floor = top + this.bar + 6 + MEMORY; // Of its memory.
+      this.height = samples.count ? floor + 8 : top + this.pitch;
       const marks = columnsOf(buffers[lanes.length + row], MARK_COLUMNS);
-      return { ...lane, top, marks, ...columnsOf(buffers[row], COLUMNS) };
+      return { ...lane, top, floor, marks, samples, ...columnsOf(buffers[row], COLUMNS) };
     });
   }
 
   get span() {
-    return Math.max(1, this.width - LEFT - RIGHT);
+    return Math.max(1, this.width - LEFT - (this.width < NARROW ? NARROW_RIGHT : RIGHT));
   }
 
   x(time) {
@@ -62,7 +65,7 @@ export class Lanes {
 
   /** The part under a point, or within a few pixels of it. */
   at(x, y) {
-    const lane = this.lanes.find(({ top }) => top <= y && y < top + this.pitch);
+    const lane = this.lanes.find(({ top }) => top <= y && y < top + Math.min(this.pitch, this.bar + 6));
     if (!lane || x < LEFT - 4 || x > LEFT + this.span + 4) return null;
     const time = this.time(x);
     let best = null;
@@ -87,6 +90,18 @@ export class Lanes {
     return { ...this.names[marks.name[i]], rank: lane.rank, seconds: (marks.end[i] - marks.start[i]) * this.tick };
   }
 
+  /** The memory under a point, in bytes: at the nearest reading, and the most around the point. */
+  memoryAt(x, y) {
+    const lane = this.lanes.find(({ samples, floor }) => samples.count && floor - MEMORY <= y && y <= floor + 2);
+    if (!lane || x < LEFT || x > LEFT + this.span) return null;
+    const [{ time, held, most }, moment] = [lane.samples, this.time(x)];
+    const next = time.findIndex((each) => each >= moment);
+    if (next < 1) return null;
+    const nearest = moment - time[next - 1] < time[next] - moment ? next - 1 : next;
+    const between = most[next] > Math.max(held[next - 1], held[next]) ? most[next] * 1024 : 0;
+    return { rank: lane.rank, lowest: lane.lowest, above: held[nearest] * 1024, between };
+  }
+
   /** Every rank's part in the same call. */
   members({ lane, i }) {
     const call = lane.call[i];
@@ -107,6 +122,7 @@ export class Lanes {
     for (const lane of this.lanes) {
       this.#box(COMPUTING, lane.from, lane.to, lane.top, this.bar);
       this.#marks(lane);
+      this.#memory(lane);
       const visible = this.#visible(lane);
       crowded ||= !visible;
       if (!visible) this.#shares(lane);
@@ -135,7 +151,7 @@ export class Lanes {
   #labels() {
     const { context, tick } = this;
     Object.assign(context, { fillStyle: this.ink, textAlign: "center" });
-    for (const [seconds, label] of marks(this.from * tick, this.to * tick, this.span / 110)) {
+    for (const [seconds, label] of marks(this.from * tick, this.to * tick, Math.max(3, this.span / 110))) {
       const x = Math.round(this.x(seconds / tick));
       context.globalAlpha = 0.7;
       context.fillText(label, x, 9);
@@ -148,7 +164,13 @@ export class Lanes {
       context.textAlign = "left";
       context.fillText(`rank ${lane.rank}`, 4, y);
       context.textAlign = "right";
-      context.fillText(`${Math.round(lane.waiting * 100)}% waiting`, this.width - 4, y);
+      context.fillText(`${Math.round(lane.waiting * 100)}% ${this.width < NARROW ? "wait" : "waiting"}`, this.width - 4, y);
+      if (!lane.samples.count) continue;
+      context.globalAlpha = 0.75;
+      context.fillText(`+${size(lane.rise)}`, this.width - 4, lane.floor - MEMORY / 2);
+      context.textAlign = "left";
+      context.fillText("memory", 4, lane.floor - MEMORY / 2);
+      context.globalAlpha = 1;
     }
   }
 
@@ -193,6 +215,45 @@ export class Lanes {
       context.fillStyle = "#111";
       context.fillText(fits ? name : ([...name][0] ?? "").toUpperCase(), (left + right) / 2, y + MARK / 2);
     }
+  }
+
+  /** An area through the readings. Dots show how high it went between two, or within a pixel. */
+  #memory({ samples: { count, time, held, most }, floor }) {
+    if (!count) return;
+    const { context } = this;
+    const y = (level) => floor - (MEMORY * level * 1024) / this.memory.scale;
+    const [area, peaks] = [new Path2D(), new Path2D()];
+    let first = 0;
+    while (first + 1 < count && time[first + 1] < this.from) first++;
+    let [before, x, highest] = [first, this.x(time[first]), 0];
+    area.moveTo(x, floor);
+    area.lineTo(x, y(held[first]));
+    for (let i = first + 1; i < count && time[before] <= this.to; i++) {
+      highest = Math.max(highest, most[i]);
+      const next = this.x(time[i]);
+      if (i + 1 < count && this.x(time[i + 1]) - x < 0.5) continue;
+      area.lineTo(next, y(held[i]));
+      if (y(highest) < y(Math.max(held[before], held[i])) - 1) {
+        const [left, right] = [x, next].map((edge) => Math.min(Math.max(edge, 0), this.width));
+        peaks.moveTo(left, y(held[before]));
+        peaks.lineTo(left, y(highest));
+        peaks.lineTo(right, y(highest));
+        peaks.lineTo(right, y(held[i]));
+      }
+      [before, x, highest] = [i, next, 0];
+    }
+    area.lineTo(x, floor);
+    area.closePath();
+    context.save();
+    context.beginPath();
+    context.rect(LEFT, 0, this.span, this.height);
+    context.clip();
+    Object.assign(context, { strokeStyle: HELD, fillStyle: `${HELD}8c`, lineWidth: 1 });
+    context.fill(area);
+    context.stroke(area);
+    context.setLineDash([2, 2]);
+    context.stroke(peaks);
+    context.restore();
   }
 
   #part(lane, i) {

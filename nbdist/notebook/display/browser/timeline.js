@@ -2,13 +2,22 @@
 
 import { Lanes, TICKS } from "./lanes.js";
 import { describe, describeMark, element } from "./tooltip.js";
+import { size } from "./units.js";
 
 const LEGEND = { computing: "computing", waiting: "waiting for peers", moving: "transferring" };
 const SHORTEST_SECONDS = 2e-6;
 
+function describeMemory({ rank, lowest, above, between }) {
+  const lines = [`${size(above)} above its lowest`];
+  if (between) lines.push(`up to ${size(lowest + between)} between two readings`);
+  const heading = element("b", "", `${size(lowest + above)} on rank ${rank}`);
+  return [heading, ...lines].map((line) => element("div", "", line));
+}
+
 export class Timeline {
   #canvas = element("canvas", "");
   #tooltip = element("div", "nbdist-tooltip");
+  #memoryKey = element("span", "");
   #lanes;
   #hovered = [];
   #frame = 0;
@@ -24,6 +33,7 @@ export class Timeline {
       "div",
       "nbdist-tools",
       ...keys,
+      this.#memoryKey,
       element("span", "nbdist-hint", "Ctrl+scroll zooms, double-click fits a call"),
       button("+", "Zoom in", () => this.#zoom(0.5)),
       button("−", "Zoom out", () => this.#zoom(2)),
@@ -38,6 +48,8 @@ export class Timeline {
 
   update(message, buffers) {
     this.#lanes = new Lanes(message, buffers);
+    this.#memoryKey.hidden = !message.memory;
+    this.#memoryKey.replaceChildren(element("i", "nbdist-key-memory"), message.memory?.legend ?? "");
     this.#canvas.style.height = `${this.#lanes.height}px`;
     this.#redraw();
   }
@@ -94,9 +106,11 @@ export class Timeline {
     const tooltip = this.#tooltip;
     this.#hovered = part ? this.#lanes.members(part) : [];
     const mark = pointer && this.#lanes.markAt(pointer.offsetX, pointer.offsetY);
-    tooltip.togglePopover(Boolean(part || mark));
-    if (part || mark) {
-      tooltip.replaceChildren(...(part ? describe(this.#lanes, part, this.#hovered) : describeMark(mark)));
+    const memory = pointer && this.#lanes.memoryAt(pointer.offsetX, pointer.offsetY);
+    const lines = part ? describe(this.#lanes, part, this.#hovered) : mark ? describeMark(mark) : memory && describeMemory(memory);
+    tooltip.togglePopover(Boolean(lines));
+    if (lines) {
+      tooltip.replaceChildren(...lines);
       const [x, y] = [pointer.clientX + 14, pointer.clientY + 18];
       const fits = y + tooltip.offsetHeight < innerHeight;
       tooltip.style.left = `${Math.max(0, Math.min(x, innerWidth - tooltip.offsetWidth - 8))}px`;
