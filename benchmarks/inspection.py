@@ -36,6 +36,7 @@ TENSORS = (
     "hoard = None\nhoard = [{{'x': torch.ones(4), 'y': torch.ones(4)}} for _ in range({} // 2)]"
 )
 
+
 def peak_rise(cluster: Cluster, action: Callable[[], object]) -> int:
     """Give how far an action raises a rank's resident memory. A cell would reset the peak."""
 

@@ -1,7 +1,9 @@
 """Moves values between a client and the ranks, for push, pull and call."""
 
 import keyword
+import pickle
 from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from nbdist import ranksets
@@ -9,7 +11,7 @@ from nbdist.client import autoreload, inspection
 from nbdist.client.observer import Observer
 from nbdist.client.session import Result, Session
 from nbdist.diagnostics import wording
-from nbdist.errors import RankError
+from nbdist.errors import RankError, plain
 from nbdist.protocol import tasks
 from nbdist.ranksets import BadOption
 
@@ -21,6 +23,7 @@ _KEPT_BYTES = 2**20  # A rank may hold on to this much until its next task.
 _BAR_WIDTH = 24
 _TIDY_SECONDS = 5.0
 _HINT_SECONDS = 0.5
+_GIVEN_MODULES = ("torch", "dist", "nbdist")
 
 
 def push(
@@ -36,6 +39,7 @@ def push(
     progress = _bar(f"Sending {', '.join(variables)}", session, observer, draws=False)
     nearby = _nearby(session, ranks)
     with (
+        _in_one_line(),
         session.transaction(),
         payload.pack(dict(variables), nearby=nearby, progress=progress, name="") as packed,
     ):
@@ -57,7 +61,7 @@ def pull(
     variables = [name for name, equals, _ in bound if not equals]
     asked = ranksets.parse(None if rank is None else [rank], session.size, "--rank")
     values = {}
-    with session.transaction():
+    with _in_one_line(), session.transaction():
         found_sharded = iter(
             _sharded(session, variables, asked, observer, namespace) if variables else ()
         )
@@ -88,10 +92,20 @@ def call(
 ) -> list[Any]:
     from nbdist.serialization import payload
 
-    with session.transaction():
+    with _in_one_line(), session.transaction():
         with payload.pack(request, nearby=_nearby(session, ranks), name="the call") as packed:
             result = _send(session, packed, tasks.CallFunction, ranks, observer, **rest)
         return _collect(session, result, ranks, "Fetching the results", observer, None)
+
+
+@contextmanager
+def _in_one_line() -> Iterator[None]:
+    """Have IPython show only the message if a value cannot travel. It names the part at fault."""
+    try:
+        yield
+    except pickle.PickleError as error:
+        plain(error)
+        raise
 
 
 def _evaluate(
@@ -173,8 +187,9 @@ def _sharded(
             if any(having.values()):
                 remedy = "It is sharded, so it cannot be pulled without every rank's part."
             elif having:
-                flag = "rank=" if namespace is None else "--rank "  # A script has no namespace.
-                remedy = f"Pull it with {flag}{min(having)}."
+                remedy = f"Pull it with `%dist pull {name} --rank {min(having)}`."
+                if namespace is None:  # A script has none.
+                    remedy = f"Pull it with rank={min(having)}."
             elif name in (namespace or ()):
                 remedy = f"It exists only in the notebook. Send it with `%dist push {name}`."
             else:
@@ -189,6 +204,18 @@ def holders(session: Session, name: str) -> dict[int, bool]:
     """Find the free ranks that have this variable, and whether it is sharded there."""
     answers = session.query(dict.fromkeys(range(session.size), tasks.LookUp([name])), _HINT_SECONDS)
     return {rank: found[0] for rank, found in answers.items() if found and found[0] is not None}
+
+
+def how_to_pull(session: Session, name: str) -> str:
+    """Say how to fetch a variable that the notebook lacks, if any rank has it."""
+    if name in _GIVEN_MODULES:
+        return "Every rank has it already."
+    having = sorted(holders(session, name))
+    if not having:
+        return ""
+    only = "" if len(having) == session.size else f" --rank {having[0]}"
+    where = f"`{name}` exists only on {ranksets.named(having)}."
+    return f"{where} Fetch it with `%dist pull {name}{only}`."
 
 
 def _collect(

@@ -21,7 +21,7 @@ _SLOW_TICK_SECONDS = 0.1  # For a background job, which may run for days.
 SILENCE_SECONDS = 3.0
 _STOP_SECONDS = 120.0
 SILENT = "The cluster's coordinator does not answer. Is it suspended?"
-_LEAVING = "This kernel is shutting down. The ranks go on, and `%dist attach` returns to them."
+_LEAVING = "This kernel is shutting down. The ranks go on, and `%dist attach NAME` returns to them."
 _TOO_LATE = "Stopped, just as the ranks finished what they were doing."
 
 Gone = Callable[[], Exception]  # Gives what to raise if the connection ends first.

@@ -2,10 +2,10 @@
 
 import argparse
 import difflib
+import re
 import shlex
 from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import takewhile
 from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
@@ -14,6 +14,10 @@ from nbdist.client.jobs import check_flags
 from nbdist.notebook import expressions
 from nbdist.protocol.options import BACKENDS, DEVICES, LAUNCHERS
 from nbdist.ranksets import BadOption
+
+# A comment begins with a word, and outside quotes.
+_BEFORE_COMMENT = re.compile(r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|(?<=\S)#|[^#])*""")
+_RANK_FLAGS = ("--ranks", "--rank", "-r")  # Any of them stands for the one that a command has.
 
 
 class Parser(argparse.ArgumentParser):
@@ -132,14 +136,18 @@ def dist_parser() -> Parser:
     _ranks(push, "only to these ranks")
     pull = command("pull", "Copy variables to the notebook, each as a list by rank.")
     pull.add_argument("names", nargs="+", metavar="NAME", help="or NAME=EXPR, for any expression")
-    pull.add_argument("--rank", type=int, metavar="R", help="only this rank's value, not in a list")
+    pull.add_argument(
+        "--rank", type=_rank, metavar="R", help="only this rank's value, not in a list"
+    )
     show = command("show", "Compare a tensor, module, optimiser or other value across the ranks.")
     show.add_argument("expression", metavar="EXPR")
     _ranks(show, "only on these ranks")
-    _ranks(command("memory", "List the largest tensors, and what holds them."), "only these ranks")
+    _ranks(command("memory", "Show the peak, and what fills memory and why."), "only these ranks")
     _ranks(command("free", "Drop what only past results and tracebacks hold."), "only these ranks")
     debug = command("debug", "Open the debugger where a rank raised, or was released.")
-    debug.add_argument("rank", type=int, nargs="?", metavar="RANK", help="the lowest, if left out")
+    debug.add_argument(
+        "rank", type=_rank, nargs="?", metavar="RANK", help="the lowest, if left out"
+    )
     auto = command("auto", "Run plain cells on the ranks. %%local keeps one in the notebook.")
     auto.add_argument("mode", choices=("on", "off"))
     doctor = command("doctor", "Check this machine and the running ranks.")
@@ -209,11 +217,18 @@ def _count(text: str) -> int:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, such as 2") from None
 
 
-def _words(line: str) -> list[str]:
-    lexer = shlex.shlex(line, posix=True)
-    lexer.whitespace_split, lexer.commenters = True, ""
+def _rank(text: str) -> int:
     try:
-        return list(takewhile(lambda word: not word.startswith("#"), lexer))
+        return int(text.strip("[]()"))
+    except ValueError:
+        words = f"{text!r} is not one rank. Give a number, such as 0, or leave it out."
+        raise argparse.ArgumentTypeError(words) from None
+
+
+def _words(line: str) -> list[str]:
+    code = _BEFORE_COMMENT.match(line)
+    try:
+        return shlex.split(code[0] if code else line)
     except ValueError as error:
         raise UsageError(f"{error} in: {line}") from None
 
@@ -223,8 +238,25 @@ def _parse(parser: Parser, words: list[str]) -> argparse.Namespace:
     remaining = iter(words)
     joined = [f"{w}={next(remaining, '')}" if w == "--launcher-arg" else w for w in remaining]
     known = [flag for action in parser._actions for flag in action.option_strings]
-    for flag in (word.partition("=")[0] for word in joined if word.startswith("--")):
-        if flag not in known and (like := difflib.get_close_matches(flag, known, 1, 0.8)):
-            mended = shlex.join(word.replace(flag, like[0], 1) for word in words)
-            parser.error(f"There is no {flag} here. Did you mean `{parser.prog} {mended}`?")
-    return parser.parse_args(joined)
+    own = next((flag for flag in _RANK_FLAGS if flag in known), None)
+    mended, slips = [], []
+    for at, word in enumerate(joined):
+        flag, equals, value = word.partition("=")
+        if word == "--":  # What follows is Python.
+            mended += joined[at:]
+            break
+        if flag in _RANK_FLAGS and own is None and any(a.dest == "rank" for a in parser._actions):
+            mended += [value] if equals else []  # It takes the rank with no flag.
+            continue
+        if flag in _RANK_FLAGS:
+            flag = own or flag
+        elif flag.startswith("--") and flag not in known:
+            like = difflib.get_close_matches(flag, known, 1, 0.8)
+            slips += [flag] if like else []
+            flag = like[0] if like else flag
+        mended.append(flag + equals + value)
+    given = parser.parse_args(mended)  # So that a mend is offered only if it would be taken.
+    if slips:
+        advice = f"Did you mean `{parser.prog} {shlex.join(mended)}`?"
+        parser.error(f"There is no {' or '.join(slips)} here. {advice}")
+    return given

@@ -24,7 +24,8 @@ class AutoMode:
 
     def __init__(self, shell: Any) -> None:
         self.on = False
-        self.cell_number = 0
+        # That of the cell which loads nbdist, and may go on to use it.
+        self.cell_number = len(shell.history_manager.input_hist_raw) - 1
         self.first_line = 2  # Of a distributed cell's code, as the editor numbers it.
         self._shell = shell
         self._inside_cell = False

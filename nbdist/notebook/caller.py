@@ -1,6 +1,7 @@
 """Fits a Cluster to a notebook, so that what it shows goes under the cell of one magic."""
 
 import re
+import shlex
 import sys
 import time
 from collections.abc import Iterator
@@ -90,9 +91,8 @@ class CellCaller(Caller):
         def on_end(error: BaseException | None) -> None:
             text = f"The job has ended, after {wording.duration(time.monotonic() - began)}."
             if session.detached:
-                text = (
-                    "This notebook has detached. The job goes on, and `%dist attach` returns to it."
-                )
+                back = f"`%dist attach {shlex.quote(session.name or 'NAME')}` returns to it"
+                text = f"This notebook has detached. The job goes on, and {back}."
             elif error is not None:
                 text = f"{type(error).__name__}: {error}"
             if isinstance(observer, CellView):

@@ -4,7 +4,6 @@ import shlex
 from argparse import Namespace
 from typing import Any
 
-from nbdist import ranksets
 from nbdist.client import api, discovery, jobs, overview, push_pull
 from nbdist.client.cluster import Cluster
 from nbdist.client.session import Session
@@ -120,7 +119,7 @@ class Commands:
         session, names, variables = _session(), self._given.names, self._caller.namespace
         if missing := [name for name in names if name not in variables]:
             lack = f"The notebook has no variable {' or '.join(map(repr, missing))}."
-            raise BadOption(f"{lack} {how_to_pull(session, missing[0])}".strip())
+            raise BadOption(f"{lack} {push_pull.how_to_pull(session, missing[0])}".strip())
         self._cluster.push({name: variables[name] for name in names}, self._given.ranks)
 
     def pull(self) -> None:
@@ -168,16 +167,6 @@ class Commands:
         print(f"Attached to {session.name!r}. {how}{news}".strip())
         if status.reprieve:
             print(status.reprieve)
-
-
-def how_to_pull(session: Session, name: str) -> str:
-    """Say how to fetch a variable that the notebook lacks, if any rank has it."""
-    having = sorted(push_pull.holders(session, name))
-    if not having:
-        return ""
-    only = "" if len(having) == session.size else f" --rank {having[0]}"
-    where = f"`{name}` exists only on {ranksets.named(having)}."
-    return f"{where} Fetch it with `%dist pull {name}{only}`."
 
 
 def _session() -> Session:

@@ -15,10 +15,9 @@ from nbdist.client.session import Session
 from nbdist.notebook import arguments, assistance, expressions, slips
 from nbdist.notebook.auto import AutoMode
 from nbdist.notebook.caller import CellCaller
-from nbdist.notebook.commands import Commands, how_to_pull
+from nbdist.notebook.commands import Commands
 from nbdist.notebook.display import replay
-from nbdist.notebook.run_order import RunOrder
-from nbdist.protocol.options import Options
+from nbdist.notebook.run_order import RunOrder, options_for_new_ranks
 from nbdist.ranksets import BadOption
 
 
@@ -28,7 +27,7 @@ def register(shell: Any) -> None:
         return
     magics = DistributedMagics(shell)
     shell.register_magics(magics)
-    shell.events.register("post_run_cell", magics.suggest_pull)
+    shell.events.register("post_run_cell", magics.explain_missing_name)
     shell.input_transformers_post.append(slips.replace_slips)
     assistance.install(shell, magics.auto)
     replay.install(shell)
@@ -82,10 +81,10 @@ class DistributedMagics(Magics):
 
     dist.__doc__ = arguments.help_text()
 
-    def suggest_pull(self, result: ExecutionResult | None) -> None:
-        error, session = getattr(result, "error_in_exec", None), api.session()
+    def explain_missing_name(self, result: ExecutionResult | None) -> None:
+        error = getattr(result, "error_in_exec", None)
         missing = error.name if isinstance(error, NameError) else None
-        if missing and session is not None and (hint := how_to_pull(session, missing)):
+        if missing and (hint := slips.on_missing_name(missing, self.order)):
             print(hint, file=sys.stderr)
 
     def _session_for(self, code: str, given: Namespace, caller: CellCaller) -> Session:
@@ -95,11 +94,11 @@ class DistributedMagics(Magics):
             session = api.make_current(unnamed)
         if session is None:
             self.order.check_new_ranks_would_do(code)
-            earlier = api.last_session()
+            earlier, options = api.last_session(), options_for_new_ranks(given.n)
             with caller.observer() as observer:
-                session = api.ensure(Options(n=given.n), observer)
+                session = api.ensure(options, observer)
                 if earlier is not None:
-                    again = self.order.same_ranks_again()
+                    again = "" if options is earlier.options else self.order.same_ranks_again()
                     observer.say(overview.instead_of(earlier, session) + again)
         elif given.n not in (None, session.size):
             raise BadOption(

@@ -15,16 +15,18 @@ from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 from nbdist.client import api
 from nbdist.diagnostics import wording
 from nbdist.errors import RankError
-from nbdist.protocol.options import START_OPTIONS
+from nbdist.protocol.options import START_OPTIONS, Options
 
 NO_RANKS = "No ranks are running. Start them with `%dist start`."
 
-_ON_EVERY_RANK = {"rank", "world_size", "local_rank", "device", "torch", "dist", "nbdist", "_"}
+RANKS_OWN = {"rank", "world_size", "local_rank", "device", "dist"}
+_ON_EVERY_RANK = {*RANKS_OWN, "torch", "nbdist", "_"}
 _BINDS_UNSEEN = {"exec", "globals", "locals", "vars", "get_ipython"}
 _MAY_NOT_RUN = (
     *(ast.Try, ast.TryStar, ast.With, ast.AsyncWith),  # These may catch a NameError.
     *(ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.GeneratorExp),
 )
+_DEFINITIONS = (ast.alias, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _MISSING = re.compile(r"NameError: name '(\w+)' is not defined|^`(\w+)` is not defined on", re.M)
 _MAX_NAMES = 3
 
@@ -33,6 +35,7 @@ _MAX_NAMES = 3
 class _Cell:
     number: int  # As in the margin, when it last ran.
     makes: frozenset[str]
+    defines: frozenset[str] = frozenset()  # Those that are modules, functions or classes.
 
 
 class RunOrder:
@@ -55,7 +58,14 @@ class RunOrder:
             self._start = None  # That cell would not give these ranks.
 
     def ran(self, number: int, code: str) -> None:
-        self._cells[code] = _Cell(number, frozenset(_bound(_parse(code))))
+        tree = _parse(code)
+        definitions = [node for node in ast.walk(tree) if isinstance(node, _DEFINITIONS)]
+        made = frozenset(_bound(tree))
+        self._cells[code] = _Cell(number, made, made.intersection(map(_name_of, definitions)))
+
+    def definer(self, name: str) -> int | None:
+        """Give the cell that imports or defines this name on the ranks, if one does."""
+        return next((cell.number for cell in self._cells.values() if name in cell.defines), None)
 
     def check_new_ranks_would_do(self, code: str) -> None:
         """Raises if the cell is sure to read a variable that ended with the last ranks."""
@@ -115,6 +125,18 @@ def needs(code: str) -> list[str]:
     return [name for name in dict.fromkeys(_read(tree)) if name not in provided]
 
 
+def options_for_new_ranks(n: int | None) -> Options:
+    """Choose the ranks that a cell starts by itself: like the last, if those were stopped.
+
+    Ranks on other hosts may cost a place in a queue, so those are started only when asked for.
+    """
+    last = api.last_session()
+    if last is None or not _stopped() or n not in (None, last.options.n):
+        return Options(n=n)
+    is_local = last.options.launcher == "local" and last.options.script is None
+    return last.options if is_local else Options(n=n)
+
+
 def _stopped() -> bool:
     last = api.last_session()
     return last is not None and not last.running and not last.detached
@@ -141,9 +163,13 @@ def _bound(tree: ast.Module) -> Iterator[str]:
                 continue
             case ast.Name(name, ast.Store()) | ast.ClassDef(name):
                 yield name
-            case ast.alias(module, alias):
-                yield alias or module.partition(".")[0]
+            case ast.alias():
+                yield _name_of(node)
         pending += ast.iter_child_nodes(node)
+
+
+def _name_of(node: ast.alias | ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> str:
+    return getattr(node, "asname", None) or node.name.partition(".")[0]
 
 
 def _read(tree: ast.Module) -> Iterator[str]:

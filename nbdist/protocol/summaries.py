@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
@@ -159,7 +159,7 @@ class Holdings:
     process: int = 0
     allocated: int | None = None  # By torch's GPU allocator,
     reserved: int | None = None  # and with its cache.
-    split: Split = Split()
+    split: Split = field(default_factory=Split)
     buckets: int = 0  # Of the rest, DDP's second copy of the gradients.
     peak: Peak | None = None
 

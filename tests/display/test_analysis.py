@@ -109,7 +109,7 @@ def test_ranks_that_take_turns_at_being_late_accuse_nobody():
 def test_a_cell_without_calls():
     found = analyse(traces([[], []], 1))
     assert summary.sentence(found) == "ranks 0-1 made no calls to other ranks"
-    assert timeline.pack(found, 1)[1] == [b""] * 4
+    assert timeline.pack(found, 1)[1] == [b""] * 6
 
 
 moments = st.floats(0, 10)

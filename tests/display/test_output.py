@@ -1,17 +1,24 @@
 """Merging and cutting output, without starting anything."""
 
+import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import rich.console
+import rich.progress
 from hypothesis import given
 from hypothesis import strategies as st
 
 from nbdist import ranksets
 from nbdist.client.output import merge
+from nbdist.client.output.console import Console
 from nbdist.notebook.display import page
 from nbdist.notebook.display.page import Page
 from nbdist.protocol.tasks import Cleared, Displayed, Printed
 from nbdist.protocol.timestamps import Timestamp
+
+COLOURS = re.compile(r"\x1b\[[\d;]*m")
 
 
 def shown(*by_rank, **options):
@@ -63,6 +70,51 @@ def test_a_bar_whose_notes_differ_is_not_spoken_for(percent):
     assert [row for row in rows if row.startswith("[2]") and "loss=nan" in row.split("\n")[0]]
     assert "0-1,3" in "".join(rows)
     assert "[0-3]" not in "".join(rows)
+
+
+@pytest.mark.parametrize(
+    ("form", "quick", "slow"),
+    [
+        ("100%|##| 9/9 [{}]", "00:01<00:00, 9it/s", "00:09<00:00, 1it/s"),
+        ("100%|##| 9/9 [{}]", "59:59<00:00, 400s/it", "1:00:01<00:00, 400s/it"),
+        ("100%|##| 9/9 [{}]", "00:00<00:00, 1.2kit/s", "00:00<00:00, 900it/s"),
+        ("100%|##| 9/9 [{}]", "00:09<00:00, 1.01it/s", "00:09<00:00, 1.05s/it"),
+        ("9it [{}]", "00:01, 9it/s", "00:09, 1it/s"),
+        ("Working... \x1b[90m━━━━\x1b[0m \x1b[35m100%\x1b[0m {}", "0:00:01", "0:00:09"),
+        ("Epoch 1/1 ━━━━ 9/9 {} loss: 0.5", "0:00:01 • 0:00:00 8it/s", "0:00:01 • 0:00:00 5it/s"),
+    ],
+)
+def test_a_finished_bar_has_the_slowest_ranks_time(form, quick, slow):
+    for timings in ([quick, slow, quick], [slow, quick, quick]):
+        assert shown(*([form.format(each)] for each in timings)) == [f"[0-2] {form.format(slow)}"]
+
+
+def redrawn_by_rich():
+    """Give each write of a real display of two bars, with a print and a log message meanwhile."""
+    writes = []
+    file = SimpleNamespace(write=writes.append, flush=lambda: None)
+    console = rich.console.Console(file=file, force_terminal=True, color_system="256", _environ={})
+    with rich.progress.Progress(console=console, auto_refresh=False) as progress:
+        tasks = [progress.add_task(name, total=5) for name in ("train", "check")]
+        for step in range(5):
+            for task in tasks:
+                progress.update(task, advance=1, refresh=True)
+            if step == 1:
+                console.print("printed")
+            if step == 3:
+                writes.append("logged\n")
+    return [text for text in writes if text]
+
+
+def test_richs_bars_are_redrawn_in_place(capsys):
+    expected = r"\[0\] printed\n\[0\] logged\n\[0\] train ━+ 100% \S+\n\[0\] check ━+ 100% \S+\n"
+    writes = redrawn_by_rich()
+    assert re.fullmatch(expected, COLOURS.sub("", "\n".join(shown(writes)) + "\n"))
+    with Console() as terminal:
+        for text in writes:
+            terminal.output(0, Printed(0, [text]))
+            terminal._print(everything=False)
+    assert re.fullmatch(expected, COLOURS.sub("", capsys.readouterr().out))
 
 
 def at(time, text, collectives=0, clock=0):

@@ -161,3 +161,28 @@ def twice(x):
         return 2 * x
 assert twice(torch.ones(())) == 2"""
     assert names(traced(cluster, code)) == []
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_step_begins_where_the_last_ended_or_with_the_cell(count):
+    traces = [replace(t, marks=[m for m in t.marks if not m.own]) for t in training(count)]
+    found = steps.of(analyse(traces))
+    assert sum(found.time) == 10 and not summary.slow_start(found)
+    assert summary.step_sentences(found).endswith("3.0 s more than the others in other code.")
+    assert summary.step_table(found).rows[-1][:3] == ["other code", "2.5 s", "25%"]
+
+
+def test_set_up_before_the_first_step_is_pointed_out():
+    found = steps.of(analyse([replace(trace, start=-30) for trace in training()]))
+    assert summary.slow_start(found) == (
+        "The first step took 40.0 s, from the cell's start, and later ones on average 10.0 s."
+    )
+
+
+def test_a_sleep_before_the_first_forward_pass_is_part_of_the_step(ranks):
+    cluster = ranks(2)
+    cluster.run(SETUP)
+    step = "dist.barrier(); time.sleep(rank); model(x).sum().backward(); opt.step()"
+    found = steps.of(traced(cluster, step))
+    assert sum(found.time) >= 1
+    assert "more than the others in other code" in summary.step_sentences(found)

@@ -60,4 +60,5 @@ def take(number, kernel, before=None, answers=None, once=(), too_early=None, war
     start = code["start"].source.splitlines()[-1]
     late = run("check" if "check" in code else "answer", fails=True)
     assert f"(`{start}`) down to this one." in late.text
+    assert "cell 0" not in late.text
     return results

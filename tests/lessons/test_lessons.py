@@ -195,6 +195,14 @@ def test_breaking_things(kernel):
     assert "[2] []" in results["debugger"].text
     assert re.search(r"> \d+ mean = torch.tensor", results["debugger"].text)
 
+    # After "Run All" the ranks have stopped. Going back gets three again, and the lesson goes on.
+    code = code_cells(9)
+    assert re.match(diagnoses["mismatch"], kernel.run(code["mismatch"].source).traceback)
+    for name in ("start", "precious"):
+        kernel.ok(code[name].source)
+    assert kernel.ok(code["check"].source).text == "[0-2] 'hours of training'"
+    kernel.ok(code["stop"].source)
+
 
 @pytest.mark.timeout(900)
 def test_fine_tuning(kernel):

@@ -49,8 +49,8 @@ def test_going_back_after_a_stop_and_skipping_ahead(notebook):
     assert notebook.ok("%dist status").text.startswith("No ranks are running.")
 
     # A cell that needs nothing still starts ranks by itself.
-    assert "run `%dist restart -n 1 --device cpu`." in notebook.ok(make).text
-    for code in ("%dist restart -n 1 --device cpu", start, make, "%dist push scale"):
+    assert "These are new, empty ranks: 1 rank" in notebook.ok(make).text
+    for code in (start, make, "%dist push scale"):
         notebook.ok(code)
     assert notebook.ok(use).text == "[0] 6"
     notebook.ok("%dist stop")

@@ -26,8 +26,9 @@ SLIPS = [
     ("%%dist\nrank", "Run a cell with %%distributed"),
     ("%distributed\nrank", "two percent signs"),
     ("%%distributed\nif True:\n    %dist push here", "Give it a cell of its own"),
-    ("%%distributed --rank 0\nrank", "Did you mean `%%distributed --ranks 0`?"),
-    ("%dist pull there --ranks 0", "Did you mean `%dist pull there --rank 0`?"),
+    ("%%distributed --rnks 0\nrank", "Did you mean `%%distributed --ranks 0`?"),
+    ("%dist pull there --ranks 0-1", "'0-1' is not one rank"),
+    ("import threading\nlock = threading.Lock()\n%dist push lock", "Cannot send lock: "),
     ("%dist pull here", "Send it with `%dist push here`"),
     ("%dist push there", "Fetch it with `%dist pull there`"),
 ]
@@ -39,6 +40,57 @@ def test_a_slip_is_named_with_its_mend(request, mode, code, mend):
     cell = request.getfixturevalue(mode).run(code)
     assert cell.status == "error" and mend in cell.text + cell.traceback
     assert "Traceback" not in cell.text + cell.traceback
+
+
+@pytest.mark.parametrize("flag", ["--rank 1", "--ranks 1", "-r 1", "--ranks=1", "--rank [1]"])
+def test_any_spelling_chooses_a_rank(nb, flag):
+    assert "int on rank 1" in nb.ok(f"%dist show there + 1 {flag}").text
+    assert nb.ok(f"%dist pull w=there + 1 {flag}\nw").text == "2"
+    assert nb.ok(f"%%distributed {flag}\nthere").text == "[1] 1"
+    assert "rank 1 did not raise" in nb.run(f"%dist debug {flag}").text
+
+
+@pytest.mark.parametrize(
+    "code", ["dist.barrier()", "print(rank)", "torch.ones(1, device=device)", "fn.relu", "helper()"]
+)
+def test_a_plain_cell_that_was_meant_for_the_ranks_is_told_so(nb, code):
+    nb.ok("%%distributed\nimport torch.nn.functional as fn\ndef helper(): pass")
+    hint = nb.run(code).text
+    assert "Is `%%distributed` missing" in hint and "%dist pull" not in hint
+    nb.ok(f"%%distributed\n{code}")
+
+
+@pytest.mark.parametrize(
+    ("before", "slip", "after"),
+    [
+        ("%%distributed\nall_have = 1", "all_have", "assert all_have == [1, 1]"),
+        ("%%distributed -r 1\none_has = 7", "one_has", "assert one_has == 7"),
+        ("%%distributed -r 1\nlone = 7", "%dist pull lone", "assert lone == 7"),
+        ("%%distributed\ntheirs = 1", "%dist push theirs", "%dist push theirs"),
+        ("a = 1", "%%distributed\na", "%%distributed\nassert a == 1"),
+        ("b = 1", "%dist show b + 1", "%dist show b + 1"),
+        ("c = 1", "%dist pull d=c", "%dist pull d=c"),
+        ("e = 1", "%dist pull e", "%dist pull e"),
+        ("f = 1", "%dist push f --rnks 0 1", "%%distributed\nassert f == 1"),
+        ("pass", "%dist timeline --sav '#1 a.json'", "open('#1 a.json').close()"),
+        ("pass", "%dist snapshot there --evry 99 --kep 3 --dir kept", "%dist snapshot --off"),
+        ("%%distributed\ntorch.ones(9999)", "%dist memory", "%%distributed\nassert not Out"),
+    ],
+)
+def test_advice_works_when_pasted(nb, before, slip, after):
+    nb.ok(before)
+    cell = nb.run(slip)
+    (advice,) = re.findall(r"`(%dist [^`]+)`", cell.text + cell.traceback)
+    nb.ok(advice)
+    nb.ok(after)
+
+
+def test_a_result_goes_by_the_notebooks_number(nb):
+    number = int(nb.ok("len(In)").text)
+    nb.ok("%%distributed\ntorch.ones(2**20)")
+    assert f"Peak in cell {number}\n" in (text := nb.ok("%dist memory").text)
+    assert re.search(rf"^Out\[{number}\] +4 MiB", text, re.MULTILINE)
+    assert "1048576" in nb.ok(f"%dist show Out[{number}].numel()").text
 
 
 def test_a_magic_inside_a_string_is_no_slip(nb):
@@ -125,8 +177,11 @@ for n in range(10**9):
     assert "ranks 0-1" in running.traceback and running.traceback.endswith("their variables.")
 
 
-def test_a_cell_after_a_stop_says_that_its_ranks_are_new(nb):
-    nb.ok("%dist restart -n 1 --backend gloo\n%dist stop")
+def test_a_cell_after_a_stop_starts_ranks_like_the_last_and_says_that_they_are_new(nb):
+    nb.ok("%dist stop\n%dist start -n 1 --backend gloo\n%dist stop")
     text = nb.ok("%%distributed\npass").text
-    assert "These are new, empty ranks: 2 ranks" in text
+    assert "These are new, empty ranks: 1 rank on the CPU, over gloo" in text
+    nb.ok("%dist start -n 1 --backend gloo\n%dist stop")
+    text = nb.ok("%%distributed -n 2\npass").text
     assert "They were 1 rank on the CPU, over gloo" in text and "--backend" in text
+    assert "1 rank on the CPU, over gloo" in nb.ok(re.findall("`(%dist .+?)`", text)[0]).text

@@ -80,7 +80,10 @@ class Console(Observer):
             for rank, transcript in self._transcripts.items():
                 if everything and transcript.unfinished:
                     transcript.write(["\n"])
-                outputs[rank], transcript.items = transcript.items, []
+                # A bar above the cursor is held back, since it will be drawn again.
+                held = 0 if everything else transcript.lines_in_flux()
+                done = len(transcript.items) - held
+                outputs[rank], transcript.items = transcript.items[:done], transcript.items[done:]
             self._held_since = None
             for ranks, item in self._merge(outputs):
                 print(merge.labelled(ranks, item if isinstance(item, str) else item.text))

@@ -101,4 +101,4 @@ def _rows(alike: Mapping[int, Item]) -> list[Row]:
         return [Row(ranks, first)]
     words = f"≠ Reads the same as on {ranksets.named(same)}, but differs in what is cut or rounded."
     others = sorted(set(ranks) - set(same))
-    return [Row(same, first), Row(others, f"{words} `%dist show` says where.")]
+    return [Row(same, first), Row(others, f"{words} `%dist show EXPR` says where.")]

@@ -4,16 +4,19 @@ import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, takewhile
 from operator import itemgetter
 from typing import Any
 
+from nbdist.client.output import bars
 from nbdist.protocol.tasks import DIGEST, Displayed, Printed
 from nbdist.protocol.timestamps import UNKNOWN, Timestamp
 
-_CURSOR_UP = "\x1b[A"
-_CONTROLS = re.compile(r"(\r|\n|\x1b\[A)")
+# What bars and spinners redraw with: moving up or down, erasing, and hiding the cursor.
+_ESCAPE = re.compile(r"\x1b\[(?:\d{0,4}[ABEFGJK]|\?25[hl])")
+_CONTROLS = re.compile(rf"(\r|\n|{_ESCAPE.pattern})")
 _MAX_RICH_KEPT = 200
+_MAX_IN_FLUX = 8
 # Ids that a library draws at random for each rendering: a pandas Styler's, or a UUID.
 _RANDOM_ID = re.compile(
     r"""\bid=["'][\w-]*?(T_[0-9a-f]{5}|[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12})"""
@@ -81,6 +84,14 @@ class Transcript:
     def last_line(self) -> Line:
         return self._stamped(self.unfinished)
 
+    def lines_in_flux(self) -> int:
+        """Count the last items that belong to a display of several bars, which is under way."""
+        count = self._lines_up
+        if count or self._is_after_live_bar():
+            above = self.items[: len(self.items) - count]
+            count += len(list(takewhile(lambda item: bars.is_bar(str(item)), reversed(above))))
+        return min(count, len(self.items), _MAX_IN_FLUX)
+
     def print(self, message: Printed) -> list[str]:
         """Gives the prints that this has finished."""
         finished = []
@@ -100,9 +111,10 @@ class Transcript:
     def write(self, pieces: list[str]) -> list[str]:
         self._clear_if_due()
         text, before = "".join(pieces), len(self.items)
-        if self._lines_up or self._returned or "\r" in text or _CURSOR_UP in text:
-            for part in filter(None, _CONTROLS.split(text)):
-                self._type(part)
+        redraws = self._lines_up or self._returned or "\r" in text or _ESCAPE.search(text)
+        if redraws or self._is_after_live_bar():
+            for piece in pieces:
+                self._type_piece(piece)
         else:
             pieces[0] = self.unfinished + pieces[0]
             self.unfinished = ""
@@ -173,14 +185,24 @@ class Transcript:
         if self._clear_next:
             self.__init__()  # type: ignore[misc]
 
+    def _is_after_live_bar(self) -> bool:
+        """Say whether the cursor is where rich leaves it, at the end of its last bar."""
+        return "━" in self.unfinished and not self._returned and bars.is_bar(self.unfinished)
+
+    def _type_piece(self, piece: str) -> None:
+        is_lines = piece.endswith("\n") and piece.strip() and not ("\r" in piece or "━" in piece)
+        if is_lines and self._is_after_live_bar() and not _ESCAPE.search(piece):
+            # A logger has gone round rich, whose next redraw would erase this and leave a bar.
+            self.items.insert(len(self.items) - self.lines_in_flux(), self._stamped(piece[:-1]))
+            return
+        for part in filter(None, _CONTROLS.split(piece)):
+            self._type(part)
+
     def _type(self, part: str) -> None:
         if part == "\r":
             self._returned = True
-        elif part == _CURSOR_UP:
-            above = len(self.items) - self._lines_up - 1
-            if above >= 0 and isinstance(self.items[above], str):
-                self._lines_up += 1
-                self.redrawn = True
+        elif _ESCAPE.fullmatch(part):
+            self._control(part[-1], part[2:-1])
         elif part == "\n":
             self._returned = False
             if self._lines_up:
@@ -189,11 +211,37 @@ class Transcript:
                 self.items.append(self.last_line)
                 self.unfinished = ""
         else:
-            self._lines_up = min(self._lines_up, len(self.items))
-            line = self.items[-self._lines_up] if self._lines_up else self.unfinished
-            line = part if self._returned else f"{line}{part}"
+            self._put(part if self._returned else f"{self._line()}{part}")
             self._returned = False
-            if self._lines_up:
-                self.items[-self._lines_up] = self._stamped(line)
-            else:
-                self.unfinished = line
+
+    def _control(self, command: str, argument: str) -> None:
+        if command in "AF":
+            for _ in range(int(argument or 1)):
+                above = len(self.items) - self._lines_up - 1
+                if above < 0 or not isinstance(text := self.items[above], str):
+                    break
+                if "\n" in text:  # One print, of several lines.
+                    self.items[above : above + 1] = map(self._stamped, text.rsplit("\n", 1))
+                self._lines_up += 1
+                self.redrawn = True
+        elif command in "BE":
+            self._lines_up = max(0, self._lines_up - int(argument or 1))
+        elif command in "JK" and (self._returned or (command, argument) == ("K", "2")):
+            self._put("")
+        if command == "J" and argument in ("", "0") and self._lines_up:
+            line = self._line()
+            del self.items[-self._lines_up :]
+            self._lines_up, self.unfinished = 0, line
+        self._returned |= command in "EF" or (command == "G" and int(argument or 1) <= 1)
+
+    def _line(self) -> str:
+        """Give the line that the cursor is on."""
+        self._lines_up = min(self._lines_up, len(self.items))
+        return str(self.items[-self._lines_up]) if self._lines_up else self.unfinished
+
+    def _put(self, line: str) -> None:
+        self._lines_up = min(self._lines_up, len(self.items))
+        if self._lines_up:
+            self.items[-self._lines_up] = self._stamped(line)
+        else:
+            self.unfinished = line

@@ -168,7 +168,9 @@ class Healer:
             for rank in dead:
                 cluster.ranks[rank].death_reported = True
             if len(dead) < len(cluster.ranks):
-                healing.problem += " The others keep their variables, for `%dist pull --rank`."
+                healing.problem += (
+                    " The others keep their variables, for `%dist pull NAME --rank R`."
+                )
             return False
         yield from lifecycle.spawn(self._job, [cluster.ranks[rank].place for rank in dead])
         stillborn = next((r for r in cluster.ranks if r.exit and not r.connected), None)

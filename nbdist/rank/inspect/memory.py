@@ -135,7 +135,7 @@ class Census:
 
     def _tensor(self, tensor: Tensor, trail: Trail) -> Steps:
         self._trails[id(tensor)] = trail
-        self._purposes.see(tensor, trail[2] if type(trail[2]) is str else "", self._in_graphs)
+        self._purposes.see(tensor, trail[2] if type(trail[2]) is str else "")
         steps: list[tuple[str, Iterable[tuple[str, Any]]]] = []
         if (node := tensor.grad_fn) is not None:
             steps.append((_GRAPH, [("", node)]))
@@ -149,6 +149,8 @@ class Census:
             address, nbytes = storage.data_ptr(), storage.nbytes()
         except RuntimeError:  # Some kinds have no storage to ask.
             return steps
+        if self._in_graphs and address not in self._storages:  # Only a graph holds it.
+            self._purposes.note(tensor, purposes.ACTIVATION)
         if address and nbytes > self._storages.get(address, (0,))[0]:  # Meta has no address.
             self._storages[address] = nbytes, tensor, trail
         return steps

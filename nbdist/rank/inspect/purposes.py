@@ -27,7 +27,7 @@ class Purposes:
     def __getitem__(self, address: int) -> int:
         return self._found.get(address, REST)
 
-    def see(self, tensor: Tensor, name: Any, only_in_a_graph: bool) -> None:
+    def see(self, tensor: Tensor, name: Any) -> None:
         """Note a tensor, which goes by `name` in its holder."""
         if tensor.grad_fn is not None:
             self.note(tensor, ACTIVATION)
@@ -35,8 +35,6 @@ class Purposes:
             self.note(tensor, PARAMETER)
         elif name == "unsharded_accumulated_grad":  # FSDP2's, while it does not synchronise.
             self.note(tensor, GRADIENT)
-        elif only_in_a_graph:
-            self.note(tensor, ACTIVATION)
 
     def see_optimizer(self, optimizer: Optimizer) -> None:
         roots = references.roots({"": references.attributes(optimizer).get("state")})

@@ -14,7 +14,7 @@ from nbdist.diagnostics import wording
 from nbdist.diagnostics.wording import duration, size
 
 _AXIS, _MARK, _MEMORY = 22, 15, 24  # Heights.
-_MAX_DRAWN = 800  # With more parts than this, columns show shares of time.
+_MAX_DRAWN = 560  # With more parts than this, columns show shares of time.
 _MAX_COLUMNS, _MAX_CELLS = 190, 2000
 _MAX_DIAGRAM_ROWS = 8
 _MAX_MARKS = 50
