@@ -160,6 +160,14 @@ mapped = np.memmap({str(tmp_path)!r} + f"/{{rank}}", mode="w+", shape=2**25)""")
     assert found.largest[0].detail == "float64[524288] in NumPy, a view of more"
 
 
+def test_a_graphs_alike_tensors_share_a_row(four):
+    four.run(
+        "y = torch.ones(2**20, device=device, requires_grad=True).sin().sin().sin().sin().sum()"
+    )
+    saved = [held for held in four.memory().largest if "saved for backward" in held.path]
+    assert [held.nbytes for held in saved] == [4 * MIB] and saved[0].detail.endswith(", 4 of them")
+
+
 def test_many_unlike_ranks_make_a_short_table_that_has_the_highest_peak():
     found = {
         rank: Holdings([], [], 0, {}, 0, MIB, split=Split(2**rank), peak=Peak(7, 2**rank, None))

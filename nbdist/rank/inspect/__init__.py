@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any, Protocol
 
+import psutil
 import torch
 
 from nbdist.diagnostics import wording
@@ -47,7 +48,8 @@ class Inspector:
             case tasks.FetchChunks():
                 return pickle.dumps(self._fetch(work))
             case tasks.ListMemory():
-                return replace(self._holdings(), peak=self._peaks.peak)
+                process = psutil.Process().memory_info().rss  # Before the search adds to it.
+                return replace(self._holdings(), process=process, peak=self._peaks.peak)
         return self._free()
 
     def with_largest(self, failure: tasks.Failure, error: BaseException) -> tasks.Failure:

@@ -14,17 +14,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from itertools import compress
+from itertools import compress, islice
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from nbdist import gc_pause
+from nbdist.diagnostics.wording import counted
 from nbdist.frames import OURS, is_users
 from nbdist.protocol.summaries import Held, Holdings, Split
 from nbdist.rank.inspect import purposes
@@ -33,7 +33,7 @@ from nbdist.rank.tracebacks import escaped
 from nbdist.serialization import references
 from nbdist.serialization.references import SAME, Steps, Trail
 
-_LISTED = 10
+_LISTED, _COMPARED = 10, 1000
 _TRACEBACK = "the last traceback"
 _GRAPH = ".grad_fn, saved for backward"
 _UNNAMED = "(a library or a thread)"
@@ -98,20 +98,31 @@ class Census:
             devices[device] += sum(each)
             sizes[name, history] += sum(each)
             counts[name, history] += len(each)
-        largest = heapq.nlargest(_LISTED, self._storages.items(), key=lambda item: item[1][0])
         return Holdings(
+            self._largest(),
             [
-                Held(self._path(trail), nbytes, _detail(tensor, nbytes), address in self._history)
-                for address, (nbytes, tensor, trail) in largest
-            ],
-            [
-                Held(name, nbytes, f"{counts[name, history]:,}", history)
+                Held(name, nbytes, counted(counts[name, history], "tensor"), history)
                 for (name, history), nbytes in sizes.most_common(_LISTED)
             ],
             len(self._storages),
             {str(device): nbytes for device, nbytes in devices.items()},
             sum(nbytes for (_, history), nbytes in sizes.items() if history),
         )
+
+    def _largest(self) -> list[Held]:
+        """List the largest storages. Those that read the same, as a graph's may, share a row."""
+        top = heapq.nlargest(_COMPARED, self._storages.items(), key=lambda item: item[1][0])
+        alike: Counter[Held] = Counter()
+        for address, (nbytes, value, trail) in top:
+            detail = _detail(value, nbytes)
+            alike[Held(self._path(trail), nbytes, detail, address in self._history)] += 1
+        cut = top[-1][1][0] if len(top) < len(self._storages) else 0  # More may have this size.
+        rows = []
+        for held, count in islice(alike.items(), _LISTED):
+            number = f"at least {count:,}" if held.nbytes == cut else f"{count:,}"
+            detail = f"{held.detail}, {number} of them" if count > 1 else held.detail
+            rows.append(held._replace(detail=detail))
+        return rows
 
     def _search(self, roots: Iterable[tuple[Any, Trail]]) -> None:
         # Graphs come last, since what they hold may have a better name.
@@ -241,7 +252,7 @@ def _detail(value: Any, nbytes: int) -> str:
 
 
 def with_totals(census: Census, device: torch.device) -> Holdings:
-    found = replace(census.holdings(), process=psutil.Process().memory_info().rss)
+    found = census.holdings()
     if device.type == "cuda":
         allocated = torch.cuda.memory_allocated(device)
         found = replace(found, allocated=allocated, reserved=torch.cuda.memory_reserved(device))

@@ -80,16 +80,17 @@ class _Recording:
 
     def begin(self, gpu_memory: Reader | None) -> None:
         world = self._world
-        if self._detailed and world.device.type == "cuda":
-            self._origin = _event()
-            self._origin.synchronize()
-        self._start = time.perf_counter()
         if self._detailed:
+            on_gpu = world.device.type == "cuda"
             readings = max(_FEWEST_READINGS, _READINGS_OF_ALL_RANKS // world.size)
             self._memory = MemoryLog(readings, gpu_memory)
             room = _MARKS_OF_ALL_RANKS // world.size
-            self._marks = Marks(room, self._origin and _event, self._memory.sample)
+            self._marks = Marks(room, _event if on_gpu else None, self._memory.sample)
             self._marks.install()
+            if on_gpu:
+                self._origin = _event()
+                self._origin.synchronize()
+        self._start = time.perf_counter()  # The first step counts from here, so we set up before.
         self._attach()
 
     def end(self) -> None:

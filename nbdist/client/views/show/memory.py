@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from nbdist.client.views.document import Document, Table, Text
+from nbdist.client.views.document import Document, Table, Text, styled
 from nbdist.client.views.show import pictures
 from nbdist.client.views.show.phrases import label, named
 from nbdist.diagnostics import wording
@@ -17,7 +17,7 @@ _PURPOSES = ("Parameters", "Gradients", "Optimiser state", "Activations", "The r
 
 
 def document(found: Mapping[int, Holdings]) -> Document:
-    page = Document("memory", f"of {named(found)}")
+    page = Document("memory", f"of {named(found)}", styles=("document", "memory"))
     if keeping := [rank for rank, own in found.items() if own.history]:
         amount = _sizes([found[rank].history for rank in keeping])
         words = f"On {named(keeping)}, {amount} is held only by past results or a traceback."
@@ -27,9 +27,9 @@ def document(found: Mapping[int, Holdings]) -> Document:
         page.blocks += _purposes(found)
     if any(own.count for own in found.values()):
         holders = {rank: own.holders for rank, own in found.items()}
-        page.blocks.append(Table(["Held by", "Size", "", "Tensors", "Ranks"], _rows(holders)))
         largest = {rank: own.largest for rank, own in found.items()}
-        page.blocks.append(Table(["Largest tensors", "Size", "", "", "Ranks"], _rows(largest)))
+        for name, held in (("Held by", holders), ("Largest tensors", largest)):
+            page.blocks.append(styled(Table([name, "Size", "", "", "Ranks"], _rows(held)), "held"))
     return page
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nbdist import gc_pause, ranksets
 from nbdist.client.views import svg
-from nbdist.client.views.document import Document, Figure
+from nbdist.client.views.document import Document, Figure, styled
 from nbdist.client.views.markup import Markup, tag
 from nbdist.client.views.timeline import memory, steps, summary
 from nbdist.client.views.timeline.analysis import Lane, Part, Timeline
@@ -52,7 +52,7 @@ class _Layout(NamedTuple):
 
 
 _WIDE = _Layout(580, 56, 84, 4, "waiting")  # It fits a window of 800 px.
-_NARROW = _Layout(340, 52, 66, 2, "wait")
+_NARROW = _Layout(340, 56, 66, 2, "wait")
 
 
 class Picture(Document):
@@ -78,9 +78,7 @@ class Picture(Document):
         images = tag("div.wide", wide), tag("div.narrow", narrow, style="display:none")
         self.blocks.append(Figure(tag("div.lanes", *images), [*_text_lanes(timeline)], live=True))
         if step is not None:
-            table = summary.step_table(step)
-            drawn = tag("div.steps", tag("div.block", table.html()))
-            self.blocks.append(Figure(drawn, ["", *table.lines()]))
+            self.blocks.append(styled(summary.step_table(step), "steps"))
         diagrams = [_diagram(parts, cell) for parts in summary.diagrams(timeline)]
         drawn = tag("div.diagrams", *(each.drawn for each in diagrams))
         self.blocks.append(Figure(drawn, [line for each in diagrams for line in each.written]))
@@ -118,7 +116,7 @@ def lanes(timeline: Timeline, layout: _Layout = _WIDE) -> Markup:
             shapes.append(svg.path(f"M{' '.join(points)}", class_="j"))
     left = start = layout.left if layout is _WIDE else 4
     for kind, name in (_LEGEND | ({"h": memory.legend(curves)} if curves else {})).items():
-        width = 30 + svg.LETTER * len(name)
+        width = 36 + svg.LETTER * len(name)
         if left + width > layout.width:
             left, bottom = start, bottom + 18
         shapes.append(svg.box(left, left + 18, bottom + 4, bottom + 15, class_=kind))
