@@ -100,6 +100,16 @@ def memory() -> Rows:
         yield _growth("`memory`, a million", many, "100,000", few)
 
 
+def peaks() -> Rows:
+    """Time what a cell pays for its peak, on the rank, in turns with whole empty cells."""
+    with nbdist.start(2) as cluster:
+        cluster.run(PEAKS)
+        rounds = [(*medians(lambda: cluster.run("pass"), turns=50), own(cluster)) for _ in range(5)]
+    cell, ours = map(statistics.median, zip(*rounds, strict=True))
+    sides = time_text(ours), f"an empty cell {time_text(cell)}", f"{ours / cell:.1%}"
+    yield ["Measuring a cell's peak", *sides, "< 5%", met(ours < 0.05 * cell)]
+
+
 def growth() -> Rows:
     with nbdist.start(1, device="cpu", env={"OMP_NUM_THREADS": "1"}) as cluster:
         times = []

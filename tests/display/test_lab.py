@@ -131,6 +131,21 @@ def test_the_timeline_explains_a_call_and_zooms(lab):
     expect(canvas).to_have_attribute("aria-label", whole)
 
 
+def test_the_timeline_has_a_lane_of_memory_which_fits_a_narrow_output(lab):
+    code = "block = torch.empty(2**22); dist.barrier(); time.sleep(0.5); dist.barrier()"
+    live = lab.run(f"%%distributed --trace\n{code}")
+    expect(live.locator(".nbdist-tools")).to_contain_text("heap memory above its lowest")
+    saved = lab.run("import nbdist; nbdist.current().timeline()")
+    for cell in (live, saved):
+        cell.locator(".nbdist").last.evaluate("node => node.style.width = '340px'")
+    picture = saved.locator("img:visible")
+    assert picture.evaluate("image => [image.naturalWidth, image.width]") == [340, 340]
+    live.locator("canvas").hover(position={"x": 250, "y": 66})
+    expect(live.locator(".nbdist-tooltip")).to_contain_text(
+        re.compile(r"MiB on rank 01[56](\.\d)? MiB above its lowest")
+    )
+
+
 def test_the_timeline_follows_the_theme(lab):
     canvas = lab.run(TRACED).locator("canvas").element_handle()
     labels_are = """([canvas, light]) => {

@@ -82,11 +82,6 @@ class Figure(NamedTuple):
         return self.written
 
 
-def styled(table: Table, name: str) -> Figure:
-    """Put a table in an element of the class `nbdist-{name}`, for a view's own style sheet."""
-    return Figure(tag(f"div.{name}", tag("div.block", table.html())), ["", *table.lines()])
-
-
 @dataclass(repr=False)
 class Document:
     """A result that prints as text in a script, and is drawn in a notebook."""

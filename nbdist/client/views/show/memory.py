@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from nbdist.client.views.document import Document, Table, Text, styled
+from nbdist.client.views.document import Document, Table, Text
 from nbdist.client.views.show import pictures
 from nbdist.client.views.show.phrases import label, named
 from nbdist.diagnostics import wording
@@ -17,7 +17,7 @@ _PURPOSES = ("Parameters", "Gradients", "Optimiser state", "Activations", "The r
 
 
 def document(found: Mapping[int, Holdings]) -> Document:
-    page = Document("memory", f"of {named(found)}", styles=("document", "memory"))
+    page = Document("memory", f"of {named(found)}")
     if keeping := [rank for rank, own in found.items() if own.history]:
         amount = _sizes([found[rank].history for rank in keeping])
         words = f"On {named(keeping)}, {amount} is held only by past results or a traceback."
@@ -29,7 +29,7 @@ def document(found: Mapping[int, Holdings]) -> Document:
         holders = {rank: own.holders for rank, own in found.items()}
         largest = {rank: own.largest for rank, own in found.items()}
         for name, held in (("Held by", holders), ("Largest tensors", largest)):
-            page.blocks.append(styled(Table([name, "Size", "", "", "Ranks"], _rows(held)), "held"))
+            page.blocks.append(Table([name, "Size", "", "", "Ranks"], _rows(held)))
     return page
 
 

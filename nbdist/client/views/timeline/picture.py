@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nbdist import gc_pause, ranksets
 from nbdist.client.views import svg
-from nbdist.client.views.document import Document, Figure, styled
+from nbdist.client.views.document import Document, Figure
 from nbdist.client.views.markup import Markup, tag
 from nbdist.client.views.timeline import memory, steps, summary
 from nbdist.client.views.timeline.analysis import Lane, Part, Timeline
@@ -75,10 +75,10 @@ class Picture(Document):
             for layout in (_WIDE, _NARROW)
         )
         # Its own style hides the narrow one even where a sanitiser has removed our style sheet.
-        images = tag("div.wide", wide), tag("div.narrow", narrow, style="display:none")
+        images = tag("div.lanes-wide", wide), tag("div.lanes-narrow", narrow, style="display:none")
         self.blocks.append(Figure(tag("div.lanes", *images), [*_text_lanes(timeline)], live=True))
         if step is not None:
-            self.blocks.append(styled(summary.step_table(step), "steps"))
+            self.blocks.append(summary.step_table(step))
         diagrams = [_diagram(parts, cell) for parts in summary.diagrams(timeline)]
         drawn = tag("div.diagrams", *(each.drawn for each in diagrams))
         self.blocks.append(Figure(drawn, [line for each in diagrams for line in each.written]))
