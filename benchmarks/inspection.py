@@ -35,6 +35,13 @@ CLONE = "len([each.clone() for each in model.parameters()]);"
 TENSORS = (
     "hoard = None\nhoard = [{{'x': torch.ones(4), 'y': torch.ones(4)}} for _ in range({} // 2)]"
 )
+PEAKS = """import gc, timeit
+from nbdist.rank.inspect.peaks import Peaks
+(peaks,) = [each for each in gc.get_objects() if type(each) is Peaks]
+def measure():
+    with peaks.cell(0):
+        pass
+cost = lambda: sorted(timeit.repeat(measure, number=1, repeat=51))[25]"""
 
 
 def peak_rise(cluster: Cluster, action: Callable[[], object]) -> int:
@@ -104,7 +111,10 @@ def peaks() -> Rows:
     """Time what a cell pays for its peak, on the rank, in turns with whole empty cells."""
     with nbdist.start(2) as cluster:
         cluster.run(PEAKS)
-        rounds = [(*medians(lambda: cluster.run("pass"), turns=50), own(cluster)) for _ in range(5)]
+        rounds = []
+        for _ in range(TURNS):
+            (cell,) = medians(lambda: cluster.run("pass"), turns=50)
+            rounds.append((cell, max(cluster.pull("t=cost()"))))
     cell, ours = map(statistics.median, zip(*rounds, strict=True))
     sides = time_text(ours), f"an empty cell {time_text(cell)}", f"{ours / cell:.1%}"
     yield ["Measuring a cell's peak", *sides, "< 5%", met(ours < 0.05 * cell)]
@@ -125,7 +135,9 @@ def _growth(work: str, large: float, peer: str, small: float) -> list[str]:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (show, memory, growth)}
+    parts = {part.__name__: part for part in (show, memory, peaks, growth)}
     if unknown := set(sys.argv[1:]) - parts.keys():
         sys.exit(f"There is no part {min(unknown)!r}. Choose from {', '.join(parts)}.")
-    print_table(row for name in sys.argv[1:] or ["show", "memory"] for row in parts[name]())
+    print_table(
+        row for name in sys.argv[1:] or ["show", "memory", "peaks"] for row in parts[name]()
+    )

@@ -185,7 +185,7 @@ class Cluster:
         return value.document(found)
 
     def memory(self, ranks: Ranks = None) -> "Document":
-        """List the largest tensors, and what holds them."""
+        """Give the last cell's peak, what memory is for, and the variables that hold it."""
         from nbdist.client.views.show import memory
 
         with self._job() as observer:

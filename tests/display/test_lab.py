@@ -247,7 +247,7 @@ def test_a_saved_notebook_keeps_pictures(lab, back_to_the_tour):
         )
         expect(notebook).to_contain_text("waiting for rank 1")
         expect(notebook.locator(".nbdist-diagrams")).to_contain_text("[3, 3, 3]")
-        expect(notebook.locator(".nbdist img")).to_have_js_property("naturalWidth", 580)
+        expect(notebook.locator(".nbdist img:visible")).to_have_js_property("naturalWidth", 580)
         expect(notebook.locator(".nbdist style")).to_have_count(styles)
         expect(notebook.locator(".nbdist-live, .jupyter-widgets")).to_have_count(0)
         assert "border-collapse" not in notebook.inner_text()
