@@ -221,6 +221,7 @@ def test_silent_bugs(kernel):
     assert len(drifts) == 4 and all("rank 0" in line and "grad" not in line for line in drifts)
     assert "the same, bit for bit" in text["together"]
     assert re.search(r"samples +(38|40) MiB", text["memory"]) and "view" in text["memory"]
+    assert re.search(r"The rest +(3[89]|4\d)[.\d]* MiB +0\n", text["memory"])
     assert not re.search(r"samples.* MiB", text["freed"])
 
 

@@ -10,7 +10,7 @@ from nbdist import ranksets
 _BAR = re.compile(r"(.*?) *(\d+)%\|.*?\| *(\S+)/(\S+) \[([^,\]]*,[^,\]]*)(.*)\] *$")
 _COUNTER = re.compile(r"(.*?)(\d[\d.]*\w*) \[(\d[\d:]*, [^,\]]*)(.*?)\] *$")
 _RICH = re.compile(
-    r"[\u2800-\u28ff ]*([^━╸╺]*?) *[━╸╺]+ +(\d+)(?:%|/(\d+))"  # A spinner may come first.
+    r"[\u2800-\u28ff ]*+([^━╸╺\n]*+)[━╸╺]++ +(\d+)(?:%|/(\d+))"  # A spinner may come first.
     r"((?: +(?:[\d-]+:[\d-]+(?::[\d-]+)?|•|[\d.]+ ?(?:it/s|s/it)))*)(.*?) *$"
 )
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
@@ -82,7 +82,7 @@ def _read(text: str) -> _Bar | None:
     if len(text) < 2 * _LONGEST and "━" in text and (bar := _RICH.match(_COLOURS.sub("", text))):
         percent = 100 * int(bar[2]) // max(1, int(bar[3] or 100))
         total = f"/{bar[3]}" if bar[3] else "%"
-        return _Bar(bar[1], _State(percent, len(bar[2]), bar[2], total, bar[5]), bar[4])
+        return _Bar(bar[1].rstrip(), _State(percent, len(bar[2]), bar[2], total, bar[5]), bar[4])
     return None
 
 

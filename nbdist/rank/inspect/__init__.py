@@ -49,7 +49,7 @@ class Inspector:
                 return pickle.dumps(self._fetch(work))
             case tasks.ListMemory():
                 process = psutil.Process().memory_info().rss  # Before the search adds to it.
-                return replace(self._holdings(), process=process, peak=self._peaks.peak)
+                return replace(self._holdings(), process=process, peak=self._peaks.last())
         return self._free()
 
     def with_largest(self, failure: tasks.Failure, error: BaseException) -> tasks.Failure:

@@ -22,10 +22,10 @@ _HIGH_WATER = re.compile(rb"VmHWM:\s*(\d+)")
 
 
 class Peaks:
-    """Keeps the last cell's `peak`. A halted cell stays the last, and visits do not add to it."""
+    """Keeps the last cell's peak. A halted cell stays the last, and visits do not add to it."""
 
     def __init__(self, device: torch.device, gpu_may_block: Callable[[], bool]) -> None:
-        self.peak: Peak | None = None
+        self._peak: Peak | None = None
         self._process = _ProcessMark()
         self._gpu = _GpuMark(device) if device.type == "cuda" and probes.PEAKS.holds() else None
         self._gpu_may_block = gpu_may_block
@@ -33,7 +33,7 @@ class Peaks:
 
     @contextmanager
     def cell(self, number: int) -> Iterator[None]:
-        if self.peak is not None and self.peak.halted:
+        if self._peak is not None and self._peak.halted:
             yield
             return
         self._restart(Peak(number, 0, 0))
@@ -48,8 +48,13 @@ class Peaks:
         try:
             yield
         finally:
-            if self.peak is not None:
-                self._restart(self.peak._replace(halted=False))
+            if self._peak is not None:
+                self._restart(self._peak._replace(halted=False))
+
+    def last(self) -> Peak | None:
+        if self._counting:  # A script can end with its stack left standing.
+            self._collect(halted=False)
+        return self._peak
 
     def read_gpu(self) -> tuple[int, int] | None:
         """Give the bytes allocated now and the most since the last reading, if they can be read."""
@@ -59,22 +64,22 @@ class Peaks:
             now, most = self._gpu.take()
         except RuntimeError:  # An allocator of the user's own keeps no statistics.
             return None
-        if self._counting and self.peak is not None and self.peak.gpu is not None:
-            self.peak = self.peak._replace(gpu=max(self.peak.gpu, most))
+        if self._counting and self._peak is not None and self._peak.gpu is not None:
+            self._peak = self._peak._replace(gpu=max(self._peak.gpu, most))
         return now, most
 
     def _restart(self, peak: Peak) -> None:
         self._counting = False
         self._process.restart(peak.process or 0)
-        self.peak = peak if self.read_gpu() else peak._replace(gpu=None)
+        self._peak = peak if self.read_gpu() else peak._replace(gpu=None)
         self._counting = True
 
     def _collect(self, halted: bool) -> None:
         is_read, mark = self.read_gpu(), self._process.read()
         self._counting = False
-        if (peak := self.peak) is not None:
+        if (peak := self._peak) is not None:
             process = None if mark is None or peak.process is None else max(mark, peak.process)
-            self.peak = Peak(peak.cell, process, peak.gpu if is_read else None, halted)
+            self._peak = Peak(peak.cell, process, peak.gpu if is_read else None, halted)
 
 
 class _ProcessMark:
