@@ -204,6 +204,25 @@ def test_emptying_the_cache_beside_a_first_receive_is_no_fault(unused):
     assert values(cluster) == [7, 1]
 
 
+def test_a_trace_reads_no_memory_while_a_thread_holds_the_allocator(cluster, tmp_path):
+    cluster.run(f"{FILL_THE_CACHE}y = x.clone(); dist.all_reduce(y)")
+    code = f"""import pathlib, threading, time
+passed, deadline = pathlib.Path({str(tmp_path / "passed")!r}), time.monotonic() + 20
+while rank == 1 and not passed.exists() and time.monotonic() < deadline:
+    time.sleep(0.05)
+in_time = rank == 0 or passed.exists()
+work = dist.all_reduce(y, async_op=True)
+if rank == 0:
+    freeing = threading.Thread(target=torch.cuda.empty_cache)
+    freeing.start(); time.sleep(0.5)
+    with torch.profiler.record_function("an edge, at which memory would be read"):
+        passed.touch()
+    freeing.join()
+work.wait();"""
+    cluster.run(code, trace=True)
+    assert all(cluster.pull("in_time"))
+
+
 def test_the_code_after_an_aborted_synchronize_does_not_run(cluster):
     code = "assert rank == 0\ndist.all_reduce(x, async_op=True); torch.cuda.synchronize(); keep = 0"
     assert "The tensor in all_reduce on rank 0 may be partly written" in fails(

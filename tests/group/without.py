@@ -89,7 +89,7 @@ def be_a_rank(probe, name):
     store = dist.HashStore()
     Recovery(world.join(store, 0, 1), store, None)
     optimizers.watch(lambda turn: None)
-    Marks(8, None).install()
+    Marks(8, None, lambda: None).install()
     x = torch.ones(2)
     for _ in range(3):
         dist.all_reduce(x)

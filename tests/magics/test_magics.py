@@ -33,7 +33,7 @@ def nb(notebook):
         ("%%distributed -n 3\n1", ["-n 3", "2 ranks are running"]),
         ("%%distributed --output some\n1", ["'some'", "merged"]),
         ("%%distributed --timeout -1\n1", ["--timeout -1", "above 0"]),
-        ("%%distributed --rank 0\n1", ["--rank", "usage"]),
+        ("%%distributed --rnks 0\n1", ["--rnks", "usage"]),
     ],
 )
 def test_a_usage_error_names_the_value_and_loses_nothing(nb, line, words):

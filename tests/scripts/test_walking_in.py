@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import signal
 import subprocess
 
@@ -101,6 +102,9 @@ def test_a_failed_script_stays_open_only_if_asked(script, monkeypatch, capsys):
     monkeypatch.setattr("builtins.input", lambda prompt: next(typed))
     nbdist.attach("failed").debug()
     assert "42" in capsys.readouterr().out
+    assert re.search(
+        r"Peak in cell \d+\n0 .* [\d.]+ [MG]iB\n", nbdist.attach("failed").memory().text()
+    )
     cli("stop", "failed")
     kept.ends(1)
 
