@@ -33,6 +33,7 @@ torch.manual_seed(0)
 net = nn.Sequential(nn.Linear(512, 1024), nn.GELU(), nn.Linear(1024, 512))
 model = nn.parallel.DistributedDataParallel(net)
 opt = torch.optim.AdamW(model.parameters())
+torch.manual_seed(rank)
 for _ in range(3):
     model(load_batch()).square().mean().backward()
     opt.step()

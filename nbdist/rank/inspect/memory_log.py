@@ -24,6 +24,7 @@ _FREE_READINGS = 96  # A dozen steps are read at every edge, however quick they 
 _CPU_SHARE, _GPU_SHARE = 0.005, 0.02  # Of the time, for later ones. A GPU's host has some to spare.
 _SAVED_SECONDS = 2.0  # For how long an unused share can be saved up.
 _TIMER_SECONDS = 0.01
+_RESTING_SECONDS = 0.1  # The timer's, while edges come quickly: each waking takes the GIL.
 _TRIAL_BYTES = 2**22
 
 
@@ -36,6 +37,7 @@ class MemoryLog:
         self._on_gpu, self._room = gpu is not None, room // 2 * 2
         self._samples: list[tuple[float, Any, int, int]] = []
         self._due = 0.0
+        self._edges = 0
         self._lock = threading.Lock()
         self._stopped = threading.Event()
         self._timer: TransportThread | None = None
@@ -57,6 +59,7 @@ class MemoryLog:
 
     def sample(self, event: Any = None) -> None:
         """Take a reading if there is time for one. On a GPU, `event` places it on the stream."""
+        self._edges += 1
         if (now := time.perf_counter()) < self._due or self._stopped.is_set():
             return
         cost = self._take(event)
@@ -86,9 +89,11 @@ class MemoryLog:
         return time.thread_time() - began
 
     def _keep_sampling(self) -> None:
-        cost = 0.0
-        while not self._stopped.wait(max(_TIMER_SECONDS, cost / _CPU_SHARE)):
-            cost = min(self._take(None), _SAVED_SECONDS * _CPU_SHARE)
+        seconds, edges = _TIMER_SECONDS, self._edges
+        while not self._stopped.wait(seconds):
+            is_busy, edges = self._edges - edges > 2 * seconds / _TIMER_SECONDS, self._edges
+            affordable = min(self._take(None) / _CPU_SHARE, _SAVED_SECONDS)
+            seconds = max(_RESTING_SECONDS if is_busy else _TIMER_SECONDS, affordable)
 
 
 class _HeapStatistics(ctypes.Structure):
