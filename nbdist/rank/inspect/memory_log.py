@@ -21,7 +21,7 @@ from nbdist.protocol.reports import MemorySample
 Reader = Callable[[], tuple[int, int] | None]  # Gives the bytes now, and the most since its last.
 
 _FREE_READINGS = 40  # About five steps are read at every edge, however quick they are.
-_CPU_SHARE, _GPU_SHARE = 0.005, 0.02  # Of the time, for later ones. A GPU's host has some to spare.
+_CPU_SHARE, _GPU_SHARE = 0.0025, 0.02  # Of the time, for later ones. A GPU's host has more spare.
 _SAVED_SECONDS = 2.0  # For how long an unused share can be saved up.
 _TIMER_SECONDS = 0.01
 _RESTING_SECONDS = 0.1  # The timer's, while edges come quickly: each waking takes the GIL.
