@@ -195,6 +195,14 @@ def test_breaking_things(kernel):
     assert "[2] []" in results["debugger"].text
     assert re.search(r"> \d+ mean = torch.tensor", results["debugger"].text)
 
+    # After "Run All" the ranks have stopped. Going back gets three again, and the lesson goes on.
+    code = code_cells(9)
+    assert re.match(diagnoses["mismatch"], kernel.run(code["mismatch"].source).traceback)
+    for name in ("start", "precious"):
+        kernel.ok(code[name].source)
+    assert kernel.ok(code["check"].source).text == "[0-2] 'hours of training'"
+    kernel.ok(code["stop"].source)
+
 
 @pytest.mark.timeout(900)
 def test_fine_tuning(kernel):
@@ -213,6 +221,7 @@ def test_silent_bugs(kernel):
     assert len(drifts) == 4 and all("rank 0" in line and "grad" not in line for line in drifts)
     assert "the same, bit for bit" in text["together"]
     assert re.search(r"samples +(38|40) MiB", text["memory"]) and "view" in text["memory"]
+    assert re.search(r"The rest +(3[89]|4\d)[.\d]* MiB +0\n", text["memory"])
     assert not re.search(r"samples.* MiB", text["freed"])
 
 
