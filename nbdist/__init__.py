@@ -45,7 +45,7 @@ if TYPE_CHECKING:
         scatter,
     )
     from nbdist.protocol.status import RankStatus
-    from nbdist.training import log, safe_point
+    from nbdist.training import log, new_run, safe_point
 
 # Imported on first use, so that the notebook's kernel never pays for torch.
 _HOMES = {
@@ -55,7 +55,7 @@ _HOMES = {
     "client.jobs": "Job",
     "client.views.document": "Document",
     "protocol.status": "RankStatus",
-    "training": "log safe_point",
+    "training": "log new_run safe_point",
     "collectives.env": "get_rank get_world_size init_distributed_env is_main_proc print_on_main",
     "collectives.objects": "all_gather_object broadcast_object gather_object scatter_object",
     "collectives.tensors": "ReduceOp all_gather all_reduce barrier broadcast reduce reduce_tensor "
@@ -67,8 +67,8 @@ __all__ = [
     "RankError", "RankStatus", "ReduceOp", "StartError", "TrainingWarning", "all_gather",
     "all_gather_object", "all_reduce", "attach", "barrier", "broadcast", "broadcast_object",
     "check", "clusters", "comm", "current", "gather_object", "get_rank", "get_world_size",
-    "init_distributed_env", "is_main_proc", "log", "print_on_main", "reduce", "reduce_tensor",
-    "roles", "safe_point", "scatter", "scatter_object", "start",
+    "init_distributed_env", "is_main_proc", "log", "new_run", "print_on_main", "reduce",
+    "reduce_tensor", "roles", "safe_point", "scatter", "scatter_object", "start",
 ]  # fmt: skip
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 _PRINT_SECONDS = 5.0
 _RESERVED = ("rank", "time")
+_MAX_NAME = 200
 
 
 def safe_point() -> None:
@@ -39,11 +40,33 @@ def log(step: int | None = None, **values: Any) -> None:
         step = _whole(step)
     for key, value in values.items():
         if type(value) is not float or key in _RESERVED:
-            values[key] = _scalar(key, value)
+            values[key] = scalar(key, value)
     on_log(step, values)
 
 
 log._torchdynamo_disable = True  # type: ignore[attr-defined]  # Compiled code calls it as it is.
+
+
+def new_run(name: str | None = None) -> None:
+    """Make what is logged from here on a new run, which the chart draws as a line of its own.
+
+    Call it on every rank that logs. It makes no collective, and sets the count of steps back to
+    0. A step that goes back, with no restore, begins a new run too.
+
+    >>> for rate in (0.1, 0.01):
+    ...     nbdist.new_run(f"lr={rate}")
+    """
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"nbdist.new_run needs text for a name, not {name!r}. Give `str()` of it.")
+    if name is not None and not (name.strip() and name.isprintable() and len(name) <= _MAX_NAME):
+        raise ValueError(
+            f"nbdist.new_run cannot use the name {name[:_MAX_NAME]!r}. Give one line of at most "
+            f"{_MAX_NAME} printable characters, or no name."
+        )
+    on_new_run(str.__str__(name or ""))
+
+
+new_run._torchdynamo_disable = True  # type: ignore[attr-defined]
 
 
 def unwatched() -> AbstractContextManager[None]:
@@ -63,8 +86,8 @@ def _whole(step: Any) -> int:
     return number
 
 
-def _scalar(key: str, value: Any) -> Any:
-    """A float, or else a tensor on a GPU."""
+def scalar(key: str, value: Any) -> Any:
+    """Give a value as a float, or else as a tensor on a GPU. Raise TypeError for any other."""
     if key in _RESERVED:
         raise TypeError(f"nbdist.log records `{key}` by itself. Call yours `my_{key}`, say.")
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
@@ -97,15 +120,20 @@ class _Printer:
     def __init__(self) -> None:
         self._latest: dict[str, Any] = {}
         self._printed_at: float | None = None
+        atexit.register(self.flush)
 
     def add(self, step: int | None, values: dict[str, Any]) -> None:
         if os.environ.get("RANK", "0") != "0":
             return
         self._latest |= values if step is None else {"step": step, **values}
-        if self._printed_at is None:
-            atexit.register(self.flush)
         if self._printed_at is None or time.monotonic() - self._printed_at > _PRINT_SECONDS:
             self.flush()
+
+    def new_run(self, name: str) -> None:
+        if os.environ.get("RANK", "0") == "0":
+            self.flush()
+            print(f"New run: {name}" if name else "New run", flush=True)
+            self._printed_at = None
 
     def flush(self) -> None:
         latest, self._latest, self._printed_at = self._latest, {}, time.monotonic()
@@ -114,7 +142,9 @@ class _Printer:
             print(*shown, sep="  ", flush=True)
 
 
+_printer = _Printer()
 # A rank replaces these.
 on_safe_point: Callable[[], None] = lambda: None  # noqa: E731
 on_unwatched: Callable[[], AbstractContextManager[None]] = nullcontext
-on_log: Callable[[int | None, dict[str, Any]], None] = _Printer().add
+on_log: Callable[[int | None, dict[str, Any]], None] = _printer.add
+on_new_run: Callable[[str], None] = _printer.new_run

@@ -258,19 +258,38 @@ class Cluster:
                 print(chrome.save(picture.timeline, file))
         return picture
 
-    def metrics(self) -> list[dict[str, float]]:
-        """Give a dict for each call of `nbdist.log`, with its `rank`, `step`, `time` and values."""
-        return metrics.rows(self._session)
+    def metrics(
+        self,
+        *runs: str | int,
+        save: Path | None = None,
+        tensorboard: Path | None = None,
+        clear: bool = False,
+    ) -> list[dict[str, Any]]:
+        """Give a dict for each call of `nbdist.log`: `run_name`, `rank`, `step`, `time`, values.
 
-    def chart(self) -> "Document":
-        """Draw all that `nbdist.log` was given, as `%dist metrics` does."""
-        from nbdist.client.views import markup
-        from nbdist.client.views.chart import panels, picture
+        It can also write these runs as CSV or as TensorBoard's events, and then forget them.
+        """
+        with self._caller.wording():
+            rows = metrics.rows(self._session, runs)
+            if save is not None or tensorboard is not None or clear:
+                print(metrics.export(self._session, runs, save, tensorboard, clear))
+        return rows
 
-        mirror = metrics.Mirror(self._session)
-        mirror.refresh()
-        mirror.check_logged()
-        return picture.document(panels.of(mirror), mirror.marks, markup.as_of(), mirror.thinned)
+    def chart(
+        self,
+        *runs: str | int,
+        smooth: float = 0.0,
+        time: bool = False,
+        log: bool = False,
+        zoom: str | list[str] | None = None,
+    ) -> "Document":
+        """Draw these runs, or all, as `%dist metrics` does."""
+        from nbdist.client.views.chart import layout, picture
+
+        with self._caller.wording():
+            view = layout.View.of(smooth, time, log, zoom)
+            mirror = metrics.Mirror.of_logged(self._session, runs)
+            return picture.document(mirror, view.checked(layout.of(mirror)))
 
     # The ranks' life.
 

@@ -27,8 +27,8 @@ class Observer:
         """Ask the user for input, or give None if there is nobody to ask."""
         return None
 
-    def charted(self, run_id: int) -> None:
-        """Note that the job has begun to log numbers, in this run."""
+    def charted(self, era: int) -> None:
+        """Note that the job has begun to log numbers. Its chart begins with this era."""
 
     def tick(self) -> None:
         """Draw what is due. This is called often while the job runs."""

@@ -132,8 +132,8 @@ def _pass_on(
                         observer.say(f"TrainingWarning: {text}")
                 case requests.Failing(error) if not raised:
                     observer.failing(error.exception())
-                case requests.Charted(run_id):
-                    observer.charted(run_id)
+                case requests.Charted(era):
+                    observer.charted(era)
                 case requests.InputWanted(prompt, password) if guard:
                     with guard.cutting_short():
                         connection.send(requests.Input(observer.ask(prompt, password)), ticket)

@@ -8,7 +8,7 @@ import shlex
 import shutil
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -63,6 +63,7 @@ class Session:
         self.name = None if name is None else registry.checked(name)
         self.started = False  # By this client's last `start`, which may only have found it.
         self.on_comm: Callable[[requests.Comm, list[Any]], None] | None = None  # For widgets.
+        self.before_leaving = ExitStack()  # Its callbacks may still ask the cluster things.
         self._closed: str | None = _STOPPED  # What to say when it is used after that.
         self._restarting = False
         self._onlooker = onlooker
@@ -273,6 +274,7 @@ class Session:
         """End the ranks and all that they started, with whatever they hold, and wait for that."""
         if os.getpid() != self._process or not self.running:  # A forked child may be exiting.
             return
+        self.before_leaving.close()
         with InterruptGuard() as guard:
             replies.stop(self._connection, guard, self._found.record.pid)
             self._close(_STOPPED)
@@ -286,6 +288,7 @@ class Session:
                 "Start a cluster with --name to leave it running."
             )
         if self.running:
+            self.before_leaving.close()
             self._close(f"This client has detached from {self.name!r}. Attach to it again.")
 
     def leave(self) -> None:

@@ -12,11 +12,11 @@ from nbdist.protocol.options import BACKENDS, DEVICES, LAUNCHERS, START_OPTIONS
 from nbdist.ranksets import BadOption
 
 _FUNCTIONS = {"start": "nbdist.start", "attach": "nbdist.attach", "list": "nbdist.clusters"}
-_SWITCHES = {"restore", "setup", "trace", "off", "all", "follow", "force"}
+_SWITCHES = {"restore", "setup", "trace", "off", "all", "follow", "force", "clear"}
 _VALUED = {
     *START_OPTIONS,
     *("name", "idle_timeout", "ranks", "rank", "timeout", "output", "restarts"),
-    *("every", "dir", "keep", "back", "save"),
+    *("every", "dir", "keep", "back", "save", "tensorboard", "smooth", "zoom"),
 }
 _COMMAND = re.compile(r"`(%dist [^`]+|%%distributed[^`]*)`")
 _FLAG = r"(--[a-z][a-z-]*|-n)\b"

@@ -17,7 +17,7 @@ from nbdist.coordinator.jobs.job import ON_ANOTHER_NODE
 from nbdist.coordinator.scheduler import ENDING, Ending, Scheduler
 from nbdist.errors import DistributedError
 from nbdist.protocol import control, requests
-from nbdist.protocol.metrics import Logged
+from nbdist.protocol.metrics import Cursor, Logged
 from nbdist.protocol.mistakes import Observed
 from nbdist.protocol.status import ClusterStatus
 from nbdist.protocol.syncing import GetStamps, Update
@@ -142,8 +142,8 @@ class StateMachine:
                         self._send((client, 0), comm, frames)
             case events.FromHost(engine, Logged() as logged) if rank := cluster.rank_of(engine):
                 cluster.metrics.add(rank.rank, logged)
-                if self.scheduler.job is not None:
-                    self.scheduler.job.audience.chart(cluster.metrics.run_id)
+                if self.scheduler.job is not None and cluster.metrics.step is not None:
+                    self.scheduler.job.audience.chart(cluster.metrics.first_era)
             case events.FromHost(engine, Observed() as seen) if rank := cluster.rank_of(engine):
                 if self.scheduler.job is not None:
                     self.scheduler.job.judge(rank.rank, seen)
@@ -238,8 +238,10 @@ class StateMachine:
                 return self._send_output(whom, request)
             case requests.GetSnapshots():
                 return requests.Done(snapshots.describe(cluster))
-            case requests.GetMetrics(cursor, run_id):
-                return requests.Done(cluster.metrics.since(cursor, run_id))
+            case requests.GetMetrics(cursor, era):
+                return requests.Done(cluster.metrics.since(cursor or Cursor(), era))
+            case requests.ClearMetrics(identities):
+                cluster.metrics.clear(identities)
             case requests.Farewell():
                 cluster.farewell = request
             case GetStamps(folder):

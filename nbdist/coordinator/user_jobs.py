@@ -43,6 +43,7 @@ def run(job: Job, spec: requests.Run) -> Steps[dict[int, object]]:
 
 def _set_up(job: Job, spec: requests.Run, work: tasks.RunCell) -> Steps[dict[int, object]]:
     cluster = job.cluster
+    cluster.metrics.begin_cell(spec.size)
     flows: dict[int, checkpoints.Flow] = yield from cells.run(job, spec)
     flow, ranks = flows[min(flows)], None if len(flows) == spec.size else list(flows)
     cell = SetupCell(work, ranks, flow.binds, spec.cell_id)

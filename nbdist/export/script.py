@@ -209,6 +209,8 @@ class _Writer:
                 self._report(f"{magic}: a script takes no snapshot. {_CHECKPOINT}")
             case "restore" | "resume":
                 self._report(f"{magic}: a script restores nothing. {_CHECKPOINT}")
+            case "metrics" if options.save or options.tensorboard:
+                self._report(f"{magic}: a script prints what it logs, and writes no file of it.")
             case "cancel":
                 self._report(f"{magic}: in a script the background cell has run to its end.")
             case "start" | "restart":

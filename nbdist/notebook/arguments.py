@@ -163,7 +163,15 @@ def dist_parser() -> Parser:
 def _long_runs(command: Callable[[str, str], Parser]) -> None:
     command("wait", "Wait for the background job, and raise its error if it had one.")
     command("cancel", "Stop the background job, as the stop button would.")
-    command("metrics", "Chart all that nbdist.log has been given.")
+    add = command("metrics", "Chart what has been logged, with a line for each run.").add_argument
+    add("runs", nargs="*", metavar="RUN", help="names, numbers or patterns; all, if left out")
+    add("--save", metavar="FILE", help="write them as CSV")
+    add("--tensorboard", metavar="DIR", help="write them as TensorBoard's events, from now on too")
+    add("--clear", action="store_true", help="forget them")
+    add("--smooth", type=float, default=0.0, metavar="W", help="from 0, for none, to below 1")
+    add("--time", action="store_true", help="draw them against time, and not steps")
+    add("--log", action="store_true", help="use a logarithmic scale")
+    add("--zoom", action="append", metavar="[PANEL=]X:X[,Y:Y]", help="draw only this part")
     add = command("snapshot", "Keep variables' state, in memory that outlives a rank.").add_argument
     add("names", nargs="*", metavar="NAME", help="with no argument at all, say what is kept")
     add("--every", type=float, metavar="S", help="and again every S seconds, while a cell trains")

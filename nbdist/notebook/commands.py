@@ -5,7 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 from nbdist import ranksets
-from nbdist.client import api, discovery, jobs, overview, push_pull
+from nbdist.client import api, discovery, jobs, metrics, overview, push_pull
 from nbdist.client.cluster import Cluster
 from nbdist.client.session import Session
 from nbdist.notebook.auto import AutoMode
@@ -73,10 +73,16 @@ class Commands:
     def metrics(self) -> None:
         from nbdist.notebook.display import chart
 
-        if area := self._caller.area():
-            chart.show(_session(), area)
+        given = self._given
+        view = {"smooth": given.smooth, "time": given.time, "log": given.log, "zoom": given.zoom}
+        if given.save is not None or given.tensorboard is not None or given.clear:
+            print(
+                metrics.export(_session(), given.runs, given.save, given.tensorboard, given.clear)
+            )
+        elif area := self._caller.area():
+            chart.show(_session(), area, given.runs, **view)
         else:
-            print(self._cluster.chart())
+            print(self._cluster.chart(*given.runs, **view))
 
     def list(self) -> None:
         print(api.clusters())

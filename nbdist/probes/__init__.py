@@ -281,6 +281,16 @@ MISTAKES = Probe(
             _C._len_torch_dispatch_stack {_FRAMES}""",
     },
 )
+LIGHTNING_LOGS = Probe(
+    "optimisation",
+    "What Lightning logs does not reach the chart",
+    {
+        "lightning.pytorch.trainer.connectors.logger_connector.logger_connector": (
+            "_LoggerConnector.log_metrics"
+        ),
+        "lightning.pytorch.loops.fit_loop": "_FitLoop.on_run_start *._batches_that_stepped",
+    },
+)
 COMPILED_NAMES = Probe(
     "optimisation",
     "A compiled model's weights are saved and shown under its wrapper's names",

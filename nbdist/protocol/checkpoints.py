@@ -120,6 +120,7 @@ class Found:
     cell: JobCell | None = None  # A folder's, with its steps and how often it was written.
     steps: int = 0
     every: float | None = None
+    metrics: bytes = b""  # A folder's, from rank 0 alone.
 
 
 @dataclass(frozen=True)
@@ -223,3 +224,4 @@ class Publish(Work[bool], kind=Kind.CONCURRENT):
     accounts: Sequence[bytes]
     manifest: Mapping[str, object]
     keep: int | None  # How many it is to hold, if not as many as before.
+    metrics: bytes = b""

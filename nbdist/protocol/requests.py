@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from nbdist import errors
+from nbdist.protocol.metrics import Cursor
 from nbdist.protocol.options import Options
 from nbdist.protocol.reports import Site
 from nbdist.protocol.status import ClusterStatus
@@ -227,8 +228,13 @@ class GetSnapshots:
 class GetMetrics:
     """Answered with Points: those since an earlier answer's `cursor`, or all."""
 
-    cursor: tuple[int, int] = (0, 0)
-    run_id: int = 0  # The first that is wanted.
+    cursor: Cursor | None = None
+    era: int = 0  # The first that is wanted.
+
+
+@dataclass(frozen=True)
+class ClearMetrics:
+    identities: Sequence[str] | None  # Those of the runs to drop. None means all.
 
 
 @dataclass(frozen=True)
@@ -251,7 +257,8 @@ class Farewell:
     text: str = ""  # For their standard error.
 
 
-Question = GetStatus | GetEvents | GetStacks | GetOutput | Wait | GetSnapshots | GetMetrics
+_OfMetrics = GetMetrics | ClearMetrics
+Question = GetStatus | GetEvents | GetStacks | GetOutput | Wait | GetSnapshots | _OfMetrics
 
 # From the coordinator.
 
@@ -274,7 +281,7 @@ class Accepted:
 class Charted:
     """The job has logged its first number."""
 
-    run_id: int
+    era: int  # Where its chart begins.
 
 
 @dataclass(frozen=True)

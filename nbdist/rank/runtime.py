@@ -17,13 +17,14 @@ from nbdist import group, probes, training
 from nbdist.group.dispatch import Released
 from nbdist.group.world import World
 from nbdist.protocol import checkpoints, control, tasks
+from nbdist.protocol.metrics import NewRun
 from nbdist.protocol.reports import Ending, Report
 from nbdist.protocol.work import Frames, Traits, Work
 from nbdist.rank import activity, isolation, link, settings, tracebacks
 from nbdist.rank.environment import Environment
 from nbdist.rank.halt import Point, SafePoints
 from nbdist.rank.inbox import Inbox
-from nbdist.rank.integrations import compilations, optimizers
+from nbdist.rank.integrations import compilations, optimizers, trainers
 from nbdist.rank.interrupts import Interrupts
 from nbdist.rank.ipython import engine, event_loop, output, progress_bars, prompts
 from nbdist.rank.metrics import MetricsLog
@@ -72,6 +73,8 @@ class Runtime:
         self._output = output.Output(folder / f"{order.engine}.out", self.interrupts.take)
         self._log = MetricsLog(self._output.flush)
         training.on_log, self._output.metrics = self._log.add, self._log.take
+        training.on_new_run = lambda name: self._log.new_run(NewRun(name))
+        trainers.watch(self._log)
 
         compilations.watch()
 
@@ -320,7 +323,7 @@ class Runtime:
         if error is not None:
             failure, where = self._failure(work, error), tracebacks.innermost_users_line(error)
         self._steps.end(bool(halted), error is None, self.safe_points.steps)
-        self._log.await_gpu()
+        self._log.end_task()
         self._output.end()
         with self._reporting:
             self.ending, self._halted = ending, halted

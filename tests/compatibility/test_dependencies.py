@@ -10,7 +10,8 @@ ROOT = Path(__file__).parents[2]
 
 def test_every_package_that_is_imported_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    requirements = [*project["dependencies"], *project["optional-dependencies"]["mpi"]]
+    extras = project["optional-dependencies"]
+    requirements = [*project["dependencies"], *extras["mpi"], *extras["tensorboard"]]
     declared = {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in requirements}
     imported = set()
     for file in (ROOT / "nbdist").rglob("*.py"):

@@ -55,7 +55,7 @@ def test_the_chart_is_live_and_leaves_a_picture(tmp_path):
         lab.run("%dist restore")
         expect(caption).to_contain_text("at step 14,999")
         for words in (
-            "grey: run again later",
+            "grey: undone by a restore",
             "▼ visit",
             "■ snapshot",
             "◀ restore",
@@ -114,5 +114,5 @@ def test_the_chart_is_live_and_leaves_a_picture(tmp_path):
     (saved,) = [o.data for o in cell.outputs if "nbdist-chart" in o.data.get("text/html", "")]
     assert "at step 15,999" in saved["text/plain"]
     image = base64.b64decode(re.search(r"base64,([^\"]+)", saved["text/html"])[1]).decode()
-    assert ">50</text>" in image
+    assert ">50</text>" in image and "from 1.294 to 50" in saved["text/plain"]
     assert len(saved["text/html"]) < 60_000

@@ -1,11 +1,9 @@
-"""`nbdist.log`, what the coordinator keeps of it, and what a picture keeps of that."""
+"""What `nbdist.log` takes, and how it arrives."""
 
 import math
 import os
 import subprocess
 import sys
-import tracemalloc
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,9 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nbdist
-from nbdist.client.views.chart import panels, picture
-from nbdist.coordinator.cluster.metrics import Metrics
-from nbdist.protocol.metrics import POINT, Logged
 from nbdist.protocol.thinning import extremes
 from tests.gpu.support import needs_gpu
 from tests.long_runs.conftest import CPU_AND_GPU
@@ -38,7 +33,7 @@ for step in range(2):
 if rank: nbdist.log(step=np.int64(2), loss=w.sum() * torch.nan)
 """)
     *rows, last = sorted(since(two, before), key=lambda row: (row["step"], row["rank"]))
-    assert all(row.pop("time") > 0 for row in rows)
+    assert all(row.pop("time") > 0 and row.pop("run_name") for row in rows)
     same = {"half": 0.5, "flag": 1, "small": 2}
     assert rows == [{"rank": r, "step": s, "loss": r + s, **same} for s in (0, 1) for r in (0, 1)]
     assert (last["rank"], last["step"], math.isnan(last["loss"])) == (1, 2, True)
@@ -121,6 +116,22 @@ def test_a_script_prints_the_first_and_the_last():
     assert printed == [b"step 0  loss 0\nstep 98  loss 49\n", b""]
 
 
+def test_a_script_says_where_a_run_begins():
+    code = """import nbdist
+for name in ("a", None):
+    nbdist.new_run(name)
+    for i in range(3): nbdist.log(step=i, loss=i)"""
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
+    steps = ["step 0  loss 0", "step 2  loss 2"]
+    assert printed == ["New run: a", *steps, "New run", *steps]
+
+
+@pytest.mark.parametrize("name", [0.1, "", " ", "a\nb", "x" * 201])
+def test_a_runs_name_is_a_line_of_text(name):
+    with pytest.raises((TypeError, ValueError), match=r"nbdist\.new_run .*\. Give "):
+        nbdist.new_run(name)
+
+
 @given(st.lists(st.tuples(st.integers(0, 3), st.floats()), max_size=40))
 def test_thinning_keeps_each_groups_extremes_and_a_bad_value(points):
     groups, values = np.array([g for g, _ in points], int), np.array([v for _, v in points], float)
@@ -133,50 +144,3 @@ def test_thinning_keeps_each_groups_extremes_and_a_bad_value(points):
             assert pick(some[np.isfinite(some)], default=0) == pick(
                 every[np.isfinite(every)], default=0
             )
-
-
-def mirror_of(metrics):
-    found = metrics.since((0, 0), 0)
-    return SimpleNamespace(points=lambda: np.frombuffer(found.records, POINT), keys=found.keys)
-
-
-def test_memory_is_bounded_and_no_spike_is_lost():
-    metrics, odd = Metrics(most=4000), {(1, 777): 1e6, (0, 31_001): -5.0, (1, 12_345): math.nan}
-    for start in range(0, 50_000, 100):
-        for rank in range(2):
-            steps = range(start, start + 100)
-            metrics.add(
-                rank, Logged.of([("loss", s, 0.0, odd.get((rank, s), math.sin(s))) for s in steps])
-            )
-        assert len(mirror_of(metrics).points()) <= 4000
-    points = mirror_of(metrics).points()
-    assert odd.keys() <= set(points[["rank", "step"]].tolist())
-    assert list(points["step"][-100:]) == list(range(49_900, 50_000))
-    assert np.diff(np.unique(points["step"])).max() < 1000
-    (panel,) = panels.of(mirror_of(metrics))
-    assert (panel.curve.least.min(), panel.curve.most.max()) == (-5, 1e6)
-    assert "1 value not finite, first at step 12,345 on rank 1" in panel.summary
-
-
-def test_steps_that_were_run_again_are_set_apart_and_names_stay_text():
-    metrics, key = Metrics(), "<img src=x onerror=alert(1)>"
-    metrics.add(0, Logged.of([(key, step, 0.0, 100.0 if step > 4 else 1.0) for step in range(10)]))
-    metrics.begin_run()
-    metrics.add(0, Logged.of([(key, step, 0.0, 2.0) for step in range(5, 8)]))
-    (panel,) = panels.of(mirror_of(metrics))
-    assert list(panel.curve.mean) == [1] * 5 + [2] * 3
-    assert list(panel.undone.steps) == [5, 6, 7, 8, 9]
-    assert panel.summary == "2 at step 7 (rank 0), from 1 to 2"
-    assert key not in picture.document([panel], [], "now", False).html()
-
-
-def test_a_picture_makes_no_copy_of_all_its_points():
-    points = np.zeros(500_000, POINT)
-    points["step"], points["rank"] = divmod(np.arange(len(points)), 2)
-    points["value"] = points["rank"]
-    tracemalloc.start()
-    (panel,) = panels.of(SimpleNamespace(points=lambda: points, keys=["x"]))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert panel.summary == "0.5 at step 249,999 (mean of ranks 0-1), from 0 to 1"
-    assert peak < points.nbytes / 4

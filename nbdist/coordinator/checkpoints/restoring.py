@@ -8,6 +8,7 @@ from nbdist import ranksets
 from nbdist.coordinator.checkpoints import locating, snapshots, writing
 from nbdist.coordinator.cluster.checkpoint_state import CheckpointRecord
 from nbdist.coordinator.cluster.phases import JobPhase
+from nbdist.coordinator.cluster.runs import Bookmark
 from nbdist.coordinator.cluster.setup_cells import SetupCell
 from nbdist.coordinator.cluster.state import SILENCE_SECONDS, ClusterState, Steps
 from nbdist.coordinator.jobs import cells, lifecycle, procedures, recovery
@@ -68,7 +69,8 @@ def restore(job: Job, spec: requests.Restore, resumes: bool = False) -> Steps[Re
         if resumes:
             _check_is_own(job, found, spec.folder)
             _check_can_resume(found, located.values())
-        lines, outdated = yield from _prepare(job, spec, located, resumes)
+        with cluster.metrics.muted():
+            lines, outdated = yield from _prepare(job, spec, located, resumes)
     except (DistributedError, BadOption, KeyboardInterrupt) as error:
         yield from _abandon(job)
         if isinstance(error, KeyboardInterrupt):
@@ -87,7 +89,10 @@ def restore(job: Job, spec: requests.Restore, resumes: bool = False) -> Steps[Re
 
     age = wording.duration(max(0, cluster.clock.time() - found.time))
     cluster.metrics.mark("restore", f"restored the snapshot of {age} before")
-    cluster.metrics.begin_run()
+    bookmark = record.bookmark if record else cluster.metrics.load(found.metrics)
+    if bookmark is None:
+        lines.append("The folder's metrics are in a newer format, and were left. Upgrade nbdist.")
+    cluster.metrics.rewind(bookmark or Bookmark(), size, resumes)
     cluster.record("snapshot", "restored", f"it was {age} old")
     where = f"in {source}" if isinstance(source, str) else "in memory"
     what = "the job" if resumes else ", ".join(found.names) or "the variables"

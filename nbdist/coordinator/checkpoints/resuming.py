@@ -36,12 +36,14 @@ def run(job: Job, spec: requests.Run, work: tasks.RunCell) -> Steps[dict[int, ob
         fields = {name: getattr(cell, name) for name in ("code", "first_line", "command")}
         work = replace(work, resumes=True, **fields)
         cluster.cell_ranks = list(cell.ranks or range(spec.size))
+        cluster.metrics.resume_cell()
+    else:
+        cluster.metrics.begin_cell(spec.size)
     spec = replace(spec, work=dict.fromkeys(cluster.cell_ranks, work), restarts=cell.restarts)
     must_resume = spec.restarts > 0 or bool(job.is_script and cluster.checkpoints.plan)
     progress.enter(cell, must_resume)
     if spec.restarts:
         yield from _prepare_for_restarts(job, work)
-    cluster.metrics.begin_run()
     while True:
         try:
             return (yield from _run_once(job, spec, cell))
@@ -60,6 +62,11 @@ def _run_once(job: Job, spec: requests.Run, cell: JobCell) -> Steps[dict[int, ob
         if progress.steps or spec.restarts:
             job.cluster.trained.note(cell, progress.steps, finished=values is not None)
     progress.leave()
+    if behind := job.cluster.metrics.runs.left_behind():
+        job.audience.say(
+            f"What {ranksets.named(behind)} logged went on in the run before, since only other "
+            "ranks began a new one. Call `nbdist.new_run` on every rank that logs."
+        )
     if not job.is_script:  # Which has saved its own result.
         yield from _keep_the_result(job)
         yield from snapshots.take_after_cell(job)

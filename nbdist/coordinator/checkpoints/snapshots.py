@@ -202,6 +202,7 @@ def _copy(job: Job, plan: requests.TakeSnapshot, by_user: bool) -> Steps[_Draft]
             checkpoints.StoredCell(c.work.code, c.ranks, sorted(c.names))
             for c in cluster.setup.cells
         ],
+        bookmark=cluster.metrics.runs.bookmark(len(cluster.ranks)),
     )
     if job.visited is not None:
         state.carry_on(run)

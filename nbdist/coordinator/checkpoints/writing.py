@@ -131,7 +131,8 @@ def _write(
         shares = zip(ranks, *_share_out(listed), strict=True)
         orders = {r: checkpoints.WritePieces(buffer, folder, part, a, b) for r, a, b in shares}
         accounts = yield from _ask(cluster, write, orders)
-        publish = checkpoints.Publish(folder, part, accounts, manifest, plan.keep)
+        logged = cluster.metrics.dumps(record.bookmark)
+        publish = checkpoints.Publish(folder, part, accounts, manifest, plan.keep, logged)
         yield from _ask(cluster, write, {ranks[0]: publish})
     except _Failed as failure:
         cluster.record("snapshot", "not written", f"number {buffer.serial}")

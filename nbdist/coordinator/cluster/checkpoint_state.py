@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from nbdist.coordinator.cluster.runs import Bookmark
 from nbdist.diagnostics import wording
 from nbdist.protocol.checkpoints import Buffer, Health, JobCell, StoredCell
 from nbdist.protocol.requests import TakeSnapshot
@@ -14,6 +15,7 @@ from nbdist.ranksets import BadOption
 _SHARE = 0.01  # Of the time, for snapshots that no `every` has timed.
 _GROWTH = 100  # Weights that grow so many times over, from at least 1, may have diverged.
 _SOUND = Health()
+_UNLOGGED = Bookmark()
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class CheckpointRecord:
     trained: int = 0  # Its run's steps, as far as this coordinator has seen.
     health: Health = _SOUND
     best: Health = _SOUND  # The least of each figure in its run.
+    bookmark: Bookmark = _UNLOGGED  # Where the metrics stood.
 
     @property
     def suspect(self) -> bool:

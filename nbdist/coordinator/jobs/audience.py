@@ -66,10 +66,10 @@ class Audience:
         self.messages.append(message)
         self.tell(message)
 
-    def chart(self, run_id: int) -> None:
+    def chart(self, era: int) -> None:
         """Announce, once, that the job logs numbers."""
         if self._charted is None:
-            self._charted = requests.Charted(run_id)
+            self._charted = requests.Charted(era)
             self.tell(self._charted)
 
     def add(self, whom: Follower, only_waits: bool) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nbdist import ranksets
+from nbdist.client.metrics import Mirror
 from nbdist.client.observer import Observer
 from nbdist.client.output import merge
 from nbdist.client.output.console import ask_user
@@ -70,11 +71,11 @@ class CellView(Observer):
             self._messages.append(text)
             self._changed(0)
 
-    def charted(self, run_id: int) -> None:
+    def charted(self, era: int) -> None:
         from nbdist.notebook.display.chart import Chart
 
         if self._session is not None:
-            self._chart = Chart(self._session, run_id)
+            self._chart = Chart(Mirror(self._session, era))
 
     def footer(self, text: str) -> None:
         """Set the last line, which says how a background job stands."""

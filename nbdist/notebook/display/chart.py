@@ -1,14 +1,17 @@
 """Keeps the chart live in the page, and a picture of it in the notebook."""
 
+import shlex
 import threading
 import time
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from nbdist.client.metrics import Mirror
 from nbdist.client.session import Session
 from nbdist.client.views import markup
-from nbdist.client.views.chart import panels, picture
+from nbdist.client.views.chart import layout, picture
 from nbdist.errors import DistributedError
 from nbdist.notebook.display.output_area import Block, OutputArea, drawn
 
@@ -16,6 +19,7 @@ _REFRESH_SECONDS = 0.5
 _PICTURE_SECONDS, _PICTURE_SECONDS_UNDER_LIVE_VIEW = 2.0, 15.0
 _MAX_OF_A_CORE = 0.02
 _MESSAGE_BYTES = 4 * 2**20  # A whole number of points.
+_NEVER = 1e300
 
 
 class Chart:
@@ -24,8 +28,8 @@ class Chart:
     It has no thread: whoever shows it asks for its block. A reload may come on another.
     """
 
-    def __init__(self, session: Session, run_id: int) -> None:
-        self.mirror = Mirror(session, run_id)
+    def __init__(self, mirror: Mirror, view: layout.View | None = None) -> None:
+        self.mirror, self._view = mirror, view or layout.View()
         self._name = uuid.uuid4().hex
         self._lock = threading.Lock()
         self._block: Block | None = None
@@ -60,7 +64,7 @@ class Chart:
             with suppress(DistributedError):  # The cluster has gone, and the chart stays as it is.
                 news = self.mirror.refresh()
                 self._sent = -1 if news.whole else self._sent
-                tell |= bool(news.records) or news.marks != marks
+                tell |= bool(news.records) or news.marks != marks or news.stretches is not None
             if tell:
                 self._pictured = False
                 self._tell()
@@ -82,27 +86,62 @@ class Chart:
             bridge.has_plotly = True
         if self._sent < 0:
             bridge.on_reload(self._name, self._resend)
-        about |= {"keys": mirror.keys, "marks": mirror.marks, "stamp": self._stamp}
-        about |= {"note": picture.THINNED if mirror.thinned else ""}
         start, end = max(self._sent, 0), len(mirror.records)
         for at in range(start, end, _MESSAGE_BYTES) or [start]:
-            bridge.tell(about | {"at": at}, [bytes(mirror.records[at : at + _MESSAGE_BYTES])])
+            if at + _MESSAGE_BYTES >= end:  # The page draws once it has all the points.
+                about |= {"layout": _described(mirror), "view": vars(self._view)}
+            points = bytes(mirror.records[at : at + _MESSAGE_BYTES])
+            bridge.tell(about | {"at": at, "stamp": self._stamp}, [points])
         self._sent = end
 
     def _draw(self, live: bool) -> None:
         with self._lock:
-            found, when = panels.of(self.mirror), markup.as_of()
-            self._pictured = True
-            if found:
-                document = picture.document(found, self.mirror.marks, when, self.mirror.thinned)
+            when, self._pictured, self._block = markup.as_of(), True, None
+            if self.mirror.runs():
+                document = picture.document(self.mirror, self._view, when)
                 self._block = drawn(document, self._name, when, live)
 
 
-def show(session: Session, area: OutputArea) -> None:
-    """Chart everything so far, and follow a job that is running until that ends."""
-    chart = Chart(session, 0)
-    chart.mirror.refresh()
-    chart.mirror.check_logged()
+def _described(mirror: Mirror) -> dict[str, Any]:
+    """Give the layout as JSON can hold it, with the words that name its parts in a command."""
+    found = layout.of(mirror)
+    names, runs = {run.name for run in mirror.every_run()}, []
+
+    def named(name: str) -> dict[str, str]:
+        word = shlex.quote(name := markup.sendable(name))
+        return {"name": name, "word": word.replace("{", "{{").replace("}", "}}")}  # For IPython.
+
+    for run in found.runs:
+        by_number = {} if str(run.number) in names else {"word": str(run.number)}
+        runs.append({"number": run.number, **named(run.name), **by_number})
+    return {
+        "runs": runs,
+        "isAll": len(runs) == len({each.run for each in mirror.stretches} - {None}),
+        "tracks": {
+            str(place): track._replace(until=max(-_NEVER, min(track.until, _NEVER)))._asdict()
+            for place, track in found.tracks.items()
+        },
+        "panels": [
+            {
+                **named(panel.name),
+                "lines": [line._asdict() | named(line.name) for line in panel.lines],
+                "plotted": panel.plotted,
+                "byStep": panel.by_step,
+            }
+            for panel in found.panels
+        ],
+        "marks": found.marks,
+        "unit": found.unit,
+        "notes": found.notes,
+        "colours": layout.COLOURS,
+        "buckets": layout.BUCKETS,
+    }
+
+
+def show(session: Session, area: OutputArea, runs: Sequence[str], **choices: Any) -> None:
+    """Chart these runs, or all, and follow a job that is running until that ends."""
+    view, mirror = layout.View.of(**choices), Mirror.of_logged(session, runs)
+    chart = Chart(mirror, view.checked(layout.of(mirror)))
     if session.cluster_status().job is None:
         area.show([*filter(None, [chart.last_block()])])
         return

@@ -5,6 +5,7 @@
         .metadata             torch's, for this part alone. Format 1 has none.
         __R_0.distcp          torch's: what rank R wrote.
         rankR.index           Rank R's Index.
+        metrics.bin           What was logged, if anything. See coordinator/cluster/metrics.py.
         nbdist.json           The manifest: a version, the run, the part's number in the folder,
                               each file's SHA-256, the set-up cells, and the job that can go on.
 
@@ -29,7 +30,7 @@ import torch
 from nbdist.diagnostics import wording
 from nbdist.rank.checkpoint.index import VERSION, Index, Refused
 
-METADATA, MANIFEST = ".metadata", "nbdist.json"
+METADATA, MANIFEST, METRICS = ".metadata", "nbdist.json", "metrics.bin"
 KEEP = 2
 _PART = re.compile(r"snapshot-[0-9a-f]{16}-\d+")
 
@@ -99,6 +100,12 @@ class FolderSource:
             self._indexes[rank] = Index.loads(file.read_bytes())
             self._indexes[rank].run = self.manifest["run"]
         return self._indexes[rank]
+
+    def metrics(self) -> bytes:
+        if METRICS not in self.manifest["files"]:
+            return b""
+        self._verify(file := self.part / METRICS)
+        return file.read_bytes()
 
     def piece(self, rank: int, key: str) -> torch.Tensor:
         from torch.distributed.checkpoint.metadata import MetadataIndex

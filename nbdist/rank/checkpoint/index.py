@@ -73,7 +73,7 @@ class Index:
     pieces: dict[str, Piece] = field(default_factory=dict)
     plain: dict[str, tuple[Path, Any]] = field(default_factory=dict)  # For torch's own loader.
     random: Mapping[str, Any] = field(default_factory=dict)
-    log: tuple[int, Sequence[str]] = (0, ())
+    log: tuple[Any, ...] = (0, ())  # The count of `nbdist.log`.
     image: bytes = b""  # All that a job needs to go on, apart from what is among the pieces.
     run: str = ""
 

@@ -28,8 +28,7 @@ _WRITING = (
 class StepCount(Protocol):
     """The step that `nbdist.log` counts, when it is given none."""
 
-    step: int
-    seen: set[str]
+    count: tuple[Any, ...]
 
 
 class CheckpointManager:
@@ -109,7 +108,7 @@ class CheckpointManager:
     ) -> checkpoints.Saved:
         nbytes = saving.size_of(index)
         index.random = randomness.capture(self._device)  # A loader's `state_dict` may draw some.
-        index.log = self._count.step, sorted(self._count.seen)
+        index.log = self._count.count
         if order.folder is not None:
             importlib.import_module(_WRITING)
             if order.by_user:
@@ -134,6 +133,7 @@ class CheckpointManager:
             source = on_disk = folder.FolderSource(where, back)
             on_disk.verify(self._rank, self._size)
             stored = _from_manifest(on_disk.manifest)
+            stored["metrics"] = on_disk.metrics() if self._rank == 0 else b""
         else:
             source = self._store.source(where)
         place = self._rank, self._size, self._device
@@ -154,7 +154,7 @@ class CheckpointManager:
         self._note_identities(index, named.tensors)
         restored = [*named.tensors.values(), *runs.tensors_of(restore.values)]
         self._store.runs.mark(index.run, index.variables, restored)
-        self._count.step, self._count.seen = index.log[0], set(index.log[1])
+        self._count.count = index.log
         if named.reshards:
             return list(named.losses()) if self._rank == 0 else []
         randomness.restore(index.random, self._device)

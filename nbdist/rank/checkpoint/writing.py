@@ -117,6 +117,9 @@ def _publish(order: Publish) -> bool:
         place.relative_path = f"{part.name}/{place.relative_path}"
     _write_durably(draft := part / "published", pickle.dumps(whole))
     files[folder.METADATA] = folder.digest(part / folder.METADATA)
+    if order.metrics:
+        _write_durably(part / folder.METRICS, order.metrics)
+        files[folder.METRICS] = folder.digest(part / folder.METRICS)
     earlier = [each for each in folder.parts(root) if each.path != part]
     for old in earlier:
         if not (old.path / folder.METADATA).exists():  # Format 1 has it only beside its part.

@@ -47,9 +47,7 @@ class Output:
         self.widgets = OutputWidgets()
         self.timestamps = Timestamps()
         self.busy = False
-        self.metrics: Callable[[], Logged | None] = lambda: (
-            None
-        )  # Gives what has been logged meanwhile.
+        self.metrics: Callable[[], Iterable[Logged]] = tuple  # What has been logged meanwhile.
         self._take_interrupt = take_interrupt
         self._task = 0
         self._queue: deque[_Write] = deque()
@@ -173,7 +171,7 @@ class Output:
             self._read_raw()
             if self._stdout is not None and (pieces := self._stdout.read()):
                 self._publish(Printed(self._task, pieces, is_stdout=True))
-            if (logged := self.metrics()) is not None:
+            for logged in self.metrics():
                 self._publish(logged)
             taken = [self._queue.popleft() for _ in range(len(self._queue))]
             if taken:

@@ -1,121 +1,192 @@
-// A chart's points, and their thinning for a window of steps. No extreme is thinned away.
+// A chart's points, and their reduction to a window. No extreme is thinned away.
+// The saved picture does the same in chart/curves.py, and a test compares their numbers.
 
 const POINT_BYTES = 32; // As POINT in protocol/metrics.py.
 
-/** One logged value's points, on all ranks, in the order of their arrival. */
-export class Series {
-  steps = [];
-  values = [];
-  ranks = [];
-  runs = []; // Each with its number, its first place in the arrays, and its least step.
-  bad = 0;
-  last = { step: -Infinity, sum: 0, count: 0 };
+/** One stretch's points of one name. Their steps and their times only rise. */
+class Column {
+  length = 0;
+  steps = new Float64Array(16);
+  times = new Float64Array(16);
+  values = new Float64Array(16);
 
-  add(step, value, rank, run) {
-    let current = this.runs.at(-1);
-    if (current?.run !== run) {
-      this.runs.push((current = { run, start: this.steps.length, least: step }));
-      this.last.step = -Infinity;
-    }
-    current.least = Math.min(current.least, step);
-    if (step > this.last.step) this.last = { step, sum: 0, count: 0 };
-    if (step === this.last.step) (this.last.sum += value), this.last.count++;
-    if (!Number.isFinite(value)) this.bad++;
-    this.steps.push(step);
-    this.values.push(value);
-    this.ranks.push(rank);
-  }
-
-  /** Lines by rank, or one under "all". Steps that a later run ran again are under "undone". */
-  thin(from, to, count, byRank) {
-    const lines = new Map();
-    const bad = new Map();
-    const scale = count / Math.max(to - from, 1e-9);
-    const { steps, values, ranks } = this;
-    // A line must enter and leave the window, so the nearest step on each side counts too.
-    let before = -Infinity;
-    let after = Infinity;
-    for (const step of steps) {
-      if (step < from && step > before) before = step;
-      if (step > to && step < after) after = step;
-    }
-    let cut = Infinity;
-    let end = steps.length;
-    for (const { start, least } of this.runs.toReversed()) {
-      for (let i = start; i < end; i++) {
-        const step = steps[i];
-        if (step < before || step > after) continue;
-        const bucket = step < from ? 0 : step > to ? count + 2 : 1 + Math.floor((step - from) * scale);
-        if (!Number.isFinite(values[i])) {
-          if (!bad.has(bucket)) bad.set(bucket, { step, text: `${values[i]} on rank ${ranks[i]}` });
-          continue;
-        }
-        const name = step >= cut ? "undone" : byRank ? ranks[i] : "all";
-        let line = lines.get(name);
-        if (!line) lines.set(name, (line = new Buckets(count + 3)));
-        line.add(bucket, step, values[i]);
+  add(step, time, value) {
+    if (this.length === this.steps.length) {
+      for (const name of ["steps", "times", "values"]) {
+        const old = this[name];
+        (this[name] = new Float64Array(2 * old.length)).set(old);
       }
-      [cut, end] = [Math.min(cut, least), start];
     }
-    return { lines, bad: [...bad.values()] };
+    this.steps[this.length] = step;
+    this.times[this.length] = time;
+    this.values[this.length++] = value;
   }
 }
 
-class Buckets {
-  constructor(count) {
-    for (const name of ["count", "steps", "sum", "least", "most", "leastAt", "mostAt"]) {
-      this[name] = new Float64Array(count);
+export class Points {
+  columns = new Map(); // By key, and then by stretch.
+
+  /** `bytes` is a DataView. */
+  read(bytes) {
+    for (let at = 0; at < bytes.byteLength; at += POINT_BYTES) {
+      const [stretch, key] = [bytes.getUint32(at + 24, true), bytes.getUint16(at + 28, true)];
+      let own = this.columns.get(key);
+      if (!own) this.columns.set(key, (own = new Map()));
+      let column = own.get(stretch);
+      if (!column) own.set(stretch, (column = new Column()));
+      const step = bytes.getUint32(at, true) + bytes.getInt32(at + 4, true) * 2 ** 32;
+      column.add(step, bytes.getFloat64(at + 8, true), bytes.getFloat64(at + 16, true));
     }
   }
 
-  add(i, step, value) {
-    const first = this.count[i]++ === 0;
-    this.steps[i] += step;
-    this.sum[i] += value;
-    if (first || value < this.least[i]) (this.least[i] = value), (this.leastAt[i] = step);
-    if (first || value > this.most[i]) (this.most[i] = value), (this.mostAt[i] = step);
+  /** One name's series, by run. Those among `old` that have not changed keep their results. */
+  series(line, tracks, old) {
+    const parts = new Map();
+    for (const [stretch, column] of this.columns.get(line.key) ?? []) {
+      const track = tracks[stretch];
+      if (!track) continue;
+      if (!parts.has(track.run)) parts.set(track.run, []);
+      parts.get(track.run).push({ ...track, column, standing: count(column.times, column.length, (time) => time <= track.until) });
+    }
+    const found = new Map();
+    for (const [run, own] of parts) {
+      const [now, before] = [new Series(own, line.better), old?.get(run)];
+      found.set(run, before?.basis === now.basis ? before : now);
+    }
+    return found;
+  }
+}
+
+/** How many of the first `length` numbers pass a test that only an early part of them passes. */
+function count(numbers, length, passes) {
+  let low = 0;
+  while (low < length) {
+    const middle = (low + length) >> 1;
+    if (passes(numbers[middle])) low = middle + 1;
+    else length = middle;
+  }
+  return low;
+}
+
+/** One run's points of one name. */
+class Series {
+  constructor(parts, better) {
+    Object.assign(this, { parts, better });
+    this.basis = JSON.stringify(parts.map(({ column, standing, origin }) => [column.length, standing, origin]));
+  }
+
+  span(byTime) {
+    const ends = this.parts.flatMap(({ column: { times, steps, length }, origin }) =>
+      byTime ? [times[0] - origin, times[length - 1] - origin] : [steps[0], steps[length - 1]],
+    );
+    return [ends.reduce((a, b) => Math.min(a, b)), ends.reduce((a, b) => Math.max(a, b))];
+  }
+
+  /** The last and the best of the ranks' means at a step, and the range of the values. */
+  get scores() {
+    if (this.known) return this.known;
+    const eras = new Map();
+    for (const part of this.parts) eras.set(part.era, [...(eras.get(part.era) ?? []), part]);
+    const { better } = this;
+    let [last, lastStep, best, bestStep, least, most, bad] = [NaN, null, NaN, null, Infinity, -Infinity, 0];
+    for (const [, parts] of [...eras].sort((a, b) => a[0] - b[0])) {
+      const next = new Uint32Array(parts.length);
+      for (;;) {
+        let step = Infinity;
+        for (let p = 0; p < parts.length; p++) if (next[p] < parts[p].standing) step = Math.min(step, parts[p].column.steps[next[p]]);
+        if (step === Infinity) break;
+        let sum = 0;
+        let size = 0;
+        for (let p = 0; p < parts.length; p++) {
+          const { steps, values } = parts[p].column;
+          for (; next[p] < parts[p].standing && steps[next[p]] === step; size++) {
+            const value = values[next[p]++];
+            sum += value;
+            if (!Number.isFinite(value)) bad++;
+            else (least = Math.min(least, value)), (most = Math.max(most, value));
+          }
+        }
+        (last = sum / size), (lastStep = step);
+        if (better && Number.isFinite(last) && !(last * better <= best * better)) (best = last), (bestStep = step);
+      }
+    }
+    return (this.known = { last, lastStep, best, bestStep, least, most, bad });
+  }
+
+  /** Its buckets in a window: by rank or under "all", those of each undone era, and bad values. */
+  reduce([from, to], size, byTime, byRank) {
+    const wanted = String([from, to, byTime, byRank]);
+    if (this.reduced?.wanted === wanted) return this.reduced;
+    const [lines, undone, bad] = [new Map(), new Map(), new Map()];
+    for (const { column, origin, standing, rank, era } of this.parts) {
+      const [xs, shift] = byTime ? [column.times, origin] : [column.steps, 0];
+      for (const [start, end, group, name] of [[0, standing, lines, byRank ? rank : "all"], [standing, column.length, undone, era]]) {
+        if (start === end) continue;
+        if (!group.has(name)) group.set(name, new Buckets(from, to, size));
+        // A line must enter and leave the window, so the nearest point on each side counts too.
+        const first = Math.max(start, count(xs, end, (x) => x - shift < from) - 1);
+        const last = Math.min(end, Math.max(start, count(xs, end, (x) => x - shift <= to)) + 1);
+        const note = (bucket, x, value) => bad.has(bucket) || bad.set(bucket, { x, text: `${value} on rank ${rank}` });
+        group.get(name).add(xs, shift, column.values, first, last, note);
+      }
+    }
+    return (this.reduced = { wanted, lines, undone: [...undone.values()], bad: [...bad.values()] });
+  }
+}
+
+/** The first and the last hold the nearest points outside the window. */
+class Buckets {
+  constructor(from, to, size) {
+    Object.assign(this, { from, to, size });
+    for (const name of ["count", "xs", "sum", "least", "most", "leastAt", "mostAt"]) this[name] = new Float64Array(size + 2);
+  }
+
+  add(xs, shift, values, start, end, noteBad) {
+    const { from, to, size, count, sum, least, most, leastAt, mostAt, xs: total } = this;
+    const scale = size / (to - from || 1);
+    for (let at = start; at < end; at++) {
+      const x = xs[at] - shift;
+      const value = values[at];
+      const i = x < from ? 0 : x > to ? size + 1 : 1 + Math.min(size - 1, ((x - from) * scale) | 0);
+      if (!Number.isFinite(value)) {
+        noteBad(i, x, value);
+        continue;
+      }
+      if ((i === 0 || i > size) && count[i] && x !== leastAt[i]) {
+        if (i ? x > leastAt[i] : x < leastAt[i]) continue;
+        count[i] = total[i] = sum[i] = 0;
+      }
+      const first = count[i]++ === 0;
+      total[i] += x;
+      sum[i] += value;
+      if (first || value < least[i]) (least[i] = value), (leastAt[i] = x);
+      if (first || value > most[i]) (most[i] = value), (mostAt[i] = x);
+    }
   }
 
   get used() {
     return [...this.count.keys()].filter((i) => this.count[i]);
   }
 
-  band() {
+  /** With a `weight`, the means are a moving average, which its start does not bias. */
+  curve(weight) {
     const used = this.used;
-    const each = (of) => used.map(of);
+    let [total, count] = [0, 0];
+    const smoothed = (mean) => (weight ? (total = total * weight + mean) / (count = count * weight + 1) : mean);
     return {
-      x: each((i) => this.steps[i] / this.count[i]),
-      mean: each((i) => this.sum[i] / this.count[i]),
-      least: each((i) => this.least[i]),
-      most: each((i) => this.most[i]),
+      x: used.map((i) => this.xs[i] / this.count[i]),
+      mean: used.map((i) => smoothed(this.sum[i] / this.count[i])),
+      least: used.map((i) => this.least[i]),
+      most: used.map((i) => this.most[i]),
     };
   }
 
-  /** Each bucket's extremes, at their own steps. */
+  /** Each bucket's extremes, at their own places. */
   zigzag() {
     const points = this.used.flatMap((i) => {
       const both = [[this.leastAt[i], this.least[i]], [this.mostAt[i], this.most[i]]];
       return this.count[i] === 1 ? [both[0]] : both.sort((a, b) => a[0] - b[0]);
     });
-    return { x: points.map((point) => point[0]), y: points.map((point) => point[1]) };
-  }
-}
-
-export class Curves {
-  series = new Map(); // By the key's number.
-  first = Infinity;
-  last = -Infinity;
-
-  /** `bytes` is a DataView. */
-  read(bytes) {
-    for (let at = 0; at < bytes.byteLength; at += POINT_BYTES) {
-      const step = bytes.getUint32(at, true) + bytes.getInt32(at + 4, true) * 2 ** 32;
-      const key = bytes.getUint16(at + 28, true);
-      let series = this.series.get(key);
-      if (!series) this.series.set(key, (series = new Series()));
-      series.add(step, bytes.getFloat64(at + 16, true), bytes.getUint16(at + 30, true), bytes.getUint32(at + 24, true));
-      this.first = Math.min(this.first, step);
-      this.last = Math.max(this.last, step);
-    }
+    return { x: points.map((point) => point[0]), mean: points.map((point) => point[1]) };
   }
 }
