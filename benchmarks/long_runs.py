@@ -1,10 +1,7 @@
-"""What visits, logging and the chart cost: python -m benchmarks.long_runs [chart]"""
+"""What visits and logging cost: python -m benchmarks.long_runs"""
 
 import statistics
-import sys
-import tempfile
 import time
-from pathlib import Path
 
 import nbdist
 
@@ -74,32 +71,7 @@ def logging() -> None:
             print(f"nbdist.log of {what}: {1e6 * median:.1f} µs, or {1e6 * mean:.1f} with sending")
 
 
-def chart() -> None:
-    from playwright.sync_api import expect
-
-    from tests.display.lab import Lab
-
-    toggle = """box => { const began = performance.now(); box.click();
-        return new Promise(go => requestAnimationFrame(() => go(performance.now() - began))) }"""
-    for points in (10**5, 10**6):
-        with tempfile.TemporaryDirectory() as folder, Lab(Path(folder)) as lab:
-            lab.create("chart.ipynb")
-            lab.run(f"%load_ext nbdist\n%dist start -n {RANKS} --device cpu")
-            steps = points // RANKS
-            cell = lab.run(
-                f"%%distributed\nfor i in range({steps}): nbdist.log(i, x=i * 7919 % 1009)"
-            )
-            expect(cell.locator(".js-plotly-plot")).to_be_visible()
-            expect(cell).to_contain_text(f"at step {steps - 1:,}")
-            box = cell.get_by_label("a line per rank")
-            redraws = [box.evaluate(toggle) / 1e3 for _ in range(REPEATS)]
-            print(f"The chart of {points:,} points, from a click to its frame: {spread(redraws)}")
-
-
 if __name__ == "__main__":
-    if sys.argv[1:] == ["chart"]:
-        chart()
-    else:
-        for layers in (9, 86):
-            visits(layers)
-        logging()
+    for layers in (9, 86):
+        visits(layers)
+    logging()

@@ -51,7 +51,7 @@ def charted(driver):
     return model
 
 
-@pytest.mark.long_if(lambda options: options == "gpu")
+@pytest.mark.long_if(when=lambda options: options == "gpu")
 @CPU_AND_GPU
 def test_trainer(start, tmp_path, monkeypatch):  # noqa: F811
     monkeypatch.chdir(tmp_path)
@@ -64,7 +64,7 @@ def test_trainer(start, tmp_path, monkeypatch):  # noqa: F811
         assert all(logged) and model.lines(ours) == {"run-1": logged[0], "run-2": logged[1]}
 
 
-@pytest.mark.long_if(lambda package: package == "pytorch_lightning")
+@pytest.mark.long_if(when=lambda package: package == "pytorch_lightning")
 @pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
 def test_lightning(start, tmp_path, monkeypatch, package):  # noqa: F811
     monkeypatch.chdir(tmp_path)

@@ -73,7 +73,7 @@ def _panel(layout: Layout, view: View, panel: Panel, series: _All) -> Markup:
     for at, line in enumerate(panel.lines):
         hue = "" if compares else f".hue{at % len(layouts.COLOURS)}"
         stroke = tag(f"span.stroke{hue}", _STROKES[at % len(_STROKES)])
-        label = [stroke, line.name] if several else []
+        label = [stroke, line.name + ("" if compares else ":")] if several else []
         own = "" if compares else _summary(series[layout.runs[0].number, line.key], view)
         parts.append(tag("span.line" if several else "span", *label, f" {own}"))
     blocks = [tag("div.caption", tag("b", panel.name), *parts)]

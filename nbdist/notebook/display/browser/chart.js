@@ -77,7 +77,8 @@ export class Chart {
     }
     this.layout = message.layout;
     this.stamp.textContent = message.stamp;
-    this.refresh();
+    if (message.stamp === "live") this.refresh();
+    else this.draw(); // What says that it is final must not show an earlier state.
   }
 
   /** Soon, and so rarely that drawing takes a small share of the page's time. */
@@ -170,7 +171,7 @@ export class Chart {
     const of = (line, run) => this.series.get(line.key).get(run.number)?.scores;
     const parts = lines.map((line, at) => {
       const stroke = make("span", `nbdist-stroke ${compares ? "" : `nbdist-hue${at % colours.length}`}`, DASHES[at % DASHES.length][1]);
-      return make("span", several ? "nbdist-line" : "", ...(several ? [stroke, line.name] : []), compares ? "" : ` ${summary(of(line, runs[0]))}`);
+      return make("span", several ? "nbdist-line" : "", ...(several ? [stroke, line.name] : []), compares ? "" : `${several ? ":" : ""} ${summary(of(line, runs[0]))}`);
     });
     caption.replaceChildren(make("b", "", name), ...parts);
     if (!compares) return scores.replaceChildren();
