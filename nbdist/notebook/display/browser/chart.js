@@ -169,6 +169,9 @@ export class Chart {
     const { runs, colours } = this.layout;
     const [several, compares] = [lines.length > 1, runs.length > 1];
     const of = (line, run) => this.series.get(line.key).get(run.number)?.scores;
+    const basis = JSON.stringify([lines, runs, this.shown.map((run) => [run.number, ...lines.map((line) => of(line, run))])]);
+    if (basis === scores.basis) return;
+    scores.basis = basis;
     const parts = lines.map((line, at) => {
       const stroke = make("span", `nbdist-stroke ${compares ? "" : `nbdist-hue${at % colours.length}`}`, DASHES[at % DASHES.length][1]);
       return make("span", several ? "nbdist-line" : "", ...(several ? [stroke, line.name] : []), compares ? "" : `${several ? ":" : ""} ${summary(of(line, runs[0]))}`);
@@ -223,7 +226,7 @@ export class Chart {
     const margin = x ? 0 : Math.max((span[1] - span[0]) * 0.02, byTime ? 1e-6 : 0.5);
     const across = [(span[0] - margin) / size, (span[1] + margin) / size];
     const down = y ?? extent([...bands, ...lines], across, log);
-    const traces = [...bands, ...lines, badges(lines, across, down)];
+    const traces = [...joined(bands), ...(lines.length > MAX_IN_HOVER ? joined(lines) : lines), badges(lines, across, down)];
     for (const kind of Object.keys(SIGNS)) {
       const some = signs.filter((sign) => sign.kind === kind && span[0] <= sign.x && sign.x <= span[1]);
       if (some.length) traces.push(signTrace(some, kind, size)), seen.add(kind);
@@ -252,11 +255,24 @@ function summary(scores) {
   return [...words, bestStep !== null && `best ${number(best)} at step ${whole(bestStep)}`].filter(Boolean).join(", ");
 }
 
+/** Make one trace, with gaps, of those that look alike. plotly's time goes by their number. */
+function joined(traces) {
+  const groups = new Map();
+  for (const trace of traces) {
+    const look = JSON.stringify([trace.mode, trace.line, trace.fillcolor, trace.hovertemplate]);
+    groups.set(look, [...(groups.get(look) ?? []), trace]);
+  }
+  return [...groups.values()].map((group) => {
+    const column = (name) => group[0][name] && [].concat(...group.flatMap((trace) => [trace[name], [null]])).slice(0, -1);
+    return { ...group[0], x: column("x"), y: column("y"), hovertext: column("hovertext") };
+  });
+}
+
 function band({ x, least, most, mean }, colour, curves, log) {
-  const joined = Math.ceil((x.length * curves) / MAX_BAND_POINTS);
-  const starts = [...x.keys()].filter((i) => i % joined === 0 && (!log || mean[i] > 0));
-  const low = starts.map((i) => Math.min(...least.slice(i, i + joined))).map((value, at) => (log && value <= 0 ? mean[starts[at]] : value));
-  const high = starts.map((i) => Math.max(...most.slice(i, i + joined)));
+  const wide = Math.ceil((x.length * curves) / MAX_BAND_POINTS);
+  const starts = [...x.keys()].filter((i) => i % wide === 0 && (!log || mean[i] > 0));
+  const low = starts.map((i) => Math.min(...least.slice(i, i + wide))).map((value, at) => (log && value <= 0 ? mean[starts[at]] : value));
+  const high = starts.map((i) => Math.max(...most.slice(i, i + wide)));
   const across = starts.map((i) => x[i]);
   const opacity = Math.round(50 / Math.sqrt(curves)).toString(16).padStart(2, "0");
   // It has an outline, so that a spike of one step shows.
@@ -265,16 +281,16 @@ function band({ x, least, most, mean }, colour, curves, log) {
 }
 
 function curveLine({ x, mean, least, most }, name, color, dash, width) {
-  const spread = least?.some((each, i) => each !== most[i]) && least.map((each, i) => [each, most[i]]);
+  const label = inPlot(name);
   return {
     x,
     y: mean,
-    name: inPlot(name),
+    name: label,
     mode: x.length < FEW ? "lines+markers" : "lines",
     line: { color, width, dash },
     marker: { size: 2.8 * width },
-    customdata: spread || undefined,
-    hovertemplate: `${inPlot(name)}: %{y:.4~g}${spread ? " (%{customdata[0]:.4~g} to %{customdata[1]:.4~g})" : ""}<extra></extra>`,
+    hovertext: mean.map((value, i) => `${label}: ${number(value)}${least?.[i] < most?.[i] ? ` (${range({ least: least[i], most: most[i] })})` : ""}`),
+    hovertemplate: "%{hovertext}<extra></extra>",
   };
 }
 

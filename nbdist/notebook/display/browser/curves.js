@@ -142,26 +142,39 @@ class Buckets {
   }
 
   add(xs, shift, values, start, end, noteBad) {
-    const { from, to, size, count, sum, least, most, leastAt, mostAt, xs: total } = this;
+    const { from, to, size } = this;
     const scale = size / (to - from || 1);
-    for (let at = start; at < end; at++) {
-      const x = xs[at] - shift;
+    const place = (x) => (x < from ? 0 : x > to ? size + 1 : 1 + Math.min(size - 1, Math.floor((x - from) * scale)));
+    for (let at = start, stop; at < end; at = stop) {
+      const i = place(xs[at] - shift);
+      stop = Math.max(at + 1, count(xs, end, (x) => place(x - shift) <= i));
+      if ((i === 0 || i > size) && this.count[i]) {
+        const nearer = (this.leastAt[i] - (xs[at] - shift)) * (i ? 1 : -1);
+        if (nearer < 0) continue;
+        if (nearer > 0) this.count[i] = this.xs[i] = this.sum[i] = 0;
+      }
+      const bad = this.fill(i, xs, shift, values, at, stop);
+      if (bad >= 0) noteBad(i, xs[bad] - shift, values[bad]);
+    }
+  }
+
+  /** Add points to one bucket, and give the place of one that is not finite, or -1. */
+  fill(i, xs, shift, values, start, end) {
+    let size = 0, total = 0, sum = 0, least = Infinity, most = -Infinity, low = start, high = start, bad = -1;
+    for (let at = end - 1; at >= start; at--) {
       const value = values[at];
-      const i = x < from ? 0 : x > to ? size + 1 : 1 + Math.min(size - 1, ((x - from) * scale) | 0);
-      if (!Number.isFinite(value)) {
-        noteBad(i, x, value);
+      if (value - value !== 0) {
+        bad = at;
         continue;
       }
-      if ((i === 0 || i > size) && count[i] && x !== leastAt[i]) {
-        if (i ? x > leastAt[i] : x < leastAt[i]) continue;
-        count[i] = total[i] = sum[i] = 0;
-      }
-      const first = count[i]++ === 0;
-      total[i] += x;
-      sum[i] += value;
-      if (first || value < least[i]) (least[i] = value), (leastAt[i] = x);
-      if (first || value > most[i]) (most[i] = value), (mostAt[i] = x);
+      size++, (total += xs[at] - shift), (sum += value);
+      if (value <= least) (least = value), (low = at);
+      if (value >= most) (most = value), (high = at);
     }
+    if (!this.count[i] || least < this.least[i]) (this.least[i] = least), (this.leastAt[i] = xs[low] - shift);
+    if (!this.count[i] || most > this.most[i]) (this.most[i] = most), (this.mostAt[i] = xs[high] - shift);
+    (this.count[i] += size), (this.xs[i] += total), (this.sum[i] += sum);
+    return bad;
   }
 
   get used() {
