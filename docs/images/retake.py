@@ -107,6 +107,31 @@ while step < 10_000:
     step += 1
     nbdist.log(step=step, loss=loss, lr=opt.param_groups[0]["lr"])"""
 
+SWEEP = """%%distributed
+for lr in (0.3, 0.1, 0.03):
+    nbdist.new_run(f"lr={lr}")
+    train(lr)"""
+
+SWEEP_SETUP = """%%distributed
+def train(lr):
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(16, 64), torch.nn.ReLU(), torch.nn.Linear(64, 2)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
+    opt, score = torch.optim.SGD(model.parameters(), lr=lr), torch.nn.functional.cross_entropy
+    x = torch.randn(4000, 16)
+    y = (x[:, 0] * x[:, 1] + x[:, 2] + 0.3 * torch.randn(4000) > 0).long()
+    torch.manual_seed(rank)
+    for step in range(600):
+        batch = torch.randint(500, (64,))
+        loss = score(model(x[batch]), y[batch])
+        opt.zero_grad(); loss.backward(); opt.step()
+        nbdist.log(step, **{"train/loss": loss})
+        if step % 50 == 49:
+            with torch.no_grad():
+                guess = model.module(x[500:])
+            nbdist.log(step, **{"val/loss": score(guess, y[500:])})
+            nbdist.log(step // 50, accuracy=(guess.argmax(1) == y[500:]).float().mean())"""
+
 
 def take(lab: Lab, name: str, first: Locator, last: Locator) -> None:
     first.evaluate("node => node.scrollIntoView({block: 'center'})")
@@ -169,3 +194,10 @@ with tempfile.TemporaryDirectory() as folder, Lab(Path(folder), 1000, 1200, scal
     job.get_by_label("log scale").check()
     lab.page.mouse.move(0, 0)
     take(lab, "chart.png", job, job)
+    lab.run("%dist cancel")
+    lab.run("%dist metrics --clear")
+    lab.run(SWEEP_SETUP)
+    sweep = lab.run(SWEEP)
+    expect(sweep.locator(".nbdist-chart .nbdist-stamp")).to_contain_text("as of")
+    expect(sweep.locator(".js-plotly-plot")).to_have_count(2)
+    take(lab, "runs.png", sweep, sweep)

@@ -53,6 +53,10 @@ class MetricsLog:
     def add(self, step: int | None, values: dict[str, Any]) -> None:
         if not self._keys.issuperset(values):
             self._admit(values)
+        self.add_unchecked(step, values)
+
+    def add_unchecked(self, step: int | None, values: dict[str, Any]) -> None:
+        """Add values whose names do not count among the user's."""
         last, is_given = self._last, step is not None
         if step is None:
             step = self._step + (not self._seen.isdisjoint(values))

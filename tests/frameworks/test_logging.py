@@ -84,4 +84,6 @@ fabric = lightning.Fabric(accelerator="cpu")
 for step in range(2):
     fabric.log("loss", torch.tensor(step), step)
     fabric.log_dict({"time": 3, "note": "text", 7: 1}, step=step)""")
-    assert (model.lines(), model.lines("my_time")) == ({"run-1": [0, 1]}, {"run-1": [3, 3]})
+    many = "fabric.log_dict({f'layer{n}': 0 for n in range(300)} | {'loss': 2}, 2)"
+    assert "not 'layer252'" in "".join(driver.run(f"{many}; nbdist.log(own=1)").printed)
+    assert (model.lines(), model.lines("my_time")) == ({"run-1": [0, 1, 2]}, {"run-1": [3, 3]})

@@ -6,6 +6,7 @@ No wrapper is on the stack at a safe point, and none raises for a value that it 
 
 import functools
 import operator
+import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -14,7 +15,7 @@ from typing import Any
 
 from nbdist import probes, training
 from nbdist.group.after_import import after_import
-from nbdist.protocol.metrics import NewRun
+from nbdist.protocol.metrics import MAX_KEYS, NewRun
 from nbdist.rank.metrics import MetricsLog
 
 _CONNECTOR = "trainer.connectors.logger_connector.logger_connector"
@@ -35,6 +36,8 @@ def watch(log: MetricsLog) -> None:
 class _Relay:
     def __init__(self, log: MetricsLog) -> None:
         self._log = log
+        self._names: set[str] = set()
+        self._was_full = False
         self._evaluated: dict[str, Any] = {}
         self._inside = threading.local()  # A wrapper is running, and has heard what it passes on.
 
@@ -96,7 +99,7 @@ class _Relay:
         def heard(*arguments: Any, **named: Any) -> Any:
             if getattr(inside, "now", False):
                 return method(*arguments, **named)
-            with suppress(TypeError, ValueError):  # A step that is no number, or too many names.
+            with suppress(TypeError, ValueError):  # A step that is no whole number.
                 listener(*arguments, **named)
             inside.now = True
             try:
@@ -112,11 +115,21 @@ class _Relay:
         values = {}
         for key, value in metrics.items():
             name = f"my_{key}" if key in ("rank", "time") else str(key)
-            if name != "step":
+            if name != "step" and self._has_room(name):
                 with suppress(TypeError):
                     values[name] = training.scalar(name, value)
         if values:
-            self._log.add(step, values)
+            self._log.add_unchecked(step, values)
+
+    def _has_room(self, name: str) -> bool:
+        if name not in self._names and len(self._names) == MAX_KEYS and not self._was_full:
+            self._was_full = True
+            print(
+                f"The chart takes {MAX_KEYS} of a trainer's names: not {name!r}.", file=sys.stderr
+            )
+        if len(self._names) < MAX_KEYS:
+            self._names.add(name)
+        return name in self._names
 
 
 def _with_split(key: str) -> str:

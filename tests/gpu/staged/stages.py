@@ -11,6 +11,7 @@ _NEVER = (
     "tests/display/test_lab_reload.py",
     "tests/hosted",
     "tests/install",
+    "tests/runs/test_files.py",
 )
 
 
@@ -30,7 +31,7 @@ STAGES = (
     Stage("hardware", 4.5, ("tests/faults/test_steps.py", "tests/faults/test_nccl_hazards.py")),
     Stage("memory", 3, ("tests/faults/test_memory.py",), alone=True),
     Stage("scripts", 3, ("tests/scripts",)),
-    Stage("snapshots", 6, ("tests/long_runs",)),
+    Stage("snapshots", 6, ("tests/long_runs", "tests/runs")),
     Stage("drill", 4, ("tests/gpu", "tests/transports/test_gpu.py", "tests/group")),
     Stage("benchmarks", 5, alone=True),
     *(
