@@ -193,6 +193,8 @@ def test_every_flag_that_suits_a_script_is_an_argument():
         known = keywords(call)
         if "options" in known:
             known |= keywords("nbdist.start")
+        if parser is commands["metrics"]:
+            known |= keywords("cluster.chart")
         flags = {action.dest for action in parser._actions if action.option_strings}
         if parser is arguments.cell_parser():
             flags -= {"n", "on", "local", "background"}  # Those are start, attach and submit.

@@ -183,6 +183,7 @@ def test_a_variable_called_notebook_stays_the_users(export):
         ("%dist fly", "%dist fly was left out"),
         ("%dist restart", "keeps its first ranks"),
         ("%%distributed --background\nnbdist.log(x=1)", "runs this cell to its end"),
+        ("%dist metrics --save runs.csv", "writes no file of it"),
         ("%%distributed --restarts 2\nx = 1", "--max-restarts"),
         ("%dist snapshot model --every 5", "takes no snapshot"),
         ("%dist restore --dir run", "restores nothing"),

@@ -2,12 +2,14 @@
 
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from tests.long_runs.conftest import CPU_AND_GPU
 from tests.runs.model import Model
+from tests.support.leaks import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -34,6 +36,7 @@ def lines(cluster):
     return model.lines()
 
 
+@pytest.mark.long_if(when=lambda options: options == "gpu")
 @CPU_AND_GPU
 def test_a_sweep_outlives_a_death_and_comes_back_from_its_folder(start, tmp_path):
     driver = start()
@@ -54,21 +57,44 @@ def test_a_sweep_outlives_a_death_and_comes_back_from_its_folder(start, tmp_path
 
 
 @pytest.mark.long
-def test_a_script_resumes_with_its_runs(start, tmp_path):
+def test_a_resume_on_another_cluster_goes_on_with_its_run(start, tmp_path):
+    driver, died, enough = start(), tmp_path / "died", str(tmp_path / "enough")
+    died.touch()
+    driver.run(f"DIED = {str(died)!r}")
+    waits = f"while (rate, step) == (2, 1) and not os.path.exists({enough!r}): nbdist.safe_point()"
+    driver.background(f"{SWEEP}        {waits}")
+    wait_until(lambda: len(driver.cluster.metrics()) == 12)
+    driver.snapshot([], every=600, folder=tmp_path / "kept")
+    driver.until_written()
+    driver.cluster.stop(force=True)
+    Path(enough).touch()
+    cluster = start().cluster
+    cluster.resume(tmp_path / "kept")
+    assert lines(cluster) == LINES and len(cluster.metrics()) == 24
+
+
+@pytest.mark.long
+def test_a_scripts_runs_are_in_its_folder(tmp_path):
     head = "import torch, nbdist, torch.distributed as dist\ndist.init_process_group('gloo')\n"
     names = "rank, device, DIED = dist.get_rank(), 'cpu', 'died'"
-    (tmp_path / "sweep.py").write_text(head + names + SWEEP + "assert os.path.exists('enough')")
-    flags = ["--nproc-per-node=2", "--snapshot-dir=kept", "--snapshot-every=0.001", "--restarts=1"]
+    tail = "while not os.path.exists('enough'): nbdist.safe_point()"
+    (tmp_path / "sweep.py").write_text(head + names + SWEEP + tail)
+    flags = ["--nproc-per-node=2", "--snapshot-dir=kept", "--snapshot-every=0.5", "--restarts=1"]
+
+    def kept():
+        model = Model()
+        with suppress(OSError, ValueError):  # None has been written, or it has been replaced.
+            last = max(tmp_path.glob("kept/*/nbdist.json"), key=lambda file: file.stat().st_mtime)
+            model.metrics.load(last.with_name("metrics.bin").read_bytes())
+        return model.lines()
+
     command = [sys.executable, "-m", "nbdist", "run", *flags, "sweep.py"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=100)
-    assert "AssertionError" in done.stderr
-    (tmp_path / "enough").touch()
-    subprocess.run(command, cwd=tmp_path, check=True, timeout=100)
-    model = Model()
-    last = max(tmp_path.glob("kept/*/metrics.bin"), key=lambda file: file.stat().st_mtime)
-    model.metrics.load(last.read_bytes())
-    found = model.lines()
-    assert found and all(line == LINES[name][: len(line)] for name, line in found.items())
+    with subprocess.Popen(command, cwd=tmp_path) as script:
+        try:
+            wait_until(lambda: kept() == LINES, 90)
+        finally:
+            (tmp_path / "enough").touch()
+    assert script.returncode == 0 and (tmp_path / "died").exists()
 
 
 def test_the_first_format_opens():
