@@ -54,6 +54,7 @@ ENGINE = Probe(
             IPEngine.init_connector IPEngine.start_heartbeat""",
         "ipykernel.kernelbase": """Kernel._publish_status Kernel.pre_handler_hook
             Kernel.post_handler_hook""",
+        "ipykernel.iostream": "IOPubThread._event_pipes",
         "IPython.core.application": "BaseIPythonApplication.init_crash_handler",
         "asyncio": "_enter_task _leave_task _get_running_loop _set_running_loop",
         "multiprocessing.context": "_default_context._default_context",

@@ -51,7 +51,7 @@ def charted(driver):
     return model
 
 
-@pytest.mark.long_if(when=lambda options: options == "gpu")
+@pytest.mark.long_if(when=lambda options: options == "gpu")  # noqa: F811
 @CPU_AND_GPU
 def test_trainer(start, tmp_path, monkeypatch):  # noqa: F811
     monkeypatch.chdir(tmp_path)

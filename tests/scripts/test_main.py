@@ -223,3 +223,17 @@ def test_what_it_sets_before_importing_torch_counts(script):
         print(torch.get_num_threads(), end="")
     """
     assert script(code).ends().out == script(code, runner=TORCHRUN).ends().out != "11"
+
+
+@pytest.mark.long
+def test_a_slow_exit_ends_well(script):
+    """Every 10 s ipykernel closes ended threads' sockets, and by then the main one counts."""
+    assert (
+        "done"
+        in script("""
+        import atexit, time
+        atexit.register(lambda: (time.sleep(11), print("done")))
+    """)
+        .ends()
+        .out
+    )

@@ -4,6 +4,7 @@ import importlib
 import json
 import pickle
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -75,6 +76,9 @@ def start(order: Spawn, url: str, key: str, folder: Path, output: RankOutput) ->
             buffers = [pickle.dumps(message), *frames]
             content = {"output_of": message.task} if isinstance(message, Output) else {}
             self._send(self.iopub_socket, MESSAGE_TYPE, content, ident=b"nbdist", buffers=buffers)
+            # It closes ended threads' pipes, and a script's main thread ends before its exit does.
+            if isinstance(pipes := self.iopub_socket._event_pipes, dict):
+                pipes.pop(threading.main_thread(), None)
 
         def _divert(self, stream: Any, message: Any, content: Any = None, **rest: Any) -> Any:
             """Send displays with the prints, so that they keep their order and their cell."""
