@@ -61,31 +61,19 @@ def main() -> None:
         expect(chart).not_to_contain_text("only the extremes")
         chart.scroll_into_view_if_needed()
 
-        tools = lab.page.context.new_cdp_session(lab.page)
-        tools.send("Performance.enable")
-
-        def busy() -> float:
-            found = tools.send("Performance.getMetrics")["metrics"]
-            return next(each["value"] for each in found if each["name"] == "ThreadTime")
-
-        def timed(action: str, repeats: int) -> tuple[list[float], float]:
-            """Give each turn's time, and the processor time of the page's thread for one."""
+        def timed(action: str, repeats: int) -> list[float]:
             script = TIMED.replace("ACTION", action)
-            chart.evaluate(script, 0)
-            before = busy()
-            seconds = [chart.evaluate(script, turn + 1) for turn in range(repeats)]
-            return seconds, (busy() - before) / repeats
+            return [chart.evaluate(script, turn) for turn in range(repeats + 1)][1:]
 
         ours = {what: timed(action, REPEATS) for what, action in ACTIONS.items()}
-        peer, _ = timed(PEER, 3)
+        peer = timed(PEER, 3)
     print(f"{RUNS} runs of {POINTS:,} points. Zooming plotly.js with them all: {spread(peer)}")
-    for what, (seconds, working) in ours.items():
+    for what, seconds in ours.items():
         median = statistics.median(seconds)
-        print(
-            f"  {what}: {spread(seconds)}, with {1e3 * working:.0f} ms of processor time; "
-            f"{median / statistics.median(peer):.2f} of the peer's; "
-            f"100 ms {'met' if median <= TARGET_SECONDS else 'missed'}"
-        )
+        ratio, verdict = statistics.median(peer) / median, "missed"
+        if median <= TARGET_SECONDS:
+            verdict = "met"
+        print(f"  {what}: {spread(seconds)}, {ratio:.1f}x; 100 ms {verdict}")
 
 
 if __name__ == "__main__":
