@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from nbdist import errors
 from nbdist.protocol.debugging import Commands, Paused, SetBreakpoints
+from nbdist.protocol.metrics import Cursor
 from nbdist.protocol.options import Options
 from nbdist.protocol.reports import Site
 from nbdist.protocol.status import ClusterStatus
@@ -228,8 +229,13 @@ class GetSnapshots:
 class GetMetrics:
     """Answered with Points: those since an earlier answer's `cursor`, or all."""
 
-    cursor: tuple[int, int] = (0, 0)
-    run_id: int = 0  # The first that is wanted.
+    cursor: Cursor | None = None
+    era: int = 0  # The first that is wanted.
+
+
+@dataclass(frozen=True)
+class ClearMetrics:
+    identities: Sequence[str] | None  # Those of the runs to drop. None means all.
 
 
 @dataclass(frozen=True)
@@ -252,7 +258,8 @@ class Farewell:
     text: str = ""  # For their standard error.
 
 
-Question = GetStatus | GetEvents | GetStacks | GetOutput | Wait | GetSnapshots | GetMetrics
+_OfMetrics = GetMetrics | ClearMetrics
+Question = GetStatus | GetEvents | GetStacks | GetOutput | Wait | GetSnapshots | _OfMetrics
 
 # From the coordinator.
 
@@ -275,7 +282,7 @@ class Accepted:
 class Charted:
     """The job has logged its first number."""
 
-    run_id: int
+    era: int  # Where its chart begins.
 
 
 @dataclass(frozen=True)
