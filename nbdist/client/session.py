@@ -92,6 +92,11 @@ class Session:
         return f"The coordinator has died, and the ranks end with it. {logs}\n{said}".strip()
 
     @property
+    def crashed(self) -> bool:
+        """Whether it is `lost` because its coordinator died, and not because it was stopped."""
+        return self.running and self._connection.died
+
+    @property
     def ended(self) -> bool:
         """Whether it is over for this client, and not just in the middle of a restart."""
         return not self._restarting and self._connection.ended is not None

@@ -43,8 +43,10 @@ LAYOUTS = {
 
 def drawn(html):
     """The words in a report's picture, which must be well-formed."""
-    [source] = re.findall(r"data:image/svg\+xml;base64,([^\"]+)", html)
-    return list(ElementTree.fromstring(base64.b64decode(source)).itertext())
+    for source in re.findall(r"data:image/svg\+xml;base64,([^\"]+)", html):
+        ElementTree.fromstring(base64.b64decode(source))
+    table = ElementTree.fromstring(re.search("<table.*</table>", html)[0])
+    return [words.strip() for words in table.itertext()]
 
 
 @pytest.mark.slow

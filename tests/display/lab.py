@@ -123,6 +123,27 @@ class Lab:
         )
         self.page.locator("#jupyterlab-splash").wait_for(state="detached")
 
+    def show_files(self):
+        """Open the file browser, as JupyterLab's default layout has it."""
+        self.page.evaluate("jupyterapp.shell.activateById('filebrowser')")
+        expect(self.page.locator("#filebrowser")).to_be_visible()
+
+    def write(self, name, *sources):
+        """Open a new notebook that has been saved with these cells, and give them."""
+        kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+        cells = [nbformat.v4.new_code_cell(source) for source in sources]
+        notebook = nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel})
+        nbformat.write(notebook, self.folder / name)
+        self.open(name)
+        return [self.page.locator(".jp-Notebook .jp-Cell").nth(at) for at in range(len(cells))]
+
+    def rerun(self, index):
+        self._on_panel(
+            """panel.content.activeCellIndex = argument;
+            await jupyterapp.commands.execute("notebook:run-cell")""",
+            index,
+        )
+
     def save(self):
         self._on_panel("await panel.context.save()")
 

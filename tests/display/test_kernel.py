@@ -80,6 +80,34 @@ def test_a_dashboard_shows_a_death_follows_restarts_and_ends_with_the_ranks(note
     )
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [
+        # The dashboard looks just as the coordinator has gone, before the session knows why.
+        "session = nbdist.current()._session; close = session._close\n"
+        "session._close = lambda why: (time.sleep(1), close(why))\n"
+        "session.leave()",
+        pytest.param("!nbdist stop elsewhere", marks=pytest.mark.long),
+    ],
+)
+def test_a_clean_end_leaves_the_last_table(notebook, ending):
+    notebook.ok("import time, nbdist")
+    dashboard = notebook.ok("%dist start -n 2" + " --name elsewhere" * ending.startswith("!"))
+    notebook.ok(ending)
+    notebook.until(lambda: dashboard.text.startswith("The ranks have stopped."))
+    assert states(dashboard) == ["idle", "idle"]
+    assert not [text for text in dashboard.history if "dead" in text]
+    notebook.run("%dist stop")
+
+
+def test_a_fifth_dashboard_marks_the_first(notebook, dashboard):
+    notebook.ok("%dist status\n" * 3)
+    assert "nbdist-mount" in dashboard.shown("text/html")[0]
+    notebook.ok("%dist status")
+    assert dashboard.text.startswith("Not live: there are newer dashboards.")
+    assert "nbdist-mount" not in dashboard.shown("text/html")[0]
+
+
 def test_trace_shows_values_before_and_after(notebook, dashboard):
     cell = notebook.ok(
         "%%distributed --trace\nx = torch.tensor([rank + 1.0, 0.5])\ndist.all_reduce(x)\nx += 100"

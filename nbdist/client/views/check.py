@@ -5,20 +5,21 @@ from dataclasses import dataclass, field
 from math import isfinite, log10
 from typing import Literal, NamedTuple
 
+from nbdist import ranksets
 from nbdist.client.views import svg
-from nbdist.client.views.document import Document, Figure, Table, Text
+from nbdist.client.views.document import Document, Figure, Table, Text, Tone
 from nbdist.client.views.markup import Markup, tag
 
 State = Literal["right", "wrong", "apart"]  # One that is apart differs, to no effect.
 _COLUMNS = ("layer", "layout", "forward ↓", "backward ↑", "step")
 _COLOURS = {"right": "#2f9e5b", "wrong": "#e0483e", "apart": "#c98a1b"}
-_SYMBOLS = {"right": "✓", "wrong": "✕", "apart": "≠"}
-_LINE, _TILE, _BAR, _MARK = 20, 40, 56, 136
+_TONES: dict[State, Tone] = {"right": "good", "wrong": "broken", "apart": "odd"}
+_LINE, _TILE, _BAR = 20, 56, 48
 _DECADES = 8  # A bar is empty at 1e-8, and full at 1.
 _MAX_PILED = 4
 _LEGEND = (
-    "A number is the distance from the reference, over the reference's norm. Its bar is on a log "
-    "scale, with a tick at the tolerance. Colours are ranks, and piled boxes are copies."
+    "A number is the distance from the reference, over the reference's norm. A bar has it on a log "
+    "scale, with a tick at the tolerance. A box is a rank's part, and piled boxes are copies."
 )
 _APART = "≠ marks an output that is laid out in some other way, or that nothing depends on."
 
@@ -79,8 +80,8 @@ def report(sentence: str, place: str | None, notes: Sequence[str], rows: list[Ro
     findings = [Text(sentence, "good" if place is None else "broken")]
     findings += (Text(note, "minor") for note in notes)
     shown = list(_folded(rows, place))
-    table = Table(_COLUMNS, [[_label(r), r.layout, *map(_words, r.marks)] for r in shown])
-    picture = tag("div.tall", svg.embedded(_picture(shown, place), sentence))
+    table = Table(_COLUMNS, [_cells(row, place) for row in shown])
+    picture = tag("div.block.tall", table.html())
     blocks: list[Text | Table | Figure] = [Figure(picture, ["", *table.lines()])]
     blocks.append(Text(_LEGEND, "minor", legend=True))
     if any(mark and mark.state == "apart" for row in shown for mark in row.marks):
@@ -137,64 +138,50 @@ def _label(row: Row) -> str:
     return "  " * (len(parents) + (row.name != "loss")) + last + f" ({row.kind})" * bool(row.kind)
 
 
-def _words(mark: Mark | None) -> str:
-    if mark is None:
-        return ""
+def _cells(row: Row, place: str | None) -> list[Text]:
+    label = _label(row)
+    indent = (len(label) - len(label.lstrip())) // 2
+    name = Text(label.lstrip(), "broken" if row.name == place else "", indent=indent)
+    shapes = [shape for tile in row.tiles for shape in _tile(tile)]
+    layout = Text(row.layout, icon=svg.image(_TILE, _LINE, shapes, font_size=10) if shapes else "")
+    return [name, layout, *(_distance(mark) if mark else Text("") for mark in row.marks)]
+
+
+def _distance(mark: Mark) -> Text:
+    words = "0" if not mark.error else f"{mark.error:.1e}".replace("e-0", "e-").replace("e+0", "e")
     if mark.state == "right" and mark.tolerance >= 1:
-        return "✓ only rounding"  # As is a gradient that is zero in exact arithmetic.
-    number = "0" if not mark.error else f"{mark.error:.1e}".replace("e-0", "e-").replace("e+0", "e")
-    return f"{_SYMBOLS[mark.state]} {number if isfinite(mark.error) else 'not finite'}"
+        words = "only rounding"  # As is a gradient that is zero in exact arithmetic.
+    elif not isfinite(mark.error):
+        words = "not finite"
+    return Text(words, _TONES[mark.state], icon=_bar(mark))
 
 
-def _picture(rows: Sequence[Row], place: str | None) -> str:
-    tile_at = svg.LETTER * max(len(_label(row)) for row in rows) + 12
-    marks_at = tile_at + _TILE + 20 + svg.LETTER * max(len(row.layout) for row in rows)
-    columns = [at for at in range(3) if any(row.marks[at] for row in rows)]
-    starts = {column: marks_at + at * _MARK for at, column in enumerate(columns)}
-    width = marks_at + len(columns) * _MARK + 24
-    heads = [(4, "layer"), (tile_at, "layout"), *((x, _COLUMNS[2 + c]) for c, x in starts.items())]
-    shapes = [svg.text(x, 14, words, font_weight="bold") for x, words in heads]
-    for number, row in enumerate(rows, 1):
-        top, label = number * _LINE, _label(row)
-        if row.name == place or (row.kind and number % 2):
-            colour = _COLOURS["wrong"] if row.name == place else svg.GREY
-            opacity = 0.2 if row.name == place else 0.06
-            shapes.append(svg.box(0, width, top, top + _LINE, fill=colour, opacity=opacity))
-        indent = (len(label) - len(label.lstrip())) * 5
-        shapes.append(svg.text(4 + indent, top + 14, label.strip()))
-        shapes += (shape for tile in row.tiles for shape in _tile(tile, tile_at, top + 2))
-        shapes.append(svg.text(tile_at + _TILE + 8, top + 14, row.layout))
-        for column, x in starts.items():
-            if mark := row.marks[column]:
-                shapes += _bar(mark, x, top)
-    ranks = sorted({rank for row in rows for tile in row.tiles for rank in tile.ranks})
-    top = (len(rows) + 1) * _LINE + 4
-    for at, rank in enumerate(ranks[: len(svg.PASTELS)]):
-        shapes.append(svg.box(4 + 60 * at, 60 + 60 * at, top, top + 16, fill=_colour(rank)))
-        shapes.append(svg.text(32 + 60 * at, top + 12, f"rank {rank}", "middle", fill=svg.INK))
-    return svg.image(width, top + _LINE, shapes)
-
-
-def _tile(tile: Tile, x: float, y: float) -> Iterator[Markup]:
-    left, right = x + tile.left * _TILE, x + tile.right * _TILE
-    top, bottom = y + tile.top * (_LINE - 4), y + tile.bottom * (_LINE - 4)
+def _tile(tile: Tile) -> Iterator[Markup]:
+    """Draw a part of a tensor, and name its ranks if there is room."""
+    left, right = tile.left * _TILE, tile.right * _TILE
+    top, bottom = tile.top * _LINE, tile.bottom * _LINE
     ranks = tile.ranks[:_MAX_PILED]
-    dx, dy = (side / (2 * len(ranks) + 1) for side in (right - left, bottom - top))
+    dx, dy = (min(side / (2 * len(ranks) + 1), 1.5) for side in (right - left, bottom - top))
     for behind, rank in enumerate(reversed(ranks)):  # Copies are a pile of cards.
         ahead = len(ranks) - 1 - behind
         edges = left + ahead * dx, right - behind * dx, top + behind * dy, bottom - ahead * dy
         yield svg.box(*edges, fill=_colour(rank), stroke=svg.GREY, stroke_width=0.5)
+    name = ranksets.label(tile.ranks)
+    if bottom - top >= _LINE / 2 and 6 * len(name) <= right - left:
+        yield svg.text((left + right) / 2, (top + bottom) / 2 + 3.6, name, "middle", fill=svg.INK)
 
 
-def _bar(mark: Mark, x: float, top: float) -> Iterator[Markup]:
+def _bar(mark: Mark) -> str:
     def along(value: float) -> float:
-        return x + _BAR * min(max(1 + log10(value or 1e-30) / _DECADES, 0), 1)
+        return _BAR * min(max(1 + log10(value or 1e-30) / _DECADES, 0), 1)
 
-    colour, tick = _COLOURS[mark.state], along(mark.tolerance)
-    yield svg.box(x, x + _BAR, top + 7, top + 13, opacity=0.15)
-    yield svg.box(x, along(mark.error), top + 7, top + 13, fill=colour)
-    yield svg.box(tick - 0.5, tick + 0.5, top + 4, top + 16)
-    yield svg.text(x + _BAR + 6, top + 14, _words(mark), fill=colour)
+    tick = along(mark.tolerance)
+    shapes = [
+        svg.box(0, _BAR, 3, 9, opacity=0.15),
+        svg.box(0, along(mark.error), 3, 9, fill=_COLOURS[mark.state]),
+        svg.box(tick - 0.5, tick + 0.5, 0, 12),
+    ]
+    return svg.image(_BAR, 12, shapes)
 
 
 def _colour(rank: int) -> str:

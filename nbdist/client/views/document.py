@@ -10,6 +10,8 @@ from nbdist.client.views.markup import Markup, joined, tag
 
 Tone = Literal["", "good", "odd", "broken", "minor"]
 _LONG = 40
+_NARROW = 324  # Pixels, inside an output of 340.
+_UNBROKEN = 14  # A column reads well with this many letters to a line.
 # A narrow table breaks a line anywhere but in a shape, a size or a rank's name.
 _WITHIN_A_TERM = re.compile(r"(?<=\d,) (?=\d)|(?<=\d) (?=[KMGT]iB|B\b)|(?<=rank) |(?<=ranks) ")
 _SYMBOLS = {"good": "✓ ", "odd": "≠ ", "broken": "✕ "}
@@ -25,6 +27,7 @@ class Text(NamedTuple):
     indent: int = 0
     image: str = ""
     legend: bool = False  # It explains an image, so the text form has no use for it.
+    icon: str = ""  # A small SVG before the words, which says what they say.
 
     @property
     def plain(self) -> str:
@@ -40,13 +43,24 @@ class Text(NamedTuple):
         if len(words) < _LONG:
             words = _WITHIN_A_TERM.sub("\N{NO-BREAK SPACE}", words)
         inner = tag("code", words) if self.code else joined(words)
+        if self.tone:
+            inner = tag(f"span.{self.tone}", inner)
         if self.indent:
             inner = tag("div.branch", "\N{EM SPACE}" * self.indent, inner)
-        return tag(f"span.{self.tone}", inner) if self.tone else inner
+        return tag("span.iconed", svg.embedded(self.icon, ""), inner) if self.icon else inner
+
+    @property
+    def least_width(self) -> int:
+        """Estimate the pixels that it needs in a table."""
+        letters = max([min(len(self.plain), _UNBROKEN), *map(len, self.plain.split())])
+        return svg.width(self.image) or svg.width(self.icon) + svg.LETTER * letters
 
 
 class Table(NamedTuple):
-    """A table, whose empty columns are left out."""
+    """A table, whose empty columns are left out.
+
+    Where an output is too narrow for them, each row runs on as text, with its columns' names.
+    """
 
     columns: Sequence[str]
     rows: Sequence[Sequence[Text | str]]
@@ -61,8 +75,17 @@ class Table(NamedTuple):
     def html(self) -> Markup:
         head, *rows = self._filled()
         names = tag("tr", *(tag("th", cell.words) for cell in head))
-        body = (tag("tr", *(tag("td", cell.html()) for cell in row)) for row in rows)
-        return tag("table", tag("thead", names), tag("tbody", *body))
+        columns = zip(head, *rows, strict=True)
+        wide = sum(12 + max(cell.least_width for cell in each) for each in columns) > _NARROW
+
+        def named(at: int, cell: Text) -> Markup:
+            name = head[at].words
+            if not wide or cell.image or not (at or name.startswith("Rank")):
+                name = ""
+            return tag("td", cell.html(), **({"data_name": name} if name else {}))
+
+        body = (tag("tr", *(named(*each) for each in enumerate(row))) for row in rows)
+        return tag("table.wide" if wide else "table", tag("thead", names), tag("tbody", *body))
 
     def _filled(self) -> list[list[Text]]:
         rows = [[c if isinstance(c, Text) else Text(c) for c in row] for row in self.rows]

@@ -27,6 +27,12 @@ def image(width: float, height: float, shapes: Iterable[Markup], font_size: int 
     )
 
 
+def width(drawing: str) -> int:
+    """Give the width of what `image` made, or 0 for no drawing."""
+    found = re.search(r' width="(\d+)"', drawing)
+    return int(found[1]) if found else 0
+
+
 def path(outline: str, **attributes: str | float) -> Markup:
     return void("path", d=outline, **attributes)
 

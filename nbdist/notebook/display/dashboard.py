@@ -20,7 +20,9 @@ _PICTURE_SECONDS = 1.0
 _PICTURE_SECONDS_UNDER_LIVE_VIEW = 15.0
 _MAX_DASHBOARDS = 4
 _MAX_OF_A_CORE = 0.02
+_STOPPING = "Stopping the ranks…"
 _STOPPED = "The ranks have stopped. This is how they last stood."
+_SUPERSEDED = "Not live: there are newer dashboards. This is how the ranks stood."
 _DETACHED = "Detached. This is how the ranks last stood."
 
 _feeds: dict[Session, "Feed"] = {}
@@ -63,14 +65,20 @@ class Feed:
         with self._lock:
             if self._over:
                 return False
-            newest = list(self._areas.items())[1 - _MAX_DASHBOARDS :]
-            self._areas = dict(newest) | {uuid.uuid4().hex: area}
+            shown = [item for item in self._areas.items() if not item[1].is_gone]
+            when = markup.as_of()
+            for _, oldest in shown[: 1 - _MAX_DASHBOARDS]:  # With no place for a live view.
+                last = page.document(replace(self._scene, title=_SUPERSEDED), when)
+                oldest.show([drawn(last, when=when)])
+            self._areas = dict(shown[1 - _MAX_DASHBOARDS :]) | {uuid.uuid4().hex: area}
             self._sent = self._pictured = []
             self._show(self._sample(), with_picture=True)
-        live.bridge().on_reload(self._name, self._resend)
+            live.bridge().on_reload(self._name, self._resend, lasting=True)
         return True
 
     def _follow(self) -> None:
+        from nbdist.notebook.display import live
+
         pause = _SAMPLE_SECONDS
         while not self._over:
             time.sleep(pause)
@@ -80,19 +88,24 @@ class Feed:
                 self._over = self.session.ended
                 self._show(self._last_sample() if self._over else self._sample())
             pause = max(_SAMPLE_SECONDS, (time.thread_time() - began) / _MAX_OF_A_CORE)
+        live.bridge().on_reload(self._name, self._resend)
 
     def _sample(self) -> Scene:
         status = self.session.cluster_status()
         scene = self._watch.sample(status.ranks, title_of(status))
-        self._last = scene if status.ranks and status.state != "dead" else self._last
-        if not status.ranks and status.state != "starting":  # The kernel may end before them.
-            return replace(self._last, title=scene.title)
+        ends = status.state in ("stopping", "stopped", "dead") and not self.session.crashed
+        if ends or (not status.ranks and status.state != "starting"):
+            return replace(self._last, title=_STOPPING)  # The kernel may end before they do.
+        if status.ranks and status.state != "dead":
+            self._last = scene
         return replace(scene, stacks=self._stacks)
 
     def _last_sample(self) -> Scene:
-        if self.session.lost:
+        if self.session.crashed:
             return self._sample()
-        return replace(self._last, title=_DETACHED if self.session.detached else _STOPPED)
+        title = _DETACHED if self.session.detached else _STOPPED
+        why = self.session.lost if self.session.name else None  # Another client may stop those.
+        return replace(self._last, title=title, footnote=why or "")
 
     def _fetch_stacks(self) -> None:
         """Fetch slow ranks' stacks unasked, since a kernel that runs a cell cannot be asked.
@@ -128,7 +141,7 @@ class Feed:
         if pieces != sent:
             changed = [[i, piece] for i, piece in enumerate(pieces) if sent[i : i + 1] != [piece]]
             about = {"kind": "dashboard", "name": self._name, "views": list(self._areas)}
-            bridge.tell(about | {"length": len(pieces), "changed": changed})
+            bridge.tell(about | {"length": len(pieces), "changed": changed, "at": len(sent)})
             self._sent = pieces
         covered = bridge.mounted and scene.busy and _gist(scene) == self._pictured_gist
         period = _PICTURE_SECONDS_UNDER_LIVE_VIEW if covered else _PICTURE_SECONDS

@@ -5,12 +5,15 @@ import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import PurePath
+from typing import Any
 
 import psutil
 
 from nbdist.ranksets import BadOption
 
 _CONSOLES = {"jupyter-console", "jupyter_console"}
+
+_has_met_vscode = False
 
 
 def is_plain() -> bool:
@@ -23,6 +26,18 @@ def is_plain() -> bool:
 def isolates_outputs() -> bool:
     """Say whether each output has a frame of its own, as in Colab, which no widget can reach."""
     return "google.colab._kernel" in sys.modules
+
+
+def is_vscode(request: dict[str, Any]) -> bool:
+    """Say whether VS Code sent a request, which it shows by how it names the cell."""
+    global _has_met_vscode
+    found = str(request.get("metadata", {}).get("cellId")).startswith("vscode-notebook-cell:")
+    _has_met_vscode |= found
+    return found
+
+
+def has_met_vscode() -> bool:
+    return _has_met_vscode
 
 
 @cache

@@ -5,7 +5,9 @@ So a saved notebook has pictures, and no reference to a widget that has gone. Wh
 travels in messages and not in the widget's state, which nbclient would save.
 """
 
+import base64
 import threading
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ import anywidget
 import traitlets
 
 from nbdist.client.views import markup
-from nbdist.notebook.display import front_end
+from nbdist.notebook.display import front_end, replay
 
 # Those that others import come first.
 _MODULES = (
@@ -27,6 +29,8 @@ _MODULES = (
     "chart.js",
 )
 _VIEWS_KEPT = 8
+_PULSE_SECONDS = 2.0
+_PAGE_GONE_SECONDS = 300.0  # A page that hears a pulse answers once a minute.
 
 
 def _source(name: str) -> str:
@@ -43,18 +47,43 @@ class Bridge(anywidget.AnyWidget):
         super().__init__()
         self.mounted = False  # Whether this front end can show live views.
         self.has_plotly = False  # Whether its page has been sent that library.
-        self._resenders: dict[str, Callable[[], None]] = {}
+        self._heard_at = time.monotonic()
+        self._pulse: threading.Thread | None = None
         self.on_msg(self._heard)
 
     def tell(self, message: dict[str, Any], buffers: Sequence[bytes] = ()) -> None:
-        self.send(message, list(buffers))
+        if not front_end.has_met_vscode():
+            return self.send(message, list(buffers))
+        if self._pulse is None:
+            self._pulse = threading.Thread(target=self._beat, name="nbdist-pulse", daemon=True)
+            self._pulse.start()
+        # VS Code would pass a buffer on as an array of numbers, one for each byte.
+        return self.send(message | {"base64": [base64.b64encode(b).decode() for b in buffers]})
 
-    def on_reload(self, view: str, resend: Callable[[], None]) -> None:
-        """Have a view sent again to a reloaded page. All but the newest stay as pictures."""
-        others = [item for item in self._resenders.items() if item[0] != view]
-        self._resenders = dict([*others[1 - _VIEWS_KEPT :], (view, resend)])
+    def on_reload(self, view: str, resend: Callable[[], None], lasting: bool = False) -> None:
+        """Have a view sent again to a reloaded page.
+
+        All but the newest stay as pictures. A `lasting` one is not counted among those.
+        """
+        global _resenders
+        with _lock:
+            others = [item for item in _resenders.items() if item[0] != view]
+            old = [name for name, (_, lasts) in others if not lasts][: 1 - _VIEWS_KEPT]
+            _resenders = {name: each for name, each in others if name not in old}
+            _resenders[view] = resend, lasting
+
+    def _beat(self) -> None:
+        """Keep telling the page that the kernel lives, since VS Code does not tell it of an end.
+
+        With no page it pauses, or a server would never take this kernel for an idle one.
+        """
+        while self.comm is not None:
+            if time.monotonic() - self._heard_at < _PAGE_GONE_SECONDS or replay.is_cell_running():
+                self.send({"pulse": _PULSE_SECONDS})
+            time.sleep(_PULSE_SECONDS)
 
     def _heard(self, widget: Any, content: dict[str, Any], buffers: Any) -> None:
+        self._heard_at = time.monotonic()
         if content.get("mounted"):
             self.mounted = True
         if "has" in content:
@@ -62,7 +91,7 @@ class Bridge(anywidget.AnyWidget):
 
     def _resend(self, but: Sequence[str] = ()) -> None:
         self.has_plotly &= "plotly" in but
-        for view, resend in self._resenders.items():
+        for view, (resend, _) in list(_resenders.items()):
             if view not in but:
                 resend()
 
@@ -75,11 +104,12 @@ class NoBridge:
     def tell(self, message: dict[str, Any], buffers: Sequence[bytes] = ()) -> None:
         pass
 
-    def on_reload(self, view: str, resend: Callable[[], None]) -> None:
+    def on_reload(self, view: str, resend: Callable[[], None], lasting: bool = False) -> None:
         pass
 
 
 _bridge: Bridge | None = None
+_resenders: dict[str, tuple[Callable[[], None], bool]] = {}
 _lock = threading.Lock()
 
 
@@ -101,5 +131,4 @@ def reopen() -> None:
             return
         old.close()
         new = _bridge = Bridge()
-        new._resenders = old._resenders
     new._resend()

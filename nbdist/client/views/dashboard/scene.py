@@ -37,6 +37,7 @@ class Scene:
     stragglers: frozenset[int] = frozenset()
     history: Mapping[int, Sequence[Levels]] = field(default_factory=dict)
     stacks: Mapping[int, str] = field(default_factory=dict)
+    footnote: str = ""
 
     @property
     def busy(self) -> bool:
@@ -80,15 +81,16 @@ class Scene:
         for rank in self.ranks:
             if rank.note:
                 alike.setdefault(rank.note, []).append(rank.rank)
-        return [
+        notes = [
             note if len(some) == len(self.ranks) else f"{named(some)}: {note}"
             for note, some in alike.items()
         ]
+        return [*notes, self.footnote] if self.footnote else notes
 
 
 def title_of(status: ClusterStatus) -> str:
     if not status.ranks:
-        return "Starting the ranks…" if status.state == "starting" else "Stopping the ranks…"
+        return "Starting the ranks…"
     title = wording.summary(status.ranks)
     if status.idle_timeout is not None:
         title = f"{status.name}: {title}"

@@ -14,7 +14,8 @@ from nbdist.diagnostics.comparison import Compared, Copy
 
 _DARK_TO_LIGHT = np.array([[38, 26, 92], [42, 110, 160], [74, 184, 140], [252, 236, 120]])
 _HEAT_SIDE = 72
-_WIDTH, _HEIGHT, _LEFT, _TOP, _RIGHT = 380, 200, 56, 18, 96
+_SCALE_WIDTH, _SCALE_STEPS = 220, 64
+_WIDTH, _HEIGHT, _LEFT, _TOP = 250, 170, 50, 18  # With its labels, it fits a narrow output.
 _LINE = 14
 _MAX_BOXES = 512
 _LEVELS = " ▁▂▃▄▅▆▇█"
@@ -26,9 +27,7 @@ def heat_map(means: np.ndarray, low: float, high: float) -> str:
     """Draw blocks' means as colours. A block that is not finite is white, with a cross."""
     flawed = np.isnan(means)
     levels = np.nan_to_num((means / 2 - low / 2) / (high / 2 - low / 2)) if high > low else 0.5
-    stops = np.linspace(0, 1, len(_DARK_TO_LIGHT))
-    levels = np.broadcast_to(levels, means.shape)
-    pixels = np.stack([np.interp(levels, stops, channel) for channel in _DARK_TO_LIGHT.T], -1)
+    pixels = _coloured(np.broadcast_to(levels, means.shape))
     pixels[flawed] = 255
     rows, columns = means.shape
     cell = min(_HEAT_SIDE // rows, 2 * _HEAT_SIDE // columns)
@@ -45,6 +44,29 @@ def heat_map(means: np.ndarray, low: float, high: float) -> str:
         shapes.append(svg.path(crosses, stroke="#fff", stroke_width=4))
         shapes.append(svg.path(crosses, stroke="#d01018", stroke_width=2))
     return svg.image(width, height, shapes)
+
+
+def scale(low: float, high: float) -> str:
+    """Draw the heat maps' colours as a bar, with their values at its ends, and at zero or half."""
+    colours = _png(_coloured(np.linspace(0, 1, _SCALE_STEPS)[None]))
+    shapes = [
+        void("image", width=_SCALE_WIDTH, height=10, preserveAspectRatio="none", href=colours)
+    ]
+    inner = 0.0 if low < 0 < high else low / 2 + high / 2
+    x = _SCALE_WIDTH * (inner / 2 - low / 2) / (high / 2 - low / 2)
+    first, middle, last = map(phrases.number, (low, inner, high))
+    ticks = [(0.5, first, "start"), (_SCALE_WIDTH - 0.5, last, "end")]
+    before, after = (svg.LETTER * (len(end) + len(middle) / 2 + 1) for end in (first, last))
+    if before < x < _SCALE_WIDTH - after:
+        ticks.append((x, middle, "middle"))
+    for x, words, anchor in ticks:
+        shapes += svg.path(f"M{x:.1f} 10v4", stroke=svg.GREY), svg.text(x, 25, words, anchor)
+    return svg.image(_SCALE_WIDTH, 28, shapes)
+
+
+def _coloured(levels: np.ndarray) -> np.ndarray:
+    stops = np.linspace(0, 1, len(_DARK_TO_LIGHT))
+    return np.stack([np.interp(levels, stops, channel) for channel in _DARK_TO_LIGHT.T], -1)
 
 
 def _png(pixels: np.ndarray) -> str:
@@ -120,7 +142,10 @@ def layout(part: Compared) -> tuple[str, Sequence[int]] | None:
         shapes.append(svg.path(f"M{x:.1f} {_TOP + height}v4", stroke=svg.GREY))
         shapes.append(svg.text(x, _TOP + height + 16, name, "middle"))
     shapes += _axes(list(boxes), rows if len(drawn) == 2 else 0, columns, height)
-    return svg.image(_LEFT + _WIDTH + _RIGHT, _TOP + height + 20, shapes), drawn
+    overhangs = [len(str(columns)) / 2, *(len(name) + 2 for *_, name in beside)]
+    overhangs += (len(name) / 2 for *_, name in below)
+    width = _LEFT + _WIDTH + svg.LETTER * max(overhangs) + 2
+    return svg.image(width, _TOP + height + 20, shapes), drawn
 
 
 def _mark(owners: Sequence[Copy]) -> str:

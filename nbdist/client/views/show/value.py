@@ -168,7 +168,7 @@ def _copies(part: Compared, most: int) -> Iterator[Table | Text]:
     drawn = not sharded or len(shown) <= MAX_COPIES
     maps = [c.value.sketch.means for c in shown if drawn and c.value.sketch.means is not None]
     means = np.concatenate([np.zeros(0), *(each[~np.isnan(each)] for each in maps)])
-    low, high = (float(means.min()), float(means.max())) if means.size else (0.0, 0.0)
+    low, high = (float(means.min()), float(means.max())) if means.size else (np.nan, np.nan)
     rows: list[list[Text | str]] = []
     for copy in shown:
         value = copy.value
@@ -187,15 +187,26 @@ def _copies(part: Compared, most: int) -> Iterator[Table | Text]:
     yield Table(["Ranks", "Holds", "Range", "Norm", "Not finite", "Values"], rows)
     notes = []
     if maps:
-        scale = f"from dark at {phrases.number(low)} to light at {phrases.number(high)}"
-        words = f"A heat map shows each block's mean, {scale if high > low else 'all alike'}."
-        yield Text(words, "minor", legend=True)
+        yield from _legend(low, high, flawed=any(np.isnan(each).any() for each in maps))
     if part.not_finite:
         notes.append("Range and norm are those of the finite values.")
     if "complex" in part.first.dtype:
         notes.append("Range and picture are of magnitudes.")
     if notes:
         yield Text(" ".join(notes), "minor")
+
+
+def _legend(low: float, high: float, flawed: bool) -> Iterator[Text]:
+    words = "A heat map shows each block's mean, on this scale."
+    if high > low:
+        ends = f"From dark at {phrases.number(low)} to light at {phrases.number(high)}"
+        yield Text(ends, image=pictures.scale(low, high), legend=True)
+    elif np.isfinite(low):
+        words = f"A heat map shows each block's mean, which is {phrases.number(low)} throughout."
+    else:
+        words = ""
+    cross = " A white block, or a cross, is not finite." if flawed else ""
+    yield Text(f"{words}{cross}".strip(), "minor", legend=True)
 
 
 def _ranks(copy: Copy) -> Text:

@@ -3,6 +3,9 @@
 // JupyterLab routes output only to cells that this page ran. So after a reload this takes the
 // kernel's messages to their cells, in the notebook's model, which is what gets saved.
 
+import { Adopted, outputsOf } from "./adopted.js";
+
+const PENDING = "nbdist-pending-";
 const OUTPUTS = ["display_data", "execute_result", "stream", "error"];
 const BANNER = /^<div class="nbdist nbdist-gone">.*?<\/div>/;
 const ENDINGS = {
@@ -13,15 +16,20 @@ const ENDINGS = {
 };
 
 const tagOf = (output) => output.metadata?.nbdist;
-const outputsOf = (cell) => Array.from({ length: cell.outputs.length }, (_, i) => cell.outputs.get(i));
 
 class Follower {
   #context;
-  #adopted = new Map(); // By an earlier page's request: its cell, and its execution count.
+  #panels;
+  #adopted = new Map(); // By request: the runs that another page began.
+  #pending = new Map(); // By request: the ids of the cells that this tab has sent, until they end.
+  #sentHere = new Set(); // Those of them that this page sent, and not one before it.
+  #askedAbout = new Set();
+  #caughtUp = false; // Until then, news of a run is no use: what came before it is missing.
   #live = new Set(); // The ids of the displays that this kernel keeps redrawing.
   #ending = null; // Why the kernel is going. Its last outputs may still come.
 
-  constructor(context) {
+  constructor(context, panels) {
+    this.#panels = panels;
     this.#context = context;
     const session = context.sessionContext;
     session.iopubMessage.connect((_, message) => this.#hear(message));
@@ -38,6 +46,12 @@ class Follower {
       this.#watch(newValue);
     });
     this.#watch(this.#kernel);
+    // The kernel cannot see what is queued for it, so the tab remembers that through a reload.
+    const remember = () => {
+      if (this.#pending.size) sessionStorage.setItem(PENDING + this.#kernel?.id, JSON.stringify([...this.#pending]));
+    };
+    addEventListener("pagehide", remember);
+    context.disposed.connect(() => removeEventListener("pagehide", remember));
   }
 
   get #kernel() {
@@ -48,19 +62,29 @@ class Follower {
     return this.#context.isDisposed ? [] : [...this.#context.model.cells].filter((c) => c.outputs);
   }
 
+  #cell(id) {
+    // The pages of a shared document would each add the same outputs.
+    return this.#context.model?.collaborative ? undefined : this.#cells.find((cell) => cell.id === id);
+  }
+
   #watch(kernel) {
-    kernel?.anyMessage.connect((_, { direction, msg }) => {
-      if (direction !== "send" || msg.header.msg_type !== "execute_request") return;
-      for (const [request, { cell }] of this.#adopted) {
-        if (cell.id === msg.metadata.cellId) this.#adopted.delete(request);
-      }
+    if (!kernel) return;
+    this.#pending = new Map(JSON.parse(sessionStorage.getItem(PENDING + kernel.id)));
+    sessionStorage.removeItem(PENDING + kernel.id);
+    kernel.anyMessage.connect((_, { direction, msg: { header, metadata } }) => {
+      if (direction !== "send" || header.msg_type !== "execute_request" || !metadata.cellId) return;
+      this.#release(metadata.cellId);
+      for (const [request, id] of this.#pending) if (id === metadata.cellId) this.#pending.delete(request);
+      this.#pending.set(header.msg_id, metadata.cellId);
+      this.#sentHere.add(header.msg_id);
     });
-    if (kernel?.connectionStatus === "connected") this.#askForReplay();
+    if (kernel.connectionStatus === "connected") this.#askForReplay();
   }
 
   /** A busy kernel hears only its control channel. Every kernel takes this type of message. */
   #askForReplay() {
     const kernel = this.#kernel;
+    this.#caughtUp = false;
     const header = {
       msg_id: `nbdist-${Math.random().toString(36).slice(2)}`,
       msg_type: "kernel_info_request",
@@ -74,46 +98,73 @@ class Follower {
   }
 
   #hear({ header: { msg_type: kind }, parent_header: parent, content }) {
-    if (kind === "nbdist_replay") {
-      if (parent.session === this.#kernel?.clientId) content.cells.forEach((c) => this.#catchUp(c));
+    const isOurs = (session) => session === this.#kernel?.clientId;
+    if (kind === "nbdist_replay") return isOurs(parent.session) && this.#catchUp(content.runs);
+    if (kind === "nbdist_run") {
+      if (this.#caughtUp && !isOurs(content.session)) this.#adopt(content, true)?.stand(content);
       return;
     }
+    if (content.execution_state === "idle") [this.#pending, this.#sentHere].forEach((each) => each.delete(parent.msg_id));
     if (tagOf(content)) this.#noteLiveness(content);
-    if (parent.session === this.#kernel?.clientId) return;
-    const { cell, count } = this.#adopted.get(parent.msg_id) ?? {};
+    if (kind === "update_display_data" && !tagOf(content)) this.#adopted.forEach((run) => run.update(content));
+    if (isOurs(parent.session)) return;
+    const run = this.#adopted.get(parent.msg_id);
     if (kind === "update_display_data") {
       if (tagOf(content)) this.#rewrite(content);
-    } else if (!cell || cell.isDisposed) {
-      return;
-    } else if (OUTPUTS.includes(kind)) {
-      const { transient, ...output } = content;
-      if (!(tagOf(output) && this.#rewrite(output))) cell.outputs.add({ ...output, output_type: kind });
     } else if (kind === "clear_output") {
-      cell.outputs.clear(content.wait);
-    } else if (kind === "status" && content.execution_state === "idle") {
-      Object.assign(cell, { executionCount: count, executionState: "idle" });
+      run?.clear(content.wait);
+    } else if (run && OUTPUTS.includes(kind)) {
+      if (!(tagOf(content) && this.#rewrite(content))) run.add({ ...content, output_type: kind });
+    } else if (tagOf(content) && !this.#askedAbout.has(parent.msg_id)) {
+      this.#askedAbout.add(parent.msg_id); // When this page first asked, nbdist was not yet loaded.
+      this.#askForReplay();
     }
   }
 
-  /** Bring a cell from how it was saved to how the kernel last drew it. */
-  #catchUp({ id, request, session, count, running, outputs, error }) {
-    outputs.forEach((output) => this.#noteLiveness(output));
-    const last = outputs.map((output) => this.#rewrite(output)).lastIndexOf(true);
-    const cell = this.#cells.find((cell) => cell.id === id);
-    // The pages of a shared document would each add the same outputs.
-    if (!cell || session === this.#kernel.clientId || this.#context.model.collaborative) return;
-    if (last < 0 && !running) return;
-    if (last < 0) {
-      cell.outputs.clear(); // They are an earlier run's.
-      cell.trusted = true;
+  /** Bring the cells from how they were saved to how they would stand had this page run them. */
+  #catchUp(runs) {
+    this.#caughtUp = true;
+    const saved = Date.parse(this.#context.contentsModel?.last_modified) / 1000;
+    for (const state of runs) {
+      const ours = state.outputs.filter(tagOf);
+      ours.forEach((output) => this.#noteLiveness(output));
+      const known = this.#adopted.get(state.request);
+      const isBehind = known ? known.running : state.running || state.changed > saved;
+      const run = state.session === this.#kernel.clientId ? null : this.#adopt(state, false);
+      if (run && isBehind) {
+        run.begin(state.code);
+        state.outputs.forEach((output) => run.add(output));
+        run.stand(state);
+      } else {
+        ours.forEach((output) => this.#rewrite(output));
+      }
     }
-    for (const output of outputs.slice(last + 1)) cell.outputs.add({ ...output, output_type: "display_data" });
-    if (error && !outputsOf(cell).some((output) => output.type === "error")) {
-      cell.outputs.add({ ...error, output_type: "error" });
+    const pending = [...this.#pending];
+    const current = pending.findIndex(([request]) => runs.some((run) => run.running && run.request === request));
+    for (const [request, cell] of current < 0 ? [] : pending.slice(current + 1)) {
+      if (!this.#sentHere.has(request)) this.#adopt({ request, cell }, true)?.stand({ running: true });
     }
-    cell.executionCount = running ? null : count;
-    cell.executionState = running ? "running" : "idle";
-    this.#adopted.set(request, { cell, count });
+  }
+
+  /** Take charge of a run's cell, unless this page has since run that itself. */
+  #adopt({ request, cell: id, code }, afresh) {
+    let run = this.#adopted.get(request);
+    const cell = this.#cell(id);
+    if (!run && cell && ![...this.#sentHere].some((sent) => this.#pending.get(sent) === id)) {
+      this.#release(id);
+      run = new Adopted(cell, this.#kernel, this.#panels);
+      this.#adopted.set(request, run);
+    }
+    if (afresh && run && run.code === undefined) run.begin(code);
+    return run;
+  }
+
+  #release(id) {
+    for (const [request, run] of this.#adopted) {
+      if (run.cell.id !== id) continue;
+      run.dropPrompt();
+      this.#adopted.delete(request);
+    }
   }
 
   #noteLiveness(output) {
@@ -142,8 +193,8 @@ class Follower {
     this.#markNotLive(this.#ending ?? "the notebook left its kernel");
     this.#ending = null;
     this.#live.clear();
-    for (const { cell } of this.#adopted.values()) if (!cell.isDisposed) cell.executionState = "idle";
-    this.#adopted.clear();
+    for (const run of this.#adopted.values()) if (run.running) run.stand({ running: false, count: null });
+    [this.#adopted, this.#pending, this.#sentHere].forEach((each) => each.clear());
   }
 
   #markNotLive(why) {
@@ -164,7 +215,7 @@ class Follower {
   }
 }
 
-const followers = new WeakMap(); // A notebook may be open in several panels.
+const panelsOf = new WeakMap(); // A notebook may be open in several.
 
 export default {
   id: "nbdist:outputs",
@@ -173,7 +224,11 @@ export default {
   activate(app) {
     app.docRegistry.addWidgetExtension("Notebook", {
       createNew(panel, context) {
-        if (!followers.has(context)) followers.set(context, new Follower(context));
+        if (!panelsOf.has(context)) {
+          panelsOf.set(context, []);
+          new Follower(context, panelsOf.get(context));
+        }
+        panelsOf.get(context).push(panel);
       },
     });
   },
