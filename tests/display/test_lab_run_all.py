@@ -205,3 +205,22 @@ def test_a_reload_keeps_what_was_cleared_and_owns_up_to_an_unsaved_edit(started)
         re.compile(r"other code than the cell now holds.*print\('not', 'saved'\).*not saved", re.S)
     )
     expect(output(cleared)).to_have_text("")
+
+
+@pytest.mark.long
+def test_a_reload_may_come_before_nbdist_is_loaded(lab):
+    first = f"{HOLD}hold('loading')"
+    _, start, asks, last = lab.write("early.ipynb", first, CELLS["start"], "input()", "print(42)")
+    lab.page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
+    wait_until((lab.folder / "at-loading").exists)
+    lab.reload()
+    lab._on_panel("await panel.sessionContext.ready")
+    (lab.folder / "loading").touch()
+    expect(output(start).locator(".nbdist-live .nbdist-stamp")).to_have_text("live")
+    expect(asks.locator("input.jp-Stdin-input")).to_be_visible()
+    expect(prompts(lab).last).to_have_text("[*]:")
+    lab.press_stop()
+    expect(output(asks)).to_contain_text("KeyboardInterrupt")
+    expect(asks.locator("input.jp-Stdin-input")).to_have_count(0)
+    expect(prompts(lab).last).to_have_text("[ ]:")
+    expect(output(last)).to_have_text("")

@@ -38,6 +38,7 @@ _SETTINGS = {
 }
 _NEW_CELL = ["notebook.focusBottom", "notebook.cell.insertCodeCellBelow"]
 _KEYS = [{"key": "f6", "command": "runCommands", "args": {"commands": _NEW_CELL}}]
+_KEYS += [{"key": "f7", "command": "notebook.centerActiveCell"}]
 _PATIENCE_MS = 90_000
 
 
@@ -108,6 +109,7 @@ class Editor:
         cell.locator(".view-lines").click()
         self.page.keyboard.insert_text(code)
         expect(cell.locator(".view-line")).to_have_count(code.count("\n") + 1)
+        self.page.keyboard.press("F7")  # So that there is room below it.
         cell.locator(".run-button-container .codicon-notebook-execute").click()
         return cell
 

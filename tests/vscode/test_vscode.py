@@ -139,6 +139,7 @@ def test_show_is_readable_in_both_themes(editor):
     editor.command("Preferences: Toggle between Light/Dark Themes")
     wait_until(lambda: heading.evaluate(LIGHTNESS)[0] > 128)
     assert heading.evaluate(LIGHTNESS)[1] < 64
+    assert editor.outputs.locator(".nbdist-tooltip").evaluate(LIGHTNESS)[1] < 64
 
 
 def test_a_dashboard_is_not_live_once_its_kernel_is_silent_or_gone(editor):

@@ -109,10 +109,12 @@ class OutputArea:
         self._send({"data": data, "metadata": metadata, "transient": transient}, update)
 
     def _send(self, content: dict[str, Any], update: bool) -> None:
-        if threading.current_thread() is self._thread:  # The usual way, which %%capture sees.
+        kernel = self._shell.kernel
+        in_its_cell = kernel.get_parent().get("header") == self._request.get("header")
+        if in_its_cell and threading.current_thread() is self._thread:  # As %%capture sees it.
             self._shell.display_pub.publish(**content, update=update)
         else:
-            kernel, kind = self._shell.kernel, "update_display_data" if update else "display_data"
+            kind = "update_display_data" if update else "display_data"
             kernel.session.send(kernel.iopub_socket, kind, content, parent=self._request)
 
 

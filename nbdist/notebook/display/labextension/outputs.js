@@ -115,7 +115,7 @@ class Follower {
       run?.clear(content.wait);
     } else if (run && OUTPUTS.includes(kind)) {
       if (!(tagOf(content) && this.#rewrite(content))) run.add({ ...content, output_type: kind });
-    } else if (tagOf(content) && !this.#askedAbout.has(parent.msg_id)) {
+    } else if (tagOf(content) && !this.#caughtUp && !this.#askedAbout.has(parent.msg_id)) {
       this.#askedAbout.add(parent.msg_id); // When this page first asked, nbdist was not yet loaded.
       this.#askForReplay();
     }
