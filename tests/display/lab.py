@@ -128,21 +128,28 @@ class Lab:
         self.page.evaluate("jupyterapp.shell.activateById('filebrowser')")
         expect(self.page.locator("#filebrowser")).to_be_visible()
 
-    def write(self, name, *sources):
-        """Open a new notebook that has been saved with these cells, and give them."""
+    def write(self, name, *sources, printed=None):
+        """Open a new notebook with these cells, and give them. An earlier run has `printed`."""
         kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
         cells = [nbformat.v4.new_code_cell(source) for source in sources]
+        for count, cell in enumerate(cells if printed else [], 1):
+            cell.update(
+                execution_count=count, outputs=[nbformat.v4.new_output("stream", text=printed)]
+            )
         notebook = nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel})
         nbformat.write(notebook, self.folder / name)
         self.open(name)
         return [self.page.locator(".jp-Notebook .jp-Cell").nth(at) for at in range(len(cells))]
 
     def rerun(self, index):
+        """Run a cell that is there already, and wait for it."""
         self._on_panel(
             """panel.content.activeCellIndex = argument;
-            await jupyterapp.commands.execute("notebook:run-cell")""",
+            window.ran = false;
+            jupyterapp.commands.execute("notebook:run-cell").then(() => window.ran = true)""",
             index,
         )
+        self.page.wait_for_function("window.ran")
 
     def save(self):
         self._on_panel("await panel.context.save()")

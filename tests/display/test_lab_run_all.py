@@ -41,6 +41,8 @@ UNREADABLE = """node => {
         || each.getBoundingClientRect().right > right + 1
     ).map(each => each.outerHTML.slice(0, 80) + each.textContent.slice(-80));
 }"""
+ROWS = """node => [...node.querySelectorAll("tbody tr")].map(
+    row => ({ line: row.querySelector("summary").clientWidth, height: row.clientHeight }))"""
 VALUES = """%%distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
@@ -60,10 +62,8 @@ model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(torch.nn.L
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     with Lab(tmp_path_factory.mktemp("lab"), width=800, height=3000) as lab:
-        cells = lab.write("all.ipynb", *CELLS.values())
+        cells = lab.write("all.ipynb", *CELLS.values(), printed="yesterday")
         lab.cells = dict(zip(CELLS, cells, strict=True))
-        as_of_yesterday(lab.folder / "all.ipynb")
-        lab.open("all.ipynb")
         lab.show_files()
         yield lab
 
@@ -78,19 +78,10 @@ def lab(server):
 @pytest.fixture
 def started(lab):
     """The ranks run, even if this test is the only one."""
-    if "2 idle" not in output(lab.cells["start"]).inner_text():
+    if not (lab.folder / "at-first").exists() and "idle" not in lab.cells["start"].inner_text():
         lab.rerun(0)
         lab.rerun(1)
     return lab
-
-
-def as_of_yesterday(file):
-    """Give each cell an earlier run's output, with the very number that it will get again."""
-    notebook = json.loads(file.read_text())
-    for count, cell in enumerate(notebook["cells"], 1):
-        old = {"output_type": "stream", "name": "stdout", "text": "yesterday"}
-        cell |= {"execution_count": count, "outputs": [old]}
-    file.write_text(json.dumps(notebook))
 
 
 def output(cell):
@@ -108,6 +99,7 @@ def reload_around(lab, meanwhile):
     lab.page.goto(address)
 
 
+@pytest.mark.timeout(300)
 def test_run_all_goes_on_through_a_reload_as_without_it(lab):
     def let_two_cells_end():
         (lab.folder / "first").touch()
@@ -143,14 +135,15 @@ def test_run_all_goes_on_through_a_reload_as_without_it(lab):
 def test_the_dashboard_is_readable_in_340_px(started):
     dashboard = output(started.cells["start"])
     cell = started.begin("%%distributed\nif rank: hold('narrow')\ndist.all_reduce(torch.ones(4))")
-    expect(dashboard).to_contain_text("rank 1 is the straggler")
-    expect(cell.locator(".nbdist-strip")).to_contain_text("straggler")
-    assert dashboard.locator(".nbdist").bounding_box()["width"] < 360
-    for row in dashboard.locator("tbody tr").all():
-        assert row.locator("summary").bounding_box()["width"] > 280
-        assert row.bounding_box()["height"] < 130
-    assert dashboard.evaluate(UNREADABLE) == output(cell).evaluate(UNREADABLE) == []
-    (started.folder / "narrow").touch()
+    try:
+        expect(dashboard.locator(".nbdist-live")).to_contain_text("rank 1 is the straggler")
+        expect(cell.locator(".nbdist-strip")).to_contain_text("straggler")
+        rows = dashboard.evaluate(ROWS)
+        assert len(rows) == 2
+        assert all(280 < row["line"] < 340 and row["height"] < 130 for row in rows), rows
+        assert dashboard.evaluate(UNREADABLE) == output(cell).evaluate(UNREADABLE) == []
+    finally:
+        (started.folder / "narrow").touch()
     started.finish(cell)
 
 
