@@ -35,7 +35,7 @@ CELLS = {
 # Whatever must be scrolled sideways, is cut, lies outside the output, or has been made small.
 UNREADABLE = """node => {
     const { right } = node.getBoundingClientRect();
-    const isShrunk = each => each.naturalWidth && each.width && each.width < 0.85 * each.naturalWidth;
+    const isShrunk = each => each.width && each.width < 0.85 * each.naturalWidth;
     return [node, ...node.querySelectorAll(".nbdist, .nbdist *:not(svg *)")].filter(each =>
         (each.clientWidth && each.scrollWidth > each.clientWidth + 1) || isShrunk(each)
         || each.getBoundingClientRect().right > right + 1

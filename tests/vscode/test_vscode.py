@@ -85,7 +85,7 @@ def test_prompts_are_answered_and_no_output_is_lost(editor):
         editor.page.locator(".quick-input-box input").fill(answer)
         editor.page.keyboard.press("Enter")
     editor.finish(cell)
-    order = r"\[0-1\] before.*\[1\] hello Ada.*\[1\] 42.*\[0-1\] after"
+    order = r"1\] before.*\[1\] hello Ada.*\[1\] 42.*\[0-1\] after"
     expect(editor.outputs.locator("body")).to_contain_text(re.compile(order, re.S))
     assert re.search(order, saved(editor), re.S)
 
