@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+from contextlib import suppress
 
 import pytest
 
@@ -47,12 +48,18 @@ def screenshot(editor, request):
     editor.page.screenshot(path=editor.folder.parent / f"{request.node.name}.png")
 
 
-def saved(editor):
-    """Give the text of the last cell's outputs, as VS Code saves them."""
-    editor.page.keyboard.press("Control+s")
-    expect(editor.page.locator(".tab.dirty")).to_have_count(0)
-    outputs = json.loads((editor.folder / "tour.ipynb").read_text())["cells"][-1]["outputs"]
-    return "\n".join("".join(each.get("data", {}).get("text/plain", "")) for each in outputs)
+def assert_saved(editor, pattern):
+    """Save until the last cell's outputs match. A dashboard may change the notebook at any time."""
+
+    def matches():
+        editor.page.keyboard.press("Control+s")
+        editor.page.wait_for_timeout(300)
+        with suppress(ValueError):  # It is being written.
+            cell = json.loads((editor.folder / "tour.ipynb").read_text())["cells"][-1]
+            texts = (each.get("data", {}).get("text/plain", "") for each in cell["outputs"])
+            return re.search(pattern, "\n".join(map("".join, texts)), re.S)
+
+    wait_until(matches, 60, f"{pattern} to be saved")
 
 
 def test_the_dashboard_names_a_straggler_and_stop_works(editor):
@@ -87,7 +94,7 @@ def test_prompts_are_answered_and_no_output_is_lost(editor):
     editor.finish(cell)
     order = r"1\] before.*\[1\] hello Ada.*\[1\] 42.*\[0-1\] after"
     expect(editor.outputs.locator("body")).to_contain_text(re.compile(order, re.S))
-    assert re.search(order, saved(editor), re.S)
+    assert_saved(editor, order)
 
 
 def test_the_timeline_explains_a_call_and_zooms(editor):
@@ -118,7 +125,7 @@ def test_the_chart_is_live_among_prints_and_a_figure(editor):
     expect(chart).to_contain_text("49,999")
     expect(chart.locator(".nbdist-stamp")).to_contain_text("as of")
     expect(editor.outputs.locator("img[src^='blob:']")).to_be_visible()
-    assert re.search(r"range\(0, 50\).*range\(50, .*Figure.*trained.*loss", saved(editor), re.S)
+    assert_saved(editor, r"range\(0, 50\).*range\(50, .*Figure.*trained.*loss")
 
 
 def test_a_background_job_prints_under_its_own_cell(editor):
@@ -127,7 +134,7 @@ def test_a_background_job_prints_under_its_own_cell(editor):
     expect(editor.outputs.locator("body")).to_contain_text(
         re.compile(r"\[0-1\] rather late.*The job has ended", re.S)
     )
-    assert "rather late" in saved(editor)
+    assert_saved(editor, "rather late")
 
 
 def test_show_is_readable_in_both_themes(editor):
