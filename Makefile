@@ -72,4 +72,5 @@ include tests/gpu/gpu.mk
 include tests/hosted/hosted.mk
 include tests/launchers/launchers.mk
 include tests/simulator/simulator.mk
+include tests/vscode/vscode.mk
 include tests/tests.mk

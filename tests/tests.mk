@@ -2,7 +2,7 @@
 # The including Makefile defines PYTHON, NEWEST_TORCH, and the environments that the parts need.
 ALL_PARTS = slow scripts hosted launchers simulated newest install
 LONG_PARTS = long long-simulated slow-path torch libraries chaos differential resuming steps soak \
-	oldest-torch newest-python wheels binder
+	oldest-torch newest-python wheels binder vscode
 PYTEST = $(PYTHON) -m pytest
 ELSEWHERE = hosted or launchers or install or libraries
 LONG = long or huge or exhaustive
@@ -51,7 +51,7 @@ part-install: setup
 	$(PYTEST) -m 'install and not ($(LONG))'
 
 part-long: setup-launchers
-	$(PYTEST) -m '(long or huge) and not (gpu or libraries or (install and huge))'
+	$(PYTEST) --ignore tests/vscode -m '(long or huge) and not (gpu or libraries or (install and huge))'
 part-long-simulated: setup-simulated
 	$(SIMULATED) -m pytest -m 'gpu and (long or exhaustive) and not (hardware or huge)'
 part-slow-path: setup

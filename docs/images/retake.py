@@ -11,6 +11,7 @@ from pathlib import Path
 from PIL import Image
 from playwright.sync_api import Locator, expect
 
+from tests.debugger.test_in_lab import pause_in_cell
 from tests.display.lab import Lab
 
 HERE = Path(__file__).parent
@@ -141,7 +142,12 @@ def take(lab: Lab, name: str, first: Locator, last: Locator) -> None:
     width, height = box["x"] + box["width"] - left, box["y"] + box["height"] - top
     clip = {"x": left - 2, "y": top - 2, "width": width - 2, "height": height - 1}
     hidden = ".jp-cell-toolbar, .jp-OutputArea-promptOverlay, .jp-RenderedText button, .nbdist-hint"
-    shot = lab.page.screenshot(clip=clip, style=f"{hidden} {{ visibility: hidden !important }}")
+    save(
+        lab.page.screenshot(clip=clip, style=f"{hidden} {{ visibility: hidden !important }}"), name
+    )
+
+
+def save(shot: bytes, name: str) -> None:
     image = Image.open(io.BytesIO(shot)).convert("RGB")
     image.quantize(255, Image.Quantize.MAXCOVERAGE, 1, dither=Image.Dither.NONE).save(
         HERE / name, optimize=True
@@ -203,3 +209,9 @@ with tempfile.TemporaryDirectory() as folder, Lab(Path(folder), 1000, 1200, scal
     expect(sweep.locator(".nbdist-chart .nbdist-stamp")).to_contain_text("as of")
     expect(sweep.locator(".js-plotly-plot")).to_have_count(2)
     take(lab, "runs.png", sweep, sweep)
+
+with tempfile.TemporaryDirectory() as folder, Lab(Path(folder), 1100, 720, scale=1.5) as lab:
+    cell = pause_in_cell(lab)
+    expect(cell).to_contain_text("paused")
+    expect(lab.page.locator(".nbdist-ranks .nbdist-paused:visible")).to_have_count(2)
+    save(lab.page.screenshot(clip={"x": 0, "y": 28, "width": 1100, "height": 520}), "debugger.png")

@@ -22,4 +22,5 @@ def test_every_package_that_is_imported_is_declared():
                 imported.add(node.module.partition(".")[0])
     providers = metadata.packages_distributions()
     others = imported - sys.stdlib_module_names - {"nbdist", "annotationlib"}  # Python 3.14's.
+    others -= {"pydevd", "_pydevd_bundle"}  # debugpy holds these.
     assert {providers[name][0].lower() for name in others} - declared == set()

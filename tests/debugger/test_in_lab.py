@@ -52,7 +52,7 @@ def test_a_breakpoint_steps_and_a_reload(tmp_path):
         expect(cell.locator(".jp-DebuggerEditor-highlight")).to_contain_text("x.square()")
         expect(variables).to_contain_text("tensor([1., 1.])")
         expect(cell).to_contain_text("ranks 0-1 paused at cell 2, line 3")
-        lab.page.screenshot(path="/tmp/s6/dbg1.png")
+        expect(lab.page.locator(".nbdist-ranks .nbdist-paused:visible")).to_have_count(2)
 
         frames.nth(3).click()
         expect(variables).to_contain_text("tensor([2., 2.])")
@@ -62,7 +62,6 @@ def test_a_breakpoint_steps_and_a_reload(tmp_path):
         press("next")
         shows(*zero)
         expect(cell).to_contain_text("rank 1 waiting in all_reduce")
-        lab.page.screenshot(path="/tmp/s6/dbg2.png")
 
         lab.save()
         lab.reload()
@@ -70,7 +69,6 @@ def test_a_breakpoint_steps_and_a_reload(tmp_path):
         expect(
             lab.page.locator('#jp-debugger-sidebar [data-command="debugger:next"]')
         ).to_be_enabled()
-        lab.page.screenshot(path="/tmp/s6/dbg3.png")
         press("continue")
         expect(lab.finish(cell)).to_contain_text("10.0")
         expect(frames).to_have_count(0)

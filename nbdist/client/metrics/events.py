@@ -15,6 +15,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from nbdist import spawn
 from nbdist.client.metrics.mirror import Mirror
 from nbdist.client.session import Session
 from nbdist.diagnostics import wording
@@ -67,8 +68,7 @@ def follow(session: Session, runs: Sequence[str | int], folder: str) -> str:
         leaving.set()
         thread.join()
 
-    thread = threading.Thread(target=keep_writing, name="nbdist-tensorboard", daemon=True)
-    thread.start()
+    thread = spawn.thread(keep_writing, "nbdist-tensorboard")
     _finishers[id(session), root] = session.before_leaving.callback(finish)
     return (
         f"Wrote {wording.counted(len(writer.mirror.runs()), 'run')} to {folder}, and what is "

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from nbdist import spawn
 from nbdist.client.metrics import Mirror
 from nbdist.client.session import Session
 from nbdist.client.views import markup
@@ -147,9 +148,7 @@ def show(session: Session, area: OutputArea, runs: Sequence[str], **choices: Any
         return
     chart._refresh(tell=True)
     area.show([*filter(None, [chart.block()])])
-    threading.Thread(
-        target=_follow, args=(session, chart, area), name="nbdist-chart", daemon=True
-    ).start()
+    spawn.thread(lambda: _follow(session, chart, area), "nbdist-chart")
 
 
 def _follow(session: Session, chart: Chart, area: OutputArea) -> None:

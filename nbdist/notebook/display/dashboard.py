@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import replace
 
+from nbdist import spawn
 from nbdist.client.session import Session
 from nbdist.client.views import markup
 from nbdist.client.views.dashboard import page
@@ -56,7 +57,7 @@ class Feed:
         self._stacks: dict[int, str] = {}
         self._pictured_at = self._stacks_at = 0.0
         self.add(area)
-        threading.Thread(target=self._follow, name="nbdist-dashboard", daemon=True).start()
+        spawn.thread(self._follow, "nbdist-dashboard")
 
     def add(self, area: OutputArea) -> bool:
         """Show the dashboard there too, unless this feed has ended."""

@@ -15,6 +15,7 @@ from typing import Any
 import anywidget
 import traitlets
 
+from nbdist import spawn
 from nbdist.client.views import markup
 from nbdist.notebook.display import front_end, replay
 
@@ -55,8 +56,7 @@ class Bridge(anywidget.AnyWidget):
         if not front_end.has_met_vscode():
             return self.send(message, list(buffers))
         if self._pulse is None:
-            self._pulse = threading.Thread(target=self._beat, name="nbdist-pulse", daemon=True)
-            self._pulse.start()
+            self._pulse = spawn.thread(self._beat, "nbdist-pulse")
         # VS Code would pass a buffer on as an array of numbers, one for each byte.
         return self.send(message | {"base64": [base64.b64encode(b).decode() for b in buffers]})
 
