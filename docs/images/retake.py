@@ -210,8 +210,8 @@ with tempfile.TemporaryDirectory() as folder, Lab(Path(folder), 1000, 1200, scal
     expect(sweep.locator(".js-plotly-plot")).to_have_count(2)
     take(lab, "runs.png", sweep, sweep)
 
-with tempfile.TemporaryDirectory() as folder, Lab(Path(folder), 1100, 720, scale=1.5) as lab:
+with tempfile.TemporaryDirectory() as folder, Lab(Path(folder), 1100, 780, scale=1.5) as lab:
     cell = pause_in_cell(lab)
     expect(cell).to_contain_text("paused")
     expect(lab.page.locator(".nbdist-ranks .nbdist-paused:visible")).to_have_count(2)
-    save(lab.page.screenshot(clip={"x": 0, "y": 28, "width": 1100, "height": 520}), "debugger.png")
+    save(lab.page.screenshot(clip={"x": 0, "y": 28, "width": 1100, "height": 560}), "debugger.png")

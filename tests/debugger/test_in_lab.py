@@ -26,7 +26,8 @@ print(total.item())"""
 def pause_in_cell(lab):
     """Turn the debugger on, start the ranks, and stop them at the cell's third line."""
     lab.create("debugging.ipynb")
-    lab.page.locator(".jp-DebuggerBugButton").click()
+    lab.run("pass")  # By then JupyterLab has asked the kernel about its debugger.
+    lab.page.get_by_title("Enable Debugger", exact=True).first.click()
     lab.page.locator("[data-jp-debugger=true]").wait_for()
     lab.run("%load_ext nbdist\n%dist start -n 2")
     cell = lab.type(CELL)
@@ -51,7 +52,7 @@ def test_a_breakpoint_steps_and_a_reload(tmp_path):
         shows(("ranks 0-1 together", 3), *zero, *one)
         expect(cell.locator(".jp-DebuggerEditor-highlight")).to_contain_text("x.square()")
         expect(variables).to_contain_text("tensor([1., 1.])")
-        expect(cell).to_contain_text("ranks 0-1 paused at cell 2, line 3")
+        expect(cell).to_contain_text("ranks 0-1 paused at cell 3, line 3")
         expect(lab.page.locator(".nbdist-ranks .nbdist-paused:visible")).to_have_count(2)
 
         frames.nth(3).click()
