@@ -140,7 +140,8 @@ class RanksDebugger:
             # JupyterLab names thread 1 when it has none that is stopped, and always to continue.
             return bool(self._stop or self._running) or arguments.get("threadId") == _THREAD
         if name == "source":
-            return bool(self._stop) and not os.path.isfile(arguments["source"]["path"])
+            path = arguments.get("source", {}).get("path")
+            return bool(self._stop and path) and not os.path.isfile(path)
         return any((arguments.get(key) or 0) >= _THREAD for key in ("threadId", *_IDS))
 
     def _note(self, name: str, arguments: Json, response: Json) -> None:

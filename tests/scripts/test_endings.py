@@ -1,7 +1,9 @@
 """Signals, attempts and preemption: how a script ends, and how the same command goes on."""
 
 import os
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -90,6 +92,13 @@ def test_a_folder_is_kept_for_its_own_command(script, tmp_path):
     again = run("a").ends()
     assert ("has finished already" in again.err, again.out) == (True, "")
     assert "holds the run of" in run("b").ends(1).err
+
+
+def test_a_run_that_an_earlier_release_finished_is_not_run_again(script, tmp_path):
+    (tmp_path / "kept").mkdir()
+    shutil.copy(Path(__file__).parents[1] / "released/finished-1", tmp_path / "kept")
+    ended = script("print('again')", "--snapshot-dir=kept", arguments=["a"]).ends()
+    assert ("has finished already" in ended.err, ended.out) == (True, "")
 
 
 @pytest.mark.parametrize(

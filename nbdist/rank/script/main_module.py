@@ -27,7 +27,7 @@ from nbdist.rank.resume.places import Place
 from nbdist.rank.script import ending, source, spawning
 from nbdist.rank.script.streams import Streams
 
-_FINISHED = "finished"  # In a folder of snapshots. It holds the script's command.
+_FINISHED = "finished-1"  # In a folder of snapshots. In this format it holds the script's command.
 _ABSENT = object()
 # What a rank's engine replaces or adds, and by which libraries take a process for a notebook.
 _TAKEN: tuple[tuple[Any, str], ...] = (
