@@ -75,6 +75,7 @@ with nbdist.start(2, device="cpu") as cluster:
     with step("chart"): print(cluster.chart())
     with step("events"): print(cluster.events())
     with step("all events"): print(cluster.events(all=True))
+    cluster.snapshot("model", "opt", "step", dir="kept")  # The death may have cut the job's short.
     cluster.restart(restore=True, dir="kept")
     with step("restart"): print(cluster.pull("made=(step, type(opt).__name__)"))
     cluster.snapshot(off=True)
@@ -115,7 +116,7 @@ PRINTED = {
     "chart": r"\Aloss: 0.2 at step 5",
     "events": r"\Atime +what +change +cause(?!.*idle → busy).*exited with code 1",
     "all events": "idle → busy",
-    "restart": r"\[\(0, 'SGD'\), \(0, 'SGD'\)\]",
+    "restart": r"\[\(5, 'SGD'\), \(5, 'SGD'\)\]",
     "off": r"No snapshot is kept. Take one with `cluster.snapshot\(NAME…\)`",
     "dashboard": r"runs in the background\nrank +state",
     "clusters": r"unnamed-\w+ \* +2 +cpu +running cell \d+ in the background",

@@ -250,6 +250,7 @@ def test_a_synced_module_stops_under_its_name_here(debugger):
         debugger.kernel.ok("%dist start -n 2 --device cpu")
 
 
+@pytest.mark.long
 def test_compiled_code_runs_beside_a_breakpoint(debugger):
     cell = debugger.begin("""
         %%distributed --ranks 0

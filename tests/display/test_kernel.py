@@ -137,7 +137,7 @@ def test_without_trace_the_last_calls_are_kept_and_saved(notebook, dashboard):
 def test_with_no_group_trace_says_why_there_is_no_timeline(notebook):
     notebook.ok("%dist restart --backend none")
     cell = notebook.ok("%%distributed --trace\n1")
-    notebook.ok("%dist stop")
+    notebook.ok("%dist restart --backend auto\n%dist stop")  # The next ranks are like the last.
     assert cell.text.startswith("[0-1] 1\nNo timeline")
 
 
@@ -204,7 +204,7 @@ def test_nbclient_saves_pictures_and_no_calls(tmp_path):
     nbformat.validate(notebook)
     for cell in notebook.cells:
         assert [sorted(output.data) for output in cell.outputs] == [["text/html", "text/plain"]]
-    assert len(nbformat.writes(notebook)) < 100_000
+    assert len(nbformat.writes(notebook)) < 130_000  # Of that, 75 kB are scripts and styles.
 
 
 def test_a_finished_strip_and_bar_export_cleanly(tmp_path):

@@ -224,6 +224,7 @@ def back_to_the_tour(lab):
     lab.open("tour.ipynb")
 
 
+@pytest.mark.long
 def test_a_saved_notebook_keeps_pictures(lab, back_to_the_tour):
     lab.create("saved.ipynb")
     for code in (START, HELPERS, TRACED):

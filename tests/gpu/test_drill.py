@@ -78,6 +78,7 @@ def test_the_drill_passes(transport, record_property):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_wrong_sum_after_a_fault_fails_that_step_and_the_command(tmp_path):
     code = """
 def all_reduce(tensor, *args, real=dist.all_reduce, **kwargs):
@@ -190,6 +191,7 @@ def test_its_options_need_the_flag(capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_magic_leaves_the_notebooks_ranks_alone(notebook):
     notebook.ok("%dist start -n 2 --device cpu")
     notebook.ok("%%distributed\nkept = 41")

@@ -95,6 +95,7 @@ def test_simulated(): pass
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_hang_leaves_every_ranks_stack_and_no_process(report):
     tests = '''
 @pytest.mark.timeout(20)

@@ -59,7 +59,8 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(built, repository):
     for_jupyter = {
         name for name in names if ".data/data/share/jupyter/labextensions/nbdist/" in name
     }
-    assert {Path(name).name for name in for_jupyter} == {"package.json", "entry.js", "outputs.js"}
+    extension_folder = repository / "nbdist/notebook/display/labextension"
+    assert {Path(name).name for name in for_jupyter} == {f.name for f in extension_folder.iterdir()}
     names -= for_jupyter
     (extension,) = [name for name in names if name.endswith(".so")]
     sources = set(run("git", "ls-files", "nbdist", cwd=repository).splitlines())

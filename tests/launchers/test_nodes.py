@@ -200,6 +200,7 @@ def test_another_version_is_named_on_both(node, tmp_path, code, theirs):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_follower_that_is_ended_leaves_nothing_and_another_may_take_its_place(node, tmp_path):
     leader, follower = node(0), node(1)
     handler = f"lambda *_: open({str(tmp_path / 'handled')!r} + str(rank), 'w').close()"
@@ -227,6 +228,7 @@ def test_a_follower_that_is_ended_leaves_nothing_and_another_may_take_its_place(
 
 @pytest.mark.launchers
 @pytest.mark.parametrize("node_ranks", [(0, 1, 2), (None, None, None)], ids=["static", "c10d"])
+@pytest.mark.long_if(when=lambda node_ranks: node_ranks[0] is None)
 def test_nodes_on_two_hosts(lab, node, node_ranks):
     """The two nodes on the leader's host know it only as localhost."""
     shared = {"nnodes": 3, "host": "localhost", "env": {"NBDIST_INTERFACE": ""}}

@@ -131,6 +131,7 @@ def test_a_killed_notebook_leaves_no_job_waiting(lab):
         wait_until(lambda: not queue(), 5, "the job to be cancelled")
 
 
+@pytest.mark.long
 def test_a_named_job_outlives_its_kernel_and_ends_when_unused(lab):
     options = "--launcher slurm -n 2 --idle-timeout 6"
     with outliving_its_kernel(lab, options) as cluster:
@@ -174,6 +175,7 @@ def test_refusals_and_failures_reach_the_user(tmp_path):
         nbdist.start(2, launcher="slurm", env={"PYTHONPATH": tmp_path})
 
 
+@pytest.mark.long
 def test_a_time_limit():
     with nbdist.start(launcher="slurm", device="cpu", launcher_args=["--time=5"]) as cluster:
         (job,) = queue()

@@ -147,6 +147,7 @@ class TestRunningRanks:
         assert len(traces) == 4
         assert all(before - 0.2 < trace.start < trace.end < after + 0.2 for trace in traces)
 
+    @pytest.mark.long
     def test_doctor_reports_each_host(self, cluster):
         report = examine(cluster._session)
         assert "alpha (ranks 0" in report and "beta (ranks 2" in report
@@ -174,6 +175,7 @@ class TestRunningRanks:
         assert_healthy(cluster)
 
 
+@pytest.mark.long
 def test_ranks_outlast_a_suspended_notebook_but_not_a_lost_or_killed_one(lab, ssh_config):
     start = "%dist start --device cpu --launcher ssh --hosts alpha:1,beta:1 "
     start += f"--launcher-arg {shlex.quote(f'-F{ssh_config}')} --env NBDIST_ORPHAN_SECONDS=5"

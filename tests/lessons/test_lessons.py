@@ -205,6 +205,7 @@ def test_breaking_things(kernel):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.long
 def test_fine_tuning(kernel):
     results = take(10, kernel, once={"load", "train"})
     for name in ("check", "torchrun"):

@@ -145,7 +145,7 @@ def test_roots_are_global_ranks_in_a_subgroup(ranks):
 
 
 @pytest.mark.parametrize(
-    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)]
 )
 def test_collectives_compile_into_one_graph(ranks, compiler):
     def step(x, group):

@@ -21,7 +21,9 @@ COMMANDS = {
 
 @pytest.mark.parametrize("dies", [True, False], ids=["through a death", "undisturbed"])
 @pytest.mark.parametrize("shape", COMMANDS)
-@pytest.mark.long_if(when=lambda shape, dies: shape == "Hydra" or not (dies or "DDP" in shape))
+@pytest.mark.long_if(
+    when=lambda shape, dies: not dies or shape not in ("argparse and DDP", "Trainer")
+)
 def test_torchruns_bits(command, shape, dies):
     words, env = COMMANDS[shape].split(), {"CUDA_VISIBLE_DEVICES": ""}
     theirs = command(*TORCHRUN, *words, folder="theirs", env=env).ends()

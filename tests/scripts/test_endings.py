@@ -77,6 +77,7 @@ def test_the_same_command_goes_on(command, tmp_path, expected, ending):
     assert "%dist" not in first.err + second.err
 
 
+@pytest.mark.long
 def test_a_folder_is_kept_for_its_own_command(script, tmp_path):
     def run(*arguments, code=None, **env):
         code = code or LOOP.format(before="")
@@ -157,6 +158,7 @@ def test_max_restarts_goes_on_from_a_folder(command, expected):
     assert_same_results(ended, expected)
 
 
+@pytest.mark.long
 def test_a_new_rank_has_the_scripts_patches(script, tmp_path):
     (tmp_path / "tweaks.py").write_text(
         "import torch.nn.functional as F\n"

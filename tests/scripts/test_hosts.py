@@ -76,7 +76,7 @@ def test_each_host_has_its_own_output_and_all_have_the_verdict(nodes, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGINT"])
-@pytest.mark.long_if(when=lambda name: name != "SIGTERM")
+@pytest.mark.long
 def test_the_same_commands_go_on_after_a_signal_to_each(nodes, torchruns, name):
     words = "--snapshot-dir=kept", "--signals-to-handle=SIGTERM,SIGUSR1,SIGINT", "classify.py"
     commands = nodes(*words, env={"SLOW_FROM": 10})

@@ -48,6 +48,7 @@ def test_a_kernel_attaches_and_lowers_the_rate(command, notebook, tmp_path):
     assert "at " not in running.out
 
 
+@pytest.mark.long
 def test_visits_from_a_terminal_leave_the_bits_alone(command, tmp_path):
     plain = command(
         *NBDIST, *CLASSIFY, "--epochs=9", folder="plain", env=SLOWLY | {"SLOW_FROM": 999}
