@@ -29,9 +29,9 @@ test-long: ## Run what is too long for CI; takes hours
 lane-1:
 	$(MAKE) --jobs=1 part-slow
 lane-2:
-	$(MAKE) --jobs=1 part-simulated part-hosted part-scripts
+	$(MAKE) --jobs=1 part-simulated part-scripts
 lane-3:
-	$(MAKE) --jobs=1 part-install part-launchers part-newest
+	$(MAKE) --jobs=1 part-install part-hosted part-launchers part-newest
 
 part-quick: setup
 	$(PYTEST) -m 'not (slow or gpu or $(ELSEWHERE) or $(LONG))'

@@ -49,6 +49,7 @@ FAILING = """def failing():
 
 @CPU_AND_GPU
 @pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.long_if(when=lambda options, wrap: options == "gpu" and wrap != "DDP")
 def test_training_goes_on_to_the_same_bits(two, wrap):
     two.run("\n".join([SET_UP, "import nbdist", STEP, TRAIN, FAILING]))
     plain = two.value(f"train({WRAPS[wrap]}, lambda: None)")

@@ -55,6 +55,12 @@ def test_a_cell_of_small_calls_has_no_lanes():
     assert "memory" not in picture.Picture(analyse([replace(trace, memory=readings)]), 1).text()
 
 
+def test_readings_beyond_either_end_stay_within_the_scale():
+    early, late = [(-2, 140, 140), (-2, 100, 100)], [(11, 140, 140), (11, 100, 100)]
+    text = picture.Picture(one_step(*early, (10, 100, 100), *late), 1).text()
+    assert f"memory |{'▁' * 47}█| +40 MiB, to 140 MiB" in text
+
+
 def test_a_full_log_keeps_its_peak():
     levels = iter([0, 0, 0, 0, 99, *[1] * 1000])
     log = MemoryLog(8, lambda: (level := next(levels), level))

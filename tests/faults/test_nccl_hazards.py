@@ -39,6 +39,7 @@ def in_container(module, *arguments, **env):
 
 @simulator
 @pytest.mark.timeout(240)
+@pytest.mark.long
 def test_eight_ranks_start_train_and_heal_in_a_default_container(transport):
     printed = in_container("nbdist", "doctor", "--drill", SIMULATOR_GPUS=8)
     assert "8 ranks on cuda:0" in printed and "over nccl" in printed and "64 MiB free" in printed

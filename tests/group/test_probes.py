@@ -62,6 +62,7 @@ def test_every_private_name_on_a_rank_has_a_probe():
 
 @pytest.mark.slow
 @pytest.mark.timeout(400)
+@pytest.mark.long
 def test_without_each_name_in_turn():
     done = subprocess.run(
         [sys.executable, "-m", "tests.group.without"], capture_output=True, text=True

@@ -213,6 +213,7 @@ def test_a_named_cluster_outlives_its_kernel_but_not_its_coordinator(lab, ssh_co
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_snapshot_outlives_a_hosts_agent(lab, ssh_config):
     with over_ssh(ssh_config) as cluster:
         cluster.run("x = rank + 5")

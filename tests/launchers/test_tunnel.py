@@ -125,6 +125,7 @@ class TestTwoHostsBehindNat:
         assert_healthy(cluster)
 
 
+@pytest.mark.long
 def test_ranks_outlast_a_suspended_coordinator_but_not_a_lost_or_killed_one(lab, ssh_config):
     with lab.behind_nat("alpha"), lab.behind_nat("beta"):
         cluster = over_ssh(ssh_config, NBDIST_ORPHAN_SECONDS=5)

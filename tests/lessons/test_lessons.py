@@ -83,6 +83,7 @@ needs_extras = pytest.mark.skipif(
 
 @needs_extras
 @pytest.mark.parametrize("on_gpus", [False, pytest.param(True, marks=needs_gpu)])
+@pytest.mark.long_if(when=lambda on_gpus: on_gpus)
 def test_quick_start_with_a_fault_in_its_training(tmp_path, on_gpus):
     """On GPUs of their own, the ranks have a default container's shared memory."""
     env = on_nccl(2)["env"] if on_gpus else {"CUDA_VISIBLE_DEVICES": ""}

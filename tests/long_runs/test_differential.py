@@ -14,6 +14,7 @@ EVENTS = ["begin 1", "done 1", "epoch 1", "begin 2", "done 2", "begin 3", "done 
 @pytest.mark.slow
 @pytest.mark.timeout(400)
 @CPU_AND_GPU
+@pytest.mark.long_if(when=lambda options: options == "gpu")
 def test_deaths_change_nothing_but_the_time(start):
     cluster = start(2).cluster
     seeds = SEEDS[cluster.status()[0].device.partition(":")[0]]

@@ -34,6 +34,7 @@ START = "%dist start --name long -n 2"
     ("flags", "kills"),
     [("--device cpu", 3), pytest.param("--device cuda --backend nccl", 1, marks=needs_gpu)],
 )
+@pytest.mark.long_if(when=lambda flags, kills: "cuda" in flags)
 def test_a_run_that_is_visited_killed_and_left_ends_with_the_same_bits(tmp_path, flags, kills):
     dice = random.Random(14)
     if "nccl" in flags:

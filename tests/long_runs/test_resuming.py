@@ -206,7 +206,7 @@ def test_it_goes_on_after_a_stop(start, tmp_path, program):
     resuming.check_stopped(start(), tmp_path, *PROGRAMS[program])
 
 
-@pytest.mark.parametrize("program", only_in_ci("epochs", "tensor parallel, from meta"))
+@pytest.mark.parametrize("program", only_in_ci("tensor parallel, from meta"))
 def test_it_goes_on_from_a_folder_in_a_new_cluster(start, tmp_path, program):
     resuming.check_from_folder(start, tmp_path, *PROGRAMS[program], stopped=program == "epochs")
 

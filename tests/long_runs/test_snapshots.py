@@ -71,6 +71,7 @@ plain_keys = kept.plain_keys
 @pytest.mark.slow
 @CPU_AND_GPU
 @pytest.mark.parametrize(("kind", "n"), [("ddp", 2), ("2d", 4)])
+@pytest.mark.long_if(when=lambda options, kind, n: options == "gpu" and n == 4)
 def test_a_new_rank_is_set_up_and_restored(start, kind, n):
     ranks = start(n)
     ranks.run(set_up(kind), setup=True)

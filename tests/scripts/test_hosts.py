@@ -91,6 +91,7 @@ def test_the_same_commands_go_on_after_a_signal_to_each(nodes, torchruns, name):
     assert_same_results(follower.ends(), torchruns)
 
 
+@pytest.mark.long
 def test_one_command_over_ssh_with_a_synced_script(command, ssh_config, torchruns, tmp_path):  # noqa: F811
     shutil.copytree(PROGRAMS, tmp_path / "src")
     (tmp_path / "src/speak.py").write_text(

@@ -84,4 +84,5 @@ def _pieces(timeline: Timeline, curve: Curve, count: int) -> Iterator[tuple[int,
         for column in range(min(max(0, int(left)), count - 1), min(int(right), count - 1) + 1):
             first = a.held + slope * max(0, column - left)
             held = max(first, b.held - slope * max(0, right - column - 1))
+            held = min(held, max(a.held, b.held))  # Both readings may lie past the last column.
             yield column, held, b.most if b.most > max(a.held, b.held) else held
