@@ -27,11 +27,11 @@ test-long: ## Run what is too long for CI; takes hours
 	$(MAKE) --keep-going $(addprefix part-,$(or $(PARTS),$(LONG_PARTS)))
 
 lane-1:
-	$(MAKE) --jobs=1 part-slow
+	$(MAKE) --jobs=1 part-slow part-hosted
 lane-2:
-	$(MAKE) --jobs=1 part-simulated part-scripts
+	$(MAKE) --jobs=1 part-simulated part-scripts part-install
 lane-3:
-	$(MAKE) --jobs=1 part-install part-hosted part-launchers part-newest
+	$(MAKE) --jobs=1 part-launchers part-newest
 
 part-quick: setup
 	$(PYTEST) -m 'not (slow or gpu or $(ELSEWHERE) or $(LONG))'

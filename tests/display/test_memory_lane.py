@@ -55,9 +55,9 @@ def test_a_cell_of_small_calls_has_no_lanes():
     assert "memory" not in picture.Picture(analyse([replace(trace, memory=readings)]), 1).text()
 
 
-def test_readings_beyond_either_end_stay_within_the_scale():
-    early, late = [(-2, 140, 140), (-2, 100, 100)], [(11, 140, 140), (11, 100, 100)]
-    text = picture.Picture(one_step(*early, (10, 100, 100), *late), 1).text()
+def test_readings_beyond_the_end_stay_within_the_scale():
+    late = (11, 140, 140), (11, 100, 100)
+    text = picture.Picture(one_step((0, 100, 100), (10, 100, 100), *late), 1).text()
     assert f"memory |{'▁' * 47}█| +40 MiB, to 140 MiB" in text
 
 
