@@ -15,7 +15,7 @@ TOOLS = {**os.environ, "PATH": sysconfig.get_path("scripts") + os.pathsep + os.e
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("sanitizers", ["thread", "address,undefined"])
-@pytest.mark.long
+@pytest.mark.long_if(when=lambda sanitizers: sanitizers != "thread")
 def test_random_programs_with_aborts_and_slow_peers(sanitizers, tmp_path):
     for tool in ("cmake", "c++", "setarch"):
         if not shutil.which(tool, path=TOOLS["PATH"]):
