@@ -10,6 +10,7 @@ pytest.importorskip("jupyterlab")
 from playwright.sync_api import expect
 
 from tests.display.lab import CHROMIUM, Lab
+from tests.support.leaks import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH")]
 
@@ -21,6 +22,12 @@ def loss_of(x):
 
 total = loss_of(torch.full((2,), rank + 1.0))
 print(total.item())"""
+
+CONTINUE = """async () => {
+    if (document.querySelector(".jp-DebuggerCallstackFrame"))
+        await jupyterapp.commands.execute("debugger:continue");
+    await new Promise(done => setTimeout(done, 1000));
+}"""
 
 
 def pause_in_cell(lab):
@@ -67,10 +74,10 @@ def test_a_breakpoint_steps_and_a_reload(tmp_path):
         lab.save()
         lab.reload()
         shows(*zero)
-        expect(
-            lab.page.locator('#jp-debugger-sidebar [data-command="debugger:next"]')
-        ).to_be_enabled()
-        press("continue")
+        step = lab.page.locator('#jp-debugger-sidebar [data-command="debugger:next"]')
+        expect(step).to_have_attribute("aria-disabled", "false")
+        # JupyterLab restores its debugger several times as it loads, and may drop a click then.
+        wait_until(lambda: lab.page.evaluate(CONTINUE) or "10.0" in cell.inner_text(), 60)
         expect(lab.finish(cell)).to_contain_text("10.0")
         expect(frames).to_have_count(0)
         assert (lab.outside, lab.errors) == ([], [])

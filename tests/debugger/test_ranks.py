@@ -93,6 +93,15 @@ def test_a_rank_that_steps_into_a_collective_leaves_the_other_to_be_moved(debugg
     debugger.kernel.ok("%%distributed\nthe_step_has = 'ended with its cell'")
 
 
+def test_continue_also_ends_the_step_of_a_rank_that_waits(debugger):
+    cell = debugger.begin("%%distributed\ndist.barrier()  # stop\nprint('on')")
+    debugger.stops_at(*both(2))
+    debugger.select("rank 1: <module>")
+    debugger.press("next")
+    debugger.stops_at("rank 0: <module>:2")
+    assert debugger.go_on(cell).text == "[0-1] on"
+
+
 def test_a_collective_that_no_peer_will_make_is_diagnosed(debugger):
     cell = debugger.begin("""
         %%distributed
