@@ -132,7 +132,9 @@ class RanksDebugger:
         try:
             body = self._answer(name, arguments)
         except (_Refused, DistributedError) as error:
-            return response | {"success": False, "message": str(error), "body": {}}
+            # JupyterLab reads these even of a failure, as when the ranks have just gone on.
+            nothing: Json = {"stackFrames": [], "scopes": [], "variables": []}
+            return response | {"success": False, "message": str(error), "body": nothing}
         return response | {"success": True, "body": body}
 
     def _is_ours(self, name: str, arguments: Json) -> bool:

@@ -100,6 +100,8 @@ def test_continue_also_ends_the_step_of_a_rank_that_waits(debugger):
     debugger.press("next")
     debugger.stops_at("rank 0: <module>:2")
     assert debugger.go_on(cell).text == "[0-1] on"
+    late = debugger.request("stackTrace", threadId=debugger.thread)
+    assert (late["success"], late["body"]["stackFrames"]) == (False, [])
 
 
 def test_a_collective_that_no_peer_will_make_is_diagnosed(debugger):
