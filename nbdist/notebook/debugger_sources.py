@@ -32,7 +32,7 @@ class Sources:
         if file in self._cells:
             Path(path := self._path(file)).write_text(self._cells[file], encoding="utf-8")
             return path
-        return file.replace(syncing.PREFIX, f"{os.path.dirname(synced or '')}/", 1)
+        return syncing.located(file, os.path.dirname(synced or ""))
 
     def _path(self, name: str) -> str:
         text = self._cells[name]

@@ -1,5 +1,6 @@
 """`--sync`: a folder of the user's, on its way from a client through the coordinator to agents."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -43,3 +44,8 @@ class Write:
     ticket: int
     changes: Changes
     afresh: bool  # What it holds is unknown, so all of that goes first.
+
+
+def located(path: str, copy: str | os.PathLike[str]) -> str:
+    """Give the real path of one that may begin with PREFIX, which stands for the folder `copy`."""
+    return path.replace(PREFIX, f"{copy}/", 1)

@@ -51,7 +51,7 @@ class Environment:
             with suppress(OSError):  # Another host may not have it.
                 os.chdir(task.directory)
         if task.path is not None:
-            given = [entry.replace(syncing.PREFIX, f"{self._synced}/", 1) for entry in task.path]
+            given = [syncing.located(entry, self._synced) for entry in task.path]
             own = [entry for entry in sys.path if entry not in (*given, *self._path)]
             self._path = given
             sys.path[:] = given + own

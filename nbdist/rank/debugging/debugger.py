@@ -25,7 +25,7 @@ class Debugger:
     def __init__(self, interrupts: Interrupts, folder: Path, report: Callable[[], None]) -> None:
         """`report` tells the coordinator at once how the rank stands."""
         self._interrupts, self._report = interrupts, report
-        self._synced = f"{folder / syncing.FOLDER}/"
+        self._synced = folder / syncing.FOLDER
         self._adapter: Adapter | None = None
         self._lock = threading.Lock()
         self._order = Debug(0, None)
@@ -106,7 +106,7 @@ class Debugger:
 
     def ask(self, command: Command, reply: Callable[[Json], None]) -> None:
         if command.name == "source":
-            file = command.arguments["source"]["path"].replace(syncing.PREFIX, self._synced, 1)
+            file = syncing.located(command.arguments["source"]["path"], self._synced)
             lines = linecache.getlines(file)
             reply({"success": bool(lines), "body": {"content": "".join(lines)}})
         elif not self._task or self._adapter is None:
@@ -130,14 +130,14 @@ class Debugger:
     def _named_for_client(self, response: Json) -> Json:
         for frame in response.get("body", {}).get("stackFrames", ()):
             path = frame["source"]["path"]
-            frame["source"] = {"path": path.replace(self._synced, syncing.PREFIX, 1)}
+            frame["source"] = {"path": path.replace(f"{self._synced}/", syncing.PREFIX, 1)}
         return response
 
     def _set(self, wanted: Breakpoints | None) -> Callable[[float], object]:
         """Replace the adapter's breakpoints, and give what waits for that."""
         assert self._adapter is not None
         wanted = wanted or Breakpoints()
-        lines = {f.replace(syncing.PREFIX, self._synced, 1): at for f, at in wanted.lines.items()}
+        lines = {syncing.located(f, self._synced): at for f, at in wanted.lines.items()}
         files, self._files = self._files | lines.keys(), set(lines)
         self._adapter.opened = self._files
         for file in files:

@@ -53,7 +53,7 @@ class MainModule:
     ) -> None:
         probes.SCRIPTS.require()
         self._script, self._rank, self._world, self._output = script, order.rank, world, output
-        self._synced = f"{folder / syncing.FOLDER}/"
+        self._synced = folder / syncing.FOLDER
         hello = Hello(order.rank, order.local_rank, script.attempt, script.run_id)
         self._streams = Streams(hello, output, script.is_named)
         welcome = self._streams.welcome
@@ -190,7 +190,7 @@ class MainModule:
         return self._names
 
     def _in_copy(self, path: str) -> str:
-        return path.replace(syncing.PREFIX, self._synced, 1)
+        return syncing.located(path, self._synced)
 
     def _log(self, error: Exception) -> None:
         """Pass an error to the script's own hook, or to its log. The command shows it anyway."""
